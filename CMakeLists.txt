@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.22)
+project(
+  latentkv
+  VERSION 0.1.0
+  DESCRIPTION "Multi-head Latent Attention kernels and a paged latent KV cache"
+  LANGUAGES CXX)
+
+option(LATENTKV_BUILD_IO "Build latentkv::io, the config and checkpoint readers" ON)
+option(LATENTKV_BUILD_TOOLS "Build the latentkv command and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(LATENTKV_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
+option(LATENTKV_OPENMP "Run the CPU back end on OpenMP where the compiler has it" ON)
+option(LATENTKV_FETCH_DEPENDENCIES "Download dependencies that the system lacks" OFF)
+option(LATENTKV_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+set(LATENTKV_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL)
+  option(BUILD_TESTING "Build the tests" ON)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  set(CMAKE_CXX_EXTENSIONS OFF)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Targets.cmake)
+include(cmake/Dependencies.cmake)
+
+add_library(latentkv_core INTERFACE)
+target_compile_features(latentkv_core INTERFACE cxx_std_20)
+target_include_directories(
+  latentkv_core INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+latentkv_export(latentkv_core core)
+
+add_subdirectory(src/cpu)
+if(LATENTKV_BUILD_IO)
+  add_subdirectory(src/io)
+endif()
+
+if(LATENTKV_BUILD_TOOLS)
+  if(NOT LATENTKV_BUILD_IO)
+    message(FATAL_ERROR "LATENTKV_BUILD_TOOLS needs LATENTKV_BUILD_IO: turn both on or both off")
+  endif()
+  add_subdirectory(src/cli)
+  add_subdirectory(examples)
+endif()
+
+if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
+  if(NOT LATENTKV_BUILD_TOOLS)
+    message(FATAL_ERROR "The tests need LATENTKV_BUILD_TOOLS: pass -DBUILD_TESTING=OFF as well")
+  endif()
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+if(LATENTKV_INSTALL)
+  include(cmake/Install.cmake)
+endif()

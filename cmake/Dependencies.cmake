@@ -1,0 +1,30 @@
+# Third-party packages come from the system. LATENTKV_FETCH_DEPENDENCIES downloads missing ones.
+
+# latentkv_require(<package> <Debian package> <GitHub repository> <tag>)
+macro(latentkv_require package debian_package repository tag)
+  find_package(${package} CONFIG QUIET)
+  if(NOT ${package}_FOUND)
+    if(NOT LATENTKV_FETCH_DEPENDENCIES)
+      message(FATAL_ERROR "${package} was not found. Install it (Debian and Ubuntu: apt-get "
+                          "install ${debian_package}), or pass -DLATENTKV_FETCH_DEPENDENCIES=ON.")
+    endif()
+    include(FetchContent)
+    FetchContent_Declare(${package} GIT_REPOSITORY https://github.com/${repository}.git
+                         GIT_TAG ${tag} GIT_SHALLOW ON)
+    FetchContent_MakeAvailable(${package})
+  endif()
+endmacro()
+
+if(LATENTKV_OPENMP)
+  find_package(OpenMP QUIET COMPONENTS CXX)
+endif()
+if(LATENTKV_BUILD_IO)
+  latentkv_require(nlohmann_json nlohmann-json3-dev nlohmann/json v3.11.2)
+  latentkv_require(simdjson libsimdjson-dev simdjson/simdjson v3.0.1)
+endif()
+if(LATENTKV_BUILD_TOOLS)
+  latentkv_require(CLI11 libcli11-dev CLIUtils/CLI11 v2.1.2)
+endif()
+if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
+  latentkv_require(Catch2 catch2 catchorg/Catch2 v2.13.10)
+endif()

@@ -1,0 +1,144 @@
+// Cache formats, and the bytes that one token takes in each. docs/cache.md draws the layouts.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "latentkv/config/attention_shape.hpp"
+#include "latentkv/core/math.hpp"
+#include "latentkv/core/status.hpp"
+
+namespace latentkv {
+
+enum class CacheFormat {
+  f32,
+  f16,
+  bf16,
+  fp8,        ///< E4M3FN, times one scale for the whole cache.
+  fp8_fnuz,   ///< AMD's E4M3FNUZ, times one scale for the whole cache.
+  fp8_block,  ///< FlashMLA's row: E4M3FN latent, an f32 scale for each 128 values, bf16 rope.
+  q8_0,       ///< ggml's blocks: an f16 scale, then 32 int8 values.
+};
+
+inline constexpr std::array kCacheFormats = {
+    CacheFormat::f32,      CacheFormat::f16,       CacheFormat::bf16, CacheFormat::fp8,
+    CacheFormat::fp8_fnuz, CacheFormat::fp8_block, CacheFormat::q8_0};
+
+constexpr std::string_view to_string(CacheFormat format) {
+  switch (format) {
+    case CacheFormat::f32: return "f32";
+    case CacheFormat::f16: return "f16";
+    case CacheFormat::bf16: return "bf16";
+    case CacheFormat::fp8: return "fp8";
+    case CacheFormat::fp8_fnuz: return "fp8_fnuz";
+    case CacheFormat::fp8_block: return "fp8_block";
+    case CacheFormat::q8_0: return "q8_0";
+  }
+  return "unknown";
+}
+
+inline Result<CacheFormat> parse_cache_format(std::string_view name) {
+  std::string known;
+  for (const CacheFormat format : kCacheFormats) {
+    if (name == to_string(format)) return format;
+    known += detail::concat(known.empty() ? "" : ", ", to_string(format));
+  }
+  return detail::invalid("cache format is '", name, "', expected one of ", known);
+}
+
+namespace detail {
+
+inline constexpr int kQ8BlockValues = 32;
+inline constexpr int kQ8ScaleBytes = 2;
+inline constexpr int kQ8BlockBytes = kQ8ScaleBytes + kQ8BlockValues;
+inline constexpr int kFp8BlockValues = 128;
+
+/// `fp8_block` quantises the latent only.
+constexpr CacheFormat rope_format(CacheFormat format) {
+  return format == CacheFormat::fp8_block ? CacheFormat::bf16 : format;
+}
+
+/// The scales of an `fp8_block` part follow its codes, at the next multiple of four bytes.
+constexpr int fp8_block_scales_offset(int width) {
+  return round_up(width, 4);
+}
+
+/// Bytes of `width` values of one part (latent, rope, key or value) of one head.
+constexpr int part_bytes(CacheFormat format, int width) {
+  switch (format) {
+    case CacheFormat::f32: return 4 * width;
+    case CacheFormat::f16:
+    case CacheFormat::bf16: return 2 * width;
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz: return width;
+    case CacheFormat::fp8_block:
+      return fp8_block_scales_offset(width) + 4 * ceil_div(width, kFp8BlockValues);
+    case CacheFormat::q8_0: return width / kQ8BlockValues * kQ8BlockBytes;
+  }
+  return 0;
+}
+
+}  // namespace detail
+
+/// The sizes of one token's cached data in one layer. Exists only if the format suits the shape.
+class RowLayout {
+ public:
+  static Result<RowLayout> create(const AttentionShape& shape, CacheFormat format) {
+    LATENTKV_TRY(detail::check_range("cache format", static_cast<int>(format), 0,
+                                     static_cast<int>(kCacheFormats.size()) - 1));
+    if (format == CacheFormat::fp8_block && !shape.values_alias_keys()) {
+      return detail::unsupported("cache format fp8_block holds MLA latents only; use fp8 or q8_0");
+    }
+    if (format == CacheFormat::q8_0) {
+      LATENTKV_TRY(check_q8_width(shape.values_alias_keys() ? "latent" : "key", shape.key_dim()));
+      LATENTKV_TRY(check_q8_width("rope", shape.rope_dim()));
+      LATENTKV_TRY(check_q8_width("value", shape.value_dim()));
+    }
+    return RowLayout(shape, format);
+  }
+
+  constexpr CacheFormat format() const { return format_; }
+  constexpr int num_kv_heads() const { return num_kv_heads_; }
+  constexpr int key_dim() const { return key_dim_; }
+  constexpr int rope_dim() const { return rope_dim_; }
+  /// Width of the stored values: 0 where they alias the keys.
+  constexpr int value_dim() const { return value_dim_; }
+
+  /// Bytes of one head's key (for MLA, of the latent).
+  constexpr int key_bytes() const { return detail::part_bytes(format_, key_dim_); }
+  constexpr int rope_bytes() const {
+    return detail::part_bytes(detail::rope_format(format_), rope_dim_);
+  }
+  /// Bytes of one head's value.
+  constexpr int value_bytes() const { return detail::part_bytes(format_, value_dim_); }
+  /// Bytes of one token: all heads' keys, the rope part, all heads' values. Never 0.
+  constexpr std::int64_t row_bytes() const {
+    return std::int64_t{num_kv_heads_} * (key_bytes() + value_bytes()) + rope_bytes();
+  }
+
+  constexpr bool operator==(const RowLayout&) const = default;
+
+ private:
+  constexpr RowLayout(const AttentionShape& shape, CacheFormat format)
+      : format_(format),
+        num_kv_heads_(shape.num_kv_heads()),
+        key_dim_(shape.key_dim()),
+        rope_dim_(shape.rope_dim()),
+        value_dim_(shape.values_alias_keys() ? 0 : shape.value_dim()) {}
+
+  static Status check_q8_width(std::string_view part, int width) {
+    if (width % detail::kQ8BlockValues == 0) return {};
+    return detail::unsupported("cache format q8_0: the ", part, " width is ", width,
+                               ", expected a multiple of ", detail::kQ8BlockValues);
+  }
+
+  CacheFormat format_;
+  int num_kv_heads_;
+  int key_dim_;
+  int rope_dim_;
+  int value_dim_;
+};
+
+}  // namespace latentkv

@@ -1,0 +1,1 @@
+# The prebuilt CPU back end.

@@ -1,0 +1,39 @@
+get_filename_component(default_data ${PROJECT_SOURCE_DIR}/../shared/data ABSOLUTE)
+if(NOT EXISTS ${default_data})
+  set(default_data "")
+endif()
+set(LATENTKV_TEST_DATA "${default_data}"
+    CACHE PATH "Folder of published configs and reference checkpoints; its tests skip without it")
+
+add_library(latentkv_test_main STATIC support/main.cpp)
+target_link_libraries(latentkv_test_main PUBLIC latentkv::core Catch2::Catch2)
+target_include_directories(latentkv_test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(
+  latentkv_test_main PUBLIC LATENTKV_TEST_DATA="${LATENTKV_TEST_DATA}"
+                            LATENTKV_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+# The runner is large and its speed does not matter.
+target_compile_options(latentkv_test_main PRIVATE -O0)
+latentkv_configure(latentkv_test_main)
+
+# latentkv_add_test(<name> SOURCES ... [LIBRARIES ...] [USES_TEST_DATA])
+#
+# Builds test_<name>. With USES_TEST_DATA its cases tagged [data] form a second test, <name>.data,
+# which is reported as skipped when LATENTKV_TEST_DATA is not set.
+function(latentkv_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "USES_TEST_DATA" "" "SOURCES;LIBRARIES")
+  add_executable(test_${name} ${arg_SOURCES})
+  target_link_libraries(test_${name} PRIVATE latentkv_test_main ${arg_LIBRARIES})
+  set_target_properties(test_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  # Assertion macros compile several times faster at -O1; the kernels are built elsewhere.
+  target_compile_options(test_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  latentkv_configure(test_${name})
+  add_test(NAME ${name} COMMAND test_${name} "~[data]")
+  if(arg_USES_TEST_DATA AND LATENTKV_TEST_DATA)
+    add_test(NAME ${name}.data COMMAND test_${name} "[data]")
+  elseif(arg_USES_TEST_DATA)
+    add_test(NAME ${name}.data COMMAND ${CMAKE_COMMAND} -E echo "skipped: no LATENTKV_TEST_DATA")
+    set_tests_properties(${name}.data PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
+  endif()
+endfunction()
+
+add_subdirectory(core)

@@ -1,0 +1,1 @@
+latentkv_add_test(core SOURCES core_test.cpp)
