@@ -1,0 +1,84 @@
+// One attention module in plain fields. Model families differ only in these independent options.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "latentkv/config/attention_dims.hpp"
+#include "latentkv/config/rope.hpp"
+
+namespace latentkv {
+
+/// The source of the sigmoid gate that multiplies the heads' outputs before `o_proj`.
+enum class OutputGate {
+  none,
+  per_value,  ///< A projection of the module's input to [num_heads * v_head_dim].
+  per_head,   ///< A projection of the module's input to [num_heads].
+  /// `q_b_proj` reads [normed | raw] query latent and emits [nope | rope | gate] for each head.
+  from_query,
+};
+
+enum class IndexerNorm {
+  layer_norm,  ///< With a weight and a bias.
+  rms_norm,    ///< With a weight.
+};
+
+/// DeepSeek's sparse attention: a small scorer with its own key cache picks the keys a query sees.
+struct IndexerConfig {
+  int num_heads = 0;
+  int head_dim = 0;
+  int top_k = 0;  ///< In tokens, also where keys are pooled.
+
+  /// The indexer turns `qk_rope_head_dim` of its columns, with the attention's cos and sin.
+  RopeLayout rope_layout = RopeLayout::half_split;
+  bool rope_last = false;  ///< Whether those are the last columns rather than the first.
+
+  IndexerNorm key_norm = IndexerNorm::layer_norm;
+  double key_norm_eps = 1e-6;
+
+  /// 0: tokens are scored one by one. Otherwise gated pools of this many keys are scored, and the
+  /// best top_k / pool_size complete pools are selected.
+  int pool_size = 0;
+  bool always_select_tail = true;  ///< With pools: whether a query also sees its unfinished pool.
+
+  /// The module has no indexer weights or keys: it reuses the last selection made before it.
+  bool shared = false;
+
+  bool operator==(const IndexerConfig&) const = default;
+};
+
+struct AttentionFields {
+  AttentionDims dims;
+  RopeConfig rope;
+  /// Absent: qk_head_dim^-1/2 times `rope.softmax_factor()`.
+  std::optional<double> softmax_scale;
+
+  bool input_bias = false;   ///< MLA: `q_a_proj`, `kv_a_proj_with_mqa`. Grouped: q, k and v.
+  bool output_bias = false;  ///< `o_proj`.
+
+  double latent_norm_eps = 1e-6;  ///< Of the RMSNorms on the query latent and the KV latent.
+  double query_scale = 1;         ///< Multiplies the whole query, after `q_b_proj`.
+  double latent_scale = 1;        ///< Multiplies the normed KV latent, and not the rope key.
+
+  OutputGate output_gate = OutputGate::none;
+  bool sinks = false;  ///< One learned logit for each head joins the softmax denominator.
+  /// A query sees this many tokens at most, itself included. 0: all before it.
+  int sliding_window = 0;
+  std::optional<IndexerConfig> indexer;
+
+  /// Shared row only: beside the window, one row is kept for this many tokens. 0: none is.
+  int compress_ratio = 0;
+  /// The module reads an earlier module's cache and has none of its own.
+  bool shares_cache = false;
+
+  /// Features of the model's attention that no field above expresses, each named for a person. Code
+  /// that computes the module must refuse it unless this is empty.
+  std::vector<std::string> undescribed;
+  /// If not empty, the reason why the size of the module's cache cannot be derived.
+  std::string unknown_cache_size;
+
+  bool operator==(const AttentionFields&) const = default;
+};
+
+}  // namespace latentkv

@@ -1,0 +1,144 @@
+// The attention of a whole model, layer by layer. The one source of every dimension and scale.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "latentkv/config/attention_config.hpp"
+#include "latentkv/core/status.hpp"
+
+namespace latentkv {
+
+inline constexpr int kMaxLayers = 4096;
+
+/// Exists only when it is valid: it has at least one attention module, and all its modules have the
+/// same hidden size.
+class ModelArchConfig {
+ public:
+  /// The attention modules of one layer, in the order in which they run: usually one, two in
+  /// LongCat, and none in a layer without a KV cache (linear attention, state space, MLP alone).
+  using Layer = std::vector<AttentionConfig>;
+
+  /// `num_layers` layers with the same attention.
+  static Result<ModelArchConfig> create(AttentionFields fields, int num_layers) {
+    LATENTKV_TRY(detail::check_range("num_hidden_layers", num_layers, 1, kMaxLayers));
+    LATENTKV_ASSIGN(const AttentionConfig attention, AttentionConfig::create(std::move(fields)));
+    return create(std::vector<Layer>(num_layers, Layer{attention}));
+  }
+
+  static Result<ModelArchConfig> create(std::vector<Layer> layers) {
+    LATENTKV_TRY(detail::check_range("num_hidden_layers", std::ssize(layers), 1, kMaxLayers));
+    ModelArchConfig model(std::move(layers));
+    LATENTKV_TRY(model.check_modules());
+    return model;
+  }
+
+  int num_layers() const { return static_cast<int>(layers_.size()); }
+  std::span<const Layer> layers() const { return layers_; }
+
+  int num_attention_layers() const { return static_cast<int>(attentions_.size()); }
+  /// Every attention module of the model, in the order in which they run. Never empty.
+  std::span<const AttentionConfig> attentions() const { return attentions_; }
+
+  int hidden_size() const { return attentions_.front().dims().hidden_size; }
+
+  /// Whether any module caches a latent or a shared row.
+  bool is_mla() const {
+    return std::any_of(attentions_.begin(), attentions_.end(), [](const AttentionConfig& module) {
+      return module.kind() != AttentionKind::grouped;
+    });
+  }
+
+  /// The width of the widest cached key.
+  int head_size() const {
+    int widest = 0;
+    for (const AttentionConfig& module : attentions_) {
+      widest = std::max(widest, module.dims().head_size());
+    }
+    return widest;
+  }
+
+  /// `read(module)` if it is the same for all modules, and nothing where no single value answers:
+  /// `model.common([](const AttentionConfig& module) { return module.dims().num_heads; })`
+  template <class Read>
+  auto common(const Read& read) const {
+    std::optional value = read(attentions_.front());
+    for (const AttentionConfig& module : attentions_) {
+      if (read(module) != *value) return decltype(value)();
+    }
+    return value;
+  }
+
+  /// The model cut to its first `count` layers.
+  Result<ModelArchConfig> first_layers(int count) const {
+    LATENTKV_TRY(detail::check_range("number of layers", count, 1, num_layers()));
+    return create(std::vector<Layer>(layers_.begin(), layers_.begin() + count));
+  }
+
+  /// The model as one of `ranks` tensor-parallel ranks holds it. An error lists the possible
+  /// splits.
+  Result<ModelArchConfig> shard(int ranks) const {
+    const auto is_possible = [&](int size) {
+      return std::all_of(
+          attentions_.begin(), attentions_.end(),
+          [&](const AttentionConfig& module) { return detail::can_shard(module.dims(), size); });
+    };
+    if (!is_possible(ranks)) {
+      return detail::impossible_split(ranks, attentions_.front().dims().num_heads, is_possible);
+    }
+    // Equal modules are sharded once, so that they keep sharing their fields.
+    Layer wholes;
+    Layer parts;
+    std::vector<Layer> layers = layers_;
+    for (Layer& layer : layers) {
+      for (AttentionConfig& module : layer) {
+        const auto index = std::find(wholes.begin(), wholes.end(), module) - wholes.begin();
+        if (index == std::ssize(wholes)) {
+          LATENTKV_ASSIGN(AttentionConfig part, module.shard(ranks));
+          wholes.push_back(module);
+          parts.push_back(std::move(part));
+        }
+        module = parts[index];
+      }
+    }
+    return create(std::move(layers));
+  }
+
+  bool operator==(const ModelArchConfig& other) const { return layers_ == other.layers_; }
+
+ private:
+  explicit ModelArchConfig(std::vector<Layer> layers) : layers_(std::move(layers)) {
+    for (const Layer& layer : layers_) {
+      attentions_.insert(attentions_.end(), layer.begin(), layer.end());
+    }
+  }
+
+  Status check_modules() const {
+    if (attentions_.empty()) {
+      return detail::invalid("none of the ", num_layers(),
+                             " layers has attention with a KV cache, expected at least one");
+    }
+    bool has_selection = false;
+    for (const AttentionConfig& module : attentions_) {
+      LATENTKV_TRY(detail::check_range("hidden_size", module.dims().hidden_size, hidden_size(),
+                                       hidden_size()));
+      const std::optional<IndexerConfig>& indexer = module.fields().indexer;
+      if (indexer && indexer->shared && !has_selection) {
+        return detail::invalid(
+            "indexer_types starts with 'shared', expected 'full': no earlier "
+            "layer makes a selection");
+      }
+      has_selection = has_selection || indexer.has_value();
+    }
+    return {};
+  }
+
+  std::vector<Layer> layers_;
+  std::vector<AttentionConfig> attentions_;
+};
+
+}  // namespace latentkv

@@ -1,0 +1,115 @@
+// The tensors that a checkpoint holds for one attention module.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "latentkv/config/attention_config.hpp"
+#include "latentkv/core/tensor.hpp"
+
+namespace latentkv {
+
+struct ExpectedTensor {
+  /// transformers' name below the module, such as "q_b_proj.weight". The gate and the sinks, whose
+  /// names differ between families, are "linear_gate.weight" and "learnable_sink_param".
+  std::string name;
+  TensorShape shape;  ///< Matrices are [outputs, inputs].
+};
+
+namespace detail {
+
+class TensorList {
+ public:
+  explicit TensorList(const AttentionFields& fields)
+      : fields_(fields), dims_(fields.dims), hidden_(dims_.hidden_size), heads_(dims_.num_heads) {
+    switch (dims_.kind()) {
+      case AttentionKind::mla: add_mla(); break;
+      case AttentionKind::shared_row: add_shared_row(); break;
+      case AttentionKind::grouped: add_grouped(); break;
+    }
+  }
+
+  const std::vector<ExpectedTensor>& tensors() const { return tensors_; }
+
+ private:
+  void add_linear(const std::string& name, std::int64_t outputs, std::int64_t inputs,
+                  bool bias = false) {
+    tensors_.push_back({name + ".weight", {outputs, inputs}});
+    if (bias) tensors_.push_back({name + ".bias", {outputs}});
+  }
+
+  void add_mla() {
+    const bool gated = fields_.output_gate == OutputGate::from_query;
+    const std::int64_t query_rows = heads_ * (dims_.qk_head_dim() + (gated ? dims_.v_head_dim : 0));
+    const std::int64_t query_rank = dims_.q_lora_rank;
+    if (query_rank > 0) {
+      add_linear("q_a_proj", query_rank, hidden_, fields_.input_bias);
+      tensors_.push_back({"q_a_layernorm.weight", {query_rank}});
+      add_linear("q_b_proj", query_rows, gated ? 2 * query_rank : query_rank);
+    } else {
+      add_linear("q_proj", query_rows, hidden_);
+    }
+    add_linear("kv_a_proj_with_mqa", dims_.head_size(), hidden_, fields_.input_bias);
+    tensors_.push_back({"kv_a_layernorm.weight", {dims_.kv_lora_rank}});
+    add_linear("kv_b_proj", heads_ * (dims_.qk_nope_head_dim + dims_.v_head_dim),
+               dims_.kv_lora_rank);
+    add_output();
+    if (fields_.indexer && !fields_.indexer->shared) add_indexer(*fields_.indexer);
+  }
+
+  /// The projections into the shared row's attention. Those out of it are among the undescribed.
+  void add_shared_row() {
+    if (dims_.q_lora_rank > 0) {
+      add_linear("q_a_proj", dims_.q_lora_rank, hidden_);
+      add_linear("q_b_proj", heads_ * dims_.head_size(), dims_.q_lora_rank);
+    }
+    add_linear("kv_proj", dims_.head_size(), hidden_);
+  }
+
+  void add_grouped() {
+    const std::int64_t kv_heads = dims_.num_kv_heads();
+    add_linear("q_proj", heads_ * dims_.head_size(), hidden_, fields_.input_bias);
+    add_linear("k_proj", kv_heads * dims_.head_size(), hidden_, fields_.input_bias);
+    add_linear("v_proj", kv_heads * dims_.value_dim(), hidden_, fields_.input_bias);
+    add_output();
+  }
+
+  void add_output() {
+    const std::int64_t values = heads_ * dims_.value_dim();
+    add_linear("o_proj", hidden_, values, fields_.output_bias);
+    if (fields_.output_gate == OutputGate::per_value) add_linear("linear_gate", values, hidden_);
+    if (fields_.output_gate == OutputGate::per_head) add_linear("linear_gate", heads_, hidden_);
+    if (fields_.sinks) tensors_.push_back({"learnable_sink_param", {heads_}});
+  }
+
+  void add_indexer(const IndexerConfig& indexer) {
+    const std::int64_t width = indexer.head_dim;
+    add_linear("indexer.wq_b", indexer.num_heads * width, dims_.q_lora_rank);
+    add_linear("indexer.wk", width, hidden_);
+    tensors_.push_back({"indexer.k_norm.weight", {width}});
+    if (indexer.key_norm == IndexerNorm::layer_norm) {
+      tensors_.push_back({"indexer.k_norm.bias", {width}});
+    }
+    add_linear("indexer.weights_proj", indexer.num_heads, hidden_);
+    if (indexer.pool_size > 0) {
+      tensors_.push_back({"indexer.index_kpool_compress_ape", {indexer.pool_size, width}});
+      tensors_.push_back({"indexer.index_kpool_compress_gate", {width, hidden_}});
+    }
+  }
+
+  const AttentionFields& fields_;
+  const AttentionDims& dims_;
+  std::int64_t hidden_;
+  std::int64_t heads_;
+  std::vector<ExpectedTensor> tensors_;
+};
+
+}  // namespace detail
+
+/// The module's tensors, in the order in which it uses them, the indexer's last.
+inline std::vector<ExpectedTensor> expected_tensors(const AttentionConfig& attention) {
+  return detail::TensorList(attention.fields()).tensors();
+}
+
+}  // namespace latentkv
