@@ -1,0 +1,152 @@
+// One layer's paged cache, described by strides so that a host's own memory is read in place.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+
+#include "latentkv/cache/format.hpp"
+#include "latentkv/core/status.hpp"
+
+namespace latentkv {
+
+/// Where one part (key, rope or value) of every token lies. Strides count bytes. On a CPU any
+/// alignment works.
+struct CachePlane {
+  void* data = nullptr;
+  std::int64_t page_stride = 0;
+  std::int64_t token_stride = 0;  ///< Between the tokens of a page.
+  std::int64_t head_stride = 0;   ///< Between KV heads. Unused in the rope plane.
+
+  std::byte* at(std::int64_t page, std::int64_t token, std::int64_t head = 0) const {
+    return static_cast<std::byte*>(data) + page * page_stride + token * token_stride +
+           head * head_stride;
+  }
+};
+
+/// A token's *slot* is page * page_size + its index in the page. The view owns nothing.
+struct CacheView {
+  RowLayout layout;
+  std::int64_t num_pages = 0;
+  int page_size = 0;
+  CachePlane key;    ///< For MLA, the latent.
+  CachePlane rope;   ///< Unused when the rope width is 0.
+  CachePlane value;  ///< Unused when the values alias the keys.
+  /// Formats fp8 and fp8_fnuz: value = code * scale. An MLA latent has this one scale, both as key
+  /// and as value; only a separate value plane reads `fp8_value_scale`.
+  float fp8_scale = 1.0F;
+  float fp8_value_scale = 1.0F;
+
+  constexpr std::int64_t num_slots() const { return num_pages * page_size; }
+
+  /// [pages, page_size, row], each row being keys, rope, values: the MLA cache of FlashMLA, vLLM
+  /// and ggml. The view has as many whole pages as `memory` holds.
+  static Result<CacheView> packed(const RowLayout& layout, std::span<std::byte> memory,
+                                  int page_size) {
+    const std::int64_t row = layout.row_bytes();
+    LATENTKV_ASSIGN(const std::int64_t pages, count_pages("the cache", memory, row, page_size));
+    const std::int64_t page = row * page_size;
+    std::byte* const rope =
+        memory.data() + std::int64_t{layout.num_kv_heads()} * layout.key_bytes();
+    return CacheView{.layout = layout,
+                     .num_pages = pages,
+                     .page_size = page_size,
+                     .key = {memory.data(), page, row, layout.key_bytes()},
+                     .rope = {rope, page, row, 0},
+                     .value = {rope + layout.rope_bytes(), page, row, layout.value_bytes()}};
+  }
+
+  /// A separate array [pages, page_size, kv_heads, width] for each part: FlashInfer's `ckv` and
+  /// `kpe`, or vLLM's K and V. Pass an empty span for a part that the layout lacks.
+  static Result<CacheView> planar(const RowLayout& layout, std::span<std::byte> key,
+                                  std::span<std::byte> rope, std::span<std::byte> value,
+                                  int page_size) {
+    CacheView view{layout, std::numeric_limits<std::int64_t>::max(), page_size};
+    const auto place = [&](std::string_view name, std::span<std::byte> memory, std::int64_t heads,
+                           int bytes, CachePlane& plane) -> Status {
+      if (bytes == 0) return {};
+      LATENTKV_ASSIGN(const std::int64_t pages,
+                      count_pages(name, memory, heads * bytes, page_size));
+      view.num_pages = std::min(view.num_pages, pages);
+      plane = {memory.data(), heads * bytes * page_size, heads * bytes, bytes};
+      return {};
+    };
+    const int heads = layout.num_kv_heads();
+    LATENTKV_TRY(place("the key plane", key, heads, layout.key_bytes(), view.key));
+    LATENTKV_TRY(place("the rope plane", rope, 1, layout.rope_bytes(), view.rope));
+    LATENTKV_TRY(place("the value plane", value, heads, layout.value_bytes(), view.value));
+    return view;
+  }
+
+ private:
+  static Result<std::int64_t> count_pages(std::string_view name, std::span<std::byte> memory,
+                                          std::int64_t token_bytes, int page_size) {
+    LATENTKV_TRY(detail::check_range("page_size", page_size, 1, std::numeric_limits<int>::max()));
+    const std::int64_t pages = static_cast<std::int64_t>(memory.size()) / token_bytes / page_size;
+    if (pages > 0) return pages;
+    return detail::invalid(name, " has ", memory.size(), " bytes, expected at least one page of ",
+                           page_size, " tokens of ", token_bytes, " bytes");
+  }
+};
+
+/// Maps a position in a sequence to its slot. The arrays are the caller's, and are indexed by
+/// sequence, never by query token. Entries that no query needs may hold anything.
+class PageTableView {
+ public:
+  enum class Kind { padded, compressed, contiguous };
+
+  PageTableView() = default;
+
+  /// `pages` is [sequences, row_stride]: FlashMLA's and vLLM's block table.
+  static PageTableView padded(std::span<const std::int32_t> pages, int row_stride) {
+    return {Kind::padded, pages, {}, row_stride};
+  }
+
+  /// Sequence s has pages[offsets[s]] up to pages[offsets[s + 1]]: FlashInfer's table.
+  static PageTableView compressed(std::span<const std::int32_t> pages,
+                                  std::span<const std::int32_t> offsets) {
+    return {Kind::compressed, pages, offsets, 0};
+  }
+
+  /// No paging: sequence s fills consecutive slots from first_slots[s].
+  static PageTableView contiguous(std::span<const std::int32_t> first_slots) {
+    return {Kind::contiguous, {}, first_slots, 0};
+  }
+
+  Kind kind() const { return kind_; }
+  std::span<const std::int32_t> pages() const { return pages_; }
+  std::span<const std::int32_t> offsets() const { return offsets_; }
+  int row_stride() const { return row_stride_; }
+
+  /// The table whose sequence 0 is this one's `sequence`, which must exist.
+  PageTableView from(int sequence) const {
+    if (kind_ != Kind::padded) return {kind_, pages_, offsets_.subspan(sequence), 0};
+    return {kind_, pages_.subspan(first_entry(sequence)), {}, row_stride_};
+  }
+
+  /// Where a paged sequence's entries start in `pages()`. Reads host memory.
+  std::int64_t first_entry(int sequence) const {
+    return kind_ == Kind::padded ? std::int64_t{sequence} * row_stride_ : offsets_[sequence];
+  }
+
+  /// Reads host memory, unchecked.
+  std::int64_t slot(int sequence, int position, int page_size) const {
+    if (kind_ == Kind::contiguous) return std::int64_t{offsets_[sequence]} + position;
+    const std::int64_t page = pages_[first_entry(sequence) + position / page_size];
+    return page * page_size + position % page_size;
+  }
+
+ private:
+  PageTableView(Kind kind, std::span<const std::int32_t> pages,
+                std::span<const std::int32_t> offsets, int row_stride)
+      : kind_(kind), pages_(pages), offsets_(offsets), row_stride_(row_stride) {}
+
+  Kind kind_ = Kind::padded;
+  std::span<const std::int32_t> pages_;
+  std::span<const std::int32_t> offsets_;
+  int row_stride_ = 0;
+};
+
+}  // namespace latentkv

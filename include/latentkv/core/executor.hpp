@@ -1,0 +1,35 @@
+// The hook through which a CPU back end runs on the host's threads.
+#pragma once
+
+namespace latentkv {
+
+inline constexpr int kMaxWorkers = 1024;
+
+/// A fork-join thread pool that the host owns. The default runs everything on the calling thread.
+struct Executor {
+  using Task = void (*)(const void* context, int worker);
+
+  /// How many parts to cut work into.
+  int workers = 1;
+  /// Calls task(context, w) once for each w in [0, count) and returns when all have finished.
+  /// count <= workers. Tasks never wait for each other, so they may also run one after another.
+  void (*run)(void* pool, int count, Task task, const void* context) = nullptr;
+  void* pool = nullptr;
+
+  /// Calls `function(w)` for each w in [0, count) through `run`.
+  template <class Function>
+  void for_each_worker(int count, const Function& function) const {
+    if (run == nullptr || count == 1) {
+      for (int worker = 0; worker < count; ++worker) {
+        function(worker);
+      }
+      return;
+    }
+    const Task task = [](const void* context, int worker) {
+      (*static_cast<const Function*>(context))(worker);
+    };
+    run(pool, count, task, &function);
+  }
+};
+
+}  // namespace latentkv
