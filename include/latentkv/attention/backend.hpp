@@ -1,0 +1,99 @@
+// The one seam between the library and the hardware. Plans, caches and layers are handed a Backend,
+// so nothing below the back ends knows which of them exist.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "latentkv/attention/operations.hpp"
+#include "latentkv/attention/problem.hpp"
+#include "latentkv/config/attention_shape.hpp"
+#include "latentkv/core/status.hpp"
+
+namespace latentkv {
+
+/// A device's work queue. CPU back ends ignore it, and have finished when a call returns.
+struct Stream {
+  void* handle = nullptr;
+};
+
+/// Memory of one back end, freed with its last copy.
+struct Buffer {
+  std::shared_ptr<std::byte> data;  ///< Aligned to 64 bytes.
+  std::size_t size = 0;
+
+  std::span<std::byte> span() const { return {data.get(), size}; }
+};
+
+namespace detail {
+
+/// One call, with the checks that read no array already passed.
+struct AttentionCall {
+  const CacheView& cache;
+  const AttentionArgs& args;
+  std::span<std::byte> workspace;
+};
+
+/// What a back end builds for a Plan. Immutable.
+class AttentionKernel {
+ public:
+  virtual ~AttentionKernel() = default;
+
+  virtual std::string_view name() const = 0;
+  virtual std::size_t workspace_bytes() const = 0;
+  virtual int num_phases() const = 0;
+  virtual Status run_phase(const AttentionCall& call, int phase, int worker, int workers) const = 0;
+  /// All phases, on the back end's own threads or on `stream`.
+  virtual Status run(const AttentionCall& call, Stream stream) const = 0;
+};
+
+}  // namespace detail
+
+/// Obtained from a factory such as `cpu_backend()`. Immutable, and safe to share between threads.
+/// Only `allocate` and planning allocate. A failed call changes nothing.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Such as "reference" or "cpu-avx2".
+  virtual std::string_view name() const = 0;
+  /// The number of workers that one call is spread over.
+  virtual int threads() const = 0;
+
+  /// Host memory is not touched until it is used.
+  virtual Result<Buffer> allocate(std::size_t bytes) const = 0;
+
+  /// Encodes token t of `rows` into slot `slots[t]`; -1 is skipped. Values beyond the format's
+  /// range saturate. The slots must differ from each other.
+  virtual Status write_cache(const CacheView& cache, std::span<const std::int64_t> slots,
+                             const TokenRows<InputView>& rows, Stream stream = {}) const = 0;
+
+  /// Decodes slot `slots[t]` into token t of `rows`; -1 gives zeros.
+  virtual Status gather_cache(const CacheView& cache, std::span<const std::int64_t> slots,
+                              const TokenRows<OutputView>& rows, Stream stream = {}) const = 0;
+
+  /// Copies the stored bytes of `from[i]` to `to[i]`, as if one after another; a pair with a -1 is
+  /// skipped. The two caches may be one; they must have the same RowLayout and FP8 scales.
+  virtual Status copy_cache(const CacheView& source, std::span<const std::int64_t> from,
+                            const CacheView& target, std::span<const std::int64_t> to,
+                            Stream stream = {}) const = 0;
+
+  virtual Status merge_states(const MergeArgs& args, Stream stream = {}) const = 0;
+
+  /// A product with weights in their stored type. Input and output must not overlap.
+  virtual Status multiply(const ProductArgs& args, Stream stream = {}) const = 0;
+
+ private:
+  friend class Plan;
+
+  /// `options` has been checked, and its `max_workers` is at least 1.
+  virtual Result<std::shared_ptr<const detail::AttentionKernel>> make_kernel(
+      const AttentionShape& shape, const PlanOptions& options) const = 0;
+};
+
+using BackendPtr = std::shared_ptr<const Backend>;
+
+}  // namespace latentkv

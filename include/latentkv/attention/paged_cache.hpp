@@ -1,0 +1,181 @@
+// A cache that owns its memory: one page table over the rows of every attention module of a model.
+// A convenience built on the public calls; the kernels never require it.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "latentkv/attention/backend.hpp"
+#include "latentkv/attention/check_arguments.hpp"
+#include "latentkv/cache/page_table.hpp"
+#include "latentkv/cache/view.hpp"
+#include "latentkv/config/model_arch_config.hpp"
+#include "latentkv/core/math.hpp"
+
+namespace latentkv {
+
+/// Give `budget_bytes`, `max_tokens` or both; the smaller cache wins.
+struct CacheOptions {
+  CacheFormat format = CacheFormat::bf16;
+  int page_size = 64;
+  std::int64_t budget_bytes = 0;  ///< For all layers together. Rounded down to whole pages.
+  std::int64_t max_tokens = 0;    ///< For all sequences together. Rounded up to whole pages.
+  float fp8_scale = 1.0F;         ///< Formats fp8 and fp8_fnuz: value = code * scale.
+};
+
+struct CacheStats {
+  int num_pages = 0;
+  int used_pages = 0;
+  int shared_pages = 0;  ///< Of the used pages, those that several sequences hold.
+  int peak_pages = 0;    ///< Only this many pages have ever been touched.
+  int num_sequences = 0;
+  std::int64_t num_tokens = 0;       ///< The sum of the sequences' lengths.
+  std::int64_t bytes_per_token = 0;  ///< All layers.
+  std::int64_t capacity_bytes = 0;
+  std::int64_t used_bytes = 0;
+};
+
+/// The sequence calls are PageTable's, and also make the copies that it asks for. A failed call
+/// changes nothing. Not thread-safe, though any number of threads may attend to its views.
+class PagedCache {
+ public:
+  /// One layer for each of `config.attentions()`.
+  static Result<PagedCache> create(BackendPtr backend, const ModelArchConfig& config,
+                                   const CacheOptions& options) {
+    std::vector<RowLayout> layouts;
+    for (const AttentionConfig& module : config.attentions()) {
+      if (module.fields().compress_ratio > 0 || module.fields().shares_cache) {
+        return detail::unsupported("attention module ", layouts.size(), " has a compressed or ",
+                                   "shared cache; a paged cache keeps one row a token and module");
+      }
+      LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(module.shape(), options.format));
+      layouts.push_back(layout);
+    }
+    return from_layouts(std::move(backend), layouts, options);
+  }
+
+  /// For a host with its own config: `num_layers` layers of one shape.
+  static Result<PagedCache> create(BackendPtr backend, const AttentionShape& shape, int num_layers,
+                                   const CacheOptions& options) {
+    LATENTKV_TRY(detail::check_range("num_layers", num_layers, 1, kMaxLayers));
+    LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, options.format));
+    return from_layouts(std::move(backend), std::vector(num_layers, layout), options);
+  }
+
+  // Two copies would hand out the same pages.
+  PagedCache(const PagedCache&) = delete;
+  PagedCache& operator=(const PagedCache&) = delete;
+  PagedCache(PagedCache&&) = default;
+  PagedCache& operator=(PagedCache&&) = default;
+  ~PagedCache() = default;
+
+  /// Each layer's rows. The views stay valid for the life of the cache.
+  std::span<const CacheView> layers() const { return views_; }
+
+  SequenceId add_sequence() { return table_.add_sequence(); }
+  Result<SequenceId> fork(SequenceId parent) { return table_.fork(parent); }
+  Result<int> length(SequenceId id) const { return table_.length(id); }
+  Status truncate(SequenceId id, int length) { return table_.truncate(id, length); }
+  Status release(SequenceId id) { return table_.release(id); }
+  Result<BatchPages> batch(std::span<const SequenceId> ids) const { return table_.batch(ids); }
+
+  /// Makes room for `tokens[i]` more tokens in `ids[i]`, and returns the new tokens' slots.
+  Result<std::vector<std::int64_t>> append(std::span<const SequenceId> ids,
+                                           std::span<const int> tokens, Stream stream = {}) {
+    LATENTKV_ASSIGN(Appended appended, table_.append(ids, tokens));
+    LATENTKV_TRY(apply(appended.copies, stream));
+    return std::move(appended.slots);
+  }
+
+  Result<std::vector<std::int64_t>> append(SequenceId id, int tokens, Stream stream = {}) {
+    return append(std::span(&id, 1), std::span(&tokens, 1), stream);
+  }
+
+  Status commit_path(SequenceId id, int draft_tokens, std::span<const int> accepted,
+                     Stream stream = {}) {
+    LATENTKV_ASSIGN(const SlotCopies copies, table_.commit_path(id, draft_tokens, accepted));
+    return apply(copies, stream);
+  }
+
+  CacheStats stats() const {
+    const int used_pages = table_.num_pages() - table_.free_pages();
+    const std::int64_t page_bytes = bytes_per_token_ * table_.page_size();
+    return {.num_pages = table_.num_pages(),
+            .used_pages = used_pages,
+            .shared_pages = table_.shared_pages(),
+            .peak_pages = table_.peak_pages(),
+            .num_sequences = table_.num_sequences(),
+            .num_tokens = table_.num_tokens(),
+            .bytes_per_token = bytes_per_token_,
+            .capacity_bytes = page_bytes * table_.num_pages(),
+            .used_bytes = page_bytes * used_pages};
+  }
+
+ private:
+  PagedCache(BackendPtr backend, PageTable table, std::int64_t bytes_per_token)
+      : backend_(std::move(backend)), table_(std::move(table)), bytes_per_token_(bytes_per_token) {}
+
+  static Result<std::int64_t> count_pages(std::int64_t bytes_per_token,
+                                          const CacheOptions& options) {
+    LATENTKV_TRY(detail::check_range("page_size", options.page_size, 1, kMaxKvLength));
+    if (std::min(options.budget_bytes, options.max_tokens) < 0 ||
+        std::max(options.budget_bytes, options.max_tokens) == 0) {
+      return detail::invalid("budget_bytes is ", options.budget_bytes, " and max_tokens is ",
+                             options.max_tokens, ", expected one or both to be positive");
+    }
+    const std::int64_t wanted = detail::ceil_div(options.max_tokens, options.page_size);
+    if (options.budget_bytes == 0) return wanted;
+    const std::int64_t affordable = options.budget_bytes / bytes_per_token / options.page_size;
+    if (affordable == 0) {
+      return detail::invalid("budget_bytes is ", options.budget_bytes, ", expected at least one ",
+                             "page: ", options.page_size, " tokens of ", bytes_per_token, " bytes");
+    }
+    return options.max_tokens == 0 ? affordable : std::min(wanted, affordable);
+  }
+
+  static Result<PagedCache> from_layouts(BackendPtr backend, std::span<const RowLayout> layouts,
+                                         const CacheOptions& options) {
+    if (backend == nullptr) return detail::invalid("backend is null");
+    LATENTKV_TRY(detail::check_fp8_scale("fp8_scale", options.fp8_scale));
+    std::int64_t bytes_per_token = 0;
+    for (const RowLayout& layout : layouts) {
+      bytes_per_token += layout.row_bytes();
+    }
+    LATENTKV_ASSIGN(const std::int64_t pages, count_pages(bytes_per_token, options));
+    LATENTKV_ASSIGN(PageTable table, PageTable::create(pages, options.page_size));
+    const std::int64_t slots = pages * options.page_size;
+    if (!detail::checked_product({slots, bytes_per_token})) {
+      return detail::invalid(slots, " tokens of ", bytes_per_token, " bytes exceed 2^63 bytes");
+    }
+
+    PagedCache cache(std::move(backend), std::move(table), bytes_per_token);
+    for (const RowLayout& layout : layouts) {
+      LATENTKV_ASSIGN(Buffer memory, cache.backend_->allocate(slots * layout.row_bytes()));
+      LATENTKV_ASSIGN(CacheView view, CacheView::packed(layout, memory.span(), options.page_size));
+      view.fp8_scale = view.fp8_value_scale = options.fp8_scale;
+      cache.memory_.push_back(std::move(memory));
+      cache.views_.push_back(view);
+    }
+    return cache;
+  }
+
+  Status apply(const SlotCopies& copies, Stream stream) const {
+    if (copies.from.empty()) return {};
+    for (const CacheView& view : views_) {
+      LATENTKV_TRY(backend_->copy_cache(view, copies.from, view, copies.to, stream));
+    }
+    return {};
+  }
+
+  BackendPtr backend_;
+  PageTable table_;
+  std::int64_t bytes_per_token_;
+  std::vector<Buffer> memory_;
+  std::vector<CacheView> views_;
+};
+
+}  // namespace latentkv

@@ -1,0 +1,110 @@
+// The description of an attention problem: what a plan fixes, and what each call supplies.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "latentkv/cache/format.hpp"
+#include "latentkv/cache/view.hpp"
+#include "latentkv/core/views.hpp"
+
+namespace latentkv {
+
+/// Which keys a query sees. A sequence has q queries and kv_len keys.
+enum class MaskKind {
+  causal,  ///< Aligned to the end: query i sees keys up to kv_len - q + i.
+  none,    ///< All keys.
+  ranges,  ///< One range of positions for each query: sliding windows, shards.
+  tree,    ///< The last q keys are draft tokens, seen by ancestry; all earlier keys are seen.
+  sparse,  ///< A list of cache slots for each query. Lengths and page table are not read.
+};
+
+enum class Precision {
+  exact,  ///< f32 arithmetic.
+  fast,   ///< 16-bit integer products where the CPU is quicker at them.
+};
+
+constexpr std::string_view to_string(MaskKind mask) {
+  switch (mask) {
+    case MaskKind::causal: return "causal";
+    case MaskKind::none: return "none";
+    case MaskKind::ranges: return "ranges";
+    case MaskKind::tree: return "tree";
+    case MaskKind::sparse: return "sparse";
+  }
+  return "unknown";
+}
+
+constexpr std::string_view to_string(Precision precision) {
+  return precision == Precision::exact ? "exact" : "fast";
+}
+
+inline constexpr int kMaxDraftTokens = 64;
+inline constexpr int kMaxKvLength = 1 << 30;
+
+struct PlanOptions {
+  CacheFormat cache_format = CacheFormat::bf16;
+  MaskKind mask = MaskKind::causal;
+  Precision precision = Precision::exact;
+  /// Makes a row's output bits independent of its batch mates, the page size, where its pages lie,
+  /// the number of workers, the query length, the chunking and the capacities below.
+  bool batch_invariant = false;
+
+  int max_sequences = 1;
+  int max_query_tokens = 1;  ///< Of the whole batch.
+  /// The most keys of one sequence; under a sparse mask, the most slots of one query.
+  int max_kv_length = 1 << 20;
+  /// The most workers that will share a call. 0 means the back end's thread count.
+  int max_workers = 0;
+};
+
+/// The sequences of one call. Prefill and decode may be mixed.
+struct Batch {
+  /// [sequences + 1], rising. Sequence s has query tokens query_offsets[s] up to
+  /// query_offsets[s + 1]. Every per-token array is indexed by these numbers.
+  std::span<const std::int32_t> query_offsets;
+  /// [sequences]: keys in the cache, the queries' own included.
+  std::span<const std::int32_t> kv_lengths;
+  PageTableView page_table;
+
+  int num_sequences() const {
+    return query_offsets.empty() ? 0 : static_cast<int>(query_offsets.size()) - 1;
+  }
+};
+
+/// Positions [begin, end) of a sequence. What lies outside [0, kv_len) is ignored.
+struct KeyRange {
+  std::int32_t begin = 0;
+  std::int32_t end = 0;
+};
+
+/// The data of a mask. Only the member that the plan's MaskKind names is read.
+struct MaskData {
+  std::span<const KeyRange> ranges;  ///< [tokens]
+  /// [tokens]. Bit j says whether the query sees its sequence's draft token j.
+  std::span<const std::uint64_t> tree;
+  /// [tokens, sparse_width] cache slots; -1 is skipped.
+  std::span<const std::int32_t> sparse_slots;
+  int sparse_width = 0;
+};
+
+/// One call's arguments. All memory is the caller's. Queries and output are f32, f16 or bf16.
+struct AttentionArgs {
+  Batch batch;
+  MaskData mask;
+  InputView query;       ///< [tokens, heads, key_dim]
+  InputView query_rope;  ///< [tokens, heads, rope_dim], already rotated. Unused at rope width 0.
+  OutputView output;     ///< [tokens, heads, value_dim]. Zeros for a row that sees nothing.
+  /// Optional, f32 [tokens, heads, 1]: the natural log of the sum of exp(scaled logit) over the
+  /// visible keys. -infinity for a row that sees nothing. Never includes a sink.
+  OutputView lse;
+  /// Optional, [heads]: a logit that joins the softmax's denominator only. When states are merged,
+  /// pass it to the last call alone.
+  std::span<const float> sinks;
+  /// Skips scheduling, as the workspace holds this plan's schedule for the same lengths. For the
+  /// later layers of a step.
+  bool reuse_schedule = false;
+};
+
+}  // namespace latentkv

@@ -1,0 +1,59 @@
+// How much each state counts when one row of several attention states is merged.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "latentkv/attention/operations.hpp"
+#include "latentkv/core/dtype.hpp"
+
+namespace latentkv::detail {
+
+/// The share of the softmax that is left to the keys when a sink joins it.
+inline double share_beside_sink(double lse, double sink) {
+  return 1.0 / (1.0 + std::exp(sink - lse));
+}
+
+class MergeWeights {
+ public:
+  MergeWeights(const MergeArgs& args, int token, int head) : token_(token), head_(head) {
+    double largest = lse_;
+    for (const AttentionState& state : args.states) {
+      if (!is_empty(state)) largest = std::max(largest, lse_of(state));
+    }
+    double total = 0.0;
+    for (const AttentionState& state : args.states) {
+      if (!is_empty(state)) total += std::exp(lse_of(state) - largest);
+    }
+    lse_ = largest + std::log(total);
+    if (!args.sinks.empty()) sink_share_ = share_beside_sink(lse_, args.sinks[head]);
+  }
+
+  bool is_empty(const AttentionState& state) const {
+    return std::abs(lse_of(state)) > std::numeric_limits<float>::max();
+  }
+
+  /// For a state that is not empty.
+  double weight(const AttentionState& state) const {
+    return std::exp(lse_of(state) - lse_) * sink_share_;
+  }
+
+  /// Call this last: it may overwrite a state's own log-sum-exp.
+  void store_lse(const OutputView& lse) const {
+    if (lse.data == nullptr) return;
+    store_element(DType::f32, lse.at(token_, head_), 0, static_cast<float>(lse_));
+  }
+
+ private:
+  double lse_of(const AttentionState& state) const {
+    return load_element(DType::f32, state.lse.at(token_, head_), 0);
+  }
+
+  int token_;
+  int head_;
+  double lse_ = -std::numeric_limits<double>::infinity();
+  double sink_share_ = 1.0;
+};
+
+}  // namespace latentkv::detail

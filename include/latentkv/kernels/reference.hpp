@@ -1,0 +1,93 @@
+// The reference back end: slow, readable and in double precision. It defines every result.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "latentkv/kernels/host_backend.hpp"
+#include "latentkv/kernels/merge_weights.hpp"
+#include "latentkv/kernels/reference_attention.hpp"
+
+namespace latentkv {
+namespace detail {
+
+class ReferenceBackend final : public HostBackend {
+ public:
+  using HostBackend::HostBackend;
+
+  std::string_view name() const override { return "reference"; }
+
+ private:
+  Result<std::shared_ptr<const AttentionKernel>> make_kernel(
+      const AttentionShape& shape, const PlanOptions& options) const override {
+    return {std::make_shared<ReferenceKernel>(shape, options, executor())};
+  }
+
+  void decode(const CachePart& part, const std::byte* stored, OutputView row) const override {
+    decode_part(part.format, part.fp8_scale, stored, part.width, row.dtype, row.data);
+  }
+
+  void merge_row(const MergeArgs& args, int token, int head) const override {
+    const MergeWeights weights(args, token, head);
+    for (int column = 0; column < args.width; ++column) {
+      double sum = 0.0;
+      for (const AttentionState& state : args.states) {
+        if (weights.is_empty(state)) continue;
+        const float value = load_element(state.output.dtype, state.output.at(token, head), column);
+        sum += weights.weight(state) * value;
+      }
+      store_element(args.output.dtype, args.output.at(token, head), column,
+                    static_cast<float>(sum));
+    }
+    weights.store_lse(args.lse);
+  }
+
+  void multiply_share(const ProductArgs& args, int worker, int workers) const override {
+    const int width = args.output_width();
+    const Share share = Share::of(std::int64_t{args.heads} * width, worker, workers);
+    for (std::int64_t index = share.begin; index < share.end; ++index) {
+      for (int token = 0; token < args.tokens; token += kTokensAtOnce) {
+        multiply_column(args, static_cast<int>(index / width), static_cast<int>(index % width),
+                        token);
+      }
+    }
+  }
+
+  /// Tokens share the decoding of each weight, which is most of the cost.
+  static constexpr int kTokensAtOnce = 16;
+
+  static void multiply_column(const ProductArgs& args, int head, int column, int first_token) {
+    const WeightView weights =
+        args.weights.row_window(head * args.head_row_step, args.weights.rows);
+    const int tokens = std::min(kTokensAtOnce, args.tokens - first_token);
+    const auto* const input = static_cast<const float*>(args.input.at(first_token, head));
+    std::array<double, kTokensAtOnce> sums{};
+    if (!args.bias.empty()) sums.fill(args.bias[std::int64_t{head} * args.output_width() + column]);
+    for (int inner = 0; inner < args.input_width(); ++inner) {
+      const int row = args.transposed ? inner : column;
+      const int col = args.transposed ? column : inner;
+      const double weight =
+          static_cast<double>(load_element(weights.dtype, weights.at(row, col), 0)) *
+          weights.scale_at(row, col);
+      for (int token = 0; token < tokens; ++token) {
+        sums[token] += weight * input[token * args.input.token_stride + inner];
+      }
+    }
+    for (int token = 0; token < tokens; ++token) {
+      store_element(DType::f32, args.output.at(first_token + token, head), column,
+                    static_cast<float>(sums[token]));
+    }
+  }
+};
+
+}  // namespace detail
+
+/// Takes every shape, format and mask, and ignores Precision. Its results are batch-invariant.
+inline BackendPtr reference_backend(const Executor& executor = {}) {
+  return std::make_shared<detail::ReferenceBackend>(executor);
+}
+
+}  // namespace latentkv
