@@ -147,8 +147,10 @@ class AttentionConfig {
     }
     LATENTKV_TRY(detail::check_fields(fields));
     fields.dims = detail::resolved(fields.dims);
-    const double scale = fields.softmax_scale.value_or(fields.rope.softmax_factor() /
-                                                       std::sqrt(fields.dims.qk_head_dim()));
+    const double factor =
+        fields.dims.kind() == AttentionKind::mla ? fields.rope.softmax_factor() : 1;
+    const double scale =
+        fields.softmax_scale.value_or(factor / std::sqrt(fields.dims.qk_head_dim()));
     LATENTKV_ASSIGN(const AttentionShape shape, detail::cached_shape(fields.dims, scale));
     return AttentionConfig(std::move(fields), shape);
   }

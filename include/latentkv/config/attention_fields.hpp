@@ -51,7 +51,7 @@ struct IndexerConfig {
 struct AttentionFields {
   AttentionDims dims;
   RopeConfig rope;
-  /// Absent: qk_head_dim^-1/2 times `rope.softmax_factor()`.
+  /// Absent: qk_head_dim^-1/2, for MLA times `rope.softmax_factor()`.
   std::optional<double> softmax_scale;
 
   bool input_bias = false;   ///< MLA: `q_a_proj`, `kv_a_proj_with_mqa`. Grouped: q, k and v.

@@ -82,7 +82,7 @@ struct RopeConfig {
   /// Multiplies cos and sin, so it reaches the rotated columns only.
   double cos_sin_scale() const;
 
-  /// YaRN's share of the softmax scale. `AttentionConfig::softmax_scale` already includes it.
+  /// YaRN's share of MLA's softmax scale. `AttentionConfig::softmax_scale` already includes it.
   double softmax_factor() const;
 
   /// Multiplies the whole query at `position` >= 0.

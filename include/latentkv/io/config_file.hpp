@@ -17,6 +17,9 @@ namespace latentkv {
 struct ValueOrigin {
   std::string value;   ///< Such as "head_size": a key of `latentkv inspect --json`.
   std::string origin;  ///< Such as "kv_lora_rank + qk_rope_head_dim".
+  /// False if the config does not settle the value. `arch` then holds a stand-in, and its modules
+  /// list the cause as undescribed.
+  bool is_known = true;
 };
 
 /// All text in it is printable, whatever the file held.

@@ -34,6 +34,9 @@ class Json {
   template <class T>
   Json(const std::vector<T>& items) : value_(List(items.begin(), items.end())) {}
 
+  /// An empty object.
+  static Json object();
+
   /// Makes this an object, unless it is one, and sets a key.
   Json& set(std::string_view key, Json value);
 

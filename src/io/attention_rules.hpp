@@ -1,0 +1,334 @@
+// Reads the fields of one attention module.
+#pragma once
+
+#include <cmath>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "families.hpp"
+#include "field_reader.hpp"
+#include "latentkv/config/attention_config.hpp"
+#include "layer_rules.hpp"
+#include "rope_rules.hpp"
+
+namespace latentkv::detail {
+
+inline constexpr std::pair<std::string_view, OutputGate> kGateTypes[] = {
+    {"none", OutputGate::none},
+    {"elementwise", OutputGate::per_value},
+    {"element_wise", OutputGate::per_value},
+    {"headwise", OutputGate::per_head},
+    {"head_wise", OutputGate::per_head},
+    {"from_query", OutputGate::from_query},
+};
+
+/// A model is MLA when its fields say so, whatever its type.
+inline AttentionKind detect_kind(FieldReader& reader) {
+  const bool has_latent = reader.size("kv_lora_rank", 0, kMaxHeadWidth, 0) > 0;
+  if (has_latent && reader.flag("use_mla", true)) {
+    reader.explain("is_mla", reader.source("kv_lora_rank") + " is positive");
+    return AttentionKind::mla;
+  }
+  for (const char* key : {"compress_ratios", "compress_rates"}) {
+    if (!reader.has(key)) continue;
+    reader.explain("is_mla", concat(key, ": one shared row is key and value"));
+    return AttentionKind::shared_row;
+  }
+  reader.explain("is_mla", has_latent ? "use_mla is false" : "no positive kv_lora_rank");
+  return AttentionKind::grouped;
+}
+
+class AttentionRules {
+ public:
+  static Result<AttentionConfig> resolve(FieldReader& reader, AttentionKind kind,
+                                         const LayerPlan& plan) {
+    reader.prefer_prefix(plan.role == LayerRole::sliding ? "swa_" : "global_");
+    AttentionRules rules(reader, kind, plan);
+    rules.read_dims();
+    RopeRules::apply(reader, plan, rules.fields_);
+    rules.read_softmax_scale();
+    rules.read_projection_options();
+    rules.read_gate_and_sinks();
+    rules.read_window();
+    rules.read_indexer();
+    rules.name_undescribed_features();
+    LATENTKV_TRY(reader.status());
+    Result<AttentionConfig> attention = AttentionConfig::create(std::move(rules.fields_));
+    if (!attention.ok()) return reader.respelled(attention.status());
+    return attention;
+  }
+
+ private:
+  AttentionRules(FieldReader& reader, AttentionKind kind, const LayerPlan& plan)
+      : reader_(reader), kind_(kind), plan_(plan), dims_(fields_.dims) {}
+
+  /// Reads a size that is itself the reported `value`.
+  int explained_size(std::string_view value, std::string_view key, int low, int high,
+                     std::optional<int> fallback = {}) {
+    reader_.explain(value, reader_.source(key));
+    return reader_.size(key, low, high, fallback);
+  }
+
+  int given_for_layer(std::string_view value, int size) {
+    reader_.explain(value, "given layer by layer");
+    return size;
+  }
+
+  void read_dims() {
+    dims_.hidden_size = explained_size("hidden_size", "hidden_size", 1, kMaxHiddenSize);
+    dims_.num_heads = plan_.num_heads
+                          ? given_for_layer("num_heads", *plan_.num_heads)
+                          : explained_size("num_heads", "num_attention_heads", 1, kMaxHeads);
+    if (kind_ == AttentionKind::grouped) {
+      read_grouped_dims();
+      return;
+    }
+    dims_.q_lora_rank = explained_size("q_lora_rank", "q_lora_rank", 0, kMaxHeadWidth, 0);
+    reader_.explain("num_kv_heads", "all heads share one cached row");
+    reader_.explain("kv_head_dim", "head_size");
+    if (kind_ == AttentionKind::mla) {
+      read_mla_dims();
+    } else {
+      read_shared_row_dims();
+    }
+  }
+
+  void read_mla_dims() {
+    dims_.kv_lora_rank = explained_size("kv_lora_rank", "kv_lora_rank", 1, kMaxHeadWidth);
+    dims_.qk_rope_head_dim = explained_size("rope_dim", "qk_rope_head_dim", 0, kMaxHeadWidth);
+    const std::string rope = reader_.source("qk_rope_head_dim");
+    reader_.explain("head_size", concat(reader_.source("kv_lora_rank"), " + ", rope));
+    read_nope_width(rope);
+
+    if (!reader_.has("v_head_dim") && reader_.flag("v_head_dim_is_hidden_per_head")) {
+      dims_.v_head_dim = dims_.hidden_size / std::max(dims_.num_heads, 1);
+      reader_.explain("v_head_dim", hidden_per_head() + " (family default)");
+    } else {
+      dims_.v_head_dim = explained_size("v_head_dim", "v_head_dim", 1, kMaxHeadWidth);
+    }
+  }
+
+  /// qk_head_dim stands in for a missing nope width, and must otherwise agree with it.
+  void read_nope_width(const std::string& rope_source) {
+    const int rope = dims_.qk_rope_head_dim;
+    if (!reader_.has("qk_nope_head_dim") && reader_.has("qk_head_dim")) {
+      dims_.qk_nope_head_dim =
+          explained_size("qk_head_dim", "qk_head_dim", rope + 1, kMaxHeadWidth) - rope;
+      reader_.explain("qk_nope_head_dim",
+                      concat(reader_.source("qk_head_dim"), " - ", rope_source));
+      return;
+    }
+    const int nope = explained_size("qk_nope_head_dim", "qk_nope_head_dim", 1, kMaxHeadWidth);
+    dims_.qk_nope_head_dim = nope;
+    const std::string sum = concat(reader_.source("qk_nope_head_dim"), " + ", rope_source);
+    reader_.explain("qk_head_dim", sum);
+    // Sliding layers with their own widths are not what a plain qk_head_dim speaks of.
+    const bool has_own_widths = plan_.role == LayerRole::sliding && !reader_.has("swa_qk_head_dim");
+    const int stated = reader_.size("qk_head_dim", 0, 2 * kMaxHeadWidth, nope + rope);
+    if (stated != nope + rope && !has_own_widths) {
+      reader_.reject("qk_head_dim", concat(sum, " = ", nope, " + ", rope, " = ", nope + rope));
+    }
+  }
+
+  void read_shared_row_dims() {
+    dims_.shared_row = true;
+    dims_.head_dim = explained_size("head_size", "head_dim", 1, kMaxHeadWidth);
+    reader_.explain("qk_head_dim", "head_size");
+    reader_.explain("v_head_dim", "head_size");
+    if (!reader_.has("qk_rope_head_dim") && reader_.has("partial_rotary_factor")) {
+      const double share = std::min(reader_.number("partial_rotary_factor"), 1.0);
+      dims_.qk_rope_head_dim = static_cast<int>(dims_.head_dim * share);
+      reader_.explain("rope_dim", "head_dim * partial_rotary_factor");
+    } else {
+      dims_.qk_rope_head_dim = explained_size("rope_dim", "qk_rope_head_dim", 0, kMaxHeadWidth);
+    }
+    fields_.compress_ratio = plan_.compress_ratio;
+  }
+
+  void read_grouped_dims() {
+    dims_.num_key_value_heads = read_kv_heads();
+    dims_.head_dim = plan_.head_dim ? given_for_layer("head_size", *plan_.head_dim)
+                                    : reader_.size("head_dim", 0, kMaxHeadWidth, 0);
+    if (!plan_.head_dim) {
+      reader_.explain("head_size", dims_.head_dim > 0
+                                       ? reader_.source("head_dim")
+                                       : concat(hidden_per_head(), ", as head_dim is ",
+                                                reader_.describe("head_dim")));
+    }
+    reader_.explain("qk_head_dim", "head_size");
+    // In a config whose MLA is switched off, v_head_dim is one of the unused MLA keys.
+    const bool has_mla_keys =
+        reader_.has("use_mla") || reader_.has("kv_lora_rank") || reader_.is_null("kv_lora_rank");
+    if (!has_mla_keys) dims_.v_head_dim = reader_.size("v_head_dim", 0, kMaxHeadWidth, 0);
+    reader_.explain("v_head_dim",
+                    dims_.v_head_dim > 0 ? reader_.source("v_head_dim") : "head_size");
+  }
+
+  int read_kv_heads() {
+    if (plan_.num_kv_heads) return given_for_layer("num_kv_heads", *plan_.num_kv_heads);
+    if (reader_.flag("multi_query") && !reader_.flag("new_decoder_architecture")) {
+      reader_.explain("num_kv_heads", "multi_query");
+      return 1;
+    }
+    if (!reader_.has("num_key_value_heads") || !reader_.flag("multi_query_attention", true)) {
+      reader_.explain("num_kv_heads", "num_heads");
+      return 0;
+    }
+    return explained_size("num_kv_heads", "num_key_value_heads", 0, kMaxHeads);
+  }
+
+  std::string hidden_per_head() {
+    return concat(reader_.source("hidden_size"), " / ", reader_.source("num_attention_heads"));
+  }
+
+  void read_softmax_scale() {
+    std::string origin = "qk_head_dim^-1/2";
+    if (reader_.has("softmax_scale")) {
+      fields_.softmax_scale = reader_.number("softmax_scale");
+      origin = reader_.source("softmax_scale");
+    } else if (reader_.has("query_pre_attn_scalar")) {
+      fields_.softmax_scale = 1 / std::sqrt(reader_.number("query_pre_attn_scalar"));
+      origin = reader_.source("query_pre_attn_scalar") + "^-1/2";
+    } else if (!reader_.flag("scale_attn_weights", true)) {
+      fields_.softmax_scale = 1;
+      origin = "scale_attn_weights is false";
+    } else if (kind_ == AttentionKind::mla && fields_.rope.softmax_factor() != 1) {
+      origin += " * m(mscale_all_dim)^2";
+    }
+    reader_.explain("softmax_scale", origin);
+  }
+
+  /// transformers builds most inner norms without the config's epsilon, so they keep `built_in`.
+  double norm_epsilon(std::string_view uses_config_key, double built_in) {
+    return reader_.flag(uses_config_key) ? reader_.number("rms_norm_eps", built_in) : built_in;
+  }
+
+  void read_projection_options() {
+    fields_.output_bias = reader_.flag("attention_bias");
+    fields_.input_bias = fields_.output_bias;
+    if (kind_ == AttentionKind::grouped) {
+      fields_.input_bias = reader_.flag("qkv_bias", fields_.output_bias);
+    }
+    if (kind_ != AttentionKind::mla) return;
+    fields_.latent_norm_eps =
+        norm_epsilon("latent_norm_uses_rms_norm_eps", fields_.latent_norm_eps);
+    const double hidden = dims_.hidden_size;
+    if (reader_.flag("mla_scale_q_lora") && dims_.q_lora_rank > 0) {
+      fields_.query_scale = std::sqrt(hidden / dims_.q_lora_rank);
+      reader_.explain("query_scale",
+                      "sqrt(hidden_size / q_lora_rank), by " + reader_.source("mla_scale_q_lora"));
+    }
+    if (reader_.flag("mla_scale_kv_lora")) {
+      fields_.latent_scale = std::sqrt(hidden / dims_.kv_lora_rank);
+      reader_.explain("latent_scale", "sqrt(hidden_size / kv_lora_rank), by " +
+                                          reader_.source("mla_scale_kv_lora"));
+    }
+  }
+
+  void read_gate_and_sinks() {
+    fields_.sinks = reader_.flag("attention_sinks", kind_ == AttentionKind::shared_row);
+    if (kind_ == AttentionKind::mla && reader_.flag("mla_use_output_gate")) {
+      fields_.output_gate = OutputGate::per_value;
+    }
+    const char* key = "attention_gate_type";
+    if (!reader_.has(key)) return;
+    const std::string type = reader_.text(key);
+    for (const auto& [name, gate] : kGateTypes) {
+      if (type != name) continue;
+      fields_.output_gate = gate;
+      return;
+    }
+    fields_.undescribed.push_back(concat("output gate ", reader_.describe(key)));
+  }
+
+  void read_window() {
+    fields_.shares_cache = plan_.shares_cache;
+    if (plan_.shares_cache) fields_.undescribed.emplace_back("reading another layer's KV cache");
+    if (plan_.role == LayerRole::chunked) {
+      fields_.sliding_window =
+          explained_size("sliding_window", "attention_chunk_size", 1, kMaxTokenCount);
+      fields_.undescribed.emplace_back("attention within fixed chunks");
+    } else if (plan_.role == LayerRole::sliding || kind_ == AttentionKind::shared_row) {
+      fields_.sliding_window =
+          plan_.sliding_window
+              ? given_for_layer("sliding_window", *plan_.sliding_window)
+              : explained_size("sliding_window", "sliding_window", 0, kMaxTokenCount, 0);
+    }
+  }
+
+  void read_indexer() {
+    const int top_k = reader_.size("index_topk", 0, kMaxTokenCount, 0);
+    if (top_k == 0 || !reader_.flag("use_dsa", true)) return;
+    if (kind_ == AttentionKind::grouped) {
+      leave_cache_unknown("a sparse indexer outside MLA");
+      return;
+    }
+    const bool is_shared_row = kind_ == AttentionKind::shared_row;
+    if (is_shared_row ? !plan_.indexes_compressed_rows : plan_.role == LayerRole::sliding) return;
+
+    IndexerConfig& indexer = fields_.indexer.emplace();
+    indexer.num_heads = reader_.size("index_n_heads", 1, kMaxHeads);
+    indexer.head_dim = reader_.size("index_head_dim", 1, kMaxHeadWidth);
+    indexer.shared = plan_.shares_selection;
+    indexer.top_k = top_k;
+    if (is_shared_row) {
+      // There index_topk counts compressed rows.
+      indexer.pool_size = plan_.compress_ratio;
+      indexer.top_k =
+          reader_.size("index_topk", 1, kMaxTokenCount / indexer.pool_size) * indexer.pool_size;
+    } else {
+      indexer.pool_size = reader_.size("index_kpool", 0, kMaxTokenCount, 0);
+      indexer.always_select_tail = reader_.flag("index_kpool_always_select_tail", true);
+    }
+    if (reader_.flag("indexer_rope_interleave", is_shared_row)) {
+      indexer.rope_layout = RopeLayout::interleaved;
+    }
+    indexer.rope_last = reader_.flag("indexer_rope_last", is_shared_row);
+    indexer.key_norm_eps = norm_epsilon("indexer_norm_uses_rms_norm_eps", indexer.key_norm_eps);
+    const std::string norm = lower_case(reader_.text("index_k_norm_type"));
+    if (norm.starts_with("rms") || is_shared_row) {
+      indexer.key_norm = IndexerNorm::rms_norm;
+    } else if (!norm.empty() && !norm.starts_with("layer")) {
+      fields_.undescribed.push_back("indexer norm " + reader_.describe("index_k_norm_type"));
+    }
+  }
+
+  void leave_cache_unknown(const std::string& feature) {
+    fields_.undescribed.push_back(feature);
+    fields_.unknown_cache_size = "no rule covers " + feature;
+  }
+
+  void name_undescribed_features() {
+    for (const UndescribedFeature& row : kUndescribedFeatures) {
+      if ((row.grouped_only && kind_ != AttentionKind::grouped) || !reader_.is_on(row.key))
+        continue;
+      fields_.undescribed.push_back(concat(row.feature, " [", reader_.source(row.key), "]"));
+    }
+    for (const char* key : {"is_causal", "full_attention_causal"}) {
+      if (reader_.flag(key, true)) continue;
+      fields_.undescribed.push_back(concat("attention that is not causal [", key, "]"));
+    }
+    if (!plan_.unknown.empty()) {
+      leave_cache_unknown(plan_.unknown);
+      reader_.warn(plan_.unknown + " is not known");
+    }
+    if (kind_ == AttentionKind::shared_row) {
+      fields_.undescribed.emplace_back(
+          "DeepSeek-V4's per-head query norm, back-rotated output and low-rank output projection");
+      if (plan_.compress_ratio > 0) fields_.undescribed.emplace_back("compressed KV history");
+    }
+    if (reader_.has("kv_source_layer_ids")) {
+      leave_cache_unknown("cached rows shared between layers [kv_source_layer_ids]");
+    }
+  }
+
+  FieldReader& reader_;
+  AttentionKind kind_;
+  const LayerPlan& plan_;
+  AttentionFields fields_;
+  AttentionDims& dims_;
+};
+
+}  // namespace latentkv::detail

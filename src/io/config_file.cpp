@@ -1,0 +1,191 @@
+#include "latentkv/io/config_file.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "attention_rules.hpp"
+#include "config_document.hpp"
+#include "field_reader.hpp"
+#include "file.hpp"
+#include "gguf_config.hpp"
+#include "layer_rules.hpp"
+#include "text.hpp"
+
+namespace latentkv {
+namespace detail {
+namespace {
+
+constexpr std::string_view kConfigFiles[] = {"config.json", "params.json"};
+/// Keys under which a multimodal model keeps its text model.
+constexpr std::string_view kTextConfigKeys =
+    "text_config language_config llm_config thinker_config";
+/// Keys that hold the model only where the object around them has no attention of its own.
+constexpr std::string_view kWrapperKeys =
+    "decoder generator text_encoder model transformer_layer_config";
+constexpr int kMaxAttentionsPerLayer = 8;
+/// Each kind is resolved once and holds its own RoPE lists, so this bounds time and memory.
+constexpr std::size_t kMaxLayerKinds = 64;
+
+Result<TranslatedConfig> read_document(std::string_view bytes) {
+  if (bytes.starts_with(kGgufMagic)) return GgufTranslator::translate(bytes);
+  constexpr std::size_t kSafetensorsHeaderStart = 8;
+  if (bytes.size() > kSafetensorsHeaderStart &&
+      bytes.substr(kSafetensorsHeaderStart - 4, 5) == std::string_view("\0\0\0\0{", 5)) {
+    return invalid("this is a safetensors file, expected a config; give the checkpoint's folder");
+  }
+  LATENTKV_ASSIGN(ConfigDocument document, ConfigDocument::parse(bytes));
+  return TranslatedConfig{std::move(document)};
+}
+
+std::optional<ConfigKeys> first_object(const ConfigKeys& keys, std::string_view candidates) {
+  for (const std::string_view key : words(candidates)) {
+    if (keys.is_object(key) && !keys.get_object(key)->names().empty()) return *keys.get_object(key);
+  }
+  return std::nullopt;
+}
+
+/// The file's root, then each object on the way down to the text model's.
+std::vector<ConfigKeys> descend_to_text_config(const ConfigKeys& root) {
+  const std::vector<std::string_view> head_keys = spellings_of("num_attention_heads");
+  std::vector<ConfigKeys> levels = {root};
+  while (true) {
+    const ConfigKeys keys = levels.back();
+    const bool has_heads = std::any_of(head_keys.begin(), head_keys.end(),
+                                       [&](std::string_view key) { return keys.has(key); });
+    std::optional<ConfigKeys> inner = first_object(keys, kTextConfigKeys);
+    if (!inner && !has_heads) inner = first_object(keys, kWrapperKeys);
+    if (!inner) return levels;
+    levels.push_back(*inner);
+  }
+}
+
+struct Overrides {
+  KeySet keys;
+  KeySet new_keys;  ///< Those that the file did not have.
+};
+
+/// `prefix` is the text config's path, which a key may or may not repeat.
+Result<Overrides> apply_overrides(std::span<const std::string> assignments,
+                                  const std::string& prefix, ConfigDocument& document) {
+  Overrides overrides;
+  for (const std::string_view assignment : assignments) {
+    const std::size_t equals = assignment.find('=');
+    std::string_view key = trimmed(assignment.substr(0, equals));
+    if (key.starts_with(prefix)) key.remove_prefix(prefix.size());
+    if (equals == std::string_view::npos || key.empty()) {
+      return invalid("override is '", printable(assignment), "', expected key=value");
+    }
+    const std::string path = concat(prefix, key);
+    const bool is_new = !document.root().has(path) && !document.root().is_null(path);
+    if (is_new) overrides.new_keys.emplace(key);
+    overrides.keys.emplace(key);
+    LATENTKV_TRY(document.set(path, trimmed(assignment.substr(equals + 1)))
+                     .with_context("override of " + printable(key)));
+  }
+  return overrides;
+}
+
+/// The innermost model_type, or empty.
+std::string model_type_of(const std::vector<ConfigKeys>& levels) {
+  std::string type;
+  for (const ConfigKeys& keys : levels) {
+    const Result<std::string> own = keys.get_string("model_type");
+    if (own.ok() && !own->empty()) type = printable(*own);
+  }
+  return type;
+}
+
+Result<FamilyKeys> family_of(const std::vector<ConfigKeys>& levels) {
+  std::vector<std::string> names;
+  for (const ConfigKeys& keys : levels) {
+    const Result<std::string> type = keys.get_string("model_type");
+    if (type.ok()) names.push_back(lower_case(*type));
+    const Result<std::vector<std::string>> classes = keys.get_strings("architectures");
+    if (classes.ok() && !classes->empty()) names.push_back(lower_case(classes->front()));
+  }
+  return FamilyKeys::matching(names);
+}
+
+Result<ModelArchConfig> resolve_model(FieldReader& reader) {
+  const AttentionKind kind = detect_kind(reader);
+  // An MLA family with its MLA switched off runs Llama's attention.
+  if (kind != AttentionKind::mla && reader.family_sets("kv_lora_rank")) reader.forget_family();
+  const int per_layer = reader.size("attentions_per_layer", 1, kMaxAttentionsPerLayer, 1);
+  // LongCat makes one selection for every cli_factor attentions.
+  const int per_selection = reader.size("cli_factor", 1, kMaxLayers, 1);
+  const std::vector<LayerPlan> plans = LayerRules::plan(reader, per_layer);
+  LATENTKV_TRY(reader.status());
+
+  std::vector<LayerPlan> kinds;
+  std::vector<AttentionConfig> resolved;
+  std::vector<ModelArchConfig::Layer> layers(plans.size());
+  int num_attentions = 0;
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    for (int slot = 0; slot < per_layer && plans[i].role != LayerRole::no_cache; ++slot) {
+      LayerPlan plan = plans[i];
+      if (num_attentions++ % per_selection != 0) plan.shares_selection = true;
+      const std::size_t index = std::find(kinds.begin(), kinds.end(), plan) - kinds.begin();
+      if (index == kMaxLayerKinds) {
+        return invalid("the layers have more kinds of attention than the limit of ",
+                       kMaxLayerKinds);
+      }
+      if (index == kinds.size()) {
+        LATENTKV_ASSIGN(AttentionConfig attention, AttentionRules::resolve(reader, kind, plan));
+        kinds.push_back(std::move(plan));
+        resolved.push_back(std::move(attention));
+      }
+      layers[i].push_back(resolved[index]);
+    }
+  }
+  return ModelArchConfig::create(std::move(layers));
+}
+
+Result<std::string> find_config_file(const std::string& path) {
+  if (!is_folder(path)) return path;
+  for (const std::string_view name : kConfigFiles) {
+    std::string file = join_path(path, name);
+    if (has_entry(file)) return file;
+  }
+  const char* advice = is_folder(join_path(path, "snapshots"))
+                           ? "; this is a Hugging Face cache, so give a folder under snapshots/"
+                           : "; for a GGUF model give the file itself";
+  return Status(StatusCode::not_found, concat(printable_path(path), ": the folder has no ",
+                                              kConfigFiles[0], " or ", kConfigFiles[1], advice));
+}
+
+}  // namespace
+}  // namespace detail
+
+Result<ConfigFile> parse_config(std::string_view bytes, std::span<const std::string> overrides) {
+  LATENTKV_ASSIGN(detail::TranslatedConfig config, detail::read_document(bytes));
+  detail::ConfigDocument& document = config.document;
+  const std::string prefix = detail::descend_to_text_config(document.root()).back().path("");
+  LATENTKV_ASSIGN(const detail::Overrides applied,
+                  detail::apply_overrides(overrides, prefix, document));
+
+  const std::vector<ConfigKeys> levels = detail::descend_to_text_config(document.root());
+  LATENTKV_ASSIGN(detail::FamilyKeys family, detail::family_of(levels));
+  detail::FieldReader reader(levels.back(), std::move(family), applied.keys,
+                             std::move(config.file_names));
+  LATENTKV_ASSIGN(ModelArchConfig arch, detail::resolve_model(reader));
+  for (const std::string& key : applied.new_keys) {
+    if (reader.was_sought(key)) continue;
+    reader.warn(detail::concat("the override of ", detail::printable(key), " sets a key that the ",
+                               "config lacks and that does not bear on its attention"));
+  }
+  return ConfigFile{std::move(arch), document.keys_with_surroundings(levels.back().path("")),
+                    detail::model_type_of(levels), reader.origins(), reader.warnings()};
+}
+
+Result<ConfigFile> load_config(const std::string& path, std::span<const std::string> overrides) {
+  LATENTKV_ASSIGN(const std::string file, detail::find_config_file(path));
+  const Result<detail::FileBytes> contents =
+      detail::map_or_read_file(file, detail::kMaxConfigBytes);
+  Result<ConfigFile> config = contents.ok() ? parse_config(contents->bytes, overrides)
+                                            : Result<ConfigFile>(contents.status());
+  if (!config.ok()) return config.status().with_context(detail::printable_path(file));
+  return config;
+}
+
+}  // namespace latentkv

@@ -1,0 +1,144 @@
+// All that the resolver knows of particular models. A new alias, family or feature is one row.
+#pragma once
+
+#include <string_view>
+
+namespace latentkv::detail {
+
+/// Other spellings of a key, separated by spaces. The key itself is tried first, then each in turn.
+struct Alias {
+  std::string_view key;
+  std::string_view spellings;
+};
+
+inline constexpr Alias kAliases[] = {
+    {"hidden_size", "n_embd n_embed dim d_model model_dim"},
+    {"num_attention_heads", "n_head n_heads num_heads num_query_heads decoder_attention_heads"},
+    {"num_hidden_layers", "n_layer n_layers num_layers num_transformer_layers decoder_layers"},
+    {"num_key_value_heads",
+     "n_head_kv num_kv_heads n_kv_heads multi_query_group_num num_attention_groups "
+     "attn_config.kv_n_heads"},
+    {"head_dim", "hidden_size_per_head attention_head_dim kv_channels d_kv"},
+    {"kv_lora_rank", "attention_kv_lora_dim"},
+    {"q_lora_rank", "attention_q_lora_dim"},
+    {"qk_nope_head_dim", "attention_qk_dim"},
+    {"qk_rope_head_dim", "attention_qk_rope_dim rope_head_dim"},
+    {"v_head_dim", "attention_v_dim"},
+    {"global_num_key_value_heads", "num_global_key_value_heads"},
+    {"max_position_embeddings", "max_seq_len n_positions seq_length model_max_length"},
+    {"rms_norm_eps", "norm_eps layernorm_epsilon"},
+    {"qkv_bias", "add_qkv_bias use_qkv_bias"},
+    {"softmax_scale", "attention_multiplier"},
+    {"rope_theta", "rotary_emb_base rope_base attn_config.rope_theta"},
+    {"swa_rope_theta", "rope_local_base_freq"},
+    {"rope_interleave", "rope_interleaved rope_traditional"},
+    {"partial_rotary_factor", "rotary_pct rope_pct"},
+    {"mla_scale_q_lora", "apply_mla_qkv_lora_rescale"},
+    {"mla_scale_kv_lora", "apply_mla_qkv_lora_rescale"},
+    {"attention_gate_type", "gated_attention_proj_granularity_type"},
+    {"attention_sinks", "learnable_sink"},
+    {"swa_attention_sinks", "add_swa_attention_sink_bias"},
+    {"global_attention_sinks", "add_full_attention_sink_bias"},
+    {"sliding_window", "sliding_window_size window_size"},
+    {"sliding_window_pattern", "_sliding_window_pattern global_attn_every_n_layers"},
+    {"layer_types", "layers_block_type"},
+    {"full_attention_interval", "layer_group_size"},
+    {"attn_layer_indices", "full_attn_idxs hybrid_layer_ids gqa_layers"},
+    {"use_qk_norm", "qk_norm qk_layernorm"},
+    {"alibi", "attn_config.alibi"},
+    {"clip_qkv", "attn_config.clip_qkv"},
+};
+
+/// What a family's modelling code knows and its configs do not say, written as config keys. Every
+/// row that matches applies, earlier rows first. A model that matches none still resolves.
+struct Family {
+  /// Model types. A final '*' matches any ending, and also the lower-cased `architectures`.
+  std::string_view names;
+  /// Values of keys that the file leaves out.
+  std::string_view defaults;
+  /// Values that hold whatever the file says, because the family's code ignores the key.
+  std::string_view fixed = {};
+};
+
+inline constexpr Family kFamilies[] = {
+    // MLA.
+    {"deepseek_v2", "", "rope_interleave=true"},
+    {"deepseek_v32", "index_n_heads=64", "rope_interleave=true indexer_rope_interleave=false"},
+    {"glm_moe_dsa glm-dsa", "q_lora_rank=2048 index_n_heads=32",
+     "rope_interleave=true indexer_rope_interleave=true"},
+    {"glm4_moe_lite", "q_lora_rank=768"},
+    {"glm5_next glm5_next_text",
+     "qk_nope_head_dim=256 qk_rope_head_dim=0 v_head_dim=256 index_n_heads=32 index_kpool=16 "
+     "full_attention_interval=4 rms_norm_eps=1e-5 latent_norm_uses_rms_norm_eps=true"},
+    {"hy_v4",
+     "index_n_heads=16 index_topk_freq=4 indexer_rope_last=true rms_norm_eps=1e-5 "
+     "indexer_norm_uses_rms_norm_eps=true attention_gate_type=elementwise attention_sinks=true",
+     "rope_interleave=false indexer_rope_interleave=false"},
+    {"axk2",
+     "q_lora_rank=384 kv_lora_rank=128 qk_nope_head_dim=64 qk_rope_head_dim=32 v_head_dim=64 "
+     "index_n_heads=16 attention_gate_type=from_query",
+     "rope_interleave=true indexer_rope_interleave=false"},
+    {"minicpm3",
+     "q_lora_rank=768 kv_lora_rank=256 qk_nope_head_dim=64 qk_rope_head_dim=32 "
+     "v_head_dim_is_hidden_per_head=true",
+     "rope_interleave=false"},
+    {"mistral4", "q_lora_rank=1024 kv_lora_rank=256 qk_nope_head_dim=64"},
+    {"kimi_linear kimi-linear", "q_lora_rank=null mla_use_nope=true"},
+    {"longcat*", "attentions_per_layer=2 rope_theta=10000000",
+     "rope_interleave=true mla_scale_q_lora=true mla_scale_kv_lora=true"},
+    {"dots3*",
+     "k_rope_only_layernorm=true latent_norm_uses_rms_norm_eps=true indexer_rope_interleave=true"},
+    {"deepseek_vl_v2", "num_attention_heads=32 num_hidden_layers=30"},
+    {"eagle3*", "eagle3_input=true"},
+    {"deepseek_v32 glm_moe_dsa glm5_next glm5_next_text hy_v4 axk2",
+     "index_topk=2048 index_head_dim=128"},
+    {"glm_moe_dsa glm4_moe_lite hy_v4", "qk_nope_head_dim=192 v_head_dim=256"},
+    {"deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 kimi_linear youtu axk1 longcat* mistral4 "
+     "glm_moe_dsa glm4_moe_lite glm5_next glm5_next_text hy_v4",
+     "q_lora_rank=1536 kv_lora_rank=512 qk_nope_head_dim=128 qk_rope_head_dim=64 v_head_dim=128"},
+
+    // MHA, GQA and MQA.
+    {"gemma2 vaultgemma", "sliding_window_pattern=2"},
+    {"gemma3 gemma3_text",
+     "num_attention_heads=8 num_key_value_heads=4 head_dim=256 query_pre_attn_scalar=256 "
+     "rope_theta=1000000 swa_rope_theta=10000 sliding_window_pattern=6"},
+    {"gemma3n* gemma4*", "softmax_scale=1"},
+    {"gemma3* olmo3", "swa_rope_scaling=null"},
+    {"gemma3* gemma4* qwen3* olmo2 olmo3 olmoe exaone4*", "use_qk_norm=true"},
+    {"qwen2*", "qkv_bias=true"},
+    {"gpt_oss gpt-oss", "attention_sinks=true sliding_window_pattern=2"},
+    {"llava*", "hidden_size=4096 num_attention_heads=32 num_hidden_layers=32"},
+    {"chatglm", "partial_rotary_factor=0.5"},
+    {"chatglm glm glm4 cohere* gptj codegen ernie4_5* llama4* helium", "rope_interleave=true"},
+    {"gpt2 gpt_bigcode gpt_neo opt bloom mpt jamba nemotron_h", "use_rope=false"},
+    {"gpt2 gpt_bigcode opt bloom", "attention_bias=true"},
+    {"bloom", "alibi=true"},
+    {"mamba mamba2 falcon_mamba rwkv* xlstm", "use_attention=false"},
+};
+
+/// A key that, unless it is absent, null, false or 0, asks for attention that `AttentionFields`
+/// cannot express.
+struct UndescribedFeature {
+  std::string_view key;
+  std::string_view feature;
+  bool grouped_only = false;  ///< In MLA models the key is about other layers, or is described.
+};
+
+inline constexpr UndescribedFeature kUndescribedFeatures[] = {
+    {"alibi", "ALiBi position biases"},
+    {"attn_logit_softcapping", "soft-capping of attention logits"},
+    {"attention_value_scale", "scaled values"},
+    {"clip_qkv", "clipping of queries, keys and values"},
+    {"scale_attn_by_inverse_layer_idx", "a softmax scale that falls with depth"},
+    {"is_encoder_decoder", "cross-attention"},
+    {"k_rope_only_layernorm", "an RMSNorm on the rope key"},
+    {"eagle3_input", "EAGLE-3's input of two hidden states side by side"},
+    {"index_init_tokens", "first tokens that the indexer always selects"},
+    {"index_local_tokens", "recent tokens that the indexer always selects"},
+    {"use_qk_norm", "norms on each head's query and key", true},
+    {"attention_k_eq_v", "values made by the key projection", true},
+    {"attn_output_gate", "an output gate made by the query projection", true},
+    {"attn_temperature_tuning", "a query scale in layers without RoPE", true},
+};
+
+}  // namespace latentkv::detail

@@ -1,0 +1,40 @@
+// The operating system's part in reading and writing files. Errors leave the path to the caller.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "latentkv/core/status.hpp"
+
+namespace latentkv::detail {
+
+/// A file's bytes, and what keeps them in memory.
+struct FileBytes {
+  std::string_view bytes;
+  std::shared_ptr<const void> owner;
+};
+
+/// Maps a regular file. No page is read until it is touched.
+Result<FileBytes> map_file(const std::string& path);
+
+/// Maps a regular file, or reads a pipe until it ends or has given more than `stream_limit` bytes.
+Result<FileBytes> map_or_read_file(const std::string& path, std::size_t stream_limit);
+
+/// Writes the pieces to a new file beside `path`, then renames it to `path`.
+Status write_file_atomically(const std::string& path, std::span<const std::string_view> pieces);
+
+bool is_folder(const std::string& path);
+
+/// Whether the folder has an entry of this name, be it a link to nothing.
+bool has_entry(const std::string& path);
+
+std::string join_path(std::string_view folder, std::string_view name);
+
+/// The folder part of `path` as written. Links are not followed: in a Hugging Face cache they lead
+/// to a folder of blobs without their names.
+std::string folder_of(std::string_view path);
+
+}  // namespace latentkv::detail

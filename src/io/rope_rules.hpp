@@ -1,0 +1,334 @@
+// Reads one kind of layer's RoPE parameters, in any of their spellings.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+
+#include "field_reader.hpp"
+#include "latentkv/config/attention_config.hpp"
+#include "layer_rules.hpp"
+
+namespace latentkv::detail {
+
+class RopeRules {
+ public:
+  /// Sets `fields.rope`, and a grouped head's `rotary_dim`. The other sizes are already set.
+  static void apply(FieldReader& reader, const LayerPlan& plan, AttentionFields& fields) {
+    RopeRules rules(reader, plan, fields);
+    rules.read_layout();
+    if (fields.rope.layout == RopeLayout::none) {
+      reader.explain("cos_sin_scale", "no RoPE");
+      return;
+    }
+    rules.read_theta();
+    rules.read_rotary_dim();
+    rules.read_scaling();
+    rules.read_query_scale();
+    rules.report_unread_keys();
+  }
+
+ private:
+  RopeRules(FieldReader& reader, const LayerPlan& plan, AttentionFields& fields)
+      : reader_(reader), plan_(plan), fields_(fields), rope_(fields.rope) {
+    for (const char* name : {"rope_scaling", "rope_parameters", "yarn"}) {
+      if (!block_.empty() || !reader_.has(name) || reader_.members(name).empty()) continue;
+      block_ = block_for_layer(name);
+    }
+  }
+
+  AttentionKind kind() const { return fields_.dims.kind(); }
+  bool is_compressed() const { return plan_.compress_ratio > 0; }
+
+  /// A block may hold one block for each layer type.
+  std::string block_for_layer(std::string_view name) {
+    const char* type = plan_.role == LayerRole::sliding ? "sliding_attention" : "full_attention";
+    if (kind() == AttentionKind::shared_row) type = is_compressed() ? "compress" : "main";
+    std::string inner = concat(name, ".", type);
+    if (reader_.is_object(inner)) return inner;
+    // The shared row's scaling is for its compressed layers alone.
+    return kind() == AttentionKind::shared_row && !is_compressed() ? "" : std::string(name);
+  }
+
+  /// The path of a key of the block. Without a block, a path that no config has.
+  std::string in_block(std::string_view key) const { return concat(block_, ".", key); }
+
+  /// The block's key if it has it, else the model's.
+  std::string inner_or_outer(std::string_view key) {
+    return reader_.has(in_block(key)) ? in_block(key) : std::string(key);
+  }
+
+  /// The reason why nothing is rotated, or nothing if something is.
+  std::string reason_for_no_rope() {
+    if (kind() != AttentionKind::grouped && fields_.dims.qk_rope_head_dim == 0) {
+      return "rope width is 0";
+    }
+    if (!plan_.has_rope) return "no_rope_layers";
+    if (kind() == AttentionKind::mla && reader_.flag("mla_use_nope")) {
+      return reader_.source("mla_use_nope");
+    }
+    if (!reader_.flag("use_rope", true)) return reader_.source("use_rope");
+    if (reader_.is_on("alibi")) return reader_.source("alibi");
+    const char* key = "position_embedding_type";
+    const std::string type = reader_.is_word(key) ? reader_.text(key) : "";
+    return type == "nope" || type == "absolute" || type == "learned" ? key : "";
+  }
+
+  void read_layout() {
+    if (const std::string reason = reason_for_no_rope(); !reason.empty()) {
+      rope_.layout = RopeLayout::none;
+      reader_.explain("rope_interleaved", "no RoPE: " + reason);
+      return;
+    }
+    // Meta's and Mistral's own files, which say "dim", go with weights laid out for adjacent pairs.
+    const bool is_native = reader_.has("dim") && !reader_.has("model_type");
+    const bool by_default = kind() != AttentionKind::grouped || is_native;
+    const std::string key = inner_or_outer("rope_interleave");
+    rope_.layout = reader_.flag(key, by_default) ? RopeLayout::interleaved : RopeLayout::half_split;
+    const char* rule = by_default ? "adjacent pairs by default" : "halves by default";
+    reader_.explain("rope_interleaved", reader_.has(key) ? reader_.source(key) : rule);
+  }
+
+  void read_theta() {
+    std::string key = in_block("rope_theta");
+    if (!reader_.has(key) && is_compressed()) key = "compress_rope_theta";
+    if (!reader_.has(key) && plan_.role == LayerRole::sliding && reader_.has("swa_rope_theta")) {
+      key = "swa_rope_theta";
+    }
+    if (!reader_.has(key)) key = "rope_parameters.rope_theta";
+    if (!reader_.has(key)) key = "rope_theta";
+    // ChatGLM gives its base as a multiple of the usual one.
+    rope_.theta = reader_.number(key, rope_.theta * reader_.number("rope_ratio", 1));
+    reader_.explain("rope_theta", reader_.source(key));
+    if (!reader_.has(key) && block_.empty() && kind() == AttentionKind::mla) {
+      reader_.warn(concat("the config has no rope_theta and no RoPE block; assuming base ",
+                          rope_.theta, " without scaling"));
+    }
+  }
+
+  /// MLA's rope width is its own key: a partial_rotary_factor there is relative to a `head_dim`
+  /// that MLA ignores.
+  void read_rotary_dim() {
+    const std::string key = inner_or_outer("partial_rotary_factor");
+    if (kind() != AttentionKind::grouped) return;
+    AttentionDims& dims = fields_.dims;
+    if (reader_.has("rotary_dim")) {
+      dims.rotary_dim = reader_.size("rotary_dim", 0, kMaxHeadWidth);
+      reader_.explain("rope_dim", reader_.source("rotary_dim"));
+    } else if (reader_.has(key)) {
+      const double share = reader_.number(key, 0);
+      if (share > 1) reader_.reject(key, "0 to 1");
+      // Code that gets an odd width makes one more frequency, and so turns one more column.
+      const int width = static_cast<int>(dims.head_size() * std::min(share, 1.0));
+      dims.rotary_dim = std::min(width + width % 2, dims.head_size());
+      if (width == 0) rope_.layout = RopeLayout::none;
+      reader_.explain("rope_dim", "head_size * " + reader_.source(key));
+    } else {
+      reader_.explain("rope_dim", "head_size");
+    }
+  }
+
+  void read_scaling() {
+    const bool has_short_key = reader_.has(in_block("type"));
+    const bool has_long_key = reader_.has(in_block("rope_type"));
+    const std::string key = in_block(has_short_key && !has_long_key ? "type" : "rope_type");
+    const std::string type = lower_case(reader_.text(key));
+    const bool is_plain = type.empty() || type == "default" || type == "none" || type == "mrope";
+    const bool may_be_scaled = kind() != AttentionKind::shared_row || is_compressed();
+
+    if (block_ == "yarn") {
+      read_mistral_yarn();
+    } else if (block_.empty() && may_be_scaled && reader_.has("rope_factor")) {
+      read_deepseek_native_yarn();
+    } else if (type == "yarn" || type == "deepseek_yarn") {
+      read_yarn();
+    } else if (type == "longrope" || type == "su") {
+      read_longrope();
+    } else if (type == "llama3") {
+      read_llama3();
+    } else if (type == "linear") {
+      rope_.scaling = RopeScaling::linear;
+      rope_.factor = reader_.number(in_block("factor"));
+    } else if (type == "dynamic" || type == "proportional") {
+      report_type(key, "is not implemented");
+    } else if (!is_plain) {
+      const std::string reason = report_type(key, "is not known");
+      reader_.cannot_derive("cos_sin_scale", reason);
+      if (kind() == AttentionKind::mla) reader_.cannot_derive("softmax_scale", reason);
+    }
+    if (rope_.scaling != RopeScaling::none) read_magnitude_overrides();
+    if (rope_.scaling != RopeScaling::yarn && rope_.scaling != RopeScaling::longrope) {
+      reader_.explain("cos_sin_scale", "no YaRN or LongRoPE");
+    }
+    reader_.explain("rope_type", reader_.has(key) ? reader_.source(key) : block_);
+  }
+
+  std::string report_type(const std::string& key, std::string_view verdict) {
+    const std::string feature = "RoPE type " + reader_.describe(key);
+    fields_.undescribed.push_back(feature);
+    reader_.warn(concat(reader_.name(key), ": ", feature, " ", verdict));
+    reader_.cannot_derive("rope_type", concat(feature, " ", verdict));
+    has_unread_type_ = true;
+    return concat(feature, " ", verdict);
+  }
+
+  int context_length(std::string_view key) { return reader_.size(key, 2, kMaxTokenCount); }
+
+  /// As transformers: the model's key wins over the block's, and the whole context is the fallback.
+  void read_original_context() {
+    constexpr const char* kKey = "original_max_position_embeddings";
+    const bool block_has_it = reader_.has(in_block(kKey));
+    std::string key = reader_.has(kKey) ? kKey : in_block(kKey);
+    if (!block_has_it && !reader_.has(kKey) && reader_.has("max_position_embeddings")) {
+      key = "max_position_embeddings";
+    }
+    rope_.original_max_position_embeddings = context_length(key);
+  }
+
+  /// Without a factor, the context is stretched from its original length to the model's.
+  void read_stretch() {
+    read_original_context();
+    if (reader_.has(in_block("factor")) || !reader_.has("max_position_embeddings")) {
+      rope_.factor = reader_.number(in_block("factor"));
+    } else {
+      rope_.factor = context_length("max_position_embeddings") /
+                     static_cast<double>(rope_.original_max_position_embeddings);
+    }
+  }
+
+  /// 0 stands for the default, as it does in transformers.
+  void read_betas(std::string_view fast_key, std::string_view slow_key) {
+    if (const double fast = reader_.number(fast_key, 0); fast > 0) rope_.beta_fast = fast;
+    if (const double slow = reader_.number(slow_key, 0); slow > 0) rope_.beta_slow = slow;
+  }
+
+  void read_yarn() {
+    rope_.scaling = RopeScaling::yarn;
+    read_stretch();
+    read_betas(in_block("beta_fast"), in_block("beta_slow"));
+    rope_.truncate = reader_.flag(in_block("truncate"), true);
+    const bool has_mscale = reader_.has(in_block("mscale"));
+    const double mscale = reader_.number(in_block("mscale"), 0);
+    rope_.mscale_all_dim = reader_.number(in_block("mscale_all_dim"), 0);
+
+    if (kind() == AttentionKind::shared_row ||
+        !reader_.flag(in_block("apply_yarn_scaling"), true)) {
+      keep_magnitude("this YaRN changes frequencies only");
+    } else if (mscale != 0 && rope_.mscale_all_dim != 0) {
+      rope_.mscale = mscale;
+      reader_.explain("cos_sin_scale", "m(mscale) / m(mscale_all_dim)");
+    } else {
+      // transformers takes the ratio only if both are given; DeepSeek's code defaults each alone.
+      const double chosen = yarn_magnitude(rope_.factor, 1);
+      const double other = yarn_magnitude(rope_.factor, has_mscale ? mscale : 1) /
+                           yarn_magnitude(rope_.factor, rope_.mscale_all_dim);
+      if (rope_.mscale_all_dim != 0) rope_.attention_factor = chosen;
+      reader_.explain("cos_sin_scale", "m(1)");
+      if (chosen != other && !reader_.has(in_block("attention_factor"))) {
+        reader_.warn(concat(block_, " sets only one of mscale and mscale_all_dim: scaling cos and ",
+                            "sin by ", chosen, " as transformers does; DeepSeek's code gives ",
+                            other));
+      }
+    }
+  }
+
+  void keep_magnitude(const std::string& reason) {
+    rope_.mscale = 0;
+    rope_.mscale_all_dim = 0;
+    reader_.explain("cos_sin_scale", reason);
+  }
+
+  /// In the native formats MLA's magnitude goes into the softmax scale, and none into cos and sin.
+  void scale_softmax_only(double weight) {
+    rope_.mscale = weight;
+    rope_.mscale_all_dim = weight;
+    reader_.explain("cos_sin_scale", "YaRN's magnitude is in the softmax scale");
+  }
+
+  void read_mistral_yarn() {
+    rope_.scaling = RopeScaling::yarn;
+    read_stretch();
+    read_betas("yarn.beta", "yarn.alpha");
+    if (!reader_.flag("yarn.apply_scale", true)) {
+      keep_magnitude("yarn.apply_scale is false");
+    } else if (kind() == AttentionKind::mla) {
+      scale_softmax_only(1);
+    } else {
+      reader_.explain("cos_sin_scale", "m(1)");
+    }
+  }
+
+  void read_deepseek_native_yarn() {
+    rope_.scaling = RopeScaling::yarn;
+    rope_.factor = reader_.number("rope_factor");
+    rope_.original_max_position_embeddings = context_length("original_seq_len");
+    read_betas("beta_fast", "beta_slow");
+    scale_softmax_only(kind() == AttentionKind::mla ? reader_.number("mscale", 1) : 0);
+    reader_.explain("rope_type", "rope_factor");
+  }
+
+  void read_longrope() {
+    rope_.scaling = RopeScaling::longrope;
+    read_stretch();
+    rope_.short_factor = reader_.numbers(in_block("short_factor"));
+    rope_.long_factor = reader_.numbers(in_block("long_factor"));
+    reader_.explain("cos_sin_scale", "sqrt(1 + ln(factor) / ln(original context))");
+  }
+
+  void read_llama3() {
+    rope_.scaling = RopeScaling::llama3;
+    read_stretch();
+    rope_.low_freq_factor = reader_.number(in_block("low_freq_factor"), rope_.low_freq_factor);
+    rope_.high_freq_factor = reader_.number(in_block("high_freq_factor"), rope_.high_freq_factor);
+  }
+
+  void read_magnitude_overrides() {
+    const std::string multiplier = in_block("attn_factor");
+    const std::string replacement = in_block("attention_factor");
+    rope_.attn_factor = reader_.number(multiplier, 1);
+    if (reader_.has(replacement)) {
+      rope_.attention_factor = reader_.number(replacement);
+      reader_.explain("cos_sin_scale", "replaced by " + reader_.source(replacement));
+      if (rope_.attn_factor == 1) return;
+      reader_.warn(concat(reader_.name(multiplier), " is not applied: ", reader_.name(replacement),
+                          " gives the whole cos/sin scale"));
+    } else if (reader_.has(multiplier)) {
+      if (rope_.attention_factor) *rope_.attention_factor *= rope_.attn_factor;
+      reader_.explain("cos_sin_scale", "times " + reader_.source(multiplier));
+    }
+  }
+
+  void read_query_scale() {
+    if (const std::string key = in_block("llama_4_scaling_beta"); reader_.has(key)) {
+      rope_.llama_4_scaling_beta = reader_.number(key, 0);
+      read_original_context();
+    } else if (reader_.has("llama_4_scaling")) {
+      rope_.llama_4_scaling_beta = reader_.number("llama_4_scaling.beta");
+      const int context = context_length("llama_4_scaling.original_max_position_embeddings");
+      int& shared_context = rope_.original_max_position_embeddings;
+      if (shared_context == 0) shared_context = context;
+      if (shared_context != context) {
+        fields_.undescribed.emplace_back("a query scale with a context length other than RoPE's");
+      }
+    }
+  }
+
+  void report_unread_keys() {
+    if (block_.empty() || has_unread_type_) return;
+    for (const std::string_view name : reader_.members(block_)) {
+      // transformers copies the model's context length into the block.
+      if (reader_.was_sought(in_block(name)) || name == "max_position_embeddings") continue;
+      reader_.warn(concat(reader_.name(block_), ".", printable(name), " is not a key that RoPE ",
+                          "scaling '", to_string(rope_.scaling), "' knows, and is not applied"));
+    }
+  }
+
+  FieldReader& reader_;
+  const LayerPlan& plan_;
+  AttentionFields& fields_;
+  RopeConfig& rope_;
+  std::string block_;  ///< The path of the RoPE block, or empty.
+  bool has_unread_type_ = false;
+};
+
+}  // namespace latentkv::detail

@@ -1,0 +1,289 @@
+#include "safetensors.hpp"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "file.hpp"
+#include "latentkv/core/math.hpp"
+#include "text.hpp"
+
+namespace latentkv {
+namespace detail {
+namespace {
+
+namespace dom = simdjson::dom;
+
+constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
+constexpr std::size_t kMaxRank = 16;
+constexpr std::string_view kMetadataKey = "__metadata__";
+
+struct ElementType {
+  std::string_view name;
+  int bytes;
+  std::optional<DType> dtype;
+};
+
+constexpr ElementType kElementTypes[] = {
+    {"F32", 4, DType::f32},
+    {"F16", 2, DType::f16},
+    {"BF16", 2, DType::bf16},
+    {"F8_E4M3", 1, DType::fp8_e4m3},
+    {"F8_E4M3FNUZ", 1, DType::fp8_e4m3fnuz},
+    {"F8_E5M2", 1},
+    {"F8_E8M0", 1},
+    {"F64", 8},
+    {"BOOL", 1},
+    {"I8", 1},
+    {"U8", 1},
+    {"I16", 2},
+    {"U16", 2},
+    {"I32", 4},
+    {"U32", 4},
+    {"I64", 8},
+    {"U64", 8},
+};
+
+template <class Predicate>
+const ElementType* find_element_type(const Predicate& matches) {
+  const auto* found = std::find_if(std::begin(kElementTypes), std::end(kElementTypes), matches);
+  return found == std::end(kElementTypes) ? nullptr : found;
+}
+
+const ElementType* element_type_named(std::string_view name) {
+  return find_element_type([&](const ElementType& type) { return type.name == name; });
+}
+
+std::optional<std::int64_t> byte_count(const TensorShape& shape, int element_bytes) {
+  std::optional<std::int64_t> count = element_bytes;
+  for (const std::int64_t extent : shape) {
+    if (count) count = checked_product({*count, extent});
+  }
+  return count;
+}
+
+/// The object lives as long as `parser`.
+Result<dom::object> parse_object(dom::parser& parser, std::string_view text,
+                                 std::string_view what) {
+  if (text.empty()) return invalid(what, " is empty, expected a JSON object");
+  dom::object object;
+  const simdjson::error_code error = parser.parse(text.data(), text.size()).get(object);
+  if (error == simdjson::SUCCESS) return object;
+  return invalid(what, " is not a JSON object: ", simdjson::error_message(error));
+}
+
+Result<TensorShape> read_sizes(dom::element entry, const char* key) {
+  const auto malformed = [&] {
+    return invalid(key, " is missing or malformed, expected a list of up to ", kMaxRank,
+                   " whole numbers that are not negative");
+  };
+  dom::array list;
+  if (entry[key].get(list) != simdjson::SUCCESS || list.size() > kMaxRank) return malformed();
+  TensorShape sizes;
+  for (const dom::element item : list) {
+    std::int64_t size = 0;
+    if (item.get(size) != simdjson::SUCCESS || size < 0) return malformed();
+    sizes.push_back(size);
+  }
+  return sizes;
+}
+
+Result<TensorEntry> read_entry(dom::element entry) {
+  std::string_view dtype;
+  if (entry["dtype"].get(dtype) != simdjson::SUCCESS) {
+    return invalid("dtype is missing or malformed, expected a string");
+  }
+  LATENTKV_ASSIGN(TensorShape shape, read_sizes(entry, "shape"));
+  LATENTKV_ASSIGN(const TensorShape offsets, read_sizes(entry, "data_offsets"));
+  if (offsets.size() != 2 || offsets[0] > offsets[1]) {
+    return invalid("data_offsets is ", shape_text(offsets), ", expected [begin, end] in order");
+  }
+  return TensorEntry{std::string(dtype), std::move(shape), static_cast<std::uint64_t>(offsets[0]),
+                     static_cast<std::uint64_t>(offsets[1])};
+}
+
+/// The format allows strings only. Other values do no harm and are left out.
+NameMap<std::string> read_metadata(dom::element value) {
+  NameMap<std::string> metadata;
+  dom::object object;
+  if (value.get(object) != simdjson::SUCCESS) return metadata;
+  for (const dom::key_value_pair field : object) {
+    std::string_view text;
+    if (field.value.get(text) == simdjson::SUCCESS) metadata.emplace(field.key, text);
+  }
+  return metadata;
+}
+
+Status check_no_overlap(const NameMap<TensorEntry>& tensors) {
+  std::vector<const NameMap<TensorEntry>::value_type*> in_file_order;
+  for (const auto& tensor : tensors) {
+    if (tensor.second.end > tensor.second.begin) in_file_order.push_back(&tensor);
+  }
+  std::stable_sort(in_file_order.begin(), in_file_order.end(),
+                   [](const auto* a, const auto* b) { return a->second.begin < b->second.begin; });
+  for (std::size_t i = 1; i < in_file_order.size(); ++i) {
+    const auto& [name, entry] = *in_file_order[i];
+    const auto& [earlier_name, earlier] = *in_file_order[i - 1];
+    if (entry.begin < earlier.end) {
+      return invalid("the data_offsets of tensors ", printable(earlier_name), " and ",
+                     printable(name), " overlap");
+    }
+  }
+  return {};
+}
+
+Result<std::string_view> header_text(std::string_view bytes) {
+  LATENTKV_TRY(check_not_placeholder(bytes, "a safetensors file"));
+  if (bytes.starts_with("GGUF")) {
+    return unsupported("this is a GGUF file, expected safetensors; only its config can be read");
+  }
+  if (bytes.size() < kLengthBytes) {
+    return invalid("the file is truncated: it has ", bytes.size(), " bytes, expected at least ",
+                   kLengthBytes);
+  }
+  std::uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), kLengthBytes);
+  if (length > kMaxSafetensorsHeaderBytes) {
+    return invalid("the header's length is ", length, " bytes, over the limit of ",
+                   kMaxSafetensorsHeaderBytes, "; is this a safetensors file?");
+  }
+  if (length > bytes.size() - kLengthBytes) {
+    return invalid("the file is truncated: it has ", bytes.size(),
+                   " bytes, but its header ends at ", kLengthBytes + length);
+  }
+  return bytes.substr(kLengthBytes, length);
+}
+
+bool stays_in_folder(std::string_view path) {
+  return !path.empty() && !path.starts_with('/') && path.find('\0') == std::string_view::npos &&
+         concat("/", path, "/").find("/../") == std::string::npos;
+}
+
+/// Names that need no escapes in the header.
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name != kMetadataKey && printable(name, name.size()) == name &&
+         name.find_first_of("\"\\") == std::string_view::npos;
+}
+
+/// The start of the file for `tensors`. Appends their bytes to `pieces`.
+Result<std::string> make_header(std::span<const NamedTensor> tensors,
+                                std::vector<std::string_view>& pieces) {
+  std::string json = "{";
+  std::set<std::string_view> names;
+  std::uint64_t offset = 0;
+  for (const NamedTensor& named : tensors) {
+    const Tensor& tensor = named.tensor;
+    if (!is_plain_name(named.name) || !names.insert(named.name).second) {
+      return invalid("tensor name is '", printable(named.name),
+                     "', expected a unique printable name without quotes or backslashes");
+    }
+    const ElementType* type =
+        find_element_type([&](const ElementType& known) { return known.dtype == tensor.dtype; });
+    const auto size = type == nullptr ? std::nullopt : byte_count(tensor.shape, type->bytes);
+    if (!size || tensor.shape.size() > kMaxRank || (*size > 0 && tensor.data == nullptr)) {
+      return invalid("tensor ", named.name, " of shape ", shape_text(tensor.shape),
+                     " has no data, or an impossible shape or type");
+    }
+    json += concat(pieces.empty() ? "\"" : ",\"", named.name, R"(":{"dtype":")", type->name,
+                   R"(","shape":)", shape_text(tensor.shape), R"(,"data_offsets":[)", offset, ",",
+                   offset + *size, "]}");
+    pieces.emplace_back(static_cast<const char*>(tensor.data), *size);
+    offset += *size;
+  }
+  json += "}";
+  json.resize(round_up(json.size(), kLengthBytes), ' ');  // Aligns the data.
+
+  const std::uint64_t length = json.size();
+  std::string header(kLengthBytes, '\0');
+  std::memcpy(header.data(), &length, kLengthBytes);
+  return header + json;
+}
+
+}  // namespace
+
+Result<SafetensorsFile> parse_safetensors(std::string_view bytes) {
+  LATENTKV_ASSIGN(const std::string_view text, header_text(bytes));
+  dom::parser parser;
+  LATENTKV_ASSIGN(const dom::object header, parse_object(parser, text, "the header"));
+
+  SafetensorsFile file;
+  file.data = bytes.substr(kLengthBytes + text.size());
+  for (const dom::key_value_pair field : header) {
+    if (field.key == kMetadataKey) {
+      file.metadata = read_metadata(field.value);
+      continue;
+    }
+    Result<TensorEntry> entry = read_entry(field.value);
+    if (!entry.ok()) return entry.status().with_context("tensor " + printable(field.key));
+    if (!file.tensors.emplace(field.key, *std::move(entry)).second) {
+      return invalid("tensor ", printable(field.key), " is in the header twice");
+    }
+  }
+  LATENTKV_TRY(check_no_overlap(file.tensors));
+  return file;
+}
+
+Result<std::string_view> tensor_bytes(const SafetensorsFile& file, const TensorEntry& entry) {
+  const std::uint64_t size = entry.end - entry.begin;
+  if (const ElementType* type = element_type_named(entry.dtype)) {
+    const std::optional<std::int64_t> needed = byte_count(entry.shape, type->bytes);
+    if (!needed || static_cast<std::uint64_t>(*needed) != size) {
+      return invalid("its data_offsets span ", size, " bytes, which is not that shape in ",
+                     type->name);
+    }
+  }
+  if (entry.end > file.data.size()) {
+    return invalid("the file is truncated ", entry.end - file.data.size(),
+                   " bytes before the tensor's end");
+  }
+  return file.data.substr(entry.begin, size);
+}
+
+std::optional<DType> to_dtype(std::string_view name) {
+  const ElementType* type = element_type_named(name);
+  return type == nullptr ? std::nullopt : type->dtype;
+}
+
+Result<NameMap<std::string>> parse_shard_index(std::string_view bytes) {
+  LATENTKV_TRY(check_not_placeholder(bytes, "a shard index"));
+  if (bytes.size() > kMaxSafetensorsHeaderBytes) {
+    return invalid("the index has ", bytes.size(), " bytes, over the limit of ",
+                   kMaxSafetensorsHeaderBytes);
+  }
+  if (bytes.starts_with(kUtf8Mark)) bytes.remove_prefix(kUtf8Mark.size());
+  dom::parser parser;
+  LATENTKV_ASSIGN(const dom::object index, parse_object(parser, bytes, "the index"));
+  dom::object weight_map;
+  if (index["weight_map"].get(weight_map) != simdjson::SUCCESS) {
+    return invalid("weight_map is missing, expected an object from tensor names to file names");
+  }
+  NameMap<std::string> files;
+  for (const dom::key_value_pair field : weight_map) {
+    std::string_view file;
+    if (field.value.get(file) != simdjson::SUCCESS || !stays_in_folder(file)) {
+      return invalid("weight_map puts tensor ", printable(field.key), " in '", printable(file),
+                     "', expected a file inside the checkpoint's folder");
+    }
+    if (files.emplace(field.key, file).first->second != file) {
+      return invalid("weight_map puts tensor ", printable(field.key), " in two files");
+    }
+  }
+  return files;
+}
+
+}  // namespace detail
+
+Status write_safetensors(const std::string& path, std::span<const NamedTensor> tensors) {
+  std::vector<std::string_view> pieces;
+  const Result<std::string> header = detail::make_header(tensors, pieces);
+  if (!header.ok()) return header.status().with_context(detail::printable_path(path));
+  pieces.insert(pieces.begin(), *header);
+  return detail::write_file_atomically(path, pieces).with_context(detail::printable_path(path));
+}
+
+}  // namespace latentkv

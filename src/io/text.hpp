@@ -1,0 +1,122 @@
+// Text that comes from files: making it safe to print, and recognising the wrong kind of file.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "latentkv/core/status.hpp"
+
+namespace latentkv::detail {
+
+inline constexpr std::string_view kWhitespace = " \t\r\n";
+inline constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
+
+struct CodePoint {
+  char32_t value = 0;
+  std::size_t bytes = 0;
+};
+
+/// The UTF-8 character that `text`, not empty, starts with, if it is well formed.
+inline std::optional<CodePoint> first_code_point(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return CodePoint{lead, 1};
+  const std::size_t bytes = lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : 2;
+  if (lead < 0xC0 || lead > 0xF4 || text.size() < bytes) return std::nullopt;
+  char32_t value = lead & (0x7FU >> bytes);
+  for (const char byte : text.substr(1, bytes - 1)) {
+    if ((byte & 0xC0) != 0x80) return std::nullopt;
+    value = value << 6 | (byte & 0x3F);
+  }
+  constexpr std::array<char32_t, 5> kSmallestOfLength = {0, 0, 0x80, 0x800, 0x10000};
+  const bool is_surrogate = value >= 0xD800 && value <= 0xDFFF;
+  if (value < kSmallestOfLength[bytes] || value > 0x10FFFF || is_surrogate) return std::nullopt;
+  return CodePoint{value, bytes};
+}
+
+/// Controls, line separators, and the marks that reorder the text around them.
+constexpr bool disturbs_terminal(char32_t value) {
+  return value < 0x20 || (value >= 0x7F && value < 0xA0) || (value >= 0x2028 && value <= 0x202E) ||
+         (value >= 0x2066 && value <= 0x2069);
+}
+
+/// `text` with controls and bytes that are not UTF-8 written as \xNN, cut to about `max_bytes`.
+inline std::string printable(std::string_view text, std::size_t max_bytes = 160) {
+  constexpr std::string_view kHexDigits = "0123456789abcdef";
+  std::string safe;
+  while (!text.empty()) {
+    if (safe.size() >= max_bytes) return safe + "...";
+    const std::optional<CodePoint> point = first_code_point(text);
+    if (point && !disturbs_terminal(point->value)) {
+      safe += text.substr(0, point->bytes);
+      text.remove_prefix(point->bytes);
+    } else {
+      const auto byte = static_cast<unsigned char>(text[0]);
+      safe += concat("\\x", kHexDigits[byte >> 4], kHexDigits[byte & 0xF]);
+      text.remove_prefix(1);
+    }
+  }
+  return safe;
+}
+
+inline std::string printable_path(std::string_view path) {
+  constexpr std::size_t kLongestPath = 4096;
+  return printable(path, kLongestPath);
+}
+
+inline std::string_view trimmed(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(kWhitespace);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(kWhitespace) + 1 - first);
+}
+
+/// The words of a list that is separated by single spaces.
+inline std::vector<std::string_view> words(std::string_view list) {
+  std::vector<std::string_view> found;
+  while (!list.empty()) {
+    found.push_back(list.substr(0, list.find(' ')));
+    list.remove_prefix(std::min(found.back().size() + 1, list.size()));
+  }
+  return found;
+}
+
+inline std::string lower_case(std::string text) {
+  for (char& letter : text) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return text;
+}
+
+/// The number that is the whole of `text`, whatever the locale.
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number value{};
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, value);
+  if (parsed.ec != std::errc() || parsed.ptr != end) return std::nullopt;
+  return value;
+}
+
+/// Refuses what a failed download leaves in place of the `expected` kind of file.
+inline Status check_not_placeholder(std::string_view bytes, std::string_view expected) {
+  constexpr std::size_t kSniffedBytes = 256;
+  const std::string start = lower_case(std::string(trimmed(bytes.substr(0, kSniffedBytes))));
+  if (start.starts_with("version https://git-lfs")) {
+    return {StatusCode::not_found, concat("this is a Git LFS pointer, expected ", expected,
+                                          "; fetch the file itself with 'git lfs pull'")};
+  }
+  for (const std::string_view tag : {"<!doctype", "<html", "<head", "<body", "<!--", "<?xml"}) {
+    if (start.starts_with(tag)) {
+      return invalid("this is an HTML page, expected ", expected,
+                     "; download the raw file instead");
+    }
+  }
+  return {};
+}
+
+}  // namespace latentkv::detail
