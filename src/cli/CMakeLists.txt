@@ -11,3 +11,19 @@ target_link_libraries(
 # Its dependencies are slow to optimise, and its speed does not matter.
 target_compile_options(latentkv_cli_support PRIVATE $<$<CONFIG:Release>:-O1>)
 latentkv_configure(latentkv_cli_support)
+
+# The latentkv command.
+add_executable(latentkv_cli main.cpp inspect.cpp)
+set_target_properties(latentkv_cli PROPERTIES OUTPUT_NAME latentkv)
+target_compile_definitions(latentkv_cli PRIVATE LATENTKV_VERSION="${PROJECT_VERSION}")
+target_include_directories(latentkv_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(latentkv_cli PRIVATE latentkv_cli_support latentkv::io)
+set_source_files_properties(inspect.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+latentkv_configure(latentkv_cli)
+if(LATENTKV_INSTALL)
+  if(BUILD_SHARED_LIBS)
+    file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+    set_target_properties(latentkv_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${libraries}")
+  endif()
+  install(TARGETS latentkv_cli)
+endif()

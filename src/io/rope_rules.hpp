@@ -160,7 +160,7 @@ class RopeRules {
     if (rope_.scaling != RopeScaling::yarn && rope_.scaling != RopeScaling::longrope) {
       reader_.explain("cos_sin_scale", "no YaRN or LongRoPE");
     }
-    reader_.explain("rope_type", reader_.has(key) ? reader_.source(key) : block_);
+    if (reader_.has(key)) reader_.explain("rope_type", reader_.source(key));
   }
 
   std::string report_type(const std::string& key, std::string_view verdict) {
@@ -249,6 +249,7 @@ class RopeRules {
     rope_.scaling = RopeScaling::yarn;
     read_stretch();
     read_betas("yarn.beta", "yarn.alpha");
+    reader_.explain("rope_type", "the yarn block");
     if (!reader_.flag("yarn.apply_scale", true)) {
       keep_magnitude("yarn.apply_scale is false");
     } else if (kind() == AttentionKind::mla) {
@@ -301,9 +302,11 @@ class RopeRules {
   void read_query_scale() {
     if (const std::string key = in_block("llama_4_scaling_beta"); reader_.has(key)) {
       rope_.llama_4_scaling_beta = reader_.number(key, 0);
+      reader_.explain("llama_4_scaling_beta", reader_.source(key));
       read_original_context();
     } else if (reader_.has("llama_4_scaling")) {
       rope_.llama_4_scaling_beta = reader_.number("llama_4_scaling.beta");
+      reader_.explain("llama_4_scaling_beta", "llama_4_scaling.beta");
       const int context = context_length("llama_4_scaling.original_max_position_embeddings");
       int& shared_context = rope_.original_max_position_embeddings;
       if (shared_context == 0) shared_context = context;

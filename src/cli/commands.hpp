@@ -1,0 +1,10 @@
+// The subcommands of `latentkv`. Each has its own source file.
+#pragma once
+
+#include "support/command_line.hpp"
+
+namespace latentkv::cli {
+
+void add_inspect_command(Command& program);
+
+}  // namespace latentkv::cli

@@ -1,0 +1,278 @@
+// Checks a checkpoint's attention tensors against its config, reading headers only.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "latentkv/config/model_arch_config.hpp"
+#include "latentkv/config/tensor_shapes.hpp"
+#include "latentkv/io/checkpoint.hpp"
+
+namespace latentkv::cli {
+
+using detail::concat;
+
+/// The shapes that a checkpoint has for one module, by the names in `expected_tensors`.
+using FoundShapes = std::map<std::string, TensorShape>;
+
+/// Finds the config values that would give the shapes found.
+class ImpliedSizes {
+ public:
+  /// Such as "kv_lora_rank 256 (the config gives 512)". Empty if no change of sizes fits.
+  static std::string find(const AttentionFields& configured, const FoundShapes& found) {
+    AttentionFields fields = configured;
+    if (fields.dims.kind() == AttentionKind::mla) follow_query_tensors(found, fields.dims);
+    // Every extent is linear in each size. Take the change that mends most extents, and repeat.
+    while (wrong_extents(fields, found) > 0) {
+      AttentionFields best = fields;
+      for (const Size& size : sizes_of(fields)) {
+        for (AttentionFields& trial : trials(fields, size, found)) {
+          if (wrong_extents(trial, found) < wrong_extents(best, found)) best = std::move(trial);
+        }
+      }
+      if (best == fields) return "";
+      fields = std::move(best);
+    }
+    return differences(configured, std::move(fields));
+  }
+
+ private:
+  struct Size {
+    std::string_view key;
+    int AttentionDims::*of_dims = nullptr;
+    int IndexerConfig::*of_indexer = nullptr;
+
+    int& in(AttentionFields& fields) const {
+      return of_dims != nullptr ? fields.dims.*of_dims : *fields.indexer.*of_indexer;
+    }
+  };
+
+  static std::vector<Size> sizes_of(const AttentionFields& fields) {
+    std::vector<Size> sizes = {{"hidden_size", &AttentionDims::hidden_size},
+                               {"num_attention_heads", &AttentionDims::num_heads},
+                               {"q_lora_rank", &AttentionDims::q_lora_rank},
+                               {"kv_lora_rank", &AttentionDims::kv_lora_rank},
+                               {"qk_nope_head_dim", &AttentionDims::qk_nope_head_dim},
+                               {"qk_rope_head_dim", &AttentionDims::qk_rope_head_dim},
+                               {"num_key_value_heads", &AttentionDims::num_key_value_heads},
+                               {"head_dim", &AttentionDims::head_dim},
+                               {"v_head_dim", &AttentionDims::v_head_dim}};
+    if (fields.indexer) {
+      sizes.push_back({"index_n_heads", nullptr, &IndexerConfig::num_heads});
+      sizes.push_back({"index_head_dim", nullptr, &IndexerConfig::head_dim});
+    }
+    return sizes;
+  }
+
+  /// q_lora_rank decides which tensors exist, and not only their shapes.
+  static void follow_query_tensors(const FoundShapes& found, AttentionDims& dims) {
+    const auto down = found.find("q_a_proj.weight");
+    if (down == found.end() && found.contains("q_proj.weight")) dims.q_lora_rank = 0;
+    if (down != found.end() && dims.q_lora_rank == 0) dims.q_lora_rank = 1;
+  }
+
+  /// Calls `visit(expected, found)` for each axis of each tensor that is there with the right rank.
+  template <class Visit>
+  static void for_each_extent(const AttentionFields& fields, const FoundShapes& found,
+                              const Visit& visit) {
+    const detail::TensorList list(fields);
+    for (const ExpectedTensor& tensor : list.tensors()) {
+      const auto actual = found.find(tensor.name);
+      if (actual == found.end() || actual->second.size() != tensor.shape.size()) continue;
+      for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+        visit(tensor.shape[axis], actual->second[axis]);
+      }
+    }
+  }
+
+  static int wrong_extents(const AttentionFields& fields, const FoundShapes& found) {
+    int count = 0;
+    for_each_extent(fields, found,
+                    [&](auto expected, auto actual) { count += expected != actual; });
+    return count;
+  }
+
+  static AttentionFields with(AttentionFields fields, const Size& size, int value) {
+    // Where a config has no v_head_dim of its own, it follows head_dim.
+    AttentionDims& dims = fields.dims;
+    if (size.key == "head_dim" && dims.v_head_dim == dims.head_dim) dims.v_head_dim = value;
+    size.in(fields) = value;
+    return fields;
+  }
+
+  /// `fields` with each value of `size` that mends some extent.
+  static std::vector<AttentionFields> trials(AttentionFields fields, const Size& size,
+                                             const FoundShapes& found) {
+    const int current = size.in(fields);
+    const bool may_be_zero = size.key == "qk_rope_head_dim";
+    if (current == 0 && !may_be_zero) return {};  // This kind of attention does not use it.
+    std::vector<std::int64_t> one_more;
+    for_each_extent(with(fields, size, current + 1), found,
+                    [&](auto expected, auto /*actual*/) { one_more.push_back(expected); });
+    std::vector<AttentionFields> candidates;
+    std::size_t index = 0;
+    for_each_extent(fields, found, [&](std::int64_t expected, std::int64_t actual) {
+      const std::int64_t slope = one_more[index++] - expected;
+      if (slope <= 0 || actual == expected || (actual - expected) % slope != 0) return;
+      const std::int64_t value = current + (actual - expected) / slope;
+      if (value < (may_be_zero ? 0 : 1) || value > kMaxHiddenSize) return;
+      candidates.push_back(with(fields, size, static_cast<int>(value)));
+    });
+    return candidates;
+  }
+
+  static std::string differences(AttentionFields configured, AttentionFields implied) {
+    std::string text;
+    for (const Size& size : sizes_of(configured)) {
+      const int given = size.in(configured);
+      const int value = size.in(implied);
+      const bool follows_head_dim = size.key == "v_head_dim" && value == implied.dims.head_dim &&
+                                    given == configured.dims.head_dim;
+      if (value == given || follows_head_dim) continue;
+      text += concat(text.empty() ? "" : " and ", size.key, " ", value, " (the config gives ",
+                     given, ")");
+    }
+    return text;
+  }
+};
+
+struct TensorCheck {
+  int matching = 0;
+  std::vector<std::string> problems;   ///< Each names the file, the tensor and the shapes.
+  std::string implied;                 ///< The config values that the first faulty module implies.
+  std::vector<std::string> unchecked;  ///< What could not be checked, and why.
+};
+
+class TensorChecker {
+ public:
+  static TensorCheck run(const ModelArchConfig& model, const Checkpoint& checkpoint) {
+    TensorChecker checker(checkpoint);
+    const std::optional<std::string> layers = checker.find_layers_prefix();
+    if (!layers) return {.unchecked = {"no tensor is named like layers.N.self_attn.*"}};
+    for (int i = 0; i < model.num_layers(); ++i) {
+      const ModelArchConfig::Layer& layer = model.layers()[i];
+      for (std::size_t slot = 0; slot < layer.size(); ++slot) {
+        const std::string number = layer.size() > 1 ? concat(slot, ".") : "";
+        checker.check_module(layer[slot], concat(*layers, i, kModule, number));
+      }
+      if (checker.check_.implied.empty() && !layer.empty() &&
+          !checker.has_layer_from(*layers, i, model)) {
+        checker.check_.implied =
+            concat("num_hidden_layers ", i, " (the config gives ", model.num_layers(), ")");
+      }
+    }
+    return std::move(checker.check_);
+  }
+
+ private:
+  static constexpr std::string_view kModule = ".self_attn.";
+
+  explicit TensorChecker(const Checkpoint& checkpoint)
+      : checkpoint_(checkpoint), names_(checkpoint.names()) {}
+
+  /// Such as "model.language_model.layers.".
+  std::optional<std::string> find_layers_prefix() const {
+    for (const std::string_view name : names_) {
+      const std::size_t module = name.find(kModule);
+      if (module == std::string_view::npos) continue;
+      const std::string_view prefix = name.substr(0, name.rfind('.', module - 1) + 1);
+      const auto mentions = [&](std::string_view word) {
+        return prefix.find(word) != std::string_view::npos;
+      };
+      const bool is_other_tower = mentions("vision") || mentions("visual") || mentions("audio") ||
+                                  mentions("encoder") || mentions("mtp");
+      if (prefix.ends_with("layers.") && !is_other_tower) return std::string(prefix);
+    }
+    return std::nullopt;
+  }
+
+  bool has_name_starting(const std::string& prefix) const {
+    const auto next = std::lower_bound(names_.begin(), names_.end(), prefix);
+    return next != names_.end() && next->starts_with(prefix);
+  }
+
+  /// Whether the checkpoint has anything of layer `first` or of the model's last layer.
+  bool has_layer_from(const std::string& layers, int first, const ModelArchConfig& model) const {
+    return has_name_starting(concat(layers, first, ".")) ||
+           has_name_starting(concat(layers, model.num_layers() - 1, "."));
+  }
+
+  void skip(const std::string& reason) {
+    constexpr std::size_t kMaxReasons = 4;
+    auto& reasons = check_.unchecked;
+    if (reasons.size() == kMaxReasons) return;
+    if (std::find(reasons.begin(), reasons.end(), reason) == reasons.end())
+      reasons.push_back(reason);
+  }
+
+  /// Why a tensor that is absent or has another shape is no fault. Empty if it is one.
+  std::string excuse(const std::string& prefix, const std::string& name) const {
+    const Result<StoredTensor> tensor = checkpoint_.stored(prefix + name);
+    if (tensor.status().code() == StatusCode::io_error) {
+      return "tensors in shards that are missing or cannot be read";
+    }
+    const std::string matrix = prefix + name.substr(0, name.rfind(".weight"));
+    const bool is_packed =
+        tensor.ok() ? tensor->dtype == "U8" || tensor->dtype == "I32" || tensor->dtype == "U32"
+                    : checkpoint_.contains(matrix + ".qweight") ||
+                          checkpoint_.contains(matrix + ".weight_packed");
+    if (is_packed) return "weights packed into integers";
+    const bool name_varies = name == "linear_gate.weight" || name == "learnable_sink_param";
+    if (name_varies && !checkpoint_.contains(prefix + name))
+      return name + ", which has another name";
+    return "";
+  }
+
+  void check_module(const AttentionConfig& attention, const std::string& prefix) {
+    const auto has_matrix = [&](const char* name) { return has_name_starting(prefix + name); };
+    const bool has_known_names = has_matrix("q_proj.") || has_matrix("k_proj.") ||
+                                 has_matrix("q_b_proj.") || has_matrix("kv_b_proj.");
+    if (!has_known_names && has_name_starting(prefix)) {
+      skip("modules whose projections are fused or have other names");
+      return;
+    }
+    const std::size_t earlier_problems = check_.problems.size();
+    const std::vector<ExpectedTensor> expected = expected_tensors(attention);
+    // A feature that is not described may well change or replace a tensor.
+    const bool is_certain = attention.fields().undescribed.empty();
+    for (const ExpectedTensor& tensor : expected) {
+      const Status status = checkpoint_.stored(prefix + tensor.name, tensor.shape).status();
+      if (status.ok()) {
+        ++check_.matching;
+      } else if (const std::string reason = excuse(prefix, tensor.name); !reason.empty()) {
+        skip(reason);
+      } else if (is_certain) {
+        check_.problems.push_back(status.message());
+      } else {
+        skip(status.message() + ", perhaps because of a feature that is not described");
+      }
+    }
+    if (earlier_problems == 0 && !check_.problems.empty()) {
+      check_.implied = ImpliedSizes::find(attention.fields(), found_shapes(expected, prefix));
+    }
+  }
+
+  FoundShapes found_shapes(std::vector<ExpectedTensor> tensors, const std::string& prefix) const {
+    for (const char* query_tensor : {"q_proj.weight", "q_a_proj.weight", "q_b_proj.weight"}) {
+      tensors.push_back({query_tensor});
+    }
+    FoundShapes found;
+    for (const ExpectedTensor& tensor : tensors) {
+      const Result<StoredTensor> stored = checkpoint_.stored(prefix + tensor.name);
+      if (stored.ok() && excuse(prefix, tensor.name).empty()) found[tensor.name] = stored->shape;
+    }
+    return found;
+  }
+
+  const Checkpoint& checkpoint_;
+  std::vector<std::string_view> names_;  ///< Sorted.
+  TensorCheck check_;
+};
+
+}  // namespace latentkv::cli
