@@ -37,3 +37,6 @@ function(latentkv_add_test name)
 endfunction()
 
 add_subdirectory(core)
+add_subdirectory(config)
+add_subdirectory(io)
+add_subdirectory(fuzz)

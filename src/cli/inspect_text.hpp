@@ -88,10 +88,9 @@ inline void print_layers(const std::vector<LayerKind>& kinds) {
 inline void print_tensors(const std::vector<LayerKind>& kinds) {
   Table rows;
   for (const auto& [name, shape] : common_tensor_shapes(kinds)) {
-    if (shape && shape->size() < 2) continue;  // Vectors are in --json.
     rows.push_back({name, shape ? detail::shape_text(*shape) : "differs between layers"});
   }
-  print_section("Matrices", rows);
+  print_section("Tensors", rows);
 }
 
 inline std::string size_text(std::int64_t bytes) {

@@ -176,7 +176,12 @@ class AttentionRules {
       reader_.explain("num_kv_heads", "num_heads");
       return 0;
     }
-    return explained_size("num_kv_heads", "num_key_value_heads", 0, kMaxHeads);
+    const int count = explained_size("num_kv_heads", "num_key_value_heads", 0, kMaxHeads);
+    const bool doubles = plan_.role == LayerRole::sliding &&
+                         !reader_.has("swa_num_key_value_heads") &&
+                         reader_.flag("swa_kv_heads_are_doubled");
+    if (doubles) reader_.explain("num_kv_heads", "twice that in sliding layers (family default)");
+    return doubles ? 2 * count : count;
   }
 
   std::string hidden_per_head() {
@@ -195,7 +200,7 @@ class AttentionRules {
       fields_.softmax_scale = 1;
       origin = "scale_attn_weights is false";
     } else if (kind_ == AttentionKind::mla && fields_.rope.softmax_factor() != 1) {
-      origin += " * m(mscale_all_dim)^2";
+      origin += " * m(mscale_all_dim)^2, m(x) = 1 + 0.1 x ln(factor)";
     }
     reader_.explain("softmax_scale", origin);
   }
@@ -304,11 +309,13 @@ class AttentionRules {
     for (const UndescribedFeature& row : kUndescribedFeatures) {
       if ((row.grouped_only && kind_ != AttentionKind::grouped) || !reader_.is_on(row.key))
         continue;
-      fields_.undescribed.push_back(concat(row.feature, " [", reader_.source(row.key), "]"));
+      const bool is_from_family = reader_.family_sets(row.key);
+      fields_.undescribed.push_back(
+          concat(row.feature, is_from_family ? "" : " (" + reader_.source(row.key) + ")"));
     }
     for (const char* key : {"is_causal", "full_attention_causal"}) {
       if (reader_.flag(key, true)) continue;
-      fields_.undescribed.push_back(concat("attention that is not causal [", key, "]"));
+      fields_.undescribed.push_back(concat("attention that is not causal (", key, ")"));
     }
     if (!plan_.unknown.empty()) {
       leave_cache_unknown(plan_.unknown);
@@ -320,7 +327,7 @@ class AttentionRules {
       if (plan_.compress_ratio > 0) fields_.undescribed.emplace_back("compressed KV history");
     }
     if (reader_.has("kv_source_layer_ids")) {
-      leave_cache_unknown("cached rows shared between layers [kv_source_layer_ids]");
+      leave_cache_unknown("cached rows shared between layers (kv_source_layer_ids)");
     }
   }
 

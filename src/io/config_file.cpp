@@ -27,11 +27,16 @@ constexpr int kMaxAttentionsPerLayer = 8;
 /// Each kind is resolved once and holds its own RoPE lists, so this bounds time and memory.
 constexpr std::size_t kMaxLayerKinds = 64;
 
+/// Such a file starts with a 64-bit length whose upper half is zero, and then a brace.
+bool is_safetensors(std::string_view bytes) {
+  using namespace std::string_view_literals;
+  constexpr std::size_t kLowerHalf = 4;
+  return bytes.size() > kLowerHalf && bytes.substr(kLowerHalf).starts_with("\0\0\0\0{"sv);
+}
+
 Result<TranslatedConfig> read_document(std::string_view bytes) {
   if (bytes.starts_with(kGgufMagic)) return GgufTranslator::translate(bytes);
-  constexpr std::size_t kSafetensorsHeaderStart = 8;
-  if (bytes.size() > kSafetensorsHeaderStart &&
-      bytes.substr(kSafetensorsHeaderStart - 4, 5) == std::string_view("\0\0\0\0{", 5)) {
+  if (is_safetensors(bytes)) {
     return invalid("this is a safetensors file, expected a config; give the checkpoint's folder");
   }
   LATENTKV_ASSIGN(ConfigDocument document, ConfigDocument::parse(bytes));
@@ -65,17 +70,27 @@ struct Overrides {
   KeySet new_keys;  ///< Those that the file did not have.
 };
 
+/// The RoPE block has two names. A key in it goes to the block that the file has.
+std::string in_existing_rope_block(std::string_view key, const ConfigKeys& text_config) {
+  const std::string_view block = key.substr(0, key.find('.'));
+  const std::string_view other = block == "rope_scaling" ? "rope_parameters" : "rope_scaling";
+  const bool is_inside = block != key && (block == "rope_scaling" || block == "rope_parameters");
+  const bool moves = is_inside && !text_config.has(block) && text_config.is_object(other);
+  return moves ? concat(other, key.substr(block.size())) : std::string(key);
+}
+
 /// `prefix` is the text config's path, which a key may or may not repeat.
 Result<Overrides> apply_overrides(std::span<const std::string> assignments,
                                   const std::string& prefix, ConfigDocument& document) {
   Overrides overrides;
   for (const std::string_view assignment : assignments) {
     const std::size_t equals = assignment.find('=');
-    std::string_view key = trimmed(assignment.substr(0, equals));
-    if (key.starts_with(prefix)) key.remove_prefix(prefix.size());
-    if (equals == std::string_view::npos || key.empty()) {
+    std::string_view given = trimmed(assignment.substr(0, equals));
+    if (given.starts_with(prefix)) given.remove_prefix(prefix.size());
+    if (equals == std::string_view::npos || given.empty()) {
       return invalid("override is '", printable(assignment), "', expected key=value");
     }
+    const std::string key = in_existing_rope_block(given, document.keys_with_surroundings(prefix));
     const std::string path = concat(prefix, key);
     const bool is_new = !document.root().has(path) && !document.root().is_null(path);
     if (is_new) overrides.new_keys.emplace(key);

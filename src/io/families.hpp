@@ -12,8 +12,9 @@ struct Alias {
 };
 
 inline constexpr Alias kAliases[] = {
-    {"hidden_size", "n_embd n_embed dim d_model model_dim"},
-    {"num_attention_heads", "n_head n_heads num_heads num_query_heads decoder_attention_heads"},
+    {"hidden_size", "n_embd n_embed dim d_model model_dim emb_dim"},
+    {"num_attention_heads",
+     "n_head n_heads num_heads num_query_heads attention_heads decoder_attention_heads"},
     {"num_hidden_layers", "n_layer n_layers num_layers num_transformer_layers decoder_layers"},
     {"num_key_value_heads",
      "n_head_kv num_kv_heads n_kv_heads multi_query_group_num num_attention_groups "
@@ -27,6 +28,7 @@ inline constexpr Alias kAliases[] = {
     {"global_num_key_value_heads", "num_global_key_value_heads"},
     {"max_position_embeddings", "max_seq_len n_positions seq_length model_max_length"},
     {"rms_norm_eps", "norm_eps layernorm_epsilon"},
+    {"attention_bias", "use_bias"},
     {"qkv_bias", "add_qkv_bias use_qkv_bias"},
     {"softmax_scale", "attention_multiplier"},
     {"rope_theta", "rotary_emb_base rope_base attn_config.rope_theta"},
@@ -39,7 +41,7 @@ inline constexpr Alias kAliases[] = {
     {"attention_sinks", "learnable_sink"},
     {"swa_attention_sinks", "add_swa_attention_sink_bias"},
     {"global_attention_sinks", "add_full_attention_sink_bias"},
-    {"sliding_window", "sliding_window_size window_size"},
+    {"sliding_window", "sliding_window_size window_size attention_window_size"},
     {"sliding_window_pattern", "_sliding_window_pattern global_attn_every_n_layers"},
     {"layer_types", "layers_block_type"},
     {"full_attention_interval", "layer_group_size"},
@@ -104,14 +106,18 @@ inline constexpr Family kFamilies[] = {
      "rope_theta=1000000 swa_rope_theta=10000 sliding_window_pattern=6"},
     {"gemma3n* gemma4*", "softmax_scale=1"},
     {"gemma3* olmo3", "swa_rope_scaling=null"},
-    {"gemma3* gemma4* qwen3* olmo2 olmo3 olmoe exaone4*", "use_qk_norm=true"},
+    {"gemma3* gemma4* qwen3* olmo2 olmo3 olmoe olmo_hybrid flex_olmo exaone4* exaone_moe afmoe "
+     "apertus doge hy_v3 inkling* laguna lfm2* mellum minimax_m2 minimax_m3*",
+     "use_qk_norm=true"},
+    {"qwen3_next qwen3_5*", "attn_output_gate=true"},
+    {"mimo_v2_flash", "swa_kv_heads_are_doubled=true"},
     {"qwen2*", "qkv_bias=true"},
     {"gpt_oss gpt-oss", "attention_sinks=true sliding_window_pattern=2"},
     {"llava*", "hidden_size=4096 num_attention_heads=32 num_hidden_layers=32"},
     {"chatglm", "partial_rotary_factor=0.5"},
     {"chatglm glm glm4 cohere* gptj codegen ernie4_5* llama4* helium", "rope_interleave=true"},
     {"gpt2 gpt_bigcode gpt_neo opt bloom mpt jamba nemotron_h", "use_rope=false"},
-    {"gpt2 gpt_bigcode opt bloom", "attention_bias=true"},
+    {"gpt2 gpt_bigcode opt bloom phi", "attention_bias=true"},
     {"bloom", "alibi=true"},
     {"mamba mamba2 falcon_mamba rwkv* xlstm", "use_attention=false"},
 };
@@ -136,6 +142,7 @@ inline constexpr UndescribedFeature kUndescribedFeatures[] = {
     {"index_init_tokens", "first tokens that the indexer always selects"},
     {"index_local_tokens", "recent tokens that the indexer always selects"},
     {"use_qk_norm", "norms on each head's query and key", true},
+    {"attention_hidden_size", "an input wider than the hidden state", true},
     {"attention_k_eq_v", "values made by the key projection", true},
     {"attn_output_gate", "an output gate made by the query projection", true},
     {"attn_temperature_tuning", "a query scale in layers without RoPE", true},

@@ -87,6 +87,7 @@ class FieldReader {
   /// Keys with this prefix, such as "swa_", are preferred to those without until it is changed.
   void prefer_prefix(std::string_view prefix) { prefix_ = prefix; }
   bool family_sets(std::string_view key) const { return family_.defaults.root().has(key); }
+  bool is_overridden(std::string_view key) const { return overridden_.contains(key); }
   void forget_family() { family_ = {}; }
 
   /// Whether the key has a value other than null.
@@ -182,12 +183,12 @@ class FieldReader {
   }
 
   void warn(std::string warning) {
-    constexpr std::size_t kMaxWarnings = 32;
-    if (warnings_.size() > kMaxWarnings) return;
+    if (has_enough_warnings()) return;
     if (std::find(warnings_.begin(), warnings_.end(), warning) != warnings_.end()) return;
     warnings_.push_back(warnings_.size() < kMaxWarnings ? std::move(warning)
                                                         : "further warnings are left out");
   }
+  bool has_enough_warnings() const { return warnings_.size() > kMaxWarnings; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
   /// Records how `value` was made. Where layers differ, their origins are joined.
@@ -203,6 +204,8 @@ class FieldReader {
   const std::vector<ValueOrigin>& origins() const { return origins_; }
 
  private:
+  static constexpr std::size_t kMaxWarnings = 32;
+
   struct Source {
     ConfigKeys keys;
     std::string key;
@@ -238,7 +241,7 @@ class FieldReader {
   Source find(std::string_view key) {
     std::optional<Source> source;
     if (!prefix_.empty()) source = find_spelled(concat(prefix_, key));
-    // A null under the prefix switches an object or a list off, but leaves a plain value alone.
+    // A null under the prefix switches an object off, but leaves a plain value alone.
     const bool is_set = source && (source->keys.has(source->key) || file_.is_object(key));
     if (!is_set) source = find_spelled(key);
     return source.value_or(Source{file_, std::string(key), " (absent)"});

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <charconv>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -66,7 +66,8 @@ class LayerRules {
 
   static int count_layers(FieldReader& reader, int attentions_per_layer) {
     // Where layers are double, transformers' num_hidden_layers counts the attentions.
-    const bool counts_whole_layers = attentions_per_layer > 1 && reader.has("num_layers");
+    const bool counts_whole_layers = attentions_per_layer > 1 && reader.has("num_layers") &&
+                                     !reader.is_overridden("num_hidden_layers");
     const std::string_view key = counts_whole_layers ? "num_layers" : "num_hidden_layers";
     if (!reader.has(key) && reader.is_list("layer_types")) {
       reader.explain("num_layers", "length of " + reader.source("layer_types"));
@@ -118,7 +119,7 @@ class LayerRules {
     }
   }
 
-  /// Like the next three, returns the rule that applied.
+  /// Like the next two, returns the rule that applied.
   std::string assign_roles() {
     if (!reader_.flag("use_attention", true)) {
       split(LayerRole::no_cache, [](int /*layer*/) { return false; });
@@ -165,6 +166,14 @@ class LayerRules {
       const std::string pattern = by_layer(key, reader_.text(key));
       split(LayerRole::no_cache, [&](int i) { return pattern[i] == '*'; });
       return concat("'*' in ", key);
+    }
+    if (const std::vector<std::string> cycle = reader_.texts("block_types"); !cycle.empty()) {
+      const bool slides = reader_.is_on("sliding_window");
+      for (int i = 0; i < count_; ++i) {
+        const LayerRole attends = slides ? LayerRole::sliding : LayerRole::full;
+        plans_[i].role = cycle[i % cycle.size()] == "attention" ? attends : LayerRole::no_cache;
+      }
+      return "block_types, repeated";
     }
     if (const char* key = "attn_type_list"; reader_.has(key)) {
       const auto types = by_layer(key, reader_.ints(key));

@@ -89,14 +89,18 @@ class RopeRules {
     reader_.explain("rope_interleaved", reader_.has(key) ? reader_.source(key) : rule);
   }
 
+  /// The most specific key that gives the base, unless the caller overrode the plain one.
+  std::string theta_key() {
+    const bool is_overridden = reader_.is_overridden("rope_theta");
+    if (!is_overridden && reader_.has(in_block("rope_theta"))) return in_block("rope_theta");
+    if (is_compressed() && reader_.has("compress_rope_theta")) return "compress_rope_theta";
+    if (plan_.role == LayerRole::sliding && reader_.has("swa_rope_theta")) return "swa_rope_theta";
+    const char* in_other_block = "rope_parameters.rope_theta";
+    return !is_overridden && reader_.has(in_other_block) ? in_other_block : "rope_theta";
+  }
+
   void read_theta() {
-    std::string key = in_block("rope_theta");
-    if (!reader_.has(key) && is_compressed()) key = "compress_rope_theta";
-    if (!reader_.has(key) && plan_.role == LayerRole::sliding && reader_.has("swa_rope_theta")) {
-      key = "swa_rope_theta";
-    }
-    if (!reader_.has(key)) key = "rope_parameters.rope_theta";
-    if (!reader_.has(key)) key = "rope_theta";
+    const std::string key = theta_key();
     // ChatGLM gives its base as a multiple of the usual one.
     rope_.theta = reader_.number(key, rope_.theta * reader_.number("rope_ratio", 1));
     reader_.explain("rope_theta", reader_.source(key));
@@ -160,7 +164,11 @@ class RopeRules {
     if (rope_.scaling != RopeScaling::yarn && rope_.scaling != RopeScaling::longrope) {
       reader_.explain("cos_sin_scale", "no YaRN or LongRoPE");
     }
-    if (reader_.has(key)) reader_.explain("rope_type", reader_.source(key));
+    if (reader_.has(key)) {
+      reader_.explain("rope_type", reader_.source(key));
+    } else if (rope_.scaling == RopeScaling::none) {
+      reader_.explain("rope_type", "no scaling given");
+    }
   }
 
   std::string report_type(const std::string& key, std::string_view verdict) {
@@ -316,13 +324,29 @@ class RopeRules {
     }
   }
 
+  /// Files often carry the same block under both names; it matters only where they differ.
+  void report_outranked_block() {
+    if (!reader_.is_object("rope_parameters")) return;
+    for (const std::string_view name : reader_.members("rope_parameters")) {
+      if (reader_.has_enough_warnings()) return;
+      const std::string key = concat("rope_parameters.", name);
+      const bool is_type = name == "type" || name == "rope_type";
+      if (is_type || name == "rope_theta" ||
+          reader_.describe(key) == reader_.describe(in_block(name)))
+        continue;
+      reader_.warn(reader_.name(key) + " is not applied: rope_scaling takes its place");
+    }
+  }
+
   void report_unread_keys() {
     if (block_.empty() || has_unread_type_) return;
+    if (block_ == "rope_scaling") report_outranked_block();
     for (const std::string_view name : reader_.members(block_)) {
+      if (reader_.has_enough_warnings()) return;
       // transformers copies the model's context length into the block.
       if (reader_.was_sought(in_block(name)) || name == "max_position_embeddings") continue;
-      reader_.warn(concat(reader_.name(block_), ".", printable(name), " is not a key that RoPE ",
-                          "scaling '", to_string(rope_.scaling), "' knows, and is not applied"));
+      reader_.warn(concat(reader_.name(block_), ".", printable(name),
+                          " is not known for this RoPE type, and is not applied"));
     }
   }
 

@@ -1,0 +1,1 @@
+latentkv_add_test(config SOURCES config_test.cpp)

@@ -1,0 +1,495 @@
+#include "latentkv/io/config_file.hpp"
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "files.hpp"
+#include "latentkv/cache/footprint.hpp"
+#include "latentkv/config/tensor_shapes.hpp"
+
+namespace latentkv::testing {
+namespace {
+
+using Overrides = std::vector<std::string>;
+using Numbers = std::vector<std::int64_t>;
+
+ConfigFile config(const std::string& json, const Overrides& overrides = {}) {
+  INFO(json.substr(0, 400));
+  return must(parse_config(json, overrides));
+}
+
+AttentionConfig first(const ConfigFile& file) {
+  return file.arch.attentions().front();
+}
+
+std::string gqa_json(std::string_view more) {
+  return concat(R"({"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 4, )", more,
+                "}");
+}
+
+/// `block` is added to a YaRN block of factor 40.
+std::string yarn_json(std::string_view block) {
+  return mla_json(concat(R"("rope_scaling": {"type": "yarn", "factor": 40,
+                            "original_max_position_embeddings": 4096, )",
+                         block, "}"));
+}
+
+std::string replaced(std::string text, std::string_view old_text, std::string_view new_text) {
+  return text.replace(text.find(old_text), old_text.size(), new_text);
+}
+
+std::string joined(const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) {
+    text += line + "\n";
+  }
+  return text;
+}
+
+bool mentions(const std::vector<std::string>& lines, std::string_view word) {
+  return joined(lines).find(word) != std::string::npos;
+}
+
+ValueOrigin origin(const ConfigFile& file, std::string_view value) {
+  for (const ValueOrigin& entry : file.origins) {
+    if (entry.value == value) return entry;
+  }
+  return {};
+}
+
+/// One letter for each layer: '-' no cache, 'W' window, 'S' shared selection, 'I' indexer, else
+/// 'A'.
+std::string layer_letters(const ConfigFile& file) {
+  std::string letters;
+  for (const ModelArchConfig::Layer& layer : file.arch.layers()) {
+    if (layer.empty()) letters += '-';
+    for (const AttentionConfig& module : layer) {
+      const auto& indexer = module.fields().indexer;
+      const char dense = module.fields().sliding_window > 0 ? 'W' : 'A';
+      letters += !indexer ? dense : indexer->shared ? 'S' : 'I';
+    }
+  }
+  return letters;
+}
+
+CacheFootprint footprint(const ConfigFile& file) {
+  return must(CacheFootprint::create(file.arch, CacheFormat::bf16));
+}
+
+void check_frequencies(const AttentionConfig& module, std::int64_t length,
+                       const std::vector<double>& expected) {
+  const auto frequencies = module.rope().inverse_frequencies(module.dims().rope_dim(), length);
+  REQUIRE(frequencies.size() == expected.size());
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    CHECK(is_close(frequencies[i], expected[i], 1e-5));  // transformers computes them in f32.
+  }
+}
+
+void check_layers(const ModelArchConfig& model, const ConfigKeys& expected) {
+  Numbers with_attention;
+  Numbers with_indexer;
+  for (int i = 0; i < model.num_layers(); ++i) {
+    for (const AttentionConfig& module : model.layers()[i]) {
+      with_attention.push_back(i);
+      if (module.fields().indexer && !module.fields().indexer->shared) with_indexer.push_back(i);
+    }
+  }
+  CHECK(with_attention == must(expected.get_ints("attention_layers")));
+  CHECK(with_indexer == must(expected.get_ints("indexer_layers")));
+}
+
+TEST_CASE("layers, tensors, scales and frequencies are those that transformers builds") {
+  const ConfigKeys cases = parse_json(read_file(fixture("configs/expected.json")));
+  REQUIRE(cases.names().size() >= 28);
+  for (const std::string_view name : cases.names()) {
+    INFO(name);
+    const ConfigKeys expected = must(cases.get_object(name));
+    const ConfigFile file = must(load_config(fixture(concat("configs/", name, ".json"))));
+    const AttentionConfig module = first(file);
+    const auto number = [&](std::string_view key) { return must(expected.get_double(key, 1e-6)); };
+    check_layers(file.arch, expected);
+    CHECK(is_close(module.softmax_scale(), number("softmax_scale")));
+    CHECK(is_close(module.fields().query_scale, number("query_scale")));
+    CHECK(is_close(module.fields().latent_scale, number("latent_scale")));
+    CHECK(module.fields().latent_norm_eps == number("latent_norm_eps"));
+
+    const ConfigKeys shapes = must(expected.get_object("tensors"));
+    CHECK(expected_tensors(module).size() == shapes.names().size());
+    for (const ExpectedTensor& tensor : expected_tensors(module)) {
+      INFO(tensor.name);
+      CHECK(tensor.shape == must(shapes.get_ints(tensor.name)));
+    }
+
+    REQUIRE((module.rope().layout != RopeLayout::none) == expected.has("frequencies"));
+    if (!expected.has("frequencies")) continue;
+    CHECK(is_close(module.rope().cos_sin_scale(), number("cos_sin_scale")));
+    check_frequencies(module, 1, must(expected.get_doubles("frequencies")));
+    const char* long_key = expected.has("long_frequencies") ? "long_frequencies" : "frequencies";
+    check_frequencies(module, 1'000'000, must(expected.get_doubles(long_key)));
+  }
+}
+
+TEST_CASE("regression: a 96-head config with hidden size 7168 is accepted") {
+  CHECK(first(config(mla_json())).dims().qk_head_dim() == 192);
+  CHECK(config(mla_json()).arch.head_size() == 576);
+}
+
+TEST_CASE("regression: head_dim 0, null or absent outside MLA is hidden / heads") {
+  for (const char* head_dim : {R"("head_dim": 0)", R"("head_dim": null)", R"("other": 0)"}) {
+    const ConfigFile file = config(concat(R"({"language_config": {"model_type": "deepseek_v2",
+        "hidden_size": 1280, "num_attention_heads": 10, "num_hidden_layers": 2,
+        "use_mla": false, "v_head_dim": 0, )",
+                                          head_dim, "}}"));
+    CHECK(first(file).shape() ==
+          must(AttentionShape::grouped(10, 10, 128, 128, 1 / std::sqrt(128))));
+    CHECK(first(file).rope().layout == RopeLayout::half_split);
+  }
+}
+
+TEST_CASE("regression: attn_factor multiplies the cos/sin scale, without a warning") {
+  const ConfigFile file =
+      config(yarn_json(R"("mscale": 1, "mscale_all_dim": 0, "attn_factor": 0.5)"));
+  CHECK(is_close(first(file).rope().cos_sin_scale(), 0.684444, 1e-6));
+  CHECK(is_close(first(file).softmax_scale(), 0.0721688, 1e-6));
+  CHECK(joined(file.warnings).empty());
+}
+
+TEST_CASE("regression: head_dim does not overwrite MLA's rope width") {
+  const ConfigFile file = config(mla_json(R"("head_dim": 192)"), {"qk_nope_head_dim=192"});
+  CHECK(first(file).dims().rope_dim() == 64);
+  CHECK(first(file).dims().qk_head_dim() == 256);
+}
+
+TEST_CASE("regression: YaRN's mscale_all_dim reaches the softmax scale") {
+  const AttentionConfig module =
+      first(config(yarn_json(R"("mscale": 0.707, "mscale_all_dim": 0.707)")));
+  CHECK(is_close(module.softmax_scale(), 0.114721, 1e-5));
+  CHECK(module.rope().cos_sin_scale() == 1);
+}
+
+TEST_CASE("other spellings and nestings give the same model") {
+  const ModelArchConfig plain = config(mla_json()).arch;
+  CHECK(config(R"({"dim": 7168, "n_heads": 96, "n_layers": 4, "attention_q_lora_dim": 1536,
+      "attention_kv_lora_dim": 512, "attention_qk_dim": 128, "attention_qk_rope_dim": 64,
+      "attention_v_dim": 128})")
+            .arch == plain);
+  CHECK(config(concat(R"({"hidden_size": 1, "head_dim": 3, "text_config": )", mla_json(), "}"))
+            .arch == plain);
+  CHECK(config(concat(R"({"thinker_config": {"text_config": )", mla_json(), "}}")).arch == plain);
+  CHECK(config(concat(R"({"model": )", mla_json(), "}")).arch == plain);
+  CHECK(config(mla_json(R"("model": {"n_head": 2}, "model_type": "next_month")")).arch == plain);
+
+  const auto kv_heads = [](std::string_view keys) {
+    return first(config(gqa_json(keys))).dims().num_kv_heads();
+  };
+  CHECK(kv_heads(R"("multi_query": true, "num_kv_heads": 8)") == 1);
+  CHECK(kv_heads(R"("multi_query": true, "new_decoder_architecture": true, "num_kv_heads": 4)") ==
+        4);
+  CHECK(kv_heads(R"("multi_query_attention": true, "multi_query_group_num": 2)") == 2);
+  CHECK(kv_heads(R"("multi_query_attention": false, "multi_query_group_num": 2)") == 8);
+  CHECK(config(R"({"n_embd": 1600, "n_head": 25, "n_layer": 2})").arch.head_size() == 64);
+}
+
+TEST_CASE("an absent key takes the family's default, and null or 0 does not") {
+  const std::string json = gqa_json(R"("model_type": "deepseek_v3")");
+  CHECK(first(config(json)).dims().q_lora_rank == 1536);
+  CHECK(origin(config(json), "q_lora_rank").origin == "q_lora_rank (family default)");
+  CHECK(first(config(json, {"q_lora_rank=null"})).dims().q_lora_rank == 0);
+  CHECK(first(config(json, {"q_lora_rank=0"})).dims().q_lora_rank == 0);
+  CHECK_FALSE(config(json, {"kv_lora_rank=null"}).arch.is_mla());
+  check_error(parse_config(gqa_json(R"("kv_lora_rank": 512)")), {"qk_rope_head_dim is missing"});
+}
+
+TEST_CASE("families set the layouts that their modelling code has") {
+  const auto fields = [](std::string_view type, std::string_view more = "") {
+    return first(config(mla_json(concat(R"("model_type": ")", type, "\"", more)))).fields();
+  };
+  CHECK(fields("deepseek_v3").rope.layout == RopeLayout::interleaved);
+  CHECK(fields("deepseek_v3", R"(, "rope_interleave": false)").rope.layout ==
+        RopeLayout::half_split);
+  CHECK(fields("deepseek_v2", R"(, "rope_interleave": false)").rope.layout ==
+        RopeLayout::interleaved);
+  CHECK(fields("minicpm3").rope.layout == RopeLayout::half_split);
+  CHECK(fields("kimi_linear").rope.layout == RopeLayout::none);
+  CHECK(fields("deepseek_v32").indexer->rope_layout == RopeLayout::half_split);
+  CHECK(fields("glm_moe_dsa").indexer->rope_layout == RopeLayout::interleaved);
+  CHECK(fields("hy_v4").indexer->rope_last);
+  CHECK(fields("hy_v4", R"(, "rms_norm_eps": 0.001)").indexer->key_norm_eps == 0.001);
+}
+
+TEST_CASE("each way of listing layers is understood") {
+  const auto letters = [](std::string_view keys) { return layer_letters(config(gqa_json(keys))); };
+  CHECK(letters(R"("layer_types": ["mamba", "attention", "conv", "full_attention", "mlp"])") ==
+        "-A-A");
+  CHECK(letters(R"("linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1, 3, 4]})") ==
+        "-A--");
+  CHECK(letters(R"("linear_attn_config": {"full_attn_layers": [2], "kda_layers": [0, 1, 3]})") ==
+        "--A-");
+  CHECK(letters(R"("hybrid_override_pattern": "M*-*")") == "-A-A");
+  CHECK(letters(R"("layer_group_size": 3)") == "--A-");
+  CHECK(letters(R"("attn_layer_indices": [0, 3])") == "A--A");
+  CHECK(letters(R"("num_kv_heads": [2, 0, 4, 0])") == "A-A-");
+  CHECK(letters(R"("block_types": ["recurrent", "attention"], "attention_window_size": 9)") ==
+        "-W-W");
+  CHECK(letters(R"("sliding_window": 9)") == "WWWW");
+  CHECK(letters(R"("sliding_window": 9, "use_sliding_window": false)") == "AAAA");
+  CHECK(letters(R"("sliding_window": 9, "use_sliding_window": true, "max_window_layers": 3)") ==
+        "AAAW");
+  CHECK(letters(R"("sliding_window": 9, "sliding_window_pattern": 2)") == "WAWA");
+  CHECK(letters(R"("sliding_window": 9, "sliding_window_pattern": "LLG")") == "WWAW");
+  CHECK(letters(R"("sliding_window": 9, "hybrid_layer_pattern": [0, 1, 1, 0])") == "AWWA");
+  CHECK(layer_letters(config(mla_json(R"("architectures": ["LongcatCausalLM"], "cli_factor": 2,
+      "index_topk": 8, "index_n_heads": 2, "index_head_dim": 64)"))) == "ISIS");
+  check_error(parse_config(gqa_json(R"("layer_types": ["attention"])")),
+              {"layer_types has 1", "4 layers"});
+}
+
+TEST_CASE("models with two geometries get each layer's own cache size") {
+  const ConfigFile mla = config(mla_json(R"("swa_kv_lora_rank": 1024, "sliding_window_size": 10,
+      "swa_rope_theta": 500, "sliding_window_pattern": 4)"));
+  CHECK(footprint(mla).bytes_per_token() == 3 * 2176 + 1152);
+  CHECK(footprint(mla).bytes(100) == 10 * 3 * 2176 + 100 * 1152);
+  CHECK(first(mla).rope().theta == 500);
+  const ConfigFile grouped = config(gqa_json(R"("num_kv_shared_layers": 1,
+      "per_layer_config": {"01": {"head_dim": 128, "num_key_value_heads": 1}})"));
+  CHECK(footprint(grouped).bytes_per_token() == 2048 + 512 + 2048);
+}
+
+TEST_CASE("DeepSeek-V4's shared row is a kind of its own") {
+  const std::string json = gqa_json(R"("head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 32,
+      "sliding_window": 128, "compress_ratios": [0, 4, 128, 0, 0], "compress_rope_theta": 160000,
+      "index_topk": 512, "index_n_heads": 4, "index_head_dim": 128,
+      "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536})");
+  const ConfigFile file = config(json);
+  const AttentionConfig compressed = file.arch.attentions()[1];
+  CHECK(file.arch.is_mla());
+  CHECK(compressed.shape() == must(AttentionShape::absorbed(8, 512, 0, 1 / std::sqrt(512))));
+  CHECK(first(file).rope().scaling == RopeScaling::none);
+  CHECK(compressed.rope().theta == 160000);
+  CHECK(compressed.rope().cos_sin_scale() == 1);
+  CHECK(mentions(compressed.fields().undescribed, "compressed"));
+  CHECK(footprint(file).bytes(1280) == (4 * 128 + 320 + 10) * 1024 + 320 * 256);
+  check_error(
+      CacheFootprint::create(config(json, {"kv_source_layer_ids=[1]"}).arch, CacheFormat::f16),
+      {"cannot be derived", "kv_source_layer_ids"});
+}
+
+TEST_CASE("the native files' YaRN blocks are read") {
+  const std::string mistral = mla_json(R"("yarn": {"alpha": 2, "beta": 16, "factor": 40,
+      "original_max_position_embeddings": 8192, "apply_scale": false},
+      "llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 8192})");
+  const AttentionConfig module = first(config(mistral));
+  CHECK((module.rope().beta_fast == 16 && module.rope().beta_slow == 2));
+  CHECK(module.rope().cos_sin_scale() == 1);
+  CHECK(module.rope().llama_4_scaling_beta == 0.1);
+  CHECK(is_close(module.softmax_scale(), 0.0721688, 1e-6));
+  CHECK(
+      is_close(first(config(mistral, {"yarn.apply_scale=true"})).softmax_scale(), 0.135234, 1e-5));
+  const std::string deepseek =
+      mla_json(R"("rope_factor": 40, "original_seq_len": 4096, "mscale": 0.707)");
+  CHECK(is_close(first(config(deepseek)).softmax_scale(), 0.114721, 1e-5));
+}
+
+TEST_CASE("what is not understood is reported, unless it is a key outside the RoPE block") {
+  CHECK(joined(config(mla_json(R"("novel": [1, {}])")).warnings).empty());
+  CHECK(mentions(config(yarn_json(R"("novel": 1)")).warnings, "rope_scaling.novel"));
+
+  const ConfigFile rope = config(mla_json(R"("rope_scaling": {"rope_type": "spiral"})"));
+  CHECK(mentions(rope.warnings, "spiral"));
+  CHECK(mentions(first(rope).fields().undescribed, "spiral"));
+  CHECK_FALSE(origin(rope, "softmax_scale").is_known);
+
+  const ConfigFile layers = config(mla_json(), {R"(layer_types=["novel"])", "num_hidden_layers=1"});
+  CHECK_FALSE(origin(layers, "num_attention_layers").is_known);
+  check_error(CacheFootprint::create(layers.arch, CacheFormat::f16), {"layer type 'novel'"});
+
+  CHECK(mentions(first(config(gqa_json(R"("attn_logit_softcapping": 50.0)"))).fields().undescribed,
+                 "soft-cap"));
+  CHECK(joined(first(config(gqa_json(R"("alibi": false)"))).fields().undescribed).empty());
+}
+
+TEST_CASE("overrides reach the text config, beat every other source, and show in origins") {
+  const std::string json = concat(R"({"vocab_size": 9, "text_config": )",
+                                  mla_json(R"("model_type": "deepseek_v2")"), "}");
+  const ConfigFile file =
+      config(json, {"n_heads=12", "rope_interleave=false", "text_config.v_head_dim = 64",
+                    "rope_scaling.type=linear", "rope_scaling.factor=2", "hiden_size=8"});
+  CHECK(first(file).dims().num_heads == 12);
+  CHECK(first(file).dims().v_head_dim == 64);
+  CHECK(first(file).rope().layout == RopeLayout::half_split);
+  CHECK(first(file).rope().factor == 2);
+  CHECK(origin(file, "num_heads").origin == "n_heads (override)");
+  CHECK(origin(file, "head_size").origin == "kv_lora_rank + qk_rope_head_dim");
+  CHECK(file.warnings.size() == 1);
+  CHECK(mentions(file.warnings, "hiden_size"));
+  CHECK(must(file.keys.get_int("vocab_size")) == 9);
+  check_error(parse_config(json, Overrides{"heads"}), {"'heads'", "key=value"});
+  check_error(parse_config(json, Overrides{"hidden_size.x=1"}), {"hidden_size is 7168", "object"});
+  check_error(parse_config(json, Overrides{"hidden_size=big"}),
+              {"text_config.hidden_size is \"big\""});
+}
+
+TEST_CASE("an override finds the RoPE block under either name, and a losing block is reported") {
+  const std::string json =
+      mla_json(R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500})");
+  const RopeConfig rope = first(config(json, {"rope_scaling.factor=8", "rope_theta=900"})).rope();
+  CHECK((rope.scaling == RopeScaling::linear && rope.factor == 8 && rope.theta == 900));
+  const ConfigFile both = config(json, {R"(rope_scaling={"type": "linear", "factor": 3})"});
+  CHECK((first(both).rope().factor == 3 && first(both).rope().theta == 500));
+  CHECK(mentions(both.warnings, "rope_parameters.factor is not applied"));
+}
+
+TEST_CASE("other keys are read with their types") {
+  const ConfigKeys keys = config(mla_json(R"("quant": {"method": "fp8", "block": [128, 64.0]},
+      "on": 1, "none": null, "limit": {"__float__": "-Infinity"}, "bare": Infinity)"))
+                              .keys;
+  CHECK(must(keys.get_string("quant.method")) == "fp8");
+  CHECK(must(must(keys.get_object("quant")).get_ints("block")) == Numbers{128, 64});
+  CHECK(must(keys.get_bool("on")));
+  CHECK(must(keys.get_int("none", 7)) == 7);
+  CHECK(must(keys.get_double("limit")) == -must(keys.get_double("bare")));
+  CHECK(std::isinf(must(keys.get_double("bare"))));
+  check_error(keys.get_int("none"), {"none is null"});
+  check_error(keys.get_strings("quant.block"), {"quant.block[0] is 128", "string"});
+  check_error(keys.get_bool("hidden_size"), {"hidden_size is 7168", "true or false"});
+}
+
+std::string utf16(std::u16string_view start, std::string_view ascii, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : std::u16string(start) + std::u16string(ascii.begin(), ascii.end())) {
+    const std::string pair = little_endian(unit);
+    bytes += big_endian ? std::string(pair.rbegin(), pair.rend()) : pair;
+  }
+  return bytes;
+}
+
+TEST_CASE("files as people save them give the clean file's result") {
+  const std::string clean = mla_json();
+  const ModelArchConfig expected = config(clean).arch;
+  for (const std::string& saved :
+       {"\xEF\xBB\xBF" + clean, utf16(u"\uFEFF", clean, false), utf16(u"\uFEFF", clean, true),
+        utf16(u"", clean, false), replaced(clean, "\n", "\r\n"), "// a \"note\n" + clean + " # end",
+        replaced(clean, "7168,", "/* was [1, */ 7168 /**/ ,"), mla_json(R"("a": [1, 2, ], /**/ )"),
+        mla_json(R"("a": [Infinity, -Infinity, NaN], "b": True, "c": None)"),
+        mla_json(R"("url": "http://x/*#,]", "path": "C:\\", "quote": "\"{")"),
+        mla_json("\"latin1\": \"mod\xE8le\""), mla_json(R"("hidden_size": 7168.0)"),
+        replaced(clean, "7168", "7.168e3"), replaced(clean, "7168", "\"7168\"")}) {
+    CHECK(config(saved).arch == expected);
+  }
+  const std::string wide = utf16(u"\uFEFF{\"model_type\": \"é😀\", ", clean.substr(1), false);
+  CHECK(config(wide).model_type == "é😀");
+}
+
+TEST_CASE("a folder gives its config, through a Hugging Face cache's links too") {
+  const ScratchFolder cache;
+  cache.write("blobs/3f9a", mla_json());
+  cache.write("snapshots/main/README.md", "");
+  std::filesystem::create_symlink("../../blobs/3f9a", cache.path("snapshots/main/config.json"));
+  CHECK(must(load_config(cache.path("snapshots/main"))).arch.head_size() == 576);
+  check_error(load_config(cache.path()), {"modèle", "no config.json", "snapshots/"});
+  std::filesystem::remove(cache.path("blobs/3f9a"));
+  check_error(load_config(cache.path("snapshots/main/")), {"main/config.json", "symbolic link"});
+  cache.write("params.json", mla_json());
+  CHECK(must(load_config(cache.path())).arch.num_layers() == 4);
+  CHECK(load_config(cache.path("absent")).status().code() == StatusCode::not_found);
+}
+
+TEST_CASE("a bad value gives its key and the cause") {
+  const auto with_width = [](std::string_view value) {
+    return parse_config(replaced(mla_json(), "64", value));
+  };
+  check_error(with_width("74.67"), {"qk_rope_head_dim is 74.67", "whole number"});
+  check_error(with_width("-64"), {"qk_rope_head_dim is -64", "negative"});
+  check_error(with_width("4294967360"), {"qk_rope_head_dim is 4294967360", "overflows"});
+  check_error(with_width("18446744073709551615"), {"qk_rope_head_dim", "overflows"});
+  check_error(with_width("1e999"), {"qk_rope_head_dim", "overflows", "line 3"});
+  check_error(with_width("NaN"), {"qk_rope_head_dim", "NaN"});
+  check_error(with_width("true"), {"qk_rope_head_dim is true"});
+  check_error(with_width("63"), {"qk_rope_head_dim is 63", "odd"});
+  check_error(
+      parse_config(replaced(mla_json(), R"(qk_rope_head_dim": 64)", R"(rope_head_dim": 7)")),
+      {"rope_head_dim is 7"});
+  check_error(parse_config(mla_json(R"("qk_head_dim": 256)")), {"qk_head_dim is 256", "128 + 64"});
+  check_error(parse_config(yarn_json(R"("factor": 4)")),
+              {"duplicate key rope_scaling.factor", "40 and 4"});
+  check_error(parse_config(yarn_json(R"("mscale": Infinity)")), {"rope_scaling.mscale is inf"});
+}
+
+TEST_CASE("the wrong kind of file is named, and broken JSON is located") {
+  check_error(parse_config(kLfsPointer), {"Git LFS pointer"});
+  check_error(parse_config("\n<!DOCTYPE html>\n<html>"), {"HTML page"});
+  check_error(parse_config(safetensors_bytes("{}")), {"safetensors file"});
+  check_error(parse_config(" \n"), {"empty"});
+  check_error(parse_config("[1]"), {"expected a JSON object"});
+  check_error(parse_config("{\r\n/* é */ \"a\": NaN, \"b\": ?}"), {"line 2, column 24", "key b"});
+  check_error(parse_config("{\"a\": [,]}"), {"line 1, column 8"});
+  check_error(parse_config("{\"a\": 1,\n"), {"line 2, column 1", "end of input"});
+  check_error(parse_config("{} /* open"), {"line 1, column 4", "comment"});
+  check_error(parse_config(mla_json() + '\0' + "}"), {"broken JSON"});
+}
+
+TEST_CASE("a config is read up to each limit and refused beyond it") {
+  const auto nested = [](int depth) {
+    return mla_json(concat("\"a\": ", std::string(depth - 1, '['), std::string(depth - 1, ']')));
+  };
+  must(parse_config(nested(64)));
+  check_error(parse_config(nested(65)), {"64 levels"});
+  std::string padded = mla_json("/*");
+  padded.resize((16 << 20) - 3, ' ');
+  must(parse_config(padded + "*/}"));
+  check_error(parse_config(padded + "*/} "), {"16 MiB"});
+  CHECK(config(mla_json(), {"num_hidden_layers=4096"}).arch.num_layers() == 4096);
+  check_error(parse_config(mla_json(), Overrides{"num_hidden_layers=4097"}), {"4097", "4096"});
+}
+
+TEST_CASE("GGUF files with and without the _mla keys give config.json's attention") {
+  const ConfigFile file = must(load_config(fixture("gguf/deepseek2_mla.gguf")));
+  const AttentionConfig module = first(file);
+  const Overrides lite = {"hidden_size=2048", "num_attention_heads=16", "q_lora_rank=null"};
+  CHECK(module.dims() == first(config(mla_json(), lite)).dims());
+  CHECK(file.arch.num_layers() == 27);
+  CHECK(is_close(module.softmax_scale(), 0.114721, 1e-5));
+  CHECK(module.rope().cos_sin_scale() == 1);
+  CHECK(origin(file, "qk_head_dim").origin == "deepseek2.attention.key_length_mla");
+  CHECK(joined(file.warnings).empty());
+  CHECK(must(load_config(fixture("gguf/deepseek2_expanded.gguf"))).arch == file.arch);
+}
+
+TEST_CASE("GGUF files of other architectures") {
+  const ConfigFile sparse = must(load_config(fixture("gguf/glm_dsa.gguf")));
+  CHECK(layer_letters(sparse) == "IIII");
+  CHECK(mentions(sparse.warnings, "alpha"));
+  const ConfigFile hybrid = must(load_config(fixture("gguf/kimi_linear.gguf")));
+  CHECK(layer_letters(hybrid) == "---A");
+  CHECK(first(hybrid).rope().layout == RopeLayout::none);
+  const ConfigFile llama = must(load_config(fixture("gguf/llama.gguf")));
+  CHECK(first(llama).shape() == must(AttentionShape::grouped(16, 4, 128, 128, 1 / std::sqrt(128))));
+  CHECK(first(llama).rope().theta == 500000);
+}
+
+TEST_CASE("a damaged GGUF file is refused") {
+  const std::string whole = read_file(fixture("gguf/deepseek2_mla.gguf"));
+  const auto patched = [&](std::size_t offset, const std::string& bytes) {
+    return parse_config(std::string(whole).replace(offset, bytes.size(), bytes));
+  };
+  const auto value_of = [&](std::string_view key) { return whole.find(key) + key.size() + 4; };
+  const std::string huge = little_endian(std::uint64_t{1} << 62);
+  check_error(patched(4, little_endian(9)), {"version is 9"});
+  check_error(patched(4, little_endian(3 << 24)), {"big-endian"});
+  check_error(patched(8, huge), {"tensor count", "limit"});
+  check_error(patched(16, huge), {"key count", "limit"});
+  check_error(patched(24, huge), {"limit"});
+  check_error(patched(value_of("ggml.tokens") + 4, huge),
+              {"tokenizer.ggml.tokens", "array length"});
+  check_error(patched(value_of("key_length"), little_endian(512)),
+              {"key_length is 512", "512 + 64"});
+  check_error(patched(value_of("block_count"), little_endian(-1)),
+              {"deepseek2.block_count is 4294967295"});
+  for (std::size_t size = 4; size < value_of("yarn_log_multiplier") + 4; size += 7) {
+    check_error(parse_config(whole.substr(0, size)), {"truncated"});
+  }
+}
+
+}  // namespace
+}  // namespace latentkv::testing
