@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "latentkv/attention/backend.hpp"
 #include "latentkv/attention/check_arguments.hpp"
+#include "latentkv/cache/index_layout.hpp"
 #include "latentkv/cache/page_table.hpp"
 #include "latentkv/cache/view.hpp"
 #include "latentkv/config/model_arch_config.hpp"
@@ -34,7 +36,7 @@ struct CacheStats {
   int peak_pages = 0;    ///< Only this many pages have ever been touched.
   int num_sequences = 0;
   std::int64_t num_tokens = 0;       ///< The sum of the sequences' lengths.
-  std::int64_t bytes_per_token = 0;  ///< All layers.
+  std::int64_t bytes_per_token = 0;  ///< All layers, indexer keys included.
   std::int64_t capacity_bytes = 0;
   std::int64_t used_bytes = 0;
 };
@@ -43,7 +45,7 @@ struct CacheStats {
 /// changes nothing. Not thread-safe, though any number of threads may attend to its views.
 class PagedCache {
  public:
-  /// One layer for each of `config.attentions()`.
+  /// One layer for each of `config.attentions()`, and keys for each indexer, all in one format.
   static Result<PagedCache> create(BackendPtr backend, const ModelArchConfig& config,
                                    const CacheOptions& options) {
     std::vector<RowLayout> layouts;
@@ -55,7 +57,15 @@ class PagedCache {
       LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(module.shape(), options.format));
       layouts.push_back(layout);
     }
-    return from_layouts(std::move(backend), layouts, options);
+    std::vector<std::size_t> indexed_layers;
+    for (std::size_t layer = 0; layer < config.attentions().size(); ++layer) {
+      const std::optional<IndexerConfig>& indexer = config.attentions()[layer].fields().indexer;
+      if (!indexer || indexer->shared) continue;
+      LATENTKV_ASSIGN(const RowLayout layout, index_layout(*indexer, options.format));
+      layouts.push_back(layout);
+      indexed_layers.push_back(layer);
+    }
+    return from_layouts(std::move(backend), layouts, indexed_layers, options);
   }
 
   /// For a host with its own config: `num_layers` layers of one shape.
@@ -63,7 +73,7 @@ class PagedCache {
                                    const CacheOptions& options) {
     LATENTKV_TRY(detail::check_range("num_layers", num_layers, 1, kMaxLayers));
     LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, options.format));
-    return from_layouts(std::move(backend), std::vector(num_layers, layout), options);
+    return from_layouts(std::move(backend), std::vector(num_layers, layout), {}, options);
   }
 
   // Two copies would hand out the same pages.
@@ -74,7 +84,9 @@ class PagedCache {
   ~PagedCache() = default;
 
   /// Each layer's rows. The views stay valid for the life of the cache.
-  std::span<const CacheView> layers() const { return views_; }
+  std::span<const CacheView> layers() const { return {views_.data(), index_views_.size()}; }
+  /// Each layer's indexer keys, on the same pages. Absent for a layer with no indexer of its own.
+  std::span<const std::optional<CacheView>> index_layers() const { return index_views_; }
 
   SequenceId add_sequence() { return table_.add_sequence(); }
   Result<SequenceId> fork(SequenceId parent) { return table_.fork(parent); }
@@ -137,7 +149,9 @@ class PagedCache {
     return options.max_tokens == 0 ? affordable : std::min(wanted, affordable);
   }
 
+  /// `layouts` has every layer's rows, then the indexer keys of each of `indexed_layers`.
   static Result<PagedCache> from_layouts(BackendPtr backend, std::span<const RowLayout> layouts,
+                                         std::span<const std::size_t> indexed_layers,
                                          const CacheOptions& options) {
     if (backend == nullptr) return detail::invalid("backend is null");
     LATENTKV_TRY(detail::check_fp8_scale("fp8_scale", options.fp8_scale));
@@ -160,6 +174,11 @@ class PagedCache {
       cache.memory_.push_back(std::move(memory));
       cache.views_.push_back(view);
     }
+    const std::size_t layers = layouts.size() - indexed_layers.size();
+    cache.index_views_.resize(layers);
+    for (std::size_t index = 0; index < indexed_layers.size(); ++index) {
+      cache.index_views_[indexed_layers[index]] = cache.views_[layers + index];
+    }
     return cache;
   }
 
@@ -175,7 +194,8 @@ class PagedCache {
   PageTable table_;
   std::int64_t bytes_per_token_;
   std::vector<Buffer> memory_;
-  std::vector<CacheView> views_;
+  std::vector<CacheView> views_;  ///< The layers' rows, then the indexers' keys.
+  std::vector<std::optional<CacheView>> index_views_;  ///< One entry for each layer.
 };
 
 }  // namespace latentkv

@@ -1,0 +1,253 @@
+// MLA between the projections: from each head's query to each head's output, over the latent cache.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "latentkv/attention/plan.hpp"
+#include "latentkv/layer/expanded_attention.hpp"
+#include "latentkv/layer/workspace.hpp"
+
+namespace latentkv {
+
+/// The two ways to compute MLA. They differ only in rounding and in cost.
+enum class MlaForm {
+  automatic,  ///< For each sequence, whichever takes fewer operations.
+  absorbed,   ///< Queries move into the latent space and read the cache in place: decode.
+  expanded,   ///< Latents are expanded into every head's keys and values: long prefills.
+};
+
+struct MlaOptions {
+  PlanOptions plan;
+  /// A tree or sparse mask and `plan.batch_invariant` each need the absorbed form.
+  MlaForm form = MlaForm::automatic;
+  /// How many keys the expanded form holds at once. It bounds the workspace.
+  int chunk_keys = 512;
+};
+
+namespace detail {
+
+/// Sequences [first, end) of `args`, with their tokens numbered from 0. `offsets` receives the new
+/// query offsets.
+inline AttentionArgs sub_batch(AttentionArgs args, MaskKind mask, int first, int end,
+                               std::int32_t* offsets) {
+  const std::size_t count = end - first;
+  const int token = args.batch.query_offsets[first];
+  for (std::size_t index = 0; index <= count; ++index) {
+    offsets[index] = args.batch.query_offsets[first + index] - token;
+  }
+  args.batch.query_offsets = {offsets, count + 1};
+  MaskData& data = args.mask;
+  if (mask == MaskKind::sparse) {
+    data.sparse_slots = data.sparse_slots.subspan(std::int64_t{token} * data.sparse_width);
+  } else {
+    args.batch.kv_lengths = args.batch.kv_lengths.subspan(first, count);
+    args.batch.page_table = args.batch.page_table.from(first);
+  }
+  if (mask == MaskKind::ranges) data.ranges = data.ranges.subspan(token);
+  if (mask == MaskKind::tree) data.tree = data.tree.subspan(token);
+  args.query = args.query.from(token);
+  args.query_rope = args.query_rope.from(token);
+  args.output = args.output.from(token);
+  args.lse = args.lse.from(token);
+  args.reuse_schedule = false;
+  return args;
+}
+
+}  // namespace detail
+
+/// For an engine that runs its own projections. It holds no weights, so one serves all layers of a
+/// shape. Immutable and cheap to copy; concurrent calls need separate workspaces.
+class LatentAttention {
+ public:
+  /// `expanded` is `AttentionShape::expanded`, or a config's `expanded_shape()`.
+  static Result<LatentAttention> create(const BackendPtr& backend, const AttentionShape& expanded,
+                                        int kv_lora_rank, const MlaOptions& options) {
+    LATENTKV_ASSIGN(const AttentionShape absorbed,
+                    AttentionShape::absorbed(expanded.num_heads(), kv_lora_rank,
+                                             expanded.rope_dim(), expanded.softmax_scale()));
+    LATENTKV_TRY(check_options(expanded, kv_lora_rank, options));
+    LATENTKV_ASSIGN(Plan plan, Plan::create(backend, absorbed, options.plan));
+    LatentAttention attention(backend, expanded, std::move(plan), options.form);
+
+    const bool may_gain = options.form == MlaForm::automatic && options.plan.max_query_tokens > 1;
+    if (options.form == MlaForm::expanded || (may_gain && allows_expanded(options.plan))) {
+      LATENTKV_ASSIGN(attention.expanded_,
+                      detail::ExpandedAttention::create(backend, expanded, kv_lora_rank,
+                                                        options.plan, options.chunk_keys));
+    }
+    return attention;
+  }
+
+  /// The layout that the cache must have.
+  const RowLayout& layout() const { return absorbed_.layout(); }
+
+  /// The kernel that decoding runs.
+  std::string_view kernel_name() const {
+    return (form_ == MlaForm::expanded ? expanded_->plan() : absorbed_).kernel_name();
+  }
+
+  /// The size of a call's workspace, at any alignment. It does not grow with the context.
+  std::size_t workspace_bytes() const {
+    detail::Arena for_absorbed;
+    take_offsets(for_absorbed);
+    detail::Arena for_expanded = for_absorbed;
+    if (form_ != MlaForm::expanded) carve(for_absorbed);
+    if (expanded_) expanded_->reserve(for_expanded);
+    return std::max(for_absorbed.bytes(), for_expanded.bytes());
+  }
+
+  /// The checks that `attend` makes before it writes anything.
+  Status validate(const CacheView& cache, const WeightView& kv_b_proj,
+                  const AttentionArgs& args) const {
+    using namespace detail;
+    const int rows = shape_.num_heads() * head_rows();
+    LATENTKV_TRY(check_weights(kv_b_proj).with_context("kv_b_proj"));
+    LATENTKV_TRY(check_range("kv_b_proj.rows", kv_b_proj.rows, rows, rows));
+    LATENTKV_TRY(check_range("kv_b_proj.cols", kv_b_proj.cols, rank(), rank()));
+    LATENTKV_TRY(check_layout("cache.layout", cache.layout, layout()));
+    LATENTKV_TRY(check_cache(cache));
+    LATENTKV_TRY(check_batch_sizes(absorbed_.options(), args));
+    if (args.query.dtype != DType::f32) return check_f32_view("query", args.query);
+    if (args.output.dtype != DType::f32) return check_f32_view("output", args.output);
+    return check_indices(shape_, absorbed_.options(), cache, args);
+  }
+
+  /// `cache` already holds the queries' own tokens. `kv_b_proj` is [heads * (nope + v), rank].
+  /// `args.query` is f32 [tokens, heads, nope] and `args.output` is f32 [tokens, heads, v]; the
+  /// rest is as for `Plan::attend`, except that every call makes its own schedule.
+  Status attend(const CacheView& cache, const WeightView& kv_b_proj, const AttentionArgs& args,
+                std::span<std::byte> workspace, Stream stream = {}) const {
+    LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
+    LATENTKV_TRY(validate(cache, kv_b_proj, args));
+    const Batch& batch = args.batch;
+    detail::Arena arena(workspace);
+    std::int32_t* const offsets = take_offsets(arena);
+
+    // Neighbouring absorbed sequences run together, so that they share one read of the weights.
+    for (int first = 0, end = 0; first < batch.num_sequences(); first = end) {
+      const bool expands = should_expand(args, first);
+      end = first + 1;
+      while (!expands && end < batch.num_sequences() && !should_expand(args, end)) {
+        ++end;
+      }
+      if (batch.query_offsets[first] == batch.query_offsets[end]) continue;
+      const AttentionArgs part = detail::sub_batch(args, mask(), first, end, offsets);
+      LATENTKV_TRY(expands ? expanded_->attend(cache, kv_b_proj, part, arena, stream)
+                           : attend_absorbed(cache, kv_b_proj, part, arena, stream));
+    }
+    return {};
+  }
+
+ private:
+  struct Scratch {
+    float* queries;  ///< [tokens, heads, rank]
+    float* mixed;    ///< [tokens, heads, rank]: the latents, weighted by attention.
+    std::span<std::byte> plan;
+  };
+
+  LatentAttention(BackendPtr backend, const AttentionShape& shape, Plan absorbed, MlaForm form)
+      : backend_(std::move(backend)), shape_(shape), absorbed_(std::move(absorbed)), form_(form) {}
+
+  static bool allows_expanded(const PlanOptions& options) {
+    return detail::is_range_mask(options.mask) && !options.batch_invariant;
+  }
+
+  static Status check_options(const AttentionShape& shape, int rank, const MlaOptions& options) {
+    using namespace detail;
+    if (shape.values_alias_keys() || shape.group_size() != 1) {
+      return invalid("the shape is absorbed or grouped, expected an expanded shape");
+    }
+    LATENTKV_TRY(check_range("form", static_cast<int>(options.form), 0,
+                             static_cast<int>(MlaForm::expanded)));
+    const std::int64_t width =
+        std::int64_t{shape.num_heads()} * (rank + shape.key_dim() + shape.value_dim());
+    LATENTKV_TRY(check_workspace_rows("chunk_keys", options.chunk_keys, width));
+    LATENTKV_TRY(check_workspace_rows("max_query_tokens", options.plan.max_query_tokens, width));
+    if (options.form != MlaForm::expanded || allows_expanded(options.plan)) return {};
+    const std::string cause = options.plan.batch_invariant
+                                  ? "batch_invariant"
+                                  : concat("a ", to_string(options.plan.mask), " mask");
+    return unsupported("form is expanded, but ", cause, " needs the absorbed form");
+  }
+
+  MaskKind mask() const { return absorbed_.options().mask; }
+  int rank() const { return absorbed_.shape().key_dim(); }
+  /// One head's rows of `kv_b_proj`: its keys', then its values'.
+  int head_rows() const { return shape_.key_dim() + shape_.value_dim(); }
+
+  std::int32_t* take_offsets(detail::Arena& arena) const {
+    return arena.take<std::int32_t>(absorbed_.options().max_sequences + 1);
+  }
+
+  Scratch carve(detail::Arena& arena) const {
+    const std::int64_t rows =
+        std::int64_t{absorbed_.options().max_query_tokens} * shape_.num_heads();
+    return {arena.take<float>(rows * rank()), arena.take<float>(rows * rank()),
+            detail::take_bytes(arena, absorbed_.workspace_bytes())};
+  }
+
+  /// Compares one head's multiplications. Absorbing takes each query through `kv_b_proj`, expanding
+  /// takes each key through it; in return a pair of query and key is cheaper once expanded.
+  bool should_expand(const AttentionArgs& args, int sequence) const {
+    if (form_ != MlaForm::automatic || !expanded_) return form_ == MlaForm::expanded;
+    // An expanded sequence reads the weights by itself, which takes as long as this many tokens.
+    constexpr double kTokensPerWeightRead = 16;
+    const int first = args.batch.query_offsets[sequence];
+    const int end = args.batch.query_offsets[sequence + 1];
+    double pairs = 0;
+    KeyRange hull;
+    for (int token = first; token < end; ++token) {
+      const KeyRange range = detail::visible_range(mask(), args.batch, args.mask, sequence, token);
+      pairs += range.end - range.begin;
+      hull = detail::visible_hull(std::array{hull, range}, kMaxKvLength);
+    }
+    const double projection = static_cast<double>(head_rows()) * rank();
+    const double absorbed = (end - first) * projection + pairs * 2 * rank();
+    const double expanded =
+        (hull.end - hull.begin + kTokensPerWeightRead) * projection + pairs * head_rows();
+    return expanded < absorbed;
+  }
+
+  Status attend_absorbed(const CacheView& cache, const WeightView& kv_b_proj,
+                         const AttentionArgs& args, detail::Arena arena, Stream stream) const {
+    const Scratch scratch = carve(arena);
+    const int heads = shape_.num_heads();
+    const OutputView queries = OutputView::dense(scratch.queries, DType::f32, heads, rank());
+    ProductArgs product{.weights = kv_b_proj.row_window(0, shape_.key_dim()),
+                        .input = args.query,
+                        .output = queries,
+                        .tokens = args.batch.query_offsets.back(),
+                        .heads = heads,
+                        .head_row_step = head_rows(),
+                        .transposed = true,
+                        .batch_invariant = absorbed_.options().batch_invariant};
+    LATENTKV_TRY(backend_->multiply(product, stream));
+
+    AttentionArgs latent = args;
+    latent.query = queries.input();
+    latent.output = OutputView::dense(scratch.mixed, DType::f32, heads, rank());
+    LATENTKV_TRY(absorbed_.attend(cache, latent, scratch.plan, stream));
+
+    product.weights = kv_b_proj.row_window(shape_.key_dim(), shape_.value_dim());
+    product.input = latent.output.input();
+    product.output = args.output;
+    product.transposed = false;
+    return backend_->multiply(product, stream);
+  }
+
+  BackendPtr backend_;
+  AttentionShape shape_;  ///< The expanded one.
+  Plan absorbed_;
+  std::optional<detail::ExpandedAttention> expanded_;  ///< Absent if no call can need it.
+  MlaForm form_;
+};
+
+}  // namespace latentkv

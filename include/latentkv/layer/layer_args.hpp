@@ -1,0 +1,35 @@
+// The arguments of one step through an attention layer.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "latentkv/attention/problem.hpp"
+
+namespace latentkv {
+
+/// All memory is the caller's. Per-token arrays may be longer than the batch needs.
+struct LayerArgs {
+  /// The sequences, with the new tokens counted in `kv_lengths`. `query_offsets` starts at 0.
+  Batch batch;
+  /// The data of the mask that the layer's options name; a causal mask has none.
+  MaskData mask;
+  std::span<const std::int32_t> positions;  ///< [tokens]: RoPE positions.
+  std::span<const std::int64_t> slots;      ///< [tokens]: where to cache each token; -1 is skipped.
+  std::span<const float> input;             ///< [tokens, hidden], after the layer's input norm.
+  std::span<float> output;                  ///< [tokens, hidden]. May be the input's memory.
+
+  /// Optional, [sequences], for LongRoPE only: each sequence's whole prompt length. A prompt beyond
+  /// the training context then takes the long factors from its first token on, as in transformers.
+  std::span<const std::int32_t> prompt_lengths;
+
+  /// For a module with its own indexer: the indexer's keys, on the same pages as the latents.
+  std::optional<CacheView> index_cache;
+  /// [tokens, selection_width()]: the slots that each query sees, in order of position, then -1.
+  /// A module with its own indexer writes it, unless it is empty. A module that shares an earlier
+  /// one's selection reads it.
+  std::span<std::int32_t> selection;
+};
+
+}  // namespace latentkv

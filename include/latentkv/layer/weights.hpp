@@ -1,0 +1,205 @@
+// The weights of one attention module. They exist only when complete, wherever they came from.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "latentkv/config/attention_config.hpp"
+#include "latentkv/layer/module_loader.hpp"
+
+namespace latentkv {
+
+struct WeightOptions {
+  ScaleBlock scale_block;
+  /// Tensor parallelism: take only the heads of `rank` among `ranks`, as windows of the source's
+  /// whole tensors. The ranks' layer outputs add up to the whole layer's.
+  int rank = 0;
+  int ranks = 1;
+};
+
+/// Refuses a module that has a feature which the layers do not compute, naming every such feature.
+/// Creating weights makes the same check; a host can make it before it opens a checkpoint.
+inline Status check_runnable(const AttentionConfig& config) {
+  const AttentionFields& fields = config.fields();
+  std::vector<std::string> missing;
+  if (config.kind() == AttentionKind::shared_row) {
+    missing.emplace_back("one cached row as every head's key and value");
+  }
+  if (fields.compress_ratio > 0) missing.emplace_back("compressed history (compress_ratios)");
+  if (fields.shares_cache) missing.emplace_back("a cache shared between layers");
+  if (fields.indexer && fields.sliding_window > 0) {
+    missing.emplace_back("an indexer together with a sliding window");
+  }
+  const bool reads_query_latent = fields.indexer || fields.output_gate == OutputGate::from_query;
+  if (config.kind() == AttentionKind::grouped && reads_query_latent) {
+    missing.emplace_back("an indexer or a query gate outside MLA");
+  }
+  missing.insert(missing.end(), fields.undescribed.begin(), fields.undescribed.end());
+  if (missing.empty() && !fields.unknown_cache_size.empty()) {
+    missing.push_back(fields.unknown_cache_size);
+  }
+  if (missing.empty()) return {};
+  std::string list;
+  for (const std::string& feature : missing) {
+    list += detail::concat(list.empty() ? "" : "; ", feature);
+  }
+  return detail::unsupported("this attention needs what the layers do not implement: ", list);
+}
+
+namespace detail {
+
+/// What follows attention, in MLA and GQA alike.
+struct OutputTensors {
+  Linear o_proj;
+  std::optional<Linear> gate;
+  std::vector<float> sinks;  ///< [heads], or empty.
+};
+
+struct IndexerTensors {
+  Linear query;
+  Linear key;
+  std::vector<float> key_norm_weight;  ///< [index_head_dim]
+  std::vector<float> key_norm_bias;    ///< The same, or empty for an RMSNorm.
+  Linear head_weights;
+  std::vector<float> pool_bias;  ///< [pool_size, index_head_dim], or empty without pools.
+  std::vector<float> pool_gate;  ///< [index_head_dim, hidden], or empty without pools.
+};
+
+struct MlaTensors {
+  std::optional<Linear> q_a_proj;
+  std::vector<float> q_a_norm;
+  Linear query;  ///< `q_b_proj`, or `q_proj` where there is no query latent.
+  Linear kv_a_proj;
+  std::vector<float> kv_a_norm;
+  Linear kv_b_proj;
+  OutputTensors output;
+  std::optional<IndexerTensors> indexer;  ///< Absent too where the selection is shared.
+};
+
+struct GqaTensors {
+  Linear query;
+  Linear key;
+  Linear value;
+  OutputTensors output;
+};
+
+/// The config of the shard that `options` asks for, if a layer of `kind` can run it.
+inline Result<AttentionConfig> runnable_shard(const AttentionConfig& config, AttentionKind kind,
+                                              const WeightOptions& options) {
+  LATENTKV_TRY(check_runnable(config));
+  if (config.kind() != kind) {
+    return invalid("attention kind is ", to_string(config.kind()), ", expected ", to_string(kind));
+  }
+  LATENTKV_ASSIGN(AttentionConfig shard, config.shard(options.ranks));
+  LATENTKV_TRY(check_range("rank", options.rank, 0, options.ranks - 1));
+  return shard;
+}
+
+inline Result<OutputTensors> load_output(const ModuleLoader& loader, const WeightOptions& options) {
+  LATENTKV_ASSIGN(const Linear o_proj, loader.linear("o_proj"));
+  LATENTKV_ASSIGN(std::optional<Linear> gate, loader.optional_linear("linear_gate"));
+  if (gate) gate = gate->split_outputs(options.rank, options.ranks);
+  LATENTKV_ASSIGN(const std::vector<float> sinks, loader.floats("learnable_sink_param"));
+  const auto own_sinks = std::ssize(sinks) / options.ranks;
+  const auto first_sink = sinks.begin() + options.rank * own_sinks;
+  return OutputTensors{o_proj.split_inputs(options.rank, options.ranks), gate,
+                       std::vector<float>(first_sink, first_sink + own_sinks)};
+}
+
+inline Result<IndexerTensors> load_indexer(const ModuleLoader& loader) {
+  LATENTKV_ASSIGN(const Linear query, loader.linear("indexer.wq_b"));
+  LATENTKV_ASSIGN(const Linear key, loader.linear("indexer.wk"));
+  LATENTKV_ASSIGN(const Linear head_weights, loader.linear("indexer.weights_proj"));
+  IndexerTensors tensors{.query = query, .key = key, .head_weights = head_weights};
+  LATENTKV_ASSIGN(tensors.key_norm_weight, loader.floats("indexer.k_norm.weight"));
+  LATENTKV_ASSIGN(tensors.key_norm_bias, loader.floats("indexer.k_norm.bias"));
+  LATENTKV_ASSIGN(tensors.pool_bias, loader.floats("indexer.index_kpool_compress_ape"));
+  LATENTKV_ASSIGN(tensors.pool_gate, loader.floats("indexer.index_kpool_compress_gate"));
+  return tensors;
+}
+
+}  // namespace detail
+
+/// Matrices stay where and as the source stores them. The absorbed matrices are windows of
+/// `kv_b_proj`, so there is nothing to prepare after loading. Immutable, and cheap to copy.
+class MlaWeights {
+ public:
+  /// `source` is a Checkpoint, DummyWeights or a TensorMap, and need not outlive the call. `prefix`
+  /// names the module, such as "model.layers.0.self_attn". `config` describes the whole module.
+  static Result<MlaWeights> create(const AttentionConfig& config, const TensorSource& source,
+                                   std::string_view prefix, const WeightOptions& options = {}) {
+    LATENTKV_ASSIGN(const AttentionConfig shard,
+                    detail::runnable_shard(config, AttentionKind::mla, options));
+    const detail::ModuleLoader loader(config, source, prefix, options.scale_block);
+    LATENTKV_ASSIGN(const std::optional<Linear> q_a_proj, loader.optional_linear("q_a_proj"));
+    LATENTKV_ASSIGN(const Linear query, loader.linear(q_a_proj ? "q_b_proj" : "q_proj"));
+    LATENTKV_ASSIGN(const Linear kv_a_proj, loader.linear("kv_a_proj_with_mqa"));
+    LATENTKV_ASSIGN(const Linear kv_b_proj, loader.linear("kv_b_proj"));
+    LATENTKV_ASSIGN(const detail::OutputTensors output, detail::load_output(loader, options));
+    detail::MlaTensors tensors{.q_a_proj = q_a_proj,
+                               .query = query.split_outputs(options.rank, options.ranks),
+                               .kv_a_proj = kv_a_proj,
+                               .kv_b_proj = kv_b_proj.split_outputs(options.rank, options.ranks),
+                               .output = output};
+    LATENTKV_ASSIGN(tensors.q_a_norm, loader.floats("q_a_layernorm.weight"));
+    LATENTKV_ASSIGN(tensors.kv_a_norm, loader.floats("kv_a_layernorm.weight"));
+    if (config.fields().indexer && !config.fields().indexer->shared) {
+      LATENTKV_ASSIGN(tensors.indexer, detail::load_indexer(loader));
+    }
+    return MlaWeights(shard, std::move(tensors));
+  }
+
+  /// The config of the heads that these weights hold.
+  const AttentionConfig& config() const { return config_; }
+
+ private:
+  friend class MlaLayer;
+
+  MlaWeights(AttentionConfig config, detail::MlaTensors tensors)
+      : config_(std::move(config)),
+        tensors_(std::make_shared<const detail::MlaTensors>(std::move(tensors))) {}
+
+  AttentionConfig config_;
+  std::shared_ptr<const detail::MlaTensors> tensors_;
+};
+
+/// The same for MHA, GQA and MQA.
+class GqaWeights {
+ public:
+  static Result<GqaWeights> create(const AttentionConfig& config, const TensorSource& source,
+                                   std::string_view prefix, const WeightOptions& options = {}) {
+    LATENTKV_ASSIGN(const AttentionConfig shard,
+                    detail::runnable_shard(config, AttentionKind::grouped, options));
+    const detail::ModuleLoader loader(config, source, prefix, options.scale_block);
+    LATENTKV_ASSIGN(const Linear query, loader.linear("q_proj"));
+    LATENTKV_ASSIGN(const Linear key, loader.linear("k_proj"));
+    LATENTKV_ASSIGN(const Linear value, loader.linear("v_proj"));
+    LATENTKV_ASSIGN(const detail::OutputTensors output, detail::load_output(loader, options));
+    // With more ranks than KV heads, neighbouring ranks hold the same one.
+    const int kv_parts = std::min(options.ranks, config.dims().num_kv_heads());
+    const int kv_part = options.rank / (options.ranks / kv_parts);
+    return GqaWeights(shard, {.query = query.split_outputs(options.rank, options.ranks),
+                              .key = key.split_outputs(kv_part, kv_parts),
+                              .value = value.split_outputs(kv_part, kv_parts),
+                              .output = output});
+  }
+
+  const AttentionConfig& config() const { return config_; }
+
+ private:
+  friend class GqaLayer;
+
+  GqaWeights(AttentionConfig config, detail::GqaTensors tensors)
+      : config_(std::move(config)),
+        tensors_(std::make_shared<const detail::GqaTensors>(std::move(tensors))) {}
+
+  AttentionConfig config_;
+  std::shared_ptr<const detail::GqaTensors> tensors_;
+};
+
+}  // namespace latentkv
