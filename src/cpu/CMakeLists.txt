@@ -1,1 +1,30 @@
-# The prebuilt CPU back end.
+# The prebuilt CPU back end: one unit for each instruction set. None gets -m flags; each opens a
+# target region after its includes, so that shared inline functions stay at the baseline.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" LATENTKV_BUILD_X86)
+check_cxx_symbol_exists(__aarch64__ "" LATENTKV_BUILD_NEON)
+
+add_library(latentkv dispatch.cpp portable.cpp)
+if(LATENTKV_BUILD_X86)
+  target_sources(latentkv PRIVATE avx2.cpp avx512.cpp avx512vnni.cpp)
+  target_compile_definitions(latentkv PRIVATE LATENTKV_BUILD_X86)
+elseif(LATENTKV_BUILD_NEON)
+  target_sources(latentkv PRIVATE neon.cpp)
+  target_compile_definitions(latentkv PRIVATE LATENTKV_BUILD_NEON)
+endif()
+
+target_link_libraries(latentkv PUBLIC latentkv::core)
+if(LATENTKV_OPENMP AND OpenMP_CXX_FOUND)
+  target_link_libraries(latentkv PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+# Batch invariance needs every tile size to round alike, so the compiler may not fuse or reorder
+# arithmetic, even under a host's flags.
+target_compile_options(latentkv PRIVATE -fno-fast-math -ffp-contract=off)
+# The kernels unroll and vectorise their own loops; -O3 would only lengthen the build.
+target_compile_options(latentkv PRIVATE $<$<CONFIG:Release>:-O2>)
+if(LATENTKV_SANITIZE)
+  target_compile_definitions(latentkv PRIVATE LATENTKV_COMPACT_KERNELS)
+endif()
+latentkv_configure(latentkv)
+latentkv_export(latentkv latentkv)

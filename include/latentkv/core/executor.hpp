@@ -19,7 +19,7 @@ struct Executor {
   /// Calls `function(w)` for each w in [0, count) through `run`.
   template <class Function>
   void for_each_worker(int count, const Function& function) const {
-    if (run == nullptr || count == 1) {
+    if (run == nullptr || count <= 1) {
       for (int worker = 0; worker < count; ++worker) {
         function(worker);
       }

@@ -89,6 +89,10 @@ class HostKernel : public AttentionKernel {
     mix(args.mask.sparse_width);
     std::for_each(args.batch.query_offsets.begin(), args.batch.query_offsets.end(), mix);
     std::for_each(args.batch.kv_lengths.begin(), args.batch.kv_lengths.end(), mix);
+    for (const KeyRange range : args.mask.ranges) {
+      mix(range.begin);
+      mix(range.end);
+    }
     return hash == kNoSchedule ? kOffsetBasis : hash;
   }
 

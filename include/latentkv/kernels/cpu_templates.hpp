@@ -1,0 +1,89 @@
+// The CPU back end as templates, for a host that builds it with its own flags and widths and links
+// nothing. simd/target.hpp says how the instruction set is chosen.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <string_view>
+
+#include "latentkv/kernels/cpu/engine.hpp"
+#include "latentkv/kernels/cpu/weight_products.hpp"
+#include "latentkv/kernels/host_backend.hpp"
+#include "latentkv/kernels/merge_weights.hpp"
+
+LATENTKV_BEGIN_TARGET
+namespace latentkv {
+namespace detail {
+inline namespace LATENTKV_ISA {
+
+template <class... Widths>
+class VectorBackend final : public HostBackend {
+ public:
+  explicit VectorBackend(const Executor& executor) : HostBackend(executor) {}
+
+  std::string_view name() const override { return "cpu-" LATENTKV_STRING(LATENTKV_ISA); }
+
+ private:
+  Result<std::shared_ptr<const AttentionKernel>> make_kernel(
+      const AttentionShape& shape, const PlanOptions& options) const override {
+    return {std::make_shared<TiledKernel>(shape, options, executor(),
+                                          make_engine<Widths...>(shape, options))};
+  }
+
+  void decode(const CachePart& part, const std::byte* stored, OutputView row) const override {
+    RowWriter writer(row.data, row.dtype, part.width);
+    read_row({stored, part.format, part.fp8_scale, part.width}, writer);
+  }
+
+  void merge_row(const MergeArgs& args, int token, int head) const override {
+    // Columns are merged in runs that fit on the stack.
+    constexpr int kRun = 512;
+    const MergeWeights weights(args, token, head);
+    RowWriter writer(args.output.at(token, head), args.output.dtype, args.width);
+    for (int first = 0; first < args.width; first += kRun) {
+      const int width = std::min(kRun, args.width - first);
+      float values[kRun];
+      float sums[kRun];
+      std::fill_n(sums, round_up(width, kChunk), 0.0F);
+      for (const AttentionState& state : args.states) {
+        if (weights.is_empty(state)) continue;
+        const F32 weight = splat(static_cast<float>(weights.weight(state)));
+        const InputView& view = state.output;
+        decode_chunks(EncodedRow::of_array(view.at(token, head, first), view.dtype, width), values,
+                      kChunk);
+        for (int column = 0; column < width; column += kChunk) {
+          store(sums + column,
+                multiply_add(load_chunk(values + column), weight, load_chunk(sums + column)));
+        }
+      }
+      for (int column = 0; column < width; column += kChunk) {
+        writer.take(load_chunk(sums + column));
+      }
+    }
+    weights.store_lse(args.lse);
+  }
+
+  void multiply_share(const ProductArgs& args, int worker, int workers) const override {
+    multiply_worker_share(args, worker, workers);
+  }
+};
+
+}  // namespace LATENTKV_ISA
+}  // namespace detail
+
+inline namespace LATENTKV_ISA {
+
+/// Widths to build a specialised kernel for: `KernelWidths<512, 64, 512>` is DeepSeek's absorbed
+/// form, `KernelWidths<128, 64, 128>` its expanded form.
+template <int KeyDim, int RopeDim, int ValueDim>
+using KernelWidths = detail::FixedWidths<KeyDim, RopeDim, ValueDim>;
+
+/// A CPU back end with a kernel for each of `Widths`, and one for all other widths.
+template <class... Widths>
+BackendPtr instantiate_cpu_backend(const Executor& executor = {}) {
+  return BackendPtr(new detail::VectorBackend<Widths...>(executor));
+}
+
+}  // namespace LATENTKV_ISA
+}  // namespace latentkv
+LATENTKV_END_TARGET

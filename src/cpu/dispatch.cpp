@@ -1,0 +1,117 @@
+// Choosing an instruction set and a thread pool at run time.
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#ifdef LATENTKV_BUILD_X86
+#include <cpuid.h>
+#endif
+
+#include "instruction_sets.hpp"
+#include "latentkv/cpu.hpp"
+
+namespace latentkv {
+namespace {
+
+constexpr const char* kInstructionSetVariable = "LATENTKV_CPU_ISA";
+
+struct InstructionSet {
+  std::string_view name;
+  BackendPtr (*make_backend)(const Executor&);
+};
+
+#ifdef LATENTKV_BUILD_X86
+/// Not every compiler's __builtin_cpu_supports knows F16C.
+bool has_f16c() {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+#endif
+
+/// Fastest first.
+std::vector<InstructionSet> detect_instruction_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef LATENTKV_BUILD_X86
+  // These builtins also check that the operating system saves the wide registers.
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      if (__builtin_cpu_supports("avx512vnni")) {
+        sets.push_back({"avx512vnni", detail::make_avx512vnni_backend});
+      }
+      sets.push_back({"avx512", detail::make_avx512_backend});
+    }
+    sets.push_back({"avx2", detail::make_avx2_backend});
+  }
+#endif
+#ifdef LATENTKV_BUILD_NEON
+  sets.push_back({"neon", detail::make_neon_backend});
+#endif
+  sets.push_back({"portable", detail::make_portable_backend});
+  return sets;
+}
+
+#ifdef _OPENMP
+/// A loop rather than one task a thread, as OpenMP may grant fewer threads than asked for.
+void run_on_openmp(void* /*pool*/, int count, Executor::Task task, const void* context) {
+#pragma omp parallel for num_threads(count) schedule(static, 1)
+  for (int worker = 0; worker < count; ++worker) {
+    task(context, worker);
+  }
+}
+#endif
+
+Result<Executor> choose_executor(const CpuOptions& options) {
+  if (options.executor.run != nullptr) {
+    LATENTKV_TRY(detail::check_range("executor.workers", options.executor.workers, 1, kMaxWorkers));
+    return options.executor;
+  }
+  LATENTKV_TRY(detail::check_range("threads", options.threads, 0, kMaxWorkers));
+#ifdef _OPENMP
+  const int threads = options.threads > 0 ? options.threads : omp_get_max_threads();
+  return Executor{.workers = std::min(threads, kMaxWorkers), .run = run_on_openmp};
+#else
+  if (options.threads <= 1) return Executor{};
+  return detail::unsupported("threads is ", options.threads,
+                             ", expected 0 or 1: this build has no ",
+                             "OpenMP; pass an executor to use more");
+#endif
+}
+
+}  // namespace
+
+std::vector<std::string> cpu_instruction_sets() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : detect_instruction_sets()) {
+    names.emplace_back(set.name);
+  }
+  return names;
+}
+
+Result<BackendPtr> cpu_backend(const CpuOptions& options) {
+  LATENTKV_ASSIGN(const Executor executor, choose_executor(options));
+  std::string_view source = "instruction_set";
+  std::string_view wanted = options.instruction_set;
+  if (const char* forced = std::getenv(kInstructionSetVariable);
+      forced != nullptr && wanted.empty()) {
+    source = kInstructionSetVariable;
+    wanted = forced;
+  }
+  std::string available;
+  for (const InstructionSet& set : detect_instruction_sets()) {
+    if (wanted.empty() || wanted == set.name) return set.make_backend(executor);
+    available += detail::concat(available.empty() ? "" : ", ", set.name);
+  }
+  return detail::unsupported(source, " is '", wanted,
+                             "', expected one that this CPU runs: ", available);
+}
+
+}  // namespace latentkv
