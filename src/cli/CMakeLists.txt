@@ -1,23 +1,36 @@
 # Options, exit codes and output, shared by the command and the examples. Not installed.
-add_library(latentkv_cli_support STATIC support/command_line.cpp support/output.cpp)
+add_library(latentkv_cli_support STATIC support/backends.cpp support/command_line.cpp
+                                        support/output.cpp)
 target_include_directories(
   latentkv_cli_support
   PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
   PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(
   latentkv_cli_support
-  PUBLIC latentkv::core
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PUBLIC latentkv::latentkv
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 # Its dependencies are slow to optimise, and its speed does not matter.
 target_compile_options(latentkv_cli_support PRIVATE $<$<CONFIG:Release>:-O1>)
 latentkv_configure(latentkv_cli_support)
 
+# Seeded problems, the conformance suite and timing, shared with the tests and bench/.
+add_library(
+  latentkv_conformance STATIC
+  benchmark/machine_limits.cpp benchmark/timed_attention.cpp conformance/attention_cases.cpp
+  conformance/operation_cases.cpp conformance/problem.cpp)
+target_include_directories(latentkv_conformance PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(latentkv_conformance PUBLIC latentkv::core)
+target_compile_options(latentkv_conformance PRIVATE $<$<CONFIG:Release>:-O2>)
+set_source_files_properties(benchmark/machine_limits.cpp PROPERTIES COMPILE_OPTIONS
+                                                                    "-O2;-ffp-contract=fast")
+latentkv_configure(latentkv_conformance)
+
 # The latentkv command.
-add_executable(latentkv_cli main.cpp inspect.cpp)
+add_executable(latentkv_cli main.cpp bench.cpp inspect.cpp selftest.cpp)
 set_target_properties(latentkv_cli PROPERTIES OUTPUT_NAME latentkv)
 target_compile_definitions(latentkv_cli PRIVATE LATENTKV_VERSION="${PROJECT_VERSION}")
 target_include_directories(latentkv_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(latentkv_cli PRIVATE latentkv_cli_support latentkv::io)
+target_link_libraries(latentkv_cli PRIVATE latentkv_cli_support latentkv_conformance latentkv::io)
 set_source_files_properties(inspect.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 latentkv_configure(latentkv_cli)
 if(LATENTKV_INSTALL)

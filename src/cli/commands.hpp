@@ -6,5 +6,7 @@
 namespace latentkv::cli {
 
 void add_inspect_command(Command& program);
+void add_bench_command(Command& program);
+void add_selftest_command(Command& program);
 
 }  // namespace latentkv::cli

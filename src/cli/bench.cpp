@@ -1,0 +1,127 @@
+// latentkv bench: times one attention call, beside the CPU's own limit.
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "benchmark/machine_limits.hpp"
+#include "benchmark/timed_attention.hpp"
+#include "commands.hpp"
+#include "support/backends.hpp"
+#include "support/output.hpp"
+
+namespace latentkv::cli {
+namespace {
+
+using benchmark::median;
+using benchmark::now;
+
+struct BenchOptions {
+  BackendOptions backend;
+  benchmark::Workload workload;
+  double seconds = 1.0;
+  bool json = false;
+};
+
+struct Timing {
+  double call_seconds;
+  double peak_flops;  ///< Of one core.
+  int calls;
+};
+
+/// Calls and FMA loops take turns, so that a change of clock speed or load touches both alike.
+Result<Timing> measure(benchmark::TimedAttention& attention, double seconds) {
+  constexpr int kFewestRounds = 3;
+  constexpr double kRoundSeconds = 0.02;
+  LATENTKV_TRY(attention.run());
+  std::vector<double> calls;
+  std::vector<double> peaks;
+  for (const double end = now() + seconds; now() < end || peaks.size() < kFewestRounds;) {
+    const double round_start = now();
+    const double operations = benchmark::run_fma_loop();
+    peaks.push_back(operations / (now() - round_start));
+    do {
+      const double start = now();
+      LATENTKV_TRY(attention.run());
+      calls.push_back(now() - start);
+    } while (now() < round_start + kRoundSeconds);
+  }
+  return Timing{median(calls), median(peaks), static_cast<int>(calls.size())};
+}
+
+void report(const benchmark::TimedAttention& attention, const Timing& timing, double error,
+            bool json) {
+  const Plan& plan = attention.plan();
+  const int threads = plan.options().max_workers;
+  const double milliseconds = timing.call_seconds * 1e3;
+  const double gflops = attention.operations() / timing.call_seconds / 1e9;
+  const double gbytes = attention.cache_bytes() / timing.call_seconds / 1e9;
+  const double peak = timing.peak_flops / 1e9;
+  if (json) {
+    print_json(Json::object()
+                   .set("kernel", plan.kernel_name())
+                   .set("median_ms", milliseconds)
+                   .set("gflops", gflops)
+                   .set("gbytes_per_s", gbytes)
+                   .set("rel_error", error)
+                   .set("threads", threads)
+                   .set("cache", to_string(plan.options().cache_format))
+                   .set("precision", to_string(plan.options().precision))
+                   .set("calls", timing.calls)
+                   .set("workspace_bytes", plan.workspace_bytes())
+                   .set("core_fma_peak_gflops", peak));
+    return;
+  }
+  using detail::concat;
+  print_table(
+      {{"kernel", concat(plan.kernel_name(), ", ", to_string(plan.options().cache_format),
+                         " cache, ", threads, threads == 1 ? " thread" : " threads")},
+       {"median", concat(format_number(milliseconds, 4), " ms over ", timing.calls, " calls")},
+       {"arithmetic", concat(format_number(gflops, 4), " GFLOP/s; one core's f32 FMA peak is ",
+                             format_number(peak, 4))},
+       {"cache read", concat(format_number(gbytes, 3), " GB/s")},
+       {"workspace", format_bytes(static_cast<double>(plan.workspace_bytes()))},
+       {"error", concat(format_number(error, 2), " relative to the reference")}});
+}
+
+Status bench(const BenchOptions& options) {
+  benchmark::Workload workload = options.workload;
+  workload.format = options.backend.cache;
+  workload.precision = options.backend.precision();
+  LATENTKV_ASSIGN(const BackendPtr backend, options.backend.make());
+  LATENTKV_ASSIGN(const conformance::ProblemSpec spec, benchmark::describe(workload));
+  LATENTKV_ASSIGN(auto attention, benchmark::TimedAttention::create(spec, backend));
+  LATENTKV_ASSIGN(const Timing timing, measure(attention, options.seconds));
+  LATENTKV_ASSIGN(const double error, attention.sampled_error());
+  report(attention, timing, error, options.json);
+  return {};
+}
+
+}  // namespace
+
+void add_bench_command(Command& program) {
+  constexpr int kMostSequences = 1 << 16;
+  const auto options = std::make_shared<BenchOptions>();
+  benchmark::Workload& workload = options->workload;
+  Command& command = program.add_subcommand("bench", "Time one attention call over shuffled pages");
+  command.add_int("--heads", workload.heads, 1, kMaxHeads, "Query heads");
+  command.add_int("--context", workload.context, 1, kMaxKvLength, "Cached tokens of each sequence");
+  command.add_int("--queries", workload.queries, 1, kMaxKvLength, "Query tokens of each sequence");
+  command.add_int("--batch", workload.batch, 1, kMostSequences, "Sequences");
+  command.add_int("--min-context", workload.min_context, 1, kMaxKvLength,
+                  "Make the batch ragged, with lengths from this to --context");
+  command.add_int("--prefill", workload.prefill, 1, kMaxKvLength,
+                  "Time causal expanded attention over this many tokens instead of decode");
+  command.add_int("--sparse", workload.sparse, 1, 1 << 20, "Attend to this many random slots");
+  command.add_int("--latent", workload.latent, 1, kMaxHeadWidth, "Width of the latent");
+  command.add_int("--rope", workload.rope, 0, kMaxHeadWidth, "Width of the rope part");
+  command.add_int("--page-size", workload.page_size, 1, 1 << 20, "Tokens in a page");
+  command.add_flag("--invariant", workload.batch_invariant, "Use batch-invariant mode");
+  options->backend.declare(command);
+  command.add_double("--seconds", options->seconds, 0, 3600, "How long to measure");
+  command.add_flag("--json", options->json, "Print one JSON object");
+  command.exclude("--prefill", "--min-context");
+  command.exclude("--prefill", "--latent");
+  command.set_action([options] { return bench(*options); });
+}
+
+}  // namespace latentkv::cli

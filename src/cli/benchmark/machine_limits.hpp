@@ -1,0 +1,16 @@
+// What the hardware allows, to set a kernel's speed against.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace latentkv::benchmark {
+
+/// Runs independent f32 FMAs on the widest vectors this CPU has, for about a millisecond on the
+/// calling thread. Returns the number of floating-point operations done.
+double run_fma_loop();
+
+/// Reads all of `words` on the calling thread as fast as it can. Returns their exclusive or.
+std::uint64_t read_memory(std::span<const std::uint64_t> words);
+
+}  // namespace latentkv::benchmark

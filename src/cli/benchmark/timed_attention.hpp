@@ -1,0 +1,69 @@
+// One attention call, ready to be timed again and again, and then checked.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "conformance/problem.hpp"
+
+namespace latentkv::benchmark {
+
+/// DeepSeek's widths unless said otherwise.
+struct Workload {
+  int heads = 16;
+  int context = 4096;
+  int queries = 1;
+  int batch = 1;
+  /// If positive, the sequences' lengths run evenly from this to `context`, in shuffled order.
+  int min_context = 0;
+  /// If positive, causal expanded attention over this many tokens instead of a decode step.
+  int prefill = 0;
+  /// If positive, each query attends to this many random slots.
+  int sparse = 0;
+  int latent = 512;
+  int rope = 64;
+  int page_size = 64;
+  CacheFormat format = CacheFormat::f16;
+  Precision precision = Precision::fast;
+  bool batch_invariant = false;
+};
+
+Result<conformance::ProblemSpec> describe(const Workload& workload);
+
+class TimedAttention {
+ public:
+  static Result<TimedAttention> create(const conformance::ProblemSpec& spec,
+                                       const BackendPtr& backend);
+
+  const Plan& plan() const { return plan_; }
+  const CacheView& cache() const { return problem_->cache(); }
+  const AttentionArgs& args() const { return args_; }
+  /// Floating-point operations of one call: two for each product of a query row and a key.
+  double operations() const;
+  /// Bytes of cache that one call has to read.
+  double cache_bytes() const;
+
+  /// One whole call, with its checks and its schedule.
+  Status run() { return plan_.attend(cache(), args_, workspace_); }
+
+  /// The last run's relative L2 error against the reference, over up to 16 heads of up to 8 tokens
+  /// spread over the batch.
+  Result<double> sampled_error() const;
+
+ private:
+  TimedAttention(std::unique_ptr<conformance::Problem> problem, Plan plan);
+
+  std::unique_ptr<conformance::Problem> problem_;
+  Plan plan_;
+  AttentionArgs args_;
+  std::vector<std::byte> workspace_;
+};
+
+/// `values` is not empty.
+double median(std::vector<double> values);
+
+/// Seconds on a steady clock.
+double now();
+
+}  // namespace latentkv::benchmark

@@ -1,0 +1,354 @@
+#include "conformance/problem.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "conformance/random.hpp"
+#include "latentkv/kernels/reference.hpp"
+
+namespace latentkv::conformance {
+namespace {
+
+using detail::ceil_div;
+
+constexpr int kSparePages = 2;
+constexpr float kOutlierFactor = 30.0F;
+constexpr int kOutlierPeriod = 64;
+
+enum Purpose : std::int64_t { pages, keys, queries, masks, sinks };
+
+/// NaN in every element type, and as a scale.
+std::byte poison(CacheFormat format) {
+  return format == CacheFormat::fp8_fnuz ? std::byte{0x80} : std::byte{0xFF};
+}
+
+struct ChannelScale {
+  float key = 1.0F;
+  float query = 1.0F;
+};
+
+/// For each column of key and rope.
+std::vector<ChannelScale> channel_scales(const ProblemSpec& spec) {
+  std::vector<ChannelScale> scales(spec.shape.key_dim() + spec.shape.rope_dim());
+  const ChannelScale balanced{kOutlierFactor, 1 / kOutlierFactor};
+  for (int column = 0; column < std::ssize(scales); ++column) {
+    if (spec.profile == Profile::large_rope && column >= spec.shape.key_dim())
+      scales[column] = balanced;
+    if (column % kOutlierPeriod != 1) continue;
+    if (spec.profile == Profile::outlier_keys) scales[column] = {kOutlierFactor, 1};
+    if (spec.profile == Profile::outlier_both) scales[column] = {kOutlierFactor, kOutlierFactor};
+    if (spec.profile == Profile::outlier_balanced) scales[column] = balanced;
+  }
+  return scales;
+}
+
+/// The dominant key is short but for column 0, where it and all queries hold this.
+constexpr float kDominantValue = 6.0F;
+
+/// Draws one token: [kv_heads, key_dim], [rope_dim] and [kv_heads, value_dim], one after another.
+void draw_token(const ProblemSpec& spec, const RowLayout& layout,
+                std::span<const ChannelScale> channels, int id, int position, float* values) {
+  Random random = Random::at({static_cast<std::int64_t>(spec.seed), Purpose::keys, id, position});
+  const bool dominant = spec.profile == Profile::dominant_key && position == 0;
+  float norm = dominant ? 0.1F : 1.0F;
+  if (spec.profile == Profile::spread_norms) norm = std::pow(0.01F, random.uniform());
+  for (int head = 0; head < layout.num_kv_heads(); ++head) {
+    for (int column = 0; column < layout.key_dim(); ++column) {
+      *values++ =
+          dominant && column == 0 ? kDominantValue : random.normal() * norm * channels[column].key;
+    }
+  }
+  for (int column = 0; column < layout.rope_dim(); ++column) {
+    *values++ = random.normal() * norm * channels[layout.key_dim() + column].key;
+  }
+  for (int column = 0; column < layout.num_kv_heads() * layout.value_dim(); ++column) {
+    *values++ = random.normal() * norm;
+  }
+}
+
+}  // namespace
+
+std::string ProblemSpec::text() const {
+  std::string text = detail::concat(
+      "heads ", shape.num_heads(), "/", shape.num_kv_heads(), ", widths ", shape.key_dim(), "+",
+      shape.rope_dim(), "/", shape.value_dim(), ", ", to_string(format), ", ", to_string(mask),
+      ", ", to_string(precision), batch_invariant ? ", invariant" : "", ", page size ", page_size,
+      ", profile ", static_cast<int>(profile), ", seed ", seed, ", queries/keys");
+  for (const SequenceSpec& sequence : sequences) {
+    text += detail::concat(" ", sequence.queries, "/", sequence.length);
+  }
+  return text;
+}
+
+Problem::Problem(const ProblemSpec& spec, const RowLayout& layout)
+    : spec_(spec), cache_{layout}, query_offsets_{0} {
+  for (const SequenceSpec& sequence : spec.sequences) {
+    query_offsets_.push_back(query_offsets_.back() + sequence.queries);
+    lengths_.push_back(sequence.length);
+  }
+}
+
+Result<std::unique_ptr<Problem>> Problem::create(const ProblemSpec& spec) {
+  LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(spec.shape, spec.format));
+  std::unique_ptr<Problem> problem(new Problem(spec, layout));
+  problem->assign_pages();
+  LATENTKV_TRY(problem->place_cache());
+  LATENTKV_TRY(problem->fill_cache());
+  problem->fill_queries();
+  problem->fill_mask();
+  return problem;
+}
+
+double Problem::memory_needed(const ProblemSpec& spec) {
+  const AttentionShape& shape = spec.shape;
+  const Result<RowLayout> layout = RowLayout::create(shape, spec.format);
+  const double key_bytes = layout.ok() ? static_cast<double>(layout->row_bytes()) : 0;
+  const double query_bytes =
+      4.0 * shape.num_heads() * (shape.key_dim() + shape.rope_dim() + 2 * shape.value_dim());
+  double bytes = 0;
+  for (const SequenceSpec& sequence : spec.sequences) {
+    bytes += (sequence.length + spec.page_size) * key_bytes + sequence.queries * query_bytes;
+  }
+  return bytes;
+}
+
+void Problem::assign_pages() {
+  const int page_size = spec_.page_size;
+  page_offsets_ = {0};
+  for (const int length : lengths_) {
+    pages_per_row_ = std::max(pages_per_row_, ceil_div(length, page_size));
+    page_offsets_.push_back(page_offsets_.back() + ceil_div(length, page_size));
+  }
+  cache_.num_pages = page_offsets_.back() + kSparePages;
+  if (spec_.table == PageTableView::Kind::contiguous) {
+    for (std::int32_t& offset : page_offsets_) {
+      offset = offset * page_size + 1;  // Not on a page boundary.
+    }
+    return;
+  }
+  std::vector<std::int32_t> order(cache_.num_pages);
+  std::iota(order.begin(), order.end(), 0);
+  Random::at({static_cast<std::int64_t>(spec_.seed), Purpose::pages, cache_.num_pages})
+      .shuffle(order);
+  if (spec_.table == PageTableView::Kind::compressed) {
+    pages_ = order;
+    return;
+  }
+  pages_.assign(lengths_.size() * pages_per_row_, -1);
+  for (std::size_t sequence = 0; sequence < lengths_.size(); ++sequence) {
+    std::copy(order.begin() + page_offsets_[sequence], order.begin() + page_offsets_[sequence + 1],
+              pages_.begin() + static_cast<std::ptrdiff_t>(sequence * pages_per_row_));
+  }
+}
+
+PageTableView Problem::page_table() const {
+  if (spec_.table == PageTableView::Kind::padded)
+    return PageTableView::padded(pages_, pages_per_row_);
+  if (spec_.table == PageTableView::Kind::contiguous)
+    return PageTableView::contiguous(page_offsets_);
+  return PageTableView::compressed(pages_, page_offsets_);
+}
+
+Status Problem::place_cache() {
+  const RowLayout layout = cache_.layout;
+  const int page_size = spec_.page_size;
+  const std::int64_t slots = cache_.num_pages * page_size;
+  const int heads = layout.num_kv_heads();
+  const int gap = spec_.arrangement == Arrangement::head_major ? 3 : 0;
+  const std::int64_t bytes = slots * (layout.row_bytes() + std::int64_t{gap} * (2 * heads + 1));
+  cache_memory_.assign(bytes + detail::kCacheLineBytes, poison(spec_.format));
+  std::byte* next = detail::Arena(cache_memory_).take<std::byte>(0);
+
+  if (spec_.arrangement == Arrangement::packed) {
+    LATENTKV_ASSIGN(cache_, CacheView::packed(layout, std::span(next, bytes), page_size));
+  } else {
+    const auto take = [&](int part_heads, std::int64_t part_bytes) {
+      const std::int64_t size = slots * part_heads * (part_bytes + gap);
+      return std::span(std::exchange(next, next + size), size);
+    };
+    const std::span key = take(heads, layout.key_bytes());
+    const std::span rope = take(1, layout.rope_bytes());
+    const std::span value = take(heads, layout.value_bytes());
+    const std::int64_t pages = cache_.num_pages;
+    LATENTKV_ASSIGN(cache_, CacheView::planar(layout, key, rope, value, page_size));
+    const auto head_major = [&](std::span<std::byte> memory, int part_heads,
+                                std::int64_t part_bytes) {
+      const std::int64_t token = part_bytes + gap;
+      return CachePlane{memory.data(), part_heads * token * page_size, token, token * page_size};
+    };
+    if (spec_.arrangement == Arrangement::head_major) {
+      cache_.num_pages = pages;
+      cache_.key = head_major(key, heads, layout.key_bytes());
+      cache_.rope = head_major(rope, 1, layout.rope_bytes());
+      cache_.value = head_major(value, heads, layout.value_bytes());
+    }
+  }
+  cache_.fp8_scale = 0.7F;
+  cache_.fp8_value_scale = 0.05F;
+  return {};
+}
+
+Status Problem::fill_cache() {
+  const RowLayout& layout = cache_.layout;
+  const int keys = layout.num_kv_heads() * layout.key_dim();
+  std::vector<float> token(keys + layout.rope_dim() + layout.num_kv_heads() * layout.value_dim());
+  const TokenRows<InputView> rows{
+      .key = {token.data(), DType::f32, 0, layout.key_dim()},
+      .rope = {token.data() + keys, DType::f32, 0, 0},
+      .value = {token.data() + keys + layout.rope_dim(), DType::f32, 0, layout.value_dim()}};
+  const std::vector<ChannelScale> channels = channel_scales(spec_);
+  const BackendPtr reference = reference_backend();
+  for (int sequence = 0; sequence < std::ssize(lengths_); ++sequence) {
+    for (int position = 0; position < lengths_[sequence]; ++position) {
+      draw_token(spec_, layout, channels, spec_.sequences[sequence].id, position, token.data());
+      const std::int64_t slot = page_table().slot(sequence, position, spec_.page_size);
+      LATENTKV_TRY(reference->write_cache(cache_, std::span(&slot, 1), rows));
+    }
+  }
+  return {};
+}
+
+void Problem::fill_queries() {
+  const AttentionShape& shape = spec_.shape;
+  const std::vector<ChannelScale> channels = channel_scales(spec_);
+  double variance = 0;
+  for (const ChannelScale channel : channels) {
+    variance += std::pow(channel.key * channel.query, 2);
+  }
+  const auto size =
+      static_cast<float>(spec_.logit_deviation / shape.softmax_scale() / std::sqrt(variance));
+  const std::int64_t row_stride = std::ssize(channels) + spec_.row_gap;
+  queries_.assign(row_stride * tokens() * shape.num_heads() * dtype_bytes(spec_.query_type),
+                  std::byte{0xFF});
+
+  std::int64_t row = 0;
+  for (const SequenceSpec& sequence : spec_.sequences) {
+    for (int position = sequence.length - sequence.queries; position < sequence.length;
+         ++position) {
+      Random random = Random::at(
+          {static_cast<std::int64_t>(spec_.seed), Purpose::queries, sequence.id, position});
+      for (int head = 0; head < shape.num_heads(); ++head, ++row) {
+        for (int column = 0; column < std::ssize(channels); ++column) {
+          float value = random.normal() * size * channels[column].query;
+          if (spec_.profile == Profile::dominant_key && column == 0) {
+            // Gives key 0 a logit of six deviations.
+            value = spec_.logit_deviation / static_cast<float>(shape.softmax_scale());
+          }
+          store_element(spec_.query_type, queries_.data(), row * row_stride + column, value);
+        }
+      }
+    }
+  }
+  Random random = Random::at({static_cast<std::int64_t>(spec_.seed), Purpose::sinks});
+  for (int head = 0; spec_.sinks && head < shape.num_heads(); ++head) {
+    sinks_.push_back((random.normal() + 1) * spec_.logit_deviation);
+  }
+}
+
+void Problem::fill_mask() {
+  for (int index = 0; index < std::ssize(lengths_); ++index) {
+    const SequenceSpec& sequence = spec_.sequences[index];
+    for (int position = sequence.length - sequence.queries; position < sequence.length;
+         ++position) {
+      Random random = Random::at(
+          {static_cast<std::int64_t>(spec_.seed), Purpose::masks, sequence.id, position});
+      // Windows that end at the query, and now and then an empty range or one beyond both ends.
+      if (spec_.mask == MaskKind::ranges) {
+        const KeyRange window{position - random.between(0, std::max(position, 0)), position + 1};
+        ranges_.push_back(random.pick<KeyRange>(
+            {window, window, window, window, {position, position}, {-5, position + 1}}));
+        if (!spec_.batch_invariant && random.one_in(8)) ranges_.back().end = kMaxKvLength;
+      }
+      if (spec_.mask == MaskKind::tree) tree_.push_back(random.bits());
+      const int skip_one_in = random.pick({1, 2, 10, 1000, 1000});
+      for (int entry = 0; spec_.mask == MaskKind::sparse && entry < spec_.sparse_width; ++entry) {
+        const bool skip = position < 0 || (spec_.sparse_gaps && random.one_in(skip_one_in));
+        const std::int64_t slot =
+            skip ? -1 : page_table().slot(index, random.between(0, position), spec_.page_size);
+        sparse_slots_.push_back(static_cast<std::int32_t>(slot));
+      }
+    }
+  }
+}
+
+PlanOptions Problem::plan_options(int workers) const {
+  const int longest = std::accumulate(lengths_.begin(), lengths_.end(), 1, std::ranges::max);
+  return {.cache_format = spec_.format,
+          .mask = spec_.mask,
+          .precision = spec_.precision,
+          .batch_invariant = spec_.batch_invariant,
+          .max_sequences = std::max(static_cast<int>(lengths_.size()), 1),
+          .max_query_tokens = std::max(tokens(), 1),
+          .max_kv_length = spec_.mask == MaskKind::sparse ? spec_.sparse_width : longest,
+          .max_workers = workers};
+}
+
+AttentionArgs Problem::prepare(DType output_type) {
+  const AttentionShape& shape = spec_.shape;
+  const int heads = shape.num_heads();
+  const int output_stride = shape.value_dim() + spec_.row_gap;
+  output_type_ = output_type;
+  output_.assign(std::int64_t{tokens()} * heads * output_stride * dtype_bytes(output_type),
+                 std::byte{0xFF});
+  lse_.assign(std::int64_t{tokens()} * heads, detail::kNan);
+  const InputView query = InputView::dense(queries_.data(), spec_.query_type, heads,
+                                           shape.key_dim() + shape.rope_dim() + spec_.row_gap);
+  return {.batch = {query_offsets_, lengths_, page_table()},
+          .mask = {ranges_, tree_, sparse_slots_, spec_.sparse_width},
+          .query = query,
+          .query_rope = query.from(0, 0, shape.key_dim()),
+          .output = OutputView::dense(output_.data(), output_type, heads, output_stride),
+          .lse = OutputView::dense(lse_.data(), DType::f32, heads, 1),
+          .sinks = sinks_};
+}
+
+Result<Outcome> Problem::outcome() const {
+  const int width = spec_.shape.value_dim();
+  const int stride = width + spec_.row_gap;
+  Outcome outcome{.lse = lse_};
+  outcome.output.reserve(lse_.size() * width);
+  for (std::int64_t row = 0; row < std::ssize(lse_); ++row) {
+    for (int column = 0; column < stride; ++column) {
+      const float value = load_element(output_type_, output_.data(), row * stride + column);
+      if (column < width) outcome.output.push_back(value);
+      if (column >= width && !std::isnan(value)) {
+        return detail::invalid("the kernel wrote beyond the end of output row ", row);
+      }
+    }
+  }
+  return outcome;
+}
+
+Result<Outcome> Problem::run(const BackendPtr& backend, int workers, DType output_type) {
+  LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec_.shape, plan_options(workers)));
+  std::vector<std::byte> memory(plan.workspace_bytes() + 1, std::byte{0xFF});
+  const std::span workspace = std::span(memory).subspan(1);  // Misaligned, and not a byte too long.
+  const AttentionArgs args = prepare(output_type);
+  if (workers == 0) LATENTKV_TRY(plan.attend(cache_, args, workspace));
+
+  std::vector<int> order(workers);
+  std::iota(order.begin(), order.end(), 0);
+  Random random(spec_.seed);
+  for (int phase = 0; phase < plan.num_phases(); ++phase) {
+    random.shuffle(order);
+    for (const int worker : order) {
+      LATENTKV_TRY(plan.run_phase(phase, worker, workers, cache_, args, workspace));
+    }
+  }
+  return outcome();
+}
+
+double relative_error(std::span<const float> found, std::span<const float> expected) {
+  if (found.size() != expected.size()) return detail::kNan;
+  double difference = 0;
+  double size = 0;
+  for (std::size_t index = 0; index < found.size(); ++index) {
+    const double value = expected[index];
+    difference += (found[index] - value) * (found[index] - value);
+    size += value * value;
+  }
+  return difference == 0 ? 0 : std::sqrt(difference / size);
+}
+
+}  // namespace latentkv::conformance

@@ -1,0 +1,121 @@
+// A seeded attention problem with all its memory, for checking and timing back ends.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "latentkv/attention/plan.hpp"
+
+namespace latentkv::conformance {
+
+/// Inputs that are hard in different ways for quantised arithmetic.
+enum class Profile {
+  plain,
+  spread_norms,      ///< Key norms differ 100-fold.
+  outlier_keys,      ///< Every 64th channel of the keys is 30 times larger.
+  outlier_both,      ///< The same in the queries.
+  outlier_balanced,  ///< The same in the keys, and 30 times smaller in the queries.
+  large_rope,        ///< Rope keys are 30 times larger, rope queries 30 times smaller.
+  dominant_key,      ///< Key 0 takes nearly all attention, and is short.
+};
+
+enum class Arrangement {
+  packed,      ///< [pages, tokens, row]
+  planar,      ///< An array for each part.
+  head_major,  ///< [pages, heads, tokens, width] for each part, with gaps, and misaligned.
+};
+
+/// Keys, queries and masks are drawn from `id` and positions alone. So the same sequence can be put
+/// in another batch, other pages or other chunks.
+struct SequenceSpec {
+  int queries = 1;
+  int length = 0;
+  int id = 0;
+};
+
+struct ProblemSpec {
+  AttentionShape shape;
+  std::vector<SequenceSpec> sequences;
+  CacheFormat format = CacheFormat::f16;
+  MaskKind mask = MaskKind::causal;
+  Precision precision = Precision::exact;
+  bool batch_invariant = false;
+  int sparse_width = 0;
+  bool sparse_gaps = true;  ///< Whether some sparse slots are -1.
+  int page_size = 64;
+  PageTableView::Kind table = PageTableView::Kind::padded;
+  Arrangement arrangement = Arrangement::packed;
+  DType query_type = DType::f32;
+  int row_gap = 0;  ///< Unused elements after each row of queries and outputs.
+  bool sinks = false;
+  Profile profile = Profile::plain;
+  float logit_deviation = 1.0F;
+  std::uint64_t seed = 0;
+
+  std::string text() const;
+};
+
+/// Outputs [tokens, heads, value_dim] and log-sum-exps [tokens, heads].
+struct Outcome {
+  std::vector<float> output;
+  std::vector<float> lse;
+};
+
+/// Every byte that a correct kernel does not use holds NaN, and pages lie in shuffled order.
+class Problem {
+ public:
+  static Result<std::unique_ptr<Problem>> create(const ProblemSpec& spec);
+  /// About what `create` and one run take.
+  static double memory_needed(const ProblemSpec& spec);
+
+  const ProblemSpec& spec() const { return spec_; }
+  const CacheView& cache() const { return cache_; }
+  int tokens() const { return query_offsets_.back(); }
+
+  PlanOptions plan_options(int workers = 0) const;
+  /// Arguments whose outputs are the problem's own, which this call fills with NaN.
+  AttentionArgs prepare(DType output_type = DType::f32);
+  /// What was written since `prepare`. Fails if a byte between the rows was.
+  Result<Outcome> outcome() const;
+
+  /// With `workers` 0 through `attend`; otherwise through the phases, the workers taking turns in
+  /// shuffled order.
+  Result<Outcome> run(const BackendPtr& backend, int workers = 0, DType output_type = DType::f32);
+
+ private:
+  Problem(const ProblemSpec& spec, const RowLayout& layout);
+
+  void assign_pages();
+  Status place_cache();
+  PageTableView page_table() const;
+  Status fill_cache();
+  void fill_queries();
+  void fill_mask();
+
+  ProblemSpec spec_;
+  CacheView cache_;
+  std::vector<std::byte> cache_memory_;
+  std::vector<std::int32_t> query_offsets_;
+  std::vector<std::int32_t> lengths_;
+  std::vector<std::int32_t> pages_;
+  std::vector<std::int32_t> page_offsets_;
+  int pages_per_row_ = 0;
+  std::vector<KeyRange> ranges_;
+  std::vector<std::uint64_t> tree_;
+  std::vector<std::int32_t> sparse_slots_;
+  std::vector<float> sinks_;
+  std::vector<std::byte> queries_;
+  std::vector<std::byte> output_;
+  DType output_type_ = DType::f32;
+  std::vector<float> lse_;
+};
+
+/// |found - expected| / |expected| in the L2 norm. NaN if either holds one; 0 if both are all zero.
+double relative_error(std::span<const float> found, std::span<const float> expected);
+
+}  // namespace latentkv::conformance

@@ -1,0 +1,86 @@
+// latentkv selftest: the conformance suite, on the user's own machine.
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "commands.hpp"
+#include "conformance/suite.hpp"
+#include "latentkv/cpu.hpp"
+#include "support/backends.hpp"
+#include "support/output.hpp"
+
+namespace latentkv::cli {
+namespace {
+
+struct SelftestOptions {
+  BackendOptions backend;
+  int cases = 100;
+  std::int64_t seed = 0;
+  bool json = false;
+};
+
+/// The back end that would be used, and for the CPU every other instruction set that it runs.
+Result<std::vector<BackendPtr>> backends_to_test(const BackendOptions& options) {
+  LATENTKV_ASSIGN(const BackendPtr chosen, options.make());
+  std::vector backends{chosen};
+  if (options.backend != "cpu") return backends;
+  for (const std::string& name : cpu_instruction_sets()) {
+    LATENTKV_ASSIGN(const BackendPtr backend, cpu_backend({.instruction_set = name}));
+    if (backend->name() != chosen->name()) backends.push_back(backend);
+  }
+  return backends;
+}
+
+void report(const SelftestOptions& options, const std::vector<BackendPtr>& backends,
+            const std::vector<conformance::WorstErrors>& worst) {
+  std::vector<Json> entries;
+  std::vector<std::vector<std::string>> rows = {
+      {"back end", "exact: output", "log-sum-exp", "fast: output", "log-sum-exp"}};
+  for (std::size_t index = 0; index < backends.size(); ++index) {
+    const auto& [exact, fast] = worst[index];
+    entries.push_back(Json::object()
+                          .set("name", backends[index]->name())
+                          .set("exact_rel_error", exact.output)
+                          .set("exact_lse_error", exact.lse)
+                          .set("fast_rel_error", fast.output)
+                          .set("fast_lse_error", fast.lse));
+    rows.push_back({std::string(backends[index]->name()), format_number(exact.output, 2),
+                    format_number(exact.lse, 2), format_number(fast.output, 2),
+                    format_number(fast.lse, 2)});
+  }
+  if (options.json) {
+    print_json(
+        Json::object().set("passed", true).set("cases", options.cases).set("backends", entries));
+    return;
+  }
+  print_line(
+      detail::concat("Passed ", options.cases, " cases. Largest errors against the reference:"));
+  print_table(rows, "  ");
+}
+
+Status selftest(const SelftestOptions& options) {
+  LATENTKV_ASSIGN(const std::vector<BackendPtr> backends, backends_to_test(options.backend));
+  print_note(detail::concat("checking ", options.cases, " cases from seed ", options.seed));
+  const auto worst = conformance::run_suite(options.seed, options.cases, backends);
+  if (!worst.ok() && options.json) {
+    print_json(Json::object().set("passed", false).set("error", worst.status().message()));
+  }
+  LATENTKV_TRY(worst.status());
+  report(options, backends, *worst);
+  return {};
+}
+
+}  // namespace
+
+void add_selftest_command(Command& program) {
+  const auto options = std::make_shared<SelftestOptions>();
+  Command& command = program.add_subcommand(
+      "selftest", "Compare this machine's kernels with the reference on seeded random problems");
+  options->backend.declare_backend(command);
+  command.add_int("--cases", options->cases, 1, 1'000'000, "How many problems to draw");
+  command.add_int("--seed", options->seed, 0, std::int64_t{1} << 60, "The first problem's seed");
+  command.add_flag("--json", options->json, "Print one JSON object");
+  command.set_action([options] { return selftest(*options); });
+}
+
+}  // namespace latentkv::cli
