@@ -1,6 +1,7 @@
 // Reads the fields of one attention module.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <string>
@@ -212,10 +213,7 @@ class AttentionRules {
 
   void read_projection_options() {
     fields_.output_bias = reader_.flag("attention_bias");
-    fields_.input_bias = fields_.output_bias;
-    if (kind_ == AttentionKind::grouped) {
-      fields_.input_bias = reader_.flag("qkv_bias", fields_.output_bias);
-    }
+    fields_.input_bias = reader_.flag("qkv_bias", fields_.output_bias);
     if (kind_ != AttentionKind::mla) return;
     fields_.latent_norm_eps =
         norm_epsilon("latent_norm_uses_rms_norm_eps", fields_.latent_norm_eps);
@@ -307,11 +305,15 @@ class AttentionRules {
 
   void name_undescribed_features() {
     for (const UndescribedFeature& row : kUndescribedFeatures) {
-      if ((row.grouped_only && kind_ != AttentionKind::grouped) || !reader_.is_on(row.key))
-        continue;
-      const bool is_from_family = reader_.family_sets(row.key);
-      fields_.undescribed.push_back(
-          concat(row.feature, is_from_family ? "" : " (" + reader_.source(row.key) + ")"));
+      const bool applies = row.reach != Reach::grouped_only || kind_ == AttentionKind::grouped;
+      if (!applies || !reader_.is_on(row.key)) continue;
+      std::string feature(row.feature);
+      if (!reader_.family_sets(row.key)) feature += concat(" (", reader_.source(row.key), ")");
+      if (row.reach == Reach::cache_size) {
+        leave_cache_unknown(feature);
+      } else {
+        fields_.undescribed.push_back(std::move(feature));
+      }
     }
     for (const char* key : {"is_causal", "full_attention_causal"}) {
       if (reader_.flag(key, true)) continue;
@@ -325,9 +327,6 @@ class AttentionRules {
       fields_.undescribed.emplace_back(
           "DeepSeek-V4's per-head query norm, back-rotated output and low-rank output projection");
       if (plan_.compress_ratio > 0) fields_.undescribed.emplace_back("compressed KV history");
-    }
-    if (reader_.has("kv_source_layer_ids")) {
-      leave_cache_unknown("cached rows shared between layers (kv_source_layer_ids)");
     }
   }
 

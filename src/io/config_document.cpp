@@ -26,8 +26,6 @@ struct ConfigNode {
 
 namespace {
 
-constexpr std::size_t kMaxListEntries = 1 << 16;
-
 /// Removes and returns the first key of a dotted path.
 std::string_view take_key(std::string_view& path) {
   const std::string_view key = path.substr(0, path.find('.'));
@@ -85,7 +83,7 @@ Result<std::int64_t> to_int_or_flag(const Json& value) {
 
 Result<bool> to_bool(const Json& value) {
   if (value.is_string()) {
-    const std::string word = lower_case(std::string(trimmed(value.get_ref<const std::string&>())));
+    const std::string word = lower_case(trimmed(value.get_ref<const std::string&>()));
     if (word == "true" || word == "false") return word == "true";
   }
   const Result<std::int64_t> number = to_int_or_flag(value);

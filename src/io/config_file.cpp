@@ -106,7 +106,7 @@ std::string model_type_of(const std::vector<ConfigKeys>& levels) {
   std::string type;
   for (const ConfigKeys& keys : levels) {
     const Result<std::string> own = keys.get_string("model_type");
-    if (own.ok() && !own->empty()) type = printable(*own);
+    if (own.ok() && !own->empty()) type = printable(trimmed(*own));
   }
   return type;
 }
@@ -115,7 +115,7 @@ Result<FamilyKeys> family_of(const std::vector<ConfigKeys>& levels) {
   std::vector<std::string> names;
   for (const ConfigKeys& keys : levels) {
     const Result<std::string> type = keys.get_string("model_type");
-    if (type.ok()) names.push_back(lower_case(*type));
+    if (type.ok()) names.push_back(lower_case(trimmed(*type)));
     const Result<std::vector<std::string>> classes = keys.get_strings("architectures");
     if (classes.ok() && !classes->empty()) names.push_back(lower_case(classes->front()));
   }
@@ -180,9 +180,8 @@ Result<ConfigFile> parse_config(std::string_view bytes, std::span<const std::str
                   detail::apply_overrides(overrides, prefix, document));
 
   const std::vector<ConfigKeys> levels = detail::descend_to_text_config(document.root());
-  LATENTKV_ASSIGN(detail::FamilyKeys family, detail::family_of(levels));
-  detail::FieldReader reader(levels.back(), std::move(family), applied.keys,
-                             std::move(config.file_names));
+  LATENTKV_ASSIGN(const detail::FamilyKeys family, detail::family_of(levels));
+  detail::FieldReader reader(levels.back(), family, applied.keys, std::move(config.file_names));
   LATENTKV_ASSIGN(ModelArchConfig arch, detail::resolve_model(reader));
   for (const std::string& key : applied.new_keys) {
     if (reader.was_sought(key)) continue;

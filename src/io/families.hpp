@@ -43,7 +43,7 @@ inline constexpr Alias kAliases[] = {
     {"global_attention_sinks", "add_full_attention_sink_bias"},
     {"sliding_window", "sliding_window_size window_size attention_window_size"},
     {"sliding_window_pattern", "_sliding_window_pattern global_attn_every_n_layers"},
-    {"layer_types", "layers_block_type"},
+    {"layer_types", "layers_block_type attention_layers"},
     {"full_attention_interval", "layer_group_size"},
     {"attn_layer_indices", "full_attn_idxs hybrid_layer_ids gqa_layers"},
     {"use_qk_norm", "qk_norm qk_layernorm"},
@@ -122,12 +122,18 @@ inline constexpr Family kFamilies[] = {
     {"mamba mamba2 falcon_mamba rwkv* xlstm", "use_attention=false"},
 };
 
+enum class Reach {
+  any_kind,
+  grouped_only,  ///< In MLA models the key is about other layers.
+  cache_size,    ///< Any kind, and it changes what is cached.
+};
+
 /// A key that, unless it is absent, null, false or 0, asks for attention that `AttentionFields`
 /// cannot express.
 struct UndescribedFeature {
   std::string_view key;
   std::string_view feature;
-  bool grouped_only = false;  ///< In MLA models the key is about other layers, or is described.
+  Reach reach = Reach::any_kind;
 };
 
 inline constexpr UndescribedFeature kUndescribedFeatures[] = {
@@ -141,11 +147,14 @@ inline constexpr UndescribedFeature kUndescribedFeatures[] = {
     {"eagle3_input", "EAGLE-3's input of two hidden states side by side"},
     {"index_init_tokens", "first tokens that the indexer always selects"},
     {"index_local_tokens", "recent tokens that the indexer always selects"},
-    {"use_qk_norm", "norms on each head's query and key", true},
-    {"attention_hidden_size", "an input wider than the hidden state", true},
-    {"attention_k_eq_v", "values made by the key projection", true},
-    {"attn_output_gate", "an output gate made by the query projection", true},
-    {"attn_temperature_tuning", "a query scale in layers without RoPE", true},
+    {"param_sink_number", "learned sink keys and values"},
+    {"kv_source_layer_ids", "cached rows shared between layers", Reach::cache_size},
+    {"use_cla", "a cache shared between layers", Reach::cache_size},
+    {"use_qk_norm", "norms on each head's query and key", Reach::grouped_only},
+    {"attention_hidden_size", "an input wider than the hidden state", Reach::grouped_only},
+    {"attention_k_eq_v", "values made by the key projection", Reach::grouped_only},
+    {"attn_output_gate", "an output gate made by the query projection", Reach::grouped_only},
+    {"attn_temperature_tuning", "a query scale in layers without RoPE", Reach::grouped_only},
 };
 
 }  // namespace latentkv::detail

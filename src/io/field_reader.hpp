@@ -78,17 +78,18 @@ struct FamilyKeys {
 /// `status()` once.
 class FieldReader {
  public:
-  FieldReader(ConfigKeys file, FamilyKeys family, KeySet overridden, KeyNames file_names)
+  FieldReader(ConfigKeys file, const FamilyKeys& family, KeySet overridden, KeyNames file_names)
       : file_(std::move(file)),
-        family_(std::move(family)),
+        defaults_(family.defaults.root()),
+        fixed_(family.fixed.root()),
         overridden_(std::move(overridden)),
         file_names_(std::move(file_names)) {}
 
   /// Keys with this prefix, such as "swa_", are preferred to those without until it is changed.
   void prefer_prefix(std::string_view prefix) { prefix_ = prefix; }
-  bool family_sets(std::string_view key) const { return family_.defaults.root().has(key); }
+  bool family_sets(std::string_view key) const { return defaults_.has(key); }
   bool is_overridden(std::string_view key) const { return overridden_.contains(key); }
-  void forget_family() { family_ = {}; }
+  void forget_family() { defaults_ = fixed_ = ConfigDocument().root(); }
 
   /// Whether the key has a value other than null.
   bool has(std::string_view key) { return ask(key, &ConfigKeys::has); }
@@ -129,13 +130,18 @@ class FieldReader {
 
   std::string text(std::string_view key) {
     const Source source = find(key);
-    return take(source, source.keys.get_string(source.key, ""), std::string());
+    return std::string(
+        trimmed(take(source, source.keys.get_string(source.key, ""), std::string())));
   }
 
   std::vector<std::int64_t> ints(std::string_view key) { return list(key, &ConfigKeys::get_ints); }
   std::vector<double> numbers(std::string_view key) { return list(key, &ConfigKeys::get_doubles); }
   std::vector<std::string> texts(std::string_view key) {
-    return list(key, &ConfigKeys::get_strings);
+    std::vector<std::string> all = list(key, &ConfigKeys::get_strings);
+    for (std::string& entry : all) {
+      entry = std::string(trimmed(entry));
+    }
+    return all;
   }
 
   /// The keys of the object `key`.
@@ -213,7 +219,7 @@ class FieldReader {
   };
 
   /// In order: an override, the family's fixed value, the file's value, its null, the family's
-  /// default. A key that is nowhere is sourced from the file, so that errors name it there.
+  /// default.
   std::optional<Source> find_spelled(std::string_view key) {
     const std::vector<std::string_view> spellings = spellings_of(key);
     for (const std::string_view spelling : spellings) {
@@ -221,23 +227,24 @@ class FieldReader {
       if (overridden_.contains(spelling))
         return Source{file_, std::string(spelling), " (override)"};
     }
-    if (const ConfigKeys fixed = family_.fixed.root(); fixed.has(key)) {
-      if (file_.has(key) && file_.describe(key) != fixed.describe(key)) {
+    if (fixed_.has(key)) {
+      if (file_.has(key) && file_.describe(key) != fixed_.describe(key)) {
         warn(concat(file_.path(key), " is ", file_.describe(key), ", but this family's code ",
-                    "ignores the key; using ", fixed.describe(key)));
+                    "ignores the key; using ", fixed_.describe(key)));
       }
-      return Source{fixed, std::string(key), " (fixed by the family)"};
+      return Source{fixed_, std::string(key), " (fixed by the family)"};
     }
     for (const auto is_there : {&ConfigKeys::has, &ConfigKeys::is_null}) {
       for (const std::string_view spelling : spellings) {
         if ((file_.*is_there)(spelling)) return Source{file_, std::string(spelling), ""};
       }
     }
-    const ConfigKeys defaults = family_.defaults.root();
-    if (!defaults.has(key) && !defaults.is_null(key)) return std::nullopt;
-    return Source{defaults, std::string(key), " (family default)"};
+
+    if (!defaults_.has(key) && !defaults_.is_null(key)) return std::nullopt;
+    return Source{defaults_, std::string(key), " (family default)"};
   }
 
+  /// A key that is nowhere is sourced from the file, so that errors name it there.
   Source find(std::string_view key) {
     std::optional<Source> source;
     if (!prefix_.empty()) source = find_spelled(concat(prefix_, key));
@@ -282,7 +289,8 @@ class FieldReader {
   }
 
   ConfigKeys file_;
-  FamilyKeys family_;
+  ConfigKeys defaults_;
+  ConfigKeys fixed_;
   KeySet overridden_;
   KeyNames file_names_;
   std::string_view prefix_;

@@ -9,6 +9,7 @@
 #include "config_document.hpp"
 #include "field_reader.hpp"
 #include "gguf_metadata.hpp"
+#include "rope_rules.hpp"
 #include "text.hpp"
 
 namespace latentkv::detail {
@@ -76,6 +77,7 @@ class GgufTranslator {
     LATENTKV_TRY(translator.translate_widths());
     LATENTKV_TRY(translator.leave_out_speculative_layers());
     LATENTKV_TRY(translator.translate_yarn_magnitude());
+    LATENTKV_TRY(translator.mark_longrope());
     LATENTKV_TRY(translator.copy_other_rope_keys());
     return std::move(translator.config_);
   }
@@ -118,6 +120,9 @@ class GgufTranslator {
     if (keys().has("compress_ratios")) {
       LATENTKV_TRY(copy("rope.dimension_count", "qk_rope_head_dim"));
       return copy("attention.key_length", "head_dim");
+    }
+    if (!keys().has("kv_lora_rank") && has("attention.key_length_mla")) {
+      LATENTKV_TRY(copy("attention.value_length", "kv_lora_rank"));
     }
     LATENTKV_ASSIGN(const int rank, size("kv_lora_rank", kMaxHeadWidth));
     const bool has_mla_keys = rank > 0 && has("attention.key_length_mla");
@@ -164,6 +169,14 @@ class GgufTranslator {
     LATENTKV_TRY(config_.document.set(kKey, weight));
     config_.file_names["rope_scaling.mscale"] = full_name("rope.scaling.yarn_log_multiplier");
     return config_.document.set("rope_scaling.mscale", weight);
+  }
+
+  /// GGUF keeps LongRoPE's factors in tensors, which are not read.
+  Status mark_longrope() {
+    constexpr std::string_view kKey = "rope_scaling.rope_type";
+    const Result<std::string> type = keys().get_string(kKey);
+    if (!type.ok() || *type != "longrope") return {};
+    return config_.document.set(kKey, kLongRopeInTensors);
   }
 
   /// Puts them in the RoPE block, where the rules report every key that they do not know.

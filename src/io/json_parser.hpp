@@ -18,9 +18,13 @@ namespace latentkv::detail {
 
 using Json = nlohmann::json;
 
+/// A longer list cannot be read, so one more entry than this is kept of it and no others.
+inline constexpr std::size_t kMaxListEntries = 1 << 16;
+
 inline std::string describe_json(const Json& value) {
   constexpr std::size_t kLongestValue = 60;
   if (value.is_object()) return "an object";
+  if (value.size() > kMaxListEntries) return concat("a list of over ", kMaxListEntries);
   if (value.is_array()) return concat("a list of ", value.size());
   if (value.is_string()) {
     return concat('"', printable(value.get_ref<const std::string&>(), kLongestValue), '"');
@@ -110,7 +114,7 @@ class JsonBuilder {
     }
     OpenValue& parent = open_.back();
     if (parent.container.is_array()) {
-      parent.container.push_back(std::move(value));
+      if (parent.container.size() <= kMaxListEntries) parent.container.push_back(std::move(value));
       return true;
     }
     const auto earlier = parent.container.find(parent.key);

@@ -76,8 +76,9 @@ inline std::string to_utf8(std::string_view bytes) {
   return text;
 }
 
-/// Comments and trailing commas become spaces. Python's True, False and None become JSON's words,
-/// and its bare Infinity and NaN become strings. In strings, bytes that are not UTF-8 become '?'.
+/// Comments, Markdown fences and trailing commas become spaces. Python's True, False and None
+/// become JSON's words, and its bare Infinity and NaN become strings. In strings, bytes that are
+/// not UTF-8 become '?'.
 class StrictJson {
  public:
   /// `source` is UTF-8, and must outlive the result. Fails only on nesting that is too deep and on
@@ -132,7 +133,7 @@ class StrictJson {
     const char first = rest[0];
     if (first == ' ' || first == '\n' || first == '\t' || first == '\r') {
       blank(1);
-    } else if (first == '#' || rest.starts_with("//")) {
+    } else if (first == '#' || rest.starts_with("//") || rest.starts_with("```")) {
       blank(std::min(rest.find_first_of("\r\n"), rest.size()));
     } else if (rest.starts_with("/*")) {
       const std::size_t end = rest.find("*/", 2);

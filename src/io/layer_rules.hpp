@@ -37,9 +37,9 @@ struct LayerPlan {
 
 inline constexpr std::pair<LayerRole, std::string_view> kLayerTypes[] = {
     {LayerRole::full,
-     "full_attention attention global_attention hybrid deepseek_sparse_attention "
+     "full_attention attention global_attention global hybrid deepseek_sparse_attention "
      "compressed_sparse_attention heavily_compressed_attention"},
-    {LayerRole::sliding, "sliding_attention local_attention hybrid_sliding"},
+    {LayerRole::sliding, "sliding_attention local_attention local hybrid_sliding"},
     {LayerRole::chunked, "chunked_attention"},
     {LayerRole::no_cache, "linear_attention mamba mamba2 conv recurrent kda mlp moe"},
 };

@@ -11,6 +11,8 @@
 
 namespace latentkv::detail {
 
+inline constexpr std::string_view kLongRopeInTensors = "longrope, with factors in tensors";
+
 class RopeRules {
  public:
   /// Sets `fields.rope`, and a grouped head's `rotary_dim`. The other sizes are already set.
@@ -155,13 +157,17 @@ class RopeRules {
       rope_.factor = reader_.number(in_block("factor"));
     } else if (type == "dynamic" || type == "proportional") {
       report_type(key, "is not implemented");
+    } else if (type == kLongRopeInTensors) {
+      reader_.cannot_derive("cos_sin_scale", report_type(key, "is not read"));
     } else if (!is_plain) {
       const std::string reason = report_type(key, "is not known");
       reader_.cannot_derive("cos_sin_scale", reason);
       if (kind() == AttentionKind::mla) reader_.cannot_derive("softmax_scale", reason);
     }
     if (rope_.scaling != RopeScaling::none) read_magnitude_overrides();
-    if (rope_.scaling != RopeScaling::yarn && rope_.scaling != RopeScaling::longrope) {
+    const bool has_magnitude =
+        rope_.scaling == RopeScaling::yarn || rope_.scaling == RopeScaling::longrope;
+    if (!has_magnitude && !has_unread_type_) {
       reader_.explain("cos_sin_scale", "no YaRN or LongRoPE");
     }
     if (reader_.has(key)) {

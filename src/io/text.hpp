@@ -85,7 +85,8 @@ inline std::vector<std::string_view> words(std::string_view list) {
   return found;
 }
 
-inline std::string lower_case(std::string text) {
+inline std::string lower_case(std::string_view original) {
+  std::string text(original);
   for (char& letter : text) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }
@@ -105,7 +106,7 @@ std::optional<Number> parse_number(std::string_view text) {
 /// Refuses what a failed download leaves in place of the `expected` kind of file.
 inline Status check_not_placeholder(std::string_view bytes, std::string_view expected) {
   constexpr std::size_t kSniffedBytes = 256;
-  const std::string start = lower_case(std::string(trimmed(bytes.substr(0, kSniffedBytes))));
+  const std::string start = lower_case(trimmed(bytes.substr(0, kSniffedBytes)));
   if (start.starts_with("version https://git-lfs")) {
     return {StatusCode::not_found, concat("this is a Git LFS pointer, expected ", expected,
                                           "; fetch the file itself with 'git lfs pull'")};

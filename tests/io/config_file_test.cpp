@@ -368,9 +368,11 @@ TEST_CASE("files as people save them give the clean file's result") {
   const std::string clean = mla_json();
   const ModelArchConfig expected = config(clean).arch;
   for (const std::string& saved :
-       {"\xEF\xBB\xBF" + clean, utf16(u"\uFEFF", clean, false), utf16(u"\uFEFF", clean, true),
-        utf16(u"", clean, false), replaced(clean, "\n", "\r\n"), "// a \"note\n" + clean + " # end",
-        replaced(clean, "7168,", "/* was [1, */ 7168 /**/ ,"), mla_json(R"("a": [1, 2, ], /**/ )"),
+       {"\xEF\xBB\xBF" + clean, "```json\n" + clean + "\n```",
+        mla_json(R"("rope_scaling": {"type": " Default "})"), utf16(u"\uFEFF", clean, false),
+        utf16(u"\uFEFF", clean, true), utf16(u"", clean, false), replaced(clean, "\n", "\r\n"),
+        "// a \"note\n" + clean + " # end", replaced(clean, "7168,", "/* was [1, */ 7168 /**/ ,"),
+        mla_json(R"("a": [1, 2, ], /**/ )"),
         mla_json(R"("a": [Infinity, -Infinity, NaN], "b": True, "c": None)"),
         mla_json(R"("url": "http://x/*#,]", "path": "C:\\", "quote": "\"{")"),
         mla_json("\"latin1\": \"mod\xE8le\""), mla_json(R"("hidden_size": 7168.0)"),
@@ -441,6 +443,14 @@ TEST_CASE("a config is read up to each limit and refused beyond it") {
   check_error(parse_config(padded + "*/} "), {"16 MiB"});
   CHECK(config(mla_json(), {"num_hidden_layers=4096"}).arch.num_layers() == 4096);
   check_error(parse_config(mla_json(), Overrides{"num_hidden_layers=4097"}), {"4097", "4096"});
+
+  std::string counts;
+  for (int heads = 1; heads <= 65; ++heads) {
+    counts += concat(heads, ",");
+  }
+  const std::string varied = mla_json(concat(R"("num_attention_heads_per_layer": [)", counts, "]"));
+  must(parse_config(varied, Overrides{"num_hidden_layers=64"}));
+  check_error(parse_config(varied, Overrides{"num_hidden_layers=65"}), {"kinds", "limit of 64"});
 }
 
 TEST_CASE("GGUF files with and without the _mla keys give config.json's attention") {
@@ -466,6 +476,10 @@ TEST_CASE("GGUF files of other architectures") {
   const ConfigFile llama = must(load_config(fixture("gguf/llama.gguf")));
   CHECK(first(llama).shape() == must(AttentionShape::grouped(16, 4, 128, 128, 1 / std::sqrt(128))));
   CHECK(first(llama).rope().theta == 500000);
+  const ConfigFile longrope = must(load_config(fixture("gguf/minicpm3.gguf")));
+  CHECK(first(longrope).dims().qk_nope_head_dim == 64);
+  CHECK(first(longrope).dims().v_head_dim == 128);
+  CHECK(mentions(first(longrope).fields().undescribed, "factors in tensors"));
 }
 
 TEST_CASE("a damaged GGUF file is refused") {

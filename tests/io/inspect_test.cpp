@@ -164,6 +164,20 @@ TEST_CASE("inspect tells faulty weights from weights that were never downloaded"
   CHECK(must(inspect_json(folder.path()).get_strings("checkpoint.unchecked")).size() == 1);
 }
 
+TEST_CASE("inspect names the tensors that it cannot check, and does not fault them") {
+  const ScratchFolder folder;
+  write_small_checkpoint(folder);
+  const auto check_skipped = [&](std::string_view tensor, std::string_view reason) {
+    const std::string header = concat(R"({"model.layers.0.self_attn.)", tensor,
+                                      R"(":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})");
+    folder.write("model.safetensors", safetensors_bytes(header, "0"));
+    check_has(inspect(folder.path()).out, {concat("not checked: ", reason)});
+  };
+  check_skipped("kv_b_proj.weight", "weights packed");
+  check_skipped("qkv_proj.weight", "modules whose projections are fused");
+  CHECK(inspect(folder.path()).exit_code == 0);
+}
+
 TEST_CASE("inspect gives every expected value of the published configs", "[data]") {
   const ConfigKeys all = parse_json(read_file(LATENTKV_TEST_DATA "/configs.expected.json"));
   REQUIRE(all.names().size() >= 47);

@@ -43,7 +43,7 @@ Status store_bytes(std::string_view text, std::int64_t& target) {
   constexpr double kLargest = 0x1p62;
   const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const double count = detail::parse_number<double>(text.substr(0, digits)).value_or(0);
-  const std::string unit = detail::lower_case(std::string(detail::trimmed(text.substr(digits))));
+  const std::string unit = detail::lower_case(detail::trimmed(text.substr(digits)));
   for (const auto& [name, bytes] : kUnits) {
     if (unit != name || count * bytes < 1 || count * bytes > kLargest) continue;
     target = static_cast<std::int64_t>(count * bytes);
