@@ -5,6 +5,7 @@
 // key and rope parts are scaled apart, since models give them very different magnitudes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -36,7 +37,7 @@ class Int16Products {
         query_rows_(arena.take<Word>(kLanes * depth())),
         keys_(arena.take<Word>(kGroupKeys * depth())),
         values_(arena.take<Word>(widths_.value * kChunkStride)),
-        decoded_(arena.take<float>(2 * decoded_width())),
+        decoded_(arena.take<float>(kBatchRows * decoded_width())),
         steps_(arena.take<Steps>(1)),
         values_alias_keys_(shape.values_alias_keys()) {}
 
@@ -44,21 +45,32 @@ class Int16Products {
                     const Tile& tile) const {
     const float factor = logit_factor(shape);
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
-      for (int row = first_row; row < first_row + kLanes; ++row) {
-        const EncodedParts parts = EncodedParts::of_query(shape, args, tile, row);
-        Word* const words = query_rows_ + (row - first_row) * depth();
-        Word* const rope_words = words + std::ptrdiff_t{widths_.key} * kLanes;
-        steps_->query[row] = factor * load_query_part(parts.key, words);
-        steps_->query_rope[row] = factor * load_query_part(parts.rope, rope_words);
+      for (int lane = 0; lane < kLanes; lane += kBatchRows) {
+        DecodedRows decoded(decoded_);
+        for (int index = 0; index < kBatchRows; ++index) {
+          const EncodedParts parts =
+              EncodedParts::of_query(shape, args, tile, first_row + lane + index);
+          decoded.add(parts.key);
+          decoded.add(parts.rope);
+        }
+        decoded.find_scales();
+        for (int index = 0; index < kBatchRows; ++index) {
+          Word* const words = query_rows_ + (lane + index) * depth();
+          store_query_part(decoded, 2 * index, widths_.key, words);
+          store_query_part(decoded, 2 * index + 1, widths_.rope,
+                           words + std::ptrdiff_t{widths_.key} * kLanes);
+          steps_->query[first_row + lane + index] = factor * decoded.step(2 * index);
+          steps_->query_rope[first_row + lane + index] = factor * decoded.step(2 * index + 1);
+        }
       }
       rows_to_lanes(query_rows_, depth(), queries_ + first_row * depth());
     }
   }
 
   void load_key_group(const CacheView& cache, const KeyBlock& block, int first_key) const {
-    for (int key = first_key; key < first_key + kGroupKeys; key += 2) {
-      load_key_pair(EncodedParts::of_key(cache, block.keys[key]),
-                    EncodedParts::of_key(cache, block.keys[key + 1]), key);
+    for (int key = first_key; key < first_key + kGroupKeys; key += kBatchRows) {
+      load_keys(cache, block, key);
+      if (!values_alias_keys_) load_values(cache, block, key);
     }
   }
 
@@ -116,82 +128,90 @@ class Int16Products {
     float value[kBlockKeys];
   };
 
-  /// One part of two neighbouring keys, decoded and measured.
-  struct DecodedPair {
-    const float* even;
-    const float* odd;
-    RowScale even_scale;
-    RowScale odd_scale;
-  };
-
+  /// Queries and keys are quantised this many at a time. Their two parts fill 8 lanes.
+  static constexpr int kBatchRows = 4;
   static constexpr std::ptrdiff_t kKeyChunkStride = std::ptrdiff_t{kGroupKeys} * kLanes;
 
   /// Words in a query or key. A chunk of values makes kLanes words: its two vectors, paired.
   std::ptrdiff_t depth() const { return std::ptrdiff_t{widths_.key + widths_.rope} * kLanes; }
   std::ptrdiff_t decoded_width() const {
-    return std::ptrdiff_t{widths_.key + widths_.rope + widths_.value} * kChunk;
+    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kChunk;
   }
 
-  float load_query_part(const EncodedRow& part, Word* words) const {
-    const RowScale scale = decode_and_measure(part, decoded_);
-    for (int column = 0; column < part.width; column += kChunk, words += kLanes) {
-      const Chunk codes = quantise(decoded_ + column, splat(scale.inverse));
-      store(words, pair_low_halves(codes.low, codes.high));
-    }
-    return scale.step;
-  }
-
-  LATENTKV_INLINE DecodedPair decode_pair(const EncodedRow& even, const EncodedRow& odd,
-                                          std::ptrdiff_t first_chunk, float* steps) const {
-    float* const even_values = decoded_ + 2 * first_chunk * kChunk;
-    float* const odd_values = even_values + round_up(even.width, kChunk);
-    const DecodedPair pair{even_values, odd_values, decode_and_measure(even, even_values),
-                           decode_and_measure(odd, odd_values)};
-    steps[0] = pair.even_scale.step;
-    steps[1] = pair.odd_scale.step;
-    return pair;
-  }
-
-  /// Scores sum over columns, so a key's word pairs two columns. Outputs sum over keys, so a
-  /// value's word pairs the same column of two keys.
-  template <bool AsKeys, bool AsValues>
-  LATENTKV_INLINE static void store_pair(const DecodedPair& pair, std::ptrdiff_t chunks, Word* keys,
-                                         Word* values) {
-    const F32 even_inverse = splat(pair.even_scale.inverse);
-    const F32 odd_inverse = splat(pair.odd_scale.inverse);
+  static void store_query_part(const DecodedRows& decoded, int row, std::ptrdiff_t chunks,
+                               Word* words) {
     for (std::ptrdiff_t chunk = 0; chunk < chunks; ++chunk) {
-      const Chunk even = quantise(pair.even + chunk * kChunk, even_inverse);
-      const Chunk odd = quantise(pair.odd + chunk * kChunk, odd_inverse);
+      const Chunk codes =
+          quantise(decoded.values(row) + chunk * kChunk, splat(decoded.inverse(row)));
+      store(words + chunk * kLanes, pair_low_halves(codes.low, codes.high));
+    }
+  }
+
+  /// Quantises `row` and the next, one part of two neighbouring keys. Scores sum over columns, so a
+  /// key's word pairs two columns. Outputs sum over keys, so a value's word pairs two keys.
+  template <bool AsKeys, bool AsValues>
+  LATENTKV_INLINE static void store_pair(const DecodedRows& decoded, int row, std::ptrdiff_t chunks,
+                                         Word* keys, Word* values) {
+    const float* const even_values = decoded.values(row);
+    const float* const odd_values = decoded.values(row + 1);
+    const F32 even_inverse = splat(decoded.inverse(row));
+    const F32 odd_inverse = splat(decoded.inverse(row + 1));
+    for (std::ptrdiff_t chunk = 0; chunk < chunks; ++chunk) {
+      const Chunk even = quantise(even_values + chunk * kChunk, even_inverse);
+      const Chunk odd = quantise(odd_values + chunk * kChunk, odd_inverse);
       if constexpr (AsKeys) {
         store(keys + chunk * kKeyChunkStride, pair_low_halves(even.low, even.high));
         store(keys + chunk * kKeyChunkStride + kLanes, pair_low_halves(odd.low, odd.high));
       }
       if constexpr (AsValues) {
-        store(values + chunk * kChunkStride, pair_low_halves(even.low, odd.low));
-        store(values + chunk * kChunkStride + kLanes, pair_low_halves(even.high, odd.high));
+        Word* const pair = values + chunk * kChunkStride;
+        __builtin_prefetch(pair + kChunk);  // The next pair's place, which no CPU would guess.
+        store(pair, pair_low_halves(even.low, odd.low));
+        store(pair + kLanes, pair_low_halves(even.high, odd.high));
       }
     }
   }
 
-  void load_key_pair(const EncodedParts& even, const EncodedParts& odd, std::ptrdiff_t key) const {
-    Word* const keys = keys_ + key % kGroupKeys * kLanes;
-    Word* const values = values_ + key / 2 * kChunk;
-    // All parts are decoded before any is stored, so that their square roots overlap.
-    const DecodedPair first = decode_pair(even.key, odd.key, 0, steps_->key + key);
-    DecodedPair rope{};
-    if (widths_.rope > 0)
-      rope = decode_pair(even.rope, odd.rope, widths_.key, steps_->key_rope + key);
-    if (values_alias_keys_) {
-      steps_->value[key] = first.even_scale.step;
-      steps_->value[key + 1] = first.odd_scale.step;
-      store_pair<true, true>(first, widths_.key, keys, values);
-    } else {
-      const DecodedPair value =
-          decode_pair(even.value, odd.value, widths_.key + widths_.rope, steps_->value + key);
-      store_pair<true, false>(first, widths_.key, keys, nullptr);
-      store_pair<false, true>(value, widths_.value, nullptr, values);
+  Word* key_words(std::ptrdiff_t key) const { return keys_ + key % kGroupKeys * kLanes; }
+  Word* value_words(std::ptrdiff_t key) const { return values_ + key / 2 * kChunk; }
+
+  void load_keys(const CacheView& cache, const KeyBlock& block, int first_key) const {
+    DecodedRows decoded(decoded_);
+    for (int key = first_key; key < first_key + kBatchRows; ++key) {
+      decoded.add(EncodedParts::of_key(cache, block.keys[key]).key);
     }
-    store_pair<true, false>(rope, widths_.rope, keys + widths_.key * kKeyChunkStride, nullptr);
+    for (int key = first_key; key < first_key + kBatchRows && widths_.rope > 0; ++key) {
+      decoded.add(EncodedParts::of_key(cache, block.keys[key]).rope);
+    }
+    decoded.find_scales();
+    for (int row = 0; row < kBatchRows; ++row) {
+      steps_->key[first_key + row] = steps_->value[first_key + row] = decoded.step(row);
+      steps_->key_rope[first_key + row] = decoded.step(kBatchRows + row);
+    }
+    for (int row = 0; row < kBatchRows; row += 2) {
+      Word* const keys = key_words(first_key + row);
+      if (values_alias_keys_) {
+        store_pair<true, true>(decoded, row, widths_.key, keys, value_words(first_key + row));
+      } else {
+        store_pair<true, false>(decoded, row, widths_.key, keys, nullptr);
+      }
+      if (widths_.rope == 0) continue;
+      store_pair<true, false>(decoded, kBatchRows + row, widths_.rope,
+                              keys + widths_.key * kKeyChunkStride, nullptr);
+    }
+  }
+
+  void load_values(const CacheView& cache, const KeyBlock& block, int first_key) const {
+    DecodedRows decoded(decoded_);
+    for (int key = first_key; key < first_key + kBatchRows; ++key) {
+      decoded.add(EncodedParts::of_key(cache, block.keys[key]).value);
+    }
+    decoded.find_scales();
+    for (int row = 0; row < kBatchRows; row += 2) {
+      steps_->value[first_key + row] = decoded.step(row);
+      steps_->value[first_key + row + 1] = decoded.step(row + 1);
+      store_pair<false, true>(decoded, row, widths_.value, nullptr, value_words(first_key + row));
+    }
   }
 
   template <int Keys, int Vectors>
@@ -208,7 +228,7 @@ class Int16Products {
     const Word* query = queries_ + first_row * depth() + first_chunk * kLanes * kLanes;
     RegisterTile<Word, Keys, Vectors> tile;
     for (std::ptrdiff_t chunk = first_chunk; chunk < end_chunk; ++chunk) {
-      const Word* const keys = keys_ + chunk * kKeyChunkStride + first_key % kGroupKeys * kLanes;
+      const Word* const keys = key_words(first_key) + chunk * kKeyChunkStride;
       LATENTKV_UNROLL_SOME
       for (int word = 0; word < kLanes; ++word, query += kLanes) {
         tile.add(keys + word, kLanes, query, depth() * kLanes);
@@ -237,7 +257,7 @@ class Int16Products {
   Word* query_rows_;  ///< [kLanes, depth]
   Word* keys_;        ///< [chunks, kGroupKeys, kLanes]: the group at hand only.
   Word* values_;      ///< [chunks, kBlockKeys / 2, kChunk]
-  float* decoded_;    ///< Two keys in f32.
+  float* decoded_;    ///< kBatchRows queries, keys or values in f32.
   Steps* steps_;
   bool values_alias_keys_;
 };

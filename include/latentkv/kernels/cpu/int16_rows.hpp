@@ -37,8 +37,8 @@ struct RowScale {
   return {static_cast<float>(step), static_cast<float>(1.0 / step)};
 }
 
-/// Decodes `row` into whole chunks at `values`, and finds its scale on the way.
-inline RowScale decode_and_measure(const EncodedRow& row, float* values) {
+/// Decodes `row` into whole chunks at `values`. Returns the sums of the squares in each lane.
+[[gnu::noinline]] inline F32 decode_and_square(const EncodedRow& row, float* values) {
   struct Sink {
     float* next;
     /// Two sets of sums take turns, to hide the latency of adding.
@@ -55,21 +55,65 @@ inline RowScale decode_and_measure(const EncodedRow& row, float* values) {
     }
   } sink{values, {}, {}};
   read_row(row, sink);
-  if (row.data == nullptr) return {};
-
-  const F32 squares =
-      (sink.squares.low + sink.squares.high) + (sink.other_squares.low + sink.other_squares.high);
-  // No element's square exceeds its lane's sum, which spares a search for the largest element.
-  const float step_squared =
-      std::max(sum_of_lanes(squares) * (1.0F / (kLargestNorm * kLargestNorm)),
-               largest_lane(squares) * (1.0F / (kLargestCode * kLargestCode)));
-  constexpr float kOrdinary = 1e28F;
-  if (!(step_squared > 1.0F / kOrdinary && step_squared < kOrdinary)) [[unlikely]] {
-    return scale_of_extreme_row(values, row.width);
-  }
-  const float step = square_root(step_squared);
-  return {step, 1.0F / step};
+  return (sink.squares.low + sink.squares.high) +
+         (sink.other_squares.low + sink.other_squares.high);
 }
+
+/// Up to kLanes rows in f32. Their scales are found together, one in each lane, since a square root
+/// and a division for each row would leave the CPU waiting.
+class DecodedRows {
+ public:
+  /// `buffer` has room for all rows that will be added, each rounded up to whole chunks.
+  explicit DecodedRows(float* buffer) : next_(buffer) {}
+
+  LATENTKV_INLINE void add(const EncodedRow& row) {
+    values_[count_] = next_;
+    widths_[count_] = row.data == nullptr ? 0 : row.width;
+    squares_[count_++] = decode_and_square(row, next_);
+    next_ += (row.width + kChunk - 1) & -kChunk;
+  }
+
+  /// Call once, after the last `add`.
+  [[gnu::noinline]] void find_scales() {
+    for (int row = count_; row < kLanes; ++row) {
+      squares_[row] = splat(1.0F);
+    }
+    transpose(squares_);
+    // No element's square exceeds its lane's sum, which spares a search for the largest element.
+    F32 total = squares_[0];
+    F32 largest = squares_[0];
+    LATENTKV_UNROLL
+    for (int lane = 1; lane < kLanes; ++lane) {
+      total = total + squares_[lane];
+      largest = maximum(largest, squares_[lane]);
+    }
+    const F32 steps = square_root(maximum(largest * splat(1.0F / (kLargestCode * kLargestCode)),
+                                          total * splat(1.0F / (kLargestNorm * kLargestNorm))));
+    store(steps_, steps);
+    store(inverses_, splat(1.0F) / steps);
+
+    constexpr float kOrdinary = 1e14F;
+    for (int row = 0; row < count_; ++row) {
+      if (steps_[row] > 1.0F / kOrdinary && steps_[row] < kOrdinary) continue;
+      const RowScale scale = scale_of_extreme_row(values_[row], widths_[row]);
+      steps_[row] = scale.step;
+      inverses_[row] = scale.inverse;
+    }
+  }
+
+  const float* values(int row) const { return values_[row]; }
+  float step(int row) const { return steps_[row]; }
+  float inverse(int row) const { return inverses_[row]; }
+
+ private:
+  F32 squares_[kLanes];
+  float steps_[kLanes];
+  float inverses_[kLanes];
+  const float* values_[kLanes];
+  int widths_[kLanes];
+  float* next_;
+  int count_ = 0;
+};
 
 /// Floats whose low 16 bits are the codes of `values`.
 LATENTKV_INLINE Chunk quantise(const float* values, F32 inverse) {

@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "latentkv/attention/backend.hpp"
-#include "latentkv/core/arena.hpp"
+#include "latentkv/kernels/cpu/prefetch.hpp"
 #include "latentkv/kernels/cpu/tiles.hpp"
 
 namespace latentkv::detail {
@@ -85,21 +85,13 @@ class Prefetcher {
     for (credit_ += keys_; credit_ > 0 && remaining_ != 0; credit_ -= steps_) {
       const StoredKey& stored = block_.keys[std::countr_zero(remaining_)];
       remaining_ &= remaining_ - 1;
-      fetch(stored.key, key_bytes_);
-      fetch(stored.rope, rope_bytes_);
-      fetch(stored.value, value_bytes_);
+      prefetch_bytes(stored.key, key_bytes_);
+      prefetch_bytes(stored.rope, rope_bytes_);
+      prefetch_bytes(stored.value, value_bytes_);
     }
   }
 
  private:
-  static void fetch(const std::byte* part, int bytes) {
-    constexpr int kRead = 0;
-    constexpr int kSecondLevel = 2;
-    for (int offset = 0; offset < bytes; offset += kCacheLineBytes) {
-      __builtin_prefetch(part + offset, kRead, kSecondLevel);
-    }
-  }
-
   const KeyBlock& block_;
   KeyBits remaining_;
   int key_bytes_;

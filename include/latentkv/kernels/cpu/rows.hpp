@@ -87,6 +87,7 @@ LATENTKV_INLINE void read_elements(const std::byte* codes, int begin, int end, f
   using Loader = Elements<Type>;
   const F32 factor = splat(scale * Loader::kUnit);
   int column = begin;
+  LATENTKV_UNROLL_SOME
   for (; column + kChunk <= end; column += kChunk) {
     const Chunk chunk = Loader::load(codes + column * Loader::kBytes);
     sink.take(Loader::kBytes == 1 ? chunk * factor : chunk);

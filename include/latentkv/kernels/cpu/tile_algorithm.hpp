@@ -34,7 +34,7 @@ struct WeightedValues {
   const Word* values;   ///< [chunks, depth, kChunk]
   std::ptrdiff_t chunk_stride;
   int chunks;
-  int depth;
+  int depth;  ///< At least 1.
 };
 
 /// sums[row] += weights[:, row] * values. The weights are broadcast and the columns lie across the
@@ -46,10 +46,10 @@ template <int Rows, class Word>
     prefetcher.step();
     const Word* const values = product.values + chunk * product.chunk_stride;
     RegisterTile<Word, Rows, 2> tile;
-    LATENTKV_UNROLL_SOME
-    for (std::ptrdiff_t word = 0; word < product.depth; ++word) {
+    std::ptrdiff_t word = 0;
+    do {
       tile.add(product.weights + word * kRowsStride, 1, values + word * kChunk, kLanes);
-    }
+    } while (++word < product.depth);
     LATENTKV_UNROLL
     for (std::ptrdiff_t row = 0; row < Rows; ++row) {
       LATENTKV_UNROLL

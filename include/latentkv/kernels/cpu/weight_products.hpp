@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "latentkv/attention/operations.hpp"
+#include "latentkv/kernels/cpu/prefetch.hpp"
 #include "latentkv/kernels/cpu/register_tile.hpp"
 #include "latentkv/kernels/cpu/rows.hpp"
 #include "latentkv/kernels/host_backend.hpp"
@@ -107,7 +108,7 @@ class RowDots {
       for (; col + kChunk <= end; col += kChunk) {
         LATENTKV_UNROLL
         for (const std::byte* const row : rows) {
-          __builtin_prefetch(row + (ahead + col) * Loader::kBytes, 0, 2);
+          prefetch_line(row + (ahead + col) * Loader::kBytes);
         }
         add_chunk<Tokens>(rows, input, part.input_stride, col, kChunk, run);
       }
@@ -168,7 +169,7 @@ class ScaledRows {
       Chunk sum{splat(0.0F), splat(0.0F)};
       LATENTKV_UNROLL
       for (int index = 0; index < kRows; ++index) {
-        __builtin_prefetch(rows[index] + (ahead + col) * Loader::kBytes, 0, 2);
+        prefetch_line(rows[index] + (ahead + col) * Loader::kBytes);
         sum = multiply_add(Loader::load(rows[index] + col * Loader::kBytes, end - col),
                            factors[index], sum);
       }
@@ -245,7 +246,10 @@ class PanelProduct {
         const int row = window.column + std::min(half + lane, window.columns - 1);
         decode(part, row, window.inner, window.depth, rows[lane]);
         store(rows[lane] + window.depth, splat(0.0F));
-        if (row + kChunk < part.end) prefetch(part.weights, row + kChunk, window);
+        if (row + kChunk < part.end) {
+          prefetch_bytes(part.weights.at(row + kChunk, window.inner),
+                         window.depth * dtype_bytes(part.weights.dtype));
+        }
       }
       for (std::ptrdiff_t inner = 0; inner < window.depth; inner += kLanes) {
         F32 square[kLanes];
@@ -259,14 +263,6 @@ class PanelProduct {
           store(panel + (inner + step) * kChunk + half, square[step]);
         }
       }
-    }
-  }
-
-  static void prefetch(const WeightView& weights, int row, const Window& window) {
-    const std::byte* const codes = weights.at(row, window.inner);
-    for (int offset = 0; offset < window.depth * dtype_bytes(weights.dtype);
-         offset += kCacheLineBytes) {
-      __builtin_prefetch(codes + offset, 0, 2);
     }
   }
 

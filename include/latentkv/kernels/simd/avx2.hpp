@@ -23,7 +23,8 @@ inline constexpr int kLanes = 8;
 inline constexpr int kRegisters = 16;
 
 using F32 = __m256;
-using I32 = __m256i;
+// Not __m256i, whose lanes are 64 bits: GCC keeps a sum that is read as two types in two places.
+using I32 = std::int32_t __attribute__((vector_size(32)));
 
 struct Chunk {
   F32 low;
@@ -50,12 +51,6 @@ LATENTKV_INLINE float sum_of_lanes(F32 a) {
   const __m128 four = _mm256_castps256_ps128(a) + _mm256_extractf128_ps(a, 1);
   const __m128 two = four + _mm_movehl_ps(four, four);
   return _mm_cvtss_f32(two + _mm_movehdup_ps(two));
-}
-
-LATENTKV_INLINE float largest_lane(F32 a) {
-  const __m128 four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
-  const __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-  return _mm_cvtss_f32(_mm_max_ps(two, _mm_movehdup_ps(two)));
 }
 
 LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
@@ -154,36 +149,38 @@ LATENTKV_INLINE void store_f16(std::byte* codes, F32 vector) {
 }
 
 LATENTKV_INLINE I32 splat(std::int32_t pair) {
-  return _mm256_set1_epi32(pair);
+  return I32(_mm256_set1_epi32(pair));
 }
 
 LATENTKV_INLINE I32 load(const std::int32_t* pairs) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(pairs));
+  return I32(_mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(pairs)));
 }
 
 LATENTKV_INLINE void store(std::int32_t* pairs, I32 vector) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(pairs), vector);
+  _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(pairs), __m256i(vector));
 }
 
 LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 sum) {
-  sum = _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
-  // Integer sums may be reordered, and compilers that do so run out of registers. This pins them.
-  asm("" : "+x"(sum));
+  // A tile takes every register. Given these two as intrinsics, compilers reorder them and spill.
+  I32 product;
+  asm("vpmaddwd %[b], %[a], %[product]\n\tvpaddd %[product], %[sum], %[sum]"
+      : [sum] "+x"(sum), [product] "=x"(product)
+      : [a] "x"(a), [b] "x"(b));
   return sum;
 }
 
 LATENTKV_INLINE I32 pair_low_halves(F32 first, F32 second) {
   constexpr int kOddHalves = 0xAA;
   const __m256i raised = _mm256_slli_epi32(_mm256_castps_si256(second), 16);
-  return _mm256_blend_epi16(_mm256_castps_si256(first), raised, kOddHalves);
+  return I32(_mm256_blend_epi16(_mm256_castps_si256(first), raised, kOddHalves));
 }
 
-LATENTKV_INLINE float square_root(float value) {
-  return _mm_cvtss_f32(_mm_sqrt_ss(_mm_set_ss(value)));
+LATENTKV_INLINE F32 square_root(F32 a) {
+  return _mm256_sqrt_ps(a);
 }
 
 LATENTKV_INLINE F32 to_f32(I32 a) {
-  return _mm256_cvtepi32_ps(a);
+  return _mm256_cvtepi32_ps(__m256i(a));
 }
 
 }  // namespace LATENTKV_ISA

@@ -58,9 +58,6 @@ LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
 LATENTKV_INLINE float sum_of_lanes(F32 a) {
   return _mm512_reduce_add_ps(a);
 }
-LATENTKV_INLINE float largest_lane(F32 a) {
-  return _mm512_reduce_max_ps(a);
-}
 
 LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), kF32MantissaBits));
@@ -176,8 +173,8 @@ LATENTKV_INLINE I32 pair_low_halves(F32 first, F32 second) {
   return _mm512_mask_mov_epi16(_mm512_castps_si512(first), kOddHalves, raised);
 }
 
-LATENTKV_INLINE float square_root(float value) {
-  return _mm_cvtss_f32(_mm_sqrt_ss(_mm_set_ss(value)));
+LATENTKV_INLINE F32 square_root(F32 a) {
+  return _mm512_sqrt_ps(a);
 }
 
 LATENTKV_INLINE F32 to_f32(I32 a) {

@@ -18,7 +18,7 @@
 //   I32                      kLanes int32 sums, or kLanes pairs of int16; splat, load and store
 //   multiply_add(a, b, sum)  for each lane: both products of the pairs, plus sum
 //   pair_low_halves(a, b)    for each lane: the pair of a's and b's low 16 bits
-//   to_f32(sums), largest_lane(a), square_root(x)
+//   to_f32(sums), square_root(a)
 #pragma once
 
 #include <iterator>
