@@ -1,1 +1,3 @@
-# The examples.
+add_subdirectory(common)
+add_subdirectory(attention_layer)
+add_subdirectory(tiny_deepseek)

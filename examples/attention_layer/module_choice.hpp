@@ -1,0 +1,66 @@
+// Which attention module of a model to run, and what its tensors are called.
+#pragma once
+
+#include <charconv>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "common/errors.hpp"
+#include "latentkv/config/model_arch_config.hpp"
+
+namespace example {
+
+struct ModuleChoice {
+  latentkv::AttentionConfig config;
+  std::string prefix;
+};
+
+/// The number that follows the last `label` in `text`.
+inline std::optional<int> number_after(std::string_view text, std::string_view label) {
+  const std::size_t start = text.rfind(label);
+  if (start == std::string_view::npos) return std::nullopt;
+  int number = 0;
+  const char* const end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data() + start + label.size(), end, number);
+  if (parsed.ec != std::errc() || number < 0) return std::nullopt;
+  return number;
+}
+
+/// The module with the tensors `prefix`, such as "model.layers.3.self_attn". In a layer with
+/// several modules, the module's number follows: "self_attn.1".
+inline Result<ModuleChoice> module_named(const latentkv::ModelArchConfig& model,
+                                         const std::string& prefix) {
+  const std::optional<int> layer = number_after(prefix, "layers.");
+  if (!layer || *layer >= model.num_layers()) {
+    // Such as a multi-token prediction layer, which repeats the model's attention.
+    const auto only = model.common([](const latentkv::AttentionConfig& module) { return module; });
+    if (only) return ModuleChoice{*only, prefix};
+    return invalid("--module is '", prefix, "', expected \"layers.N\" in it with N below ",
+                   model.num_layers(), ", as the model's layers differ");
+  }
+  const latentkv::ModelArchConfig::Layer& modules = model.layers()[*layer];
+  const int index = number_after(prefix, "attn.").value_or(0);
+  if (index < std::ssize(modules)) return ModuleChoice{modules[index], prefix};
+  return invalid("--module is '", prefix, "', but layer ", *layer, " has ", modules.size(),
+                 " attention modules with a KV cache");
+}
+
+/// The first module of layer `layer`; for -1, of the first layer that has one.
+inline Result<ModuleChoice> module_in_layer(const latentkv::ModelArchConfig& model,
+                                            const std::string& model_prefix, int layer) {
+  if (layer >= model.num_layers()) {
+    return invalid("--layer is ", layer, ", expected 0 to ", model.num_layers() - 1);
+  }
+  if (layer < 0) {
+    do {
+      ++layer;
+    } while (model.layers()[layer].empty());
+  }
+  const latentkv::ModelArchConfig::Layer& modules = model.layers()[layer];
+  if (modules.empty()) return invalid("--layer is ", layer, ", which has no KV cache");
+  const char* const name = modules.size() > 1 ? ".self_attn.0" : ".self_attn";
+  return ModuleChoice{modules.front(), concat(model_prefix, "layers.", layer, name)};
+}
+
+}  // namespace example

@@ -1,0 +1,149 @@
+#include "tiny_deepseek/decoder.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+#include <utility>
+
+#include "common/memory_limit.hpp"
+#include "support/output.hpp"
+
+namespace example {
+
+using namespace latentkv;
+
+Result<std::vector<float>> Decoder::forward(PagedCache& cache, SequenceId sequence,
+                                            std::span<const int> ids, int prompt_length,
+                                            int wanted) {
+  // The cache hands out the new tokens' slots once, for all layers.
+  LATENTKV_ASSIGN(const Step step,
+                  Step::begin(cache, sequence, static_cast<int>(ids.size()), prompt_length));
+  LayerArgs args = step.args();
+  args.selection = selection_;
+
+  std::vector<float> states = embed(ids);
+  for (std::size_t index = 0; index < layers_.size(); ++index) {
+    const Layer& layer = layers_[index];
+    std::vector<float> branch = layer.input_norm.apply(states);
+    args.input = branch;
+    args.output = branch;
+    args.index_cache = cache.index_layers()[index];
+    LATENTKV_TRY(layer.attention.forward(cache.layers()[index], args, workspace_.span()));
+    add_branch(states, branch);
+
+    LATENTKV_ASSIGN(branch,
+                    layer.feed_forward.apply(multiplier_, layer.post_attention_norm.apply(states)));
+    add_branch(states, branch);
+  }
+
+  const std::size_t last_values = static_cast<std::size_t>(wanted) * config_.hidden_size;
+  std::vector<float> last = ends_.final_norm.apply(std::span(states).last(last_values));
+  for (float& value : last) {
+    value *= config_.final_scale;
+  }
+  return multiplier_.apply(ends_.lm_head, last);
+}
+
+std::vector<float> Decoder::embed(std::span<const int> ids) const {
+  const WeightView& table = ends_.embeddings.view();
+  std::vector<float> states;
+  states.reserve(ids.size() * table.cols);
+  for (const int id : ids) {
+    for (int column = 0; column < table.cols; ++column) {
+      const float stored = load_element(table.dtype, table.at(id, column), 0);
+      states.push_back(stored * table.scale_at(id, column) * config_.embedding_scale);
+    }
+  }
+  return states;
+}
+
+void Decoder::add_branch(std::vector<float>& states, const std::vector<float>& branch) const {
+  for (std::size_t index = 0; index < states.size(); ++index) {
+    states[index] += branch[index] * config_.branch_scale;
+  }
+}
+
+Decoder::Decoder(DecoderConfig config, Multiplier multiplier, Ends ends)
+    : config_(std::move(config)), multiplier_(std::move(multiplier)), ends_(std::move(ends)) {}
+
+double Decoder::count_weights(const ModelArchConfig& arch, const DecoderConfig& config) {
+  const double table = static_cast<double>(config.vocab_size) * config.hidden_size;
+  double count = config.tie_word_embeddings ? table : 2 * table;
+  for (int layer = 0; layer < arch.num_layers(); ++layer) {
+    count += example::count_weights(arch.attentions()[layer]);
+    count += FeedForward::count_weights(config, layer);
+  }
+  return count;
+}
+
+Result<Decoder> Decoder::load(const BackendPtr& backend, const ModelArchConfig& arch,
+                              const DecoderConfig& config, const ModelWeights& weights,
+                              const MlaOptions& options) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kQuietTime{500};
+  Clock::time_point last_report = Clock::now();
+
+  LATENTKV_ASSIGN(Ends ends, load_ends(weights, config));
+  Decoder decoder(config, {backend, options.plan.batch_invariant}, std::move(ends));
+  for (int layer = 0; layer < arch.num_layers(); ++layer) {
+    if (Clock::now() - last_report > kQuietTime) {
+      cli::print_note(concat("loading layer ", layer + 1, " of ", arch.num_layers()));
+      last_report = Clock::now();
+    }
+    LATENTKV_TRY(decoder.add_layer(arch.attentions()[layer], weights, options));
+  }
+  LATENTKV_TRY(decoder.allocate_scratch(options.plan.max_query_tokens));
+  return decoder;
+}
+
+Result<Decoder::Ends> Decoder::load_ends(const ModelWeights& weights, const DecoderConfig& config) {
+  const auto load_table = [&](const std::string& name) {
+    return Linear::load(weights, name, config.vocab_size, config.hidden_size, /*has_bias=*/false,
+                        weights.scale_block());
+  };
+  LATENTKV_ASSIGN(const Linear embeddings, load_table(weights.prefix() + "embed_tokens"));
+  LATENTKV_ASSIGN(RmsNorm norm, RmsNorm::load(weights, weights.prefix() + "norm", config));
+  const bool is_nested = weights.prefix().starts_with("language_model.");
+  const std::string head = is_nested ? "language_model.lm_head" : "lm_head";
+  Ends ends{embeddings, std::move(norm), embeddings};
+  if (!config.tie_word_embeddings || weights.contains(head + ".weight")) {
+    LATENTKV_ASSIGN(ends.lm_head, load_table(head));
+  }
+  return ends;
+}
+
+Status Decoder::add_layer(const AttentionConfig& attention, const ModelWeights& weights,
+                          const MlaOptions& options) {
+  const int index = static_cast<int>(layers_.size());
+  const std::string prefix = concat(weights.prefix(), "layers.", index, ".");
+  LATENTKV_ASSIGN(RmsNorm input_norm, RmsNorm::load(weights, prefix + "input_layernorm", config_));
+  LATENTKV_ASSIGN(const AttentionModule::Weights attention_weights,
+                  AttentionModule::load(attention, weights, prefix + "self_attn",
+                                        {.scale_block = weights.scale_block()}));
+  LATENTKV_ASSIGN(AttentionModule module,
+                  AttentionModule::create(multiplier_.backend, attention_weights, options));
+  LATENTKV_ASSIGN(RmsNorm post_attention_norm,
+                  RmsNorm::load(weights, prefix + "post_attention_layernorm", config_));
+  LATENTKV_ASSIGN(FeedForward feed_forward, FeedForward::load(weights, prefix, config_, index));
+  layers_.push_back({std::move(input_norm), std::move(module), std::move(post_attention_norm),
+                     std::move(feed_forward)});
+  return weights.check_all_taken(prefix);
+}
+
+Status Decoder::allocate_scratch(int max_tokens) {
+  std::size_t workspace_bytes = 0;
+  std::size_t selection_entries = 0;
+  for (const Layer& layer : layers_) {
+    const std::size_t selection_width = layer.attention.selection_width();
+    workspace_bytes = std::max(workspace_bytes, layer.attention.workspace_bytes());
+    selection_entries = std::max(selection_entries, selection_width * max_tokens);
+  }
+  LATENTKV_TRY(check_memory(
+      {{"workspace, which a smaller --chunk shrinks,", static_cast<double>(workspace_bytes)},
+       {"selected keys", static_cast<double>(selection_entries * sizeof(std::int32_t))}}));
+  LATENTKV_ASSIGN(workspace_, multiplier_.backend->allocate(workspace_bytes));
+  selection_.resize(selection_entries);
+  return {};
+}
+
+}  // namespace example

@@ -1,0 +1,68 @@
+// A whole decoder around latentkv's attention layers and paged cache. Start reading at `forward`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "common/attention_module.hpp"
+#include "common/model_files.hpp"
+#include "tiny_deepseek/decoder_config.hpp"
+#include "tiny_deepseek/feed_forward.hpp"
+#include "tiny_deepseek/rms_norm.hpp"
+
+namespace example {
+
+class Decoder {
+ public:
+  static double count_weights(const latentkv::ModelArchConfig& arch, const DecoderConfig& config);
+
+  /// Reports its progress on standard error if loading takes long.
+  static Result<Decoder> load(const latentkv::BackendPtr& backend,
+                              const latentkv::ModelArchConfig& arch, const DecoderConfig& config,
+                              const ModelWeights& weights, const latentkv::MlaOptions& options);
+
+  int vocab_size() const { return config_.vocab_size; }
+  std::string_view kernel_name() const { return layers_.front().attention.kernel_name(); }
+
+  /// Appends the tokens `ids` to `sequence`, and returns the logits [wanted, vocabulary] that
+  /// follow the last `wanted` of them.
+  Result<std::vector<float>> forward(latentkv::PagedCache& cache, latentkv::SequenceId sequence,
+                                     std::span<const int> ids, int prompt_length, int wanted);
+
+ private:
+  struct Layer {
+    RmsNorm input_norm;
+    AttentionModule attention;
+    RmsNorm post_attention_norm;
+    FeedForward feed_forward;
+  };
+
+  /// What lies before and after the layers.
+  struct Ends {
+    latentkv::Linear embeddings;
+    RmsNorm final_norm;
+    latentkv::Linear lm_head;
+  };
+
+  Decoder(DecoderConfig config, Multiplier multiplier, Ends ends);
+
+  static Result<Ends> load_ends(const ModelWeights& weights, const DecoderConfig& config);
+  Status add_layer(const latentkv::AttentionConfig& attention, const ModelWeights& weights,
+                   const latentkv::MlaOptions& options);
+  Status allocate_scratch(int max_tokens);
+  std::vector<float> embed(std::span<const int> ids) const;
+  void add_branch(std::vector<float>& states, const std::vector<float>& branch) const;
+
+  DecoderConfig config_;
+  Multiplier multiplier_;
+  Ends ends_;
+  std::vector<Layer> layers_;
+  latentkv::Buffer workspace_;  ///< The layers take turns with it.
+  /// Sparse attention: a layer with an indexer writes it, and the following ones without read it.
+  std::vector<std::int32_t> selection_;
+};
+
+}  // namespace example

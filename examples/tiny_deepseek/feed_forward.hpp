@@ -1,0 +1,62 @@
+// The half of a decoder layer that latentkv leaves to the engine: an MLP or a mixture of experts.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/model_files.hpp"
+#include "latentkv/attention/backend.hpp"
+#include "latentkv/layer/linear.hpp"
+#include "tiny_deepseek/decoder_config.hpp"
+#include "tiny_deepseek/rms_norm.hpp"
+
+namespace example {
+
+/// Runs weight products on the back end. An engine with its own GEMM would call that instead.
+struct Multiplier {
+  latentkv::BackendPtr backend;
+  bool batch_invariant = false;
+
+  /// `input` is [tokens, inputs], the result [tokens, outputs].
+  Result<std::vector<float>> apply(const latentkv::Linear& linear,
+                                   std::span<const float> input) const;
+};
+
+/// down(silu(gate(x)) * up(x))
+struct Mlp {
+  latentkv::Linear gate;
+  latentkv::Linear up;
+  latentkv::Linear down;
+};
+
+/// The sum of an MLP that every token takes and of the experts that the router picks for it. A
+/// dense layer has the first alone.
+class FeedForward {
+ public:
+  static double count_weights(const DecoderConfig& config, int layer);
+
+  /// `prefix` is the layer's, such as "model.layers.3.".
+  static Result<FeedForward> load(const ModelWeights& weights, const std::string& prefix,
+                                  const DecoderConfig& config, int layer);
+
+  /// `input` and the result are [tokens, hidden].
+  Result<std::vector<float>> apply(const Multiplier& multiplier,
+                                   std::span<const float> input) const;
+
+ private:
+  FeedForward() = default;
+
+  Status add_experts(const Multiplier& multiplier, std::span<const float> input,
+                     std::span<float> output) const;
+
+  std::optional<Mlp> shared_;
+  std::vector<Mlp> experts_;
+  RouterConfig routing_;
+  std::optional<latentkv::Linear> router_;
+  std::vector<float> selection_bias_;  ///< [experts], or empty.
+  std::optional<RmsNorm> output_norm_;
+};
+
+}  // namespace example
