@@ -1,0 +1,11 @@
+latentkv_add_test(examples SOURCES examples_test.cpp LIBRARIES latentkv_example_common
+                  USES_TEST_DATA)
+target_include_directories(test_examples PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(
+  test_examples
+  PRIVATE ATTENTION_LAYER="$<TARGET_FILE:attention_layer>"
+          TINY_DEEPSEEK="$<TARGET_FILE:tiny_deepseek>"
+          BYTE_MODEL="${PROJECT_SOURCE_DIR}/examples/tiny_deepseek/model")
+# All assertions and strings, which take long to optimise.
+set_source_files_properties(examples_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+add_dependencies(test_examples attention_layer tiny_deepseek)

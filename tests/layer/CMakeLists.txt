@@ -1,0 +1,3 @@
+latentkv_add_test(
+  layer SOURCES latent_attention_test.cpp layer_test.cpp weights_test.cpp ../support/allocations.cpp
+  LIBRARIES latentkv::latentkv)

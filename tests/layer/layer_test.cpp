@@ -1,0 +1,222 @@
+// The layers' contract. Their numbers are checked against transformers in tests/examples.
+#include <algorithm>
+
+#include "harness.hpp"
+#include "latentkv/kernels/reference.hpp"
+#include "support/allocations.hpp"
+
+namespace latentkv::testing {
+namespace {
+
+Floats random_tokens(std::size_t tokens, unsigned seed) {
+  return random_floats(tokens * kHidden, seed);
+}
+
+/// Calls check(harness type, fields) for a module of each kind.
+template <class Check>
+void for_each_kind(const Check& check) {
+  int kind = 0;
+  for (const AttentionFields& fields : {mla_fields(), windowed(mla_fields()), sparse_fields(),
+                                        sparse_fields(3), gqa_fields(), windowed(gqa_fields())}) {
+    CAPTURE(kind++);
+    if (fields.dims.kind() == AttentionKind::mla) {
+      check(std::type_identity<Harness<MlaLayer>>(), fields);
+    } else {
+      check(std::type_identity<Harness<GqaLayer>>(), fields);
+    }
+  }
+}
+
+/// The outputs of `input`, fed in uneven steps between two other sequences.
+template <class Layer>
+Floats run_in_company(Harness<Layer>& harness, const Floats& input) {
+  PagedCache& cache = harness.cache;
+  const std::vector ids = {cache.add_sequence(), cache.add_sequence(), cache.add_sequence()};
+  const int length = static_cast<int>(input.size()) / kHidden;
+  Floats output;
+  int done = 0;
+  for (const int tokens : {5, 1, 0, length - 24, 17, 1}) {
+    const Floats batch =
+        joined(joined(random_tokens(1, 5), rows(input, done, tokens)), random_tokens(6, 6));
+    output = joined(output, rows(harness.run(ids, {1, tokens, 6}, batch), 1, tokens));
+    done += tokens;
+  }
+  return output;
+}
+
+TEST_CASE("regression: a model without MLA and with head_dim 0 runs its first request") {
+  const AttentionFields fields{.dims = {.hidden_size = 1280, .num_heads = 10, .head_dim = 0}};
+  const Floats input = random_floats(std::size_t{3} * 1280, 1);
+  Harness<GqaLayer> harness(fields);
+  CHECK(harness.cache.layers().front().layout.key_dim() == 128);
+  CHECK(relative_error(harness.prefill(input),
+                       Harness<GqaLayer>(fields, {.backend = reference_backend()}).prefill(input)) <
+        kExactTolerance);
+}
+
+TEST_CASE("a sequence in a ragged batch gets what the reference gives it alone") {
+  const Floats input = random_tokens(70, 1);
+  for_each_kind([&](auto type, const AttentionFields& fields) {
+    using Subject = typename decltype(type)::type;
+    Subject batched(fields, {.backend = cpu(2)});
+    Subject alone(fields, {.backend = reference_backend()});
+    CHECK(relative_error(run_in_company(batched, input), alone.prefill(input)) < kExactTolerance);
+  });
+}
+
+TEST_CASE("in invariant mode no bit depends on batch mates, chunks, pages, threads or capacities") {
+  const Floats input = random_tokens(300, 1);
+  Setup first;
+  first.options.plan.batch_invariant = true;
+  first.options.plan.cache_format = CacheFormat::bf16;
+  first.options.plan.precision = GENERATE(Precision::exact, Precision::fast);
+  Setup second{first.options, cpu(3), 7};
+  second.options.plan.max_kv_length = 100000;
+  for_each_kind([&](auto type, const AttentionFields& fields) {
+    using Subject = typename decltype(type)::type;
+    Subject batched(fields, second);
+    const bool same_bits = run_in_company(batched, input) == Subject(fields, first).prefill(input);
+    CHECK(same_bits);
+  });
+}
+
+TEST_CASE("a layer's forward allocates nothing") {
+  for_each_kind([&](auto type, const AttentionFields& fields) {
+    typename decltype(type)::type harness(fields, {.backend = cpu(2)});
+    const std::vector ids = {harness.cache.add_sequence(), harness.cache.add_sequence()};
+    Step step = harness.begin(ids, {1, 60}, random_tokens(61, 1));
+    const LayerArgs args = step.args();
+    const std::int64_t before = allocation_count();
+    const Status status = harness.forward(args);
+    const std::int64_t after = allocation_count();
+    must(status);
+    CHECK(before > 0);
+    CHECK(after == before);
+  });
+}
+
+TEST_CASE("a fork and a truncation carry the indexer's keys along with the rows") {
+  const Floats prefix = random_tokens(22, 1);
+  const Floats ending = random_tokens(9, 2);
+  for_each_kind([&](auto type, const AttentionFields& fields) {
+    typename decltype(type)::type harness(fields);
+    const Floats expected = rows(harness.prefill(joined(prefix, ending)), 22, 9);
+    const SequenceId parent = harness.cache.add_sequence();
+    harness.extend(parent, joined(prefix, random_tokens(5, 3)));
+    const SequenceId child = must(harness.cache.fork(parent));
+    must(harness.cache.truncate(child, 22));
+    CHECK(relative_error(harness.extend(child, ending), expected) < kExactTolerance);
+  });
+}
+
+TEST_CASE("a sliding window forgets what lies before it, and nothing within it") {
+  const auto last_output = [](std::size_t changed_token) {
+    Floats input = random_tokens(30, 1);
+    input[changed_token * kHidden] += 5;
+    return rows(Harness<>(windowed(mla_fields())).prefill(input), 29, 1);
+  };
+  CHECK(relative_error(last_output(20), last_output(0)) < kExactTolerance);
+  CHECK(relative_error(last_output(21), last_output(0)) > 1e-3);
+}
+
+TEST_CASE("each branch of a draft tree gets what it would get as a sequence") {
+  const Floats prefix = random_tokens(6, 1);
+  const Floats drafts = random_tokens(3, 2);  // A root and its two children.
+  Setup setup;
+  setup.options.plan.mask = MaskKind::tree;
+  Harness<> harness(mla_fields(), setup);
+  Step step = harness.begin({harness.cache.add_sequence()}, {9}, joined(prefix, drafts));
+  step.positions[8] = 7;
+  const std::vector<std::uint64_t> tree = {0x1, 0x3, 0x7, 0xF, 0x1F, 0x3F, 0x7F, 0xFF, 0x17F};
+  LayerArgs args = step.args();
+  args.mask.tree = tree;
+  must(harness.forward(args));
+  for (const int child : {1, 2}) {
+    const Floats path = joined(joined(prefix, rows(drafts, 0, 1)), rows(drafts, child, 1));
+    CHECK(relative_error(rows(step.output, 6 + child, 1),
+                         rows(Harness<>(mla_fields()).prefill(path), 7, 1)) < kExactTolerance);
+  }
+  const AttentionConfig sparse = must(AttentionConfig::create(sparse_fields()));
+  check_error(
+      MlaLayer::create(cpu(), must(MlaWeights::create(sparse, DummyWeights(), "")), setup.options),
+      {"mask is tree", "indexer"});
+}
+
+TEST_CASE("top-k is exact; ties go to the earlier key and NaN comes last") {
+  const auto best = [](const Floats& scores, std::size_t count) {
+    std::vector<detail::ScoredKey> memory(count);
+    const detail::BestKeys keys(memory);
+    keys.offer(0, std::span(scores).first(2));
+    keys.offer(2, std::span(scores).subspan(2));
+    std::vector<int> indices;
+    for (const detail::ScoredKey key : keys.finish()) {
+      indices.push_back(key.index);
+    }
+    return indices;
+  };
+  CHECK(best({1, 0, 1, 2, 1, 1}, 3) == std::vector{0, 2, 3});
+  CHECK(best({-0.0F, 0, 0, -0.0F}, 2) == std::vector{0, 1});
+  CHECK(best({detail::kNan, -5, detail::kNan, -7, 3}, 3) == std::vector{1, 3, 4});
+}
+
+TEST_CASE("a module that shares a selection attends to the slots that it is given") {
+  AttentionFields fields = sparse_fields();
+  Harness<> selecting(fields);
+  fields.indexer->shared = true;
+  Harness<> sharing(fields);
+  const Floats input = random_tokens(20, 1);
+  std::vector<std::int32_t> selection(std::size_t{20} * selecting.layer.selection_width());
+
+  Step first = selecting.begin({selecting.cache.add_sequence()}, {20}, input);
+  LayerArgs args = first.args();
+  args.selection = selection;
+  must(selecting.forward(args));
+  CHECK(std::vector(selection.begin() + 6, selection.begin() + 12) ==
+        std::vector{0, 1, -1, -1, -1, -1});
+
+  Step second = sharing.begin({sharing.cache.add_sequence()}, {20}, input);
+  args = second.args();
+  check_error(sharing.forward(args), {"selection has 0 entries", "120"});
+  args.selection = selection;
+  must(sharing.forward(args));
+  CHECK(relative_error(second.output, first.output) < kExactTolerance);
+  CHECK(relative_error(second.output, Harness<>(mla_fields()).prefill(input)) > 0.01);
+}
+
+bool is_untouched(const CacheView& cache) {
+  const auto* const bytes = static_cast<const std::byte*>(cache.key.data);
+  return std::all_of(bytes, bytes + cache.num_pages * cache.key.page_stride,
+                     [](std::byte byte) { return byte == std::byte{0}; });
+}
+
+TEST_CASE("a failed forward names its cause and writes neither cache nor output") {
+  for_each_kind([&](auto type, const AttentionFields& fields) {
+    typename decltype(type)::type harness(fields);
+    const Step good = harness.begin({harness.cache.add_sequence()}, {8}, random_tokens(8, 1));
+    const auto check_refused = [&](std::string_view words, void (*spoil)(Step&)) {
+      Step step = good;
+      spoil(step);
+      check_error(harness.forward(step.args()), {words});
+      CHECK(is_untouched(harness.cache.layers().front()));
+      CHECK((!good.index_cache || is_untouched(*good.index_cache)));
+      CHECK(std::all_of(step.output.begin(), step.output.end(), detail::is_nan));
+    };
+    check_refused("slots[7] is 1024", [](Step& step) { step.slots[7] = 1024; });
+    check_refused("positions[3] is -1", [](Step& step) { step.positions[3] = -1; });
+    check_refused("pages[1] is 999", [](Step& step) { step.pages.pages[1] = 999; });
+    check_refused("kv_lengths[0] is 401", [](Step& step) { step.pages.kv_lengths[0] = 401; });
+    check_refused("query_offsets[0] is 1", [](Step& step) { step.offsets[0] = 1; });
+    check_refused("max_query_tokens", [](Step& step) { step.offsets[1] = 401; });
+    check_refused("input has 159", [](Step& step) { step.input.pop_back(); });
+    check_refused("output has 159", [](Step& step) { step.output.pop_back(); });
+    if (fields.indexer) {
+      check_refused("index_cache is absent", [](Step& step) { step.index_cache.reset(); });
+      check_refused("index_cache.page_size", [](Step& step) { step.index_cache->page_size = 2; });
+    }
+    harness.workspace.pop_back();
+    check_refused("workspace has", [](Step&) {});
+  });
+}
+
+}  // namespace
+}  // namespace latentkv::testing

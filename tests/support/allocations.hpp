@@ -1,0 +1,11 @@
+// Counts allocations. Add support/allocations.cpp to the sources of the test that uses it.
+#pragma once
+
+#include <cstdint>
+
+namespace latentkv::testing {
+
+/// How often any thread has called operator new.
+std::int64_t allocation_count();
+
+}  // namespace latentkv::testing
