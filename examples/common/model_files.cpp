@@ -105,6 +105,9 @@ Status ModelWeights::check_all_taken(const std::string& prefix) const {
         name.ends_with(".activation_scale")) {
       continue;
     }
+    // transformers saves a block of width 0, such as absent shared experts, as empty tensors.
+    const Result<latentkv::StoredTensor> stored = checkpoint_->stored(name);
+    if (stored.ok() && stored->bytes.empty()) continue;
     return unsupported("the checkpoint's tensor '", name,
                        "' belongs to a part of the model that is not implemented");
   }

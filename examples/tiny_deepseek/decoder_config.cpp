@@ -242,7 +242,10 @@ Result<DecoderConfig> read_decoder_config(const latentkv::ConfigFile& file, int 
                   keys.get_bool("tie_word_embeddings", family.tie_word_embeddings));
   LATENTKV_ASSIGN(config.intermediate_size,
                   keys.get_size(either(keys, "intermediate_size", "inter_dim"), 1, kMaxWidth));
-  LATENTKV_ASSIGN(config.mlp_bias, keys.get_bool("mlp_bias", false));
+  // DeepSeek-V3's MLPs have no biases, though some of its descendants' configs have the key.
+  if (family.routing != Routing::deepseek_v3) {
+    LATENTKV_ASSIGN(config.mlp_bias, keys.get_bool("mlp_bias", false));
+  }
   if (family.minicpm_scales || keys.has("scale_emb")) {
     LATENTKV_TRY(read_minicpm_scales(file, config));
   }

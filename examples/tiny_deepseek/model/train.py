@@ -13,6 +13,7 @@ import argparse
 import math
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
@@ -53,7 +54,8 @@ def make_model() -> DeepseekV3ForCausalLM:
         bos_token_id=None,
         eos_token_id=None,
     )
-    model = DeepseekV3ForCausalLM(config)
+    untyped_constructor: Any = DeepseekV3ForCausalLM
+    model: DeepseekV3ForCausalLM = untyped_constructor(config)
     model.set_experts_implementation("eager")
     return model
 
