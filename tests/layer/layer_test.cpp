@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "harness.hpp"
+#include "latentkv/cache/footprint.hpp"
 #include "latentkv/kernels/reference.hpp"
 #include "support/allocations.hpp"
 
@@ -107,6 +108,23 @@ TEST_CASE("a fork and a truncation carry the indexer's keys along with the rows"
     must(harness.cache.truncate(child, 22));
     CHECK(relative_error(harness.extend(child, ending), expected) < kExactTolerance);
   });
+}
+
+TEST_CASE("the owning cache takes the bytes that the footprint states, indexer keys included") {
+  AttentionFields fields = sparse_fields(GENERATE(0, 3));
+  const AttentionConfig selecting = must(AttentionConfig::create(fields));
+  fields.indexer->shared = true;
+  const AttentionConfig sharing = must(AttentionConfig::create(fields));
+  const ModelArchConfig model =
+      must(ModelArchConfig::create({{selecting}, {sharing}, {selecting}}));
+  const PagedCache cache = must(PagedCache::create(cpu(), model, {.max_tokens = 64}));
+  const int key_values = fields.indexer->pool_size > 0 ? 16 : 8;
+  CHECK(cache.stats().bytes_per_token == std::int64_t{2} * (3 * 36 + 2 * key_values));
+  CHECK(cache.stats().bytes_per_token ==
+        must(CacheFootprint::create(model, CacheFormat::bf16)).bytes_per_token());
+  CHECK(cache.layers().size() == 3);
+  CHECK_FALSE(cache.index_layers()[1].has_value());
+  CHECK(cache.index_layers()[0].value().key.data != cache.index_layers()[2].value().key.data);
 }
 
 TEST_CASE("a sliding window forgets what lies before it, and nothing within it") {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "latentkv/cache/format.hpp"
+#include "latentkv/cache/index_layout.hpp"
 #include "latentkv/config/model_arch_config.hpp"
 #include "latentkv/core/math.hpp"
 #include "latentkv/core/status.hpp"
@@ -96,13 +97,15 @@ class CacheFootprint {
       rows_.push_back({row.row_bytes(), fields.compress_ratio, 0, false});
     if (!fields.indexer || fields.indexer->shared) return {};
 
-    // The indexer's key is one row that all its heads share, like a latent without a rope part.
-    const IndexerConfig& indexer = *fields.indexer;
-    LATENTKV_ASSIGN(const AttentionShape keys,
-                    AttentionShape::absorbed(indexer.num_heads, indexer.head_dim, 0, 1));
-    const Result<RowLayout> key = RowLayout::create(keys, format);
-    if (!key.ok()) return key.status().with_context("indexer keys");
-    rows_.push_back({key->row_bytes(), std::max(indexer.pool_size, 1), 0, true});
+    // Compressed history has one finished key for each pool, and nothing for single tokens.
+    IndexerConfig indexer = *fields.indexer;
+    int tokens_per_key = 1;
+    if (fields.compress_ratio > 0) {
+      tokens_per_key = std::max(indexer.pool_size, 1);
+      indexer.pool_size = 0;
+    }
+    LATENTKV_ASSIGN(const RowLayout keys, index_layout(indexer, format));
+    rows_.push_back({keys.row_bytes(), tokens_per_key, 0, true});
     return {};
   }
 
