@@ -105,9 +105,10 @@ TEST_CASE("attention_layer matches the reference checkpoints", "[data]") {
 }
 
 TEST_CASE("tiny_deepseek gives transformers' logits and greedy tokens") {
-  for (const char* name : {"v2_biases_f16_shards", "v3_fp8_indivisible_hidden",
-                           "gqa_window_head_dim_zero", "glm_shared_selection", "minicpm3_longrope",
-                           "mistral4_stacked_experts", "axk1_normed_experts", "v32_no_shared_experts"}) {
+  for (const char* name :
+       {"v2_biases_f16_shards", "v3_fp8_indivisible_hidden", "gqa_window_head_dim_zero",
+        "glm_shared_selection", "minicpm3_longrope", "mistral4_stacked_experts",
+        "axk1_normed_experts", "v32_no_shared_experts"}) {
     check_whole_model(own(name));
   }
 }

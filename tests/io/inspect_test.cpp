@@ -1,51 +1,21 @@
 // Runs the built command, as a user does.
-#include <sys/wait.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <string>
 #include <vector>
 
 #include "files.hpp"
 #include "latentkv/io/checkpoint.hpp"
+#include "support/programs.hpp"
 
 namespace latentkv::testing {
 namespace {
 
-struct Run {
-  int exit_code;
-  std::string out;
-  std::string err;
-};
-
 Run inspect(const std::string& path, std::string_view options = "") {
-  const ScratchFolder streams;
-  const int status =
-      std::system(concat("'" LATENTKV_COMMAND "' inspect '", path, "' ", options, " >'",
-                         streams.path("out"), "' 2>'", streams.path("err"), "'")
-                      .c_str());
-  REQUIRE(WIFEXITED(status));
-  return {WEXITSTATUS(status), read_file(streams.path("out")), read_file(streams.path("err"))};
+  return run_program(LATENTKV_COMMAND, concat("inspect ", shell_word(path), " ", options));
 }
 
 ConfigKeys inspect_json(const std::string& path, std::string_view options = "") {
-  const Run run = inspect(path, concat("--json ", options));
-  INFO(run.err);
-  REQUIRE(run.exit_code == 0);
-  return parse_json(run.out);
-}
-
-void check_has(const std::string& text, std::initializer_list<std::string_view> words) {
-  for (const std::string_view word : words) {
-    INFO("looking for '" << word << "' in:\n" << text);
-    CHECK(text.find(word) != std::string::npos);
-  }
-}
-
-void check_fails(const Run& run, int exit_code, std::initializer_list<std::string_view> words) {
-  CHECK(run.exit_code == exit_code);
-  CHECK(std::count(run.err.begin(), run.err.end(), '\n') == 1);
-  check_has(run.err, words);
+  return json_of(inspect(path, concat("--json ", options)));
 }
 
 TEST_CASE("inspect gives sizes, shapes, shards and cache memory as JSON") {
