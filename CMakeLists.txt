@@ -9,6 +9,7 @@ option(LATENTKV_BUILD_IO "Build latentkv::io, the config and checkpoint readers"
 option(LATENTKV_BUILD_TOOLS "Build the latentkv command and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(LATENTKV_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
 option(LATENTKV_OPENMP "Run the CPU back end on OpenMP where the compiler has it" ON)
+option(LATENTKV_AVX512 "Build the AVX-512 kernels on x86-64" ON)
 option(LATENTKV_FETCH_DEPENDENCIES "Download dependencies that the system lacks" OFF)
 option(LATENTKV_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(LATENTKV_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")

@@ -1,3 +1,5 @@
 add_subdirectory(common)
 add_subdirectory(attention_layer)
 add_subdirectory(tiny_deepseek)
+add_subdirectory(minimal)
+add_subdirectory(serving_loop)

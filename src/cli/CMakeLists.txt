@@ -13,24 +13,15 @@ target_link_libraries(
 target_compile_options(latentkv_cli_support PRIVATE $<$<CONFIG:Release>:-O1>)
 latentkv_configure(latentkv_cli_support)
 
-# Seeded problems, the conformance suite and timing, shared with the tests and bench/.
-add_library(
-  latentkv_conformance STATIC
-  benchmark/machine_limits.cpp benchmark/timed_attention.cpp conformance/attention_cases.cpp
-  conformance/operation_cases.cpp conformance/problem.cpp)
-target_include_directories(latentkv_conformance PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(latentkv_conformance PUBLIC latentkv::core)
-target_compile_options(latentkv_conformance PRIVATE $<$<CONFIG:Release>:-O2>)
-set_source_files_properties(benchmark/machine_limits.cpp PROPERTIES COMPILE_OPTIONS
-                                                                    "-O2;-ffp-contract=fast")
-latentkv_configure(latentkv_conformance)
+add_subdirectory(conformance)
+add_subdirectory(benchmark)
 
 # The latentkv command.
 add_executable(latentkv_cli main.cpp bench.cpp inspect.cpp selftest.cpp)
 set_target_properties(latentkv_cli PROPERTIES OUTPUT_NAME latentkv)
 target_compile_definitions(latentkv_cli PRIVATE LATENTKV_VERSION="${PROJECT_VERSION}")
 target_include_directories(latentkv_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(latentkv_cli PRIVATE latentkv_cli_support latentkv_conformance latentkv::io)
+target_link_libraries(latentkv_cli PRIVATE latentkv_cli_support latentkv_benchmark latentkv::io)
 set_source_files_properties(inspect.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 latentkv_configure(latentkv_cli)
 if(LATENTKV_INSTALL)

@@ -43,12 +43,14 @@ std::vector<InstructionSet> detect_instruction_sets() {
   // These builtins also check that the operating system saves the wide registers.
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+#ifdef LATENTKV_BUILD_AVX512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
       if (__builtin_cpu_supports("avx512vnni")) {
         sets.push_back({"avx512vnni", detail::make_avx512vnni_backend});
       }
       sets.push_back({"avx512", detail::make_avx512_backend});
     }
+#endif
     sets.push_back({"avx2", detail::make_avx2_backend});
   }
 #endif

@@ -1,0 +1,81 @@
+#include <vector>
+
+#include "conformance/suite.hpp"
+#include "support/backends.hpp"
+
+namespace latentkv::testing {
+namespace {
+
+using conformance::ProblemSpec;
+using conformance::Profile;
+
+AttentionShape deepseek(int heads) {
+  return must(AttentionShape::absorbed(heads, 512, 64, 0.1352));
+}
+
+TEST_CASE("every kernel agrees with the reference on seeded random problems") {
+  // `latentkv selftest` starts at seed 0, so these are other cases than a user's.
+  must(conformance::run_suite(1000, 400, cpu_backends()));
+}
+
+TEST_CASE("both precisions keep their bounds on hard inputs at logit deviation 10") {
+  for (const Profile profile :
+       {Profile::plain, Profile::spread_norms, Profile::outlier_keys, Profile::outlier_both,
+        Profile::outlier_balanced, Profile::large_rope, Profile::dominant_key}) {
+    for (const Precision precision : {Precision::exact, Precision::fast}) {
+      ProblemSpec spec{.shape = deepseek(32), .sequences = {{2, 1500}}};
+      spec.precision = precision;
+      spec.profile = profile;
+      spec.logit_deviation = 10;
+      must(conformance::check_attention(spec, cpu_backends()));
+    }
+  }
+}
+
+TEST_CASE("both precisions keep their bounds over 128k tokens") {
+  const auto problem = must(conformance::Problem::create(
+      {.shape = deepseek(6), .sequences = {{1, 131072}}, .logit_deviation = 4}));
+  const conformance::Outcome expected = must(problem->run(reference_backend()));
+  const BackendPtr backend = must(cpu_backend());
+  for (const Precision precision : {Precision::exact, Precision::fast}) {
+    PlanOptions options = problem->plan_options();
+    options.precision = precision;
+    const Plan plan = must(Plan::create(backend, deepseek(6), options));
+    std::vector<std::byte> workspace(plan.workspace_bytes());
+    must(plan.attend(problem->cache(), problem->prepare(), workspace));
+    const conformance::Errors errors = conformance::compare(must(problem->outcome()), expected);
+    CHECK(errors.output <= conformance::error_bounds(precision, Profile::plain).output);
+    CHECK(errors.lse <= conformance::error_bounds(precision, Profile::plain).lse);
+  }
+}
+
+TEST_CASE("invariant bits hold for any number of workers, also when partial states run out") {
+  ProblemSpec spec{.shape = must(AttentionShape::absorbed(5, 32, 2, 0.2))};
+  spec.batch_invariant = true;
+  spec.precision = Precision::fast;
+  for (int id = 0; id < 12; ++id) {
+    spec.sequences.push_back({1, 20'000 - 700 * id, id});
+  }
+  const auto problem = must(conformance::Problem::create(spec));
+  const BackendPtr backend = must(cpu_backend());
+  const conformance::Outcome alone = must(problem->run(backend, 1));
+  for (const int workers : {2, 11, 17, 64, 300}) {
+    const conformance::Errors errors =
+        conformance::compare(must(problem->run(backend, workers)), alone);
+    INFO(workers << " workers");
+    CHECK(errors.output == 0);
+    CHECK(errors.lse == 0);
+  }
+}
+
+TEST_CASE("the suite's comparison sees a wrong value, a NaN and a wrongly empty row") {
+  const conformance::Outcome right{{3, 4}, {1}};
+  CHECK(conformance::compare({{3, 4.5F}, {1}}, right).output == 0.1);
+  CHECK_FALSE(conformance::compare({{3, detail::kNan}, {1}}, right).output <= 1);
+  CHECK_FALSE(conformance::compare({{3, 4}, {detail::kNan}}, right).lse <= 1);
+  CHECK_FALSE(conformance::compare({{3, 4}, {-detail::kInfinity}}, right).lse <= 1);
+  CHECK_FALSE(conformance::compare(right, {{0, 0}, {1}}).output <= 1);
+}
+
+}  // namespace
+}  // namespace latentkv::testing

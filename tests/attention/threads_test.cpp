@@ -1,0 +1,138 @@
+#include <array>
+#include <atomic>
+#include <barrier>
+#include <thread>
+#include <vector>
+
+#include "conformance/suite.hpp"
+#include "support/allocations.hpp"
+#include "support/backends.hpp"
+
+namespace latentkv::testing {
+namespace {
+
+using conformance::Problem;
+
+/// A long sequence that has to be split, beside a prefill chunk and an empty one.
+conformance::ProblemSpec mixed_batch(bool invariant) {
+  return {.shape = must(AttentionShape::absorbed(12, 96, 32, 0.1)),
+          .sequences = {{1, 6000, 0}, {20, 90, 1}, {1, 0, 2}},
+          .precision = Precision::fast,
+          .batch_invariant = invariant};
+}
+
+void check_right(Problem& problem) {
+  const conformance::Outcome found = must(problem.outcome());
+  const conformance::Errors errors =
+      conformance::compare(found, must(problem.run(reference_backend())));
+  CHECK(errors.output <= conformance::error_bounds(Precision::fast, problem.spec().profile).output);
+}
+
+TEST_CASE("several host pools share one plan and one cache, each around its own barrier") {
+  constexpr int kPools = 3;
+  constexpr int kWorkers = 4;
+  const conformance::ProblemSpec spec = mixed_batch(GENERATE(false, true));
+  struct Pool {
+    std::unique_ptr<Problem> problem;
+    AttentionArgs args;
+    std::vector<std::byte> workspace;
+    std::barrier<> barrier{kWorkers};
+  };
+  std::array<Pool, kPools> pools;
+  for (Pool& pool : pools) {
+    pool.problem = must(Problem::create(spec));
+    pool.args = pool.problem->prepare();
+  }
+  const Problem& shared = *pools[0].problem;
+  const Plan plan =
+      must(Plan::create(must(cpu_backend()), spec.shape, shared.plan_options(kWorkers)));
+
+  std::atomic<int> failures = 0;
+  std::vector<std::jthread> threads;
+  for (Pool& pool : pools) {
+    pool.workspace.resize(plan.workspace_bytes());
+    for (int worker = 0; worker < kWorkers; ++worker) {
+      threads.emplace_back([&, worker] {
+        for (int step = 0; step < 2 * plan.num_phases(); ++step) {
+          const int phase = step % plan.num_phases();
+          if (!plan.run_phase(phase, worker, kWorkers, shared.cache(), pool.args, pool.workspace)
+                   .ok())
+            ++failures;
+          pool.barrier.arrive_and_wait();
+        }
+      });
+    }
+  }
+  threads.clear();
+  CHECK(failures == 0);
+  for (Pool& pool : pools) {
+    check_right(*pool.problem);
+  }
+}
+
+TEST_CASE("a host's executor runs every operation, and one long sequence uses all its workers") {
+  int widest = 0;
+  const auto run = [](void* pool, int count, Executor::Task task, const void* context) {
+    *static_cast<int*>(pool) = std::max(*static_cast<int*>(pool), count);
+    std::vector<std::jthread> threads(count);
+    for (int worker = 0; worker < count; ++worker) {
+      threads[worker] = std::jthread(task, context, worker);
+    }
+  };
+  const BackendPtr backend =
+      must(cpu_backend({.executor = {.workers = 5, .run = run, .pool = &widest}}));
+  conformance::ProblemSpec spec = mixed_batch(false);
+  spec.sequences.resize(1);
+  const auto problem = must(Problem::create(spec));
+  must(problem->run(backend));
+  CHECK(widest == 5);
+  check_right(*problem);
+  for (std::uint64_t seed = 0; seed < 10; ++seed) {
+    must(conformance::check_operations(seed, backend));
+  }
+}
+
+TEST_CASE("nothing allocates after planning") {
+  for (const BackendPtr& backend : all_backends()) {
+    for (std::uint64_t seed = 0; seed < 20; ++seed) {
+      const auto problem = must(Problem::create(conformance::draw_attention_case(seed)));
+      const AttentionShape& shape = problem->spec().shape;
+      const std::int64_t before_planning = allocation_count();
+      const Plan plan = must(Plan::create(backend, shape, problem->plan_options()));
+      REQUIRE(allocation_count() > before_planning);  // The counter works.
+      std::vector<std::byte> workspace(plan.workspace_bytes());
+      const CacheView& cache = problem->cache();
+      const AttentionArgs args = problem->prepare();
+      const AttentionState state{args.output.input(), args.lse.input()};
+      const std::array<std::int64_t, 1> slot = {0};
+      std::vector<float> token(4096);
+      const OutputView row{token.data(), DType::f32, 0, 512};
+      const OutputView product = row.from(0, 4);
+
+      const std::int64_t before = allocation_count();
+      const std::array statuses = {
+          plan.validate(cache, args),
+          plan.attend(cache, args, workspace),
+          backend->merge_states({{&state, 1},
+                                 args.output,
+                                 args.lse,
+                                 {},
+                                 problem->tokens(),
+                                 shape.num_heads(),
+                                 shape.value_dim()}),
+          backend->write_cache(cache, slot, {row.input(), row.input(), row.input()}),
+          backend->gather_cache(cache, slot, {row, row, row}),
+          backend->copy_cache(cache, slot, cache, slot),
+          backend->multiply(
+              {WeightView::dense(token.data(), DType::bf16, 20, 20), row.input(), product, 1})};
+      const std::int64_t allocated = allocation_count() - before;
+      CHECK(allocated == 0);
+      for (const Status& status : statuses) {
+        must(status);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace latentkv::testing

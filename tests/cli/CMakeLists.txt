@@ -1,0 +1,8 @@
+latentkv_add_test(cli SOURCES programs_test.cpp LIBRARIES latentkv::io latentkv::latentkv)
+target_include_directories(test_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(
+  test_cli
+  PRIVATE LATENTKV_COMMAND="$<TARGET_FILE:latentkv_cli>" MINIMAL="$<TARGET_FILE:minimal>"
+          SERVING_LOOP="$<TARGET_FILE:serving_loop>" SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+set_source_files_properties(programs_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+add_dependencies(test_cli latentkv_cli minimal serving_loop)
