@@ -73,9 +73,9 @@ class VectorEngine final : public TileEngine {
   using Products = ManyRowProducts<Widths>;
 
   /// The more rows share a block, the less its loading costs each. But their queries and sums are
-  /// read for every block, and should stay in a second-level cache of 512 KiB beside it.
+  /// read for every block, and should stay in a second-level cache of 512 KiB.
   static int choose_max_rows(const AttentionShape& shape, const PlanOptions& options) {
-    constexpr int kRowsBudgetBytes = 288 << 10;
+    constexpr int kRowsBudgetBytes = 400 << 10;
     const int query_bytes = (shape.key_dim() + shape.rope_dim()) * 4 / Products::kKeysPerWord;
     const int fitting = kRowsBudgetBytes / (query_bytes + shape.value_dim() * 4) / kChunk * kChunk;
     const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;

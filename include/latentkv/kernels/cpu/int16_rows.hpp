@@ -25,15 +25,38 @@ struct RowScale {
   float inverse = 0.0F;
 };
 
-/// For rows whose squares overflow or vanish in f32. A zero row gets step 0, a non-finite one NaN.
-[[gnu::noinline]] inline RowScale scale_of_extreme_row(const float* values, int width) {
-  double squares = 0.0;
-  for (int column = 0; column < width; ++column) {
-    squares += static_cast<double>(values[column]) * values[column];
+/// Whether the square of a row with this step is far from the limits of f32.
+constexpr bool is_ordinary(float step) {
+  constexpr float kLimit = 1e14F;
+  return step > 1.0F / kLimit && step < kLimit;
+}
+
+/// The slow way to a scale, for rows with outliers and rows whose squares overflow or vanish in
+/// f32. `norm_step` is the step that the L2 norm asks for, as far as f32 could tell. A zero row
+/// gets step 0, and a row that is not finite NaN.
+[[gnu::noinline]] inline RowScale scale_of_uneven_row(const float* values, int width,
+                                                      float norm_step) {
+  double step = norm_step;
+  if (!is_ordinary(norm_step)) {
+    double squares = 0.0;
+    for (int column = 0; column < width; ++column) {
+      squares += static_cast<double>(values[column]) * values[column];
+    }
+    step = std::sqrt(squares) / kLargestNorm;
   }
-  const double step = std::sqrt(squares) / kLargestCode;
   if (step < std::numeric_limits<float>::min()) return {};
   if (!(step < std::numeric_limits<float>::max())) return {kNan, 0.0F};
+
+  F32 largest = splat(0.0F);
+  for (int column = 0; column < width; column += kChunk) {
+    const Chunk chunk = load_chunk(values + column);
+    const F32 magnitudes =
+        maximum(maximum(chunk.low, -chunk.low), maximum(chunk.high, -chunk.high));
+    largest = maximum(largest, magnitudes);
+  }
+  float lanes[kLanes];
+  store(lanes, largest);
+  step = std::max<double>(step, *std::max_element(lanes, lanes + kLanes) / kLargestCode);
   return {static_cast<float>(step), static_cast<float>(1.0 / step)};
 }
 
@@ -79,7 +102,6 @@ class DecodedRows {
       squares_[row] = splat(1.0F);
     }
     transpose(squares_);
-    // No element's square exceeds its lane's sum, which spares a search for the largest element.
     F32 total = squares_[0];
     F32 largest = squares_[0];
     LATENTKV_UNROLL
@@ -87,15 +109,18 @@ class DecodedRows {
       total = total + squares_[lane];
       largest = maximum(largest, squares_[lane]);
     }
-    const F32 steps = square_root(maximum(largest * splat(1.0F / (kLargestCode * kLargestCode)),
-                                          total * splat(1.0F / (kLargestNorm * kLargestNorm))));
+    const F32 steps = square_root(total) * splat(1.0F / kLargestNorm);
     store(steps_, steps);
     store(inverses_, splat(1.0F) / steps);
 
-    constexpr float kOrdinary = 1e14F;
+    // No element's square exceeds its lane's sum. So unless one lane has this share of the total,
+    // all codes fit, and the largest element need not be looked for.
+    constexpr float kSafeShare = (kLargestCode / kLargestNorm) * (kLargestCode / kLargestNorm);
+    float excess[kLanes];
+    store(excess, largest - total * splat(kSafeShare));
     for (int row = 0; row < count_; ++row) {
-      if (steps_[row] > 1.0F / kOrdinary && steps_[row] < kOrdinary) continue;
-      const RowScale scale = scale_of_extreme_row(values_[row], widths_[row]);
+      if (excess[row] < 0 && is_ordinary(steps_[row])) continue;
+      const RowScale scale = scale_of_uneven_row(values_[row], widths_[row], steps_[row]);
       steps_[row] = scale.step;
       inverses_[row] = scale.inverse;
     }

@@ -63,11 +63,11 @@ LATENTKV_INLINE void with_count(int count, const Visit& visit) {
   visit(Count<Max>{});
 }
 
-/// The size of the next group when `remaining` items go into groups of at most `most`. The last two
-/// groups share evenly, since a small tile has too few sums to hide their latency.
+/// The size of the next group when `remaining` items go into groups of at most `most`. Rather than
+/// leave a small last group, with too few sums to hide their latency, the last two share evenly.
 constexpr int next_group(int remaining, int most) {
   if (remaining <= most) return remaining;
-  return remaining < 2 * most ? (remaining + 1) / 2 : most;
+  return remaining < most + most * 2 / 3 ? (remaining + 1) / 2 : most;
 }
 
 }  // namespace LATENTKV_ISA
