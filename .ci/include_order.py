@@ -1,0 +1,80 @@
+"""Checks that includes point only downwards, and that third-party headers keep to their folders."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+# From the top down. Folders in one row are peers.
+LAYERS = [
+    ["examples", "tests", "bench"],
+    ["src/cli", "src/c_api"],
+    ["src/io", "include/latentkv/io"],
+    ["src/cpu", "src/cuda", "src/hip", "include/latentkv/latentkv.hpp", "include/latentkv/cpu.hpp"],
+    ["include/latentkv/kernels"],
+    ["include/latentkv/layer"],
+    ["include/latentkv/attention"],
+    ["include/latentkv/cache"],
+    ["include/latentkv/config"],
+    ["include/latentkv/core"],
+]
+BACK_ENDS = {"src/cpu", "src/cuda", "src/hip"}
+THIRD_PARTY = {
+    "nlohmann/": ("src/io", "src/cli", "tests"),
+    "simdjson": ("src/io",),
+    "CLI/": ("src/cli",),
+    "catch2/": ("tests",),
+    "omp.h": ("src/cpu",),
+}
+SEARCHED = ["include", "src", "src/cli", "tests", "examples"]
+INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
+
+
+def place(path: Path) -> tuple[int, str]:
+    """The file's depth in LAYERS, and the folder that holds it."""
+    for depth, folders in enumerate(LAYERS):
+        for folder in folders:
+            if path.is_relative_to(folder):
+                return depth, folder
+    sys.exit(f"{path}: lies in no layer")
+
+
+def resolve(source: Path, name: str) -> Path | None:
+    for folder in [source.parent, *map(Path, SEARCHED)]:
+        if (folder / name).is_file():
+            return (folder / name).resolve().relative_to(Path.cwd())
+    return None
+
+
+def fault(source: Path, name: str) -> str | None:
+    depth, folder = place(source)
+    for prefix, allowed in THIRD_PARTY.items():
+        if name.startswith(prefix) and folder not in allowed:
+            return f"belongs in {' or '.join(allowed)} only"
+    target = resolve(source, name)
+    if target is None:
+        return None
+    target_depth, target_folder = place(target)
+    if target_depth < depth:
+        return f"points upwards, to {target_folder}"
+    if folder != target_folder and {folder, target_folder} <= BACK_ENDS:
+        return "belongs to another back end"
+    return None
+
+
+def main() -> None:
+    listing = subprocess.check_output(["git", "ls-files", "*.hpp", "*.cpp", "*.h"], text=True)
+    sources = [Path(line) for line in listing.splitlines()]
+    faults = [
+        f"{source}: {name} {reason}"
+        for source in sources
+        for name in INCLUDE.findall(source.read_text(encoding="utf-8"))
+        if (reason := fault(source, name))
+    ]
+    if faults:
+        sys.exit("\n".join(faults))
+    print(f"include order: {len(sources)} files checked")
+
+
+if __name__ == "__main__":
+    main()

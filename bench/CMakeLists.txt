@@ -1,0 +1,23 @@
+# The library that compare.py loads. A project of its own, configured by bench/run.
+cmake_minimum_required(VERSION 3.22)
+project(latentkv_bench LANGUAGES C CXX)
+
+set(CMAKE_BUILD_TYPE Release)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(BUILD_SHARED_LIBS OFF)
+find_package(OpenMP REQUIRED)
+
+# latentkv is built as its users get it: no flags for this CPU.
+set(LATENTKV_BUILD_IO OFF)
+add_subdirectory(.. latentkv)
+add_subdirectory(../src/cli/conformance conformance)
+add_subdirectory(../src/cli/benchmark benchmark)
+
+set(GGML_NATIVE ON CACHE BOOL "")
+set(GGML_LLAMAFILE ON CACHE BOOL "")
+set(GGML_CCACHE OFF CACHE BOOL "")
+add_subdirectory(${GGML_SOURCE} ggml)
+
+add_library(contenders MODULE ggml_peer.cpp latentkv_jobs.cpp)
+target_link_libraries(contenders PRIVATE latentkv::latentkv latentkv_benchmark ggml OpenMP::OpenMP_CXX)
+latentkv_configure(contenders)

@@ -1,0 +1,168 @@
+// Attention in ggml, as C functions. The peer gets every advantage that an engine could arrange
+// beforehand: unpaged keys, a ready mask, queries in its own order, and a planned graph.
+#include <ggml-cpu.h>
+#include <ggml.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "job.hpp"
+
+namespace bench {
+
+/// All arrays are dense f32. peers.py has the same fields.
+struct GgmlProblem {
+  const float* query;  ///< [heads, rows, key_width]
+  const float* key;    ///< [kv_heads, keys, key_width]
+  /// For flash attention [kv_heads, keys, value_width], or null for the keys' first columns.
+  /// For the matmul form transposed: [kv_heads, value_width, keys].
+  const float* value;
+  const float* mask;  ///< Additive, [rows, keys]; or null.
+  int heads;
+  int kv_heads;
+  int rows;
+  int keys;
+  int key_width;
+  int value_width;
+  /// For causal prefill: the rows go in chunks of this many, each over the keys up to its end.
+  int chunk;
+  int threads;
+  float scale;
+  bool flash;
+  bool f16_cache;
+};
+
+namespace {
+
+class GgmlJob final : public Job {
+ public:
+  explicit GgmlJob(const GgmlProblem& problem)
+      : problem_(problem), context_(ggml_init({memory_needed(), nullptr, false}), ggml_free) {
+    const ggml_type type = problem.f16_cache ? GGML_TYPE_F16 : GGML_TYPE_F32;
+    query_ = tensor(GGML_TYPE_F32, problem.query, problem.key_width, problem.rows, problem.heads);
+    key_ = tensor(type, problem.key, problem.key_width, problem.keys, problem.kv_heads);
+    if (!problem.flash) {
+      value_ = tensor(type, problem.value, problem.keys, problem.value_width, problem.kv_heads);
+    } else if (problem.value != nullptr) {
+      value_ = tensor(type, problem.value, problem.value_width, problem.keys, problem.kv_heads);
+    } else {
+      value_ = key_;
+    }
+    graph_ = ggml_new_graph(context_.get());
+    for (int first = 0; first < problem.rows; first += problem.chunk) {
+      outputs_.push_back(attend(first, std::min(problem.chunk, problem.rows - first)));
+      ggml_build_forward_expand(graph_, outputs_.back());
+    }
+    plan_ = ggml_graph_plan(graph_, problem.threads, nullptr);
+    work_.resize(plan_.work_size);
+    plan_.work_data = work_.data();
+  }
+
+  bool run() override { return ggml_graph_compute(graph_, &plan_) == GGML_STATUS_SUCCESS; }
+
+  /// [heads, rows, value_width]
+  void copy_output(float* output) const {
+    // Flash attention returns [rows, heads, width], the matmul form [heads, rows, width].
+    const int row_axis = problem_.flash ? 2 : 1;
+    for (int head = 0; head < problem_.heads; ++head) {
+      for (int row = 0; row < problem_.rows; ++row, output += problem_.value_width) {
+        const ggml_tensor* chunk = outputs_[row / problem_.chunk];
+        const std::size_t offset =
+            row % problem_.chunk * chunk->nb[row_axis] + head * chunk->nb[3 - row_axis];
+        std::memcpy(output, static_cast<const char*>(chunk->data) + offset,
+                    problem_.value_width * sizeof(float));
+      }
+    }
+  }
+
+ private:
+  std::size_t memory_needed() const {
+    constexpr std::size_t kBookkeepingBytes = std::size_t{16} << 20;
+    const std::size_t width = problem_.key_width + problem_.value_width;
+    const std::size_t rows = std::size_t{1} * problem_.rows * (problem_.heads + 1);
+    const std::size_t floats =
+        rows * (problem_.keys + 2 * width) + width * problem_.keys * problem_.kv_heads;
+    return floats * sizeof(float) + kBookkeepingBytes;
+  }
+
+  /// A tensor [planes, rows, width]. The source's rows lie `stride` apart, or `width` if that is 0.
+  ggml_tensor* tensor(ggml_type type, const float* values, int width, int rows, int planes,
+                      std::int64_t stride = 0) const {
+    ggml_tensor* const made = ggml_new_tensor_3d(context_.get(), type, width, rows, planes);
+    for (std::int64_t row = 0; row < std::int64_t{rows} * planes; ++row) {
+      const float* const source = values + row * (stride == 0 ? width : stride);
+      void* const target = static_cast<char*>(made->data) + row * made->nb[1];
+      if (type == GGML_TYPE_F16) {
+        ggml_fp32_to_fp16_row(source, static_cast<ggml_fp16_t*>(target), width);
+      } else {
+        std::memcpy(target, source, width * sizeof(float));
+      }
+    }
+    return made;
+  }
+
+  ggml_tensor* window(ggml_tensor* whole, int width, int rows, int first_row = 0) const {
+    return ggml_view_3d(context_.get(), whole, width, rows, whole->ne[2], whole->nb[1],
+                        whole->nb[2], first_row * whole->nb[1]);
+  }
+
+  ggml_tensor* attend(int first_row, int rows) const {
+    ggml_context* const context = context_.get();
+    const int keys = problem_.keys - (problem_.rows - first_row - rows);
+    ggml_tensor* const query = window(query_, problem_.key_width, rows, first_row);
+    ggml_tensor* const key = window(key_, problem_.key_width, keys);
+    ggml_tensor* mask = nullptr;
+    if (problem_.mask != nullptr) {
+      mask = tensor(problem_.flash ? GGML_TYPE_F16 : GGML_TYPE_F32,
+                    problem_.mask + std::int64_t{first_row} * problem_.keys, keys, rows, 1,
+                    problem_.keys);
+    }
+    if (problem_.flash) {
+      ggml_tensor* const value = window(value_, problem_.value_width, keys);
+      return ggml_flash_attn_ext(context, query, key, value, mask, problem_.scale, 0, 0);
+    }
+    ggml_tensor* const logits =
+        ggml_mul_mat(context, key, ggml_is_contiguous(query) ? query : ggml_cont(context, query));
+    ggml_tensor* const weights =
+        ggml_soft_max_ext_inplace(context, logits, mask, problem_.scale, 0);
+    return ggml_mul_mat(context, window(value_, keys, problem_.value_width), weights);
+  }
+
+  GgmlProblem problem_;
+  std::unique_ptr<ggml_context, void (*)(ggml_context*)> context_;
+  ggml_tensor* query_;
+  ggml_tensor* key_;
+  ggml_tensor* value_;
+  std::vector<ggml_tensor*> outputs_;
+  ggml_cgraph* graph_;
+  ggml_cplan plan_;
+  std::vector<std::uint8_t> work_;
+};
+
+}  // namespace
+
+extern "C" {
+
+Job* ggml_job(const GgmlProblem* problem) {
+  ggml_cpu_init();
+  return new GgmlJob(*problem);
+}
+
+void ggml_job_output(const Job* job, float* output) {
+  static_cast<const GgmlJob*>(job)->copy_output(output);
+}
+
+const char* ggml_job_version() {
+  return ggml_version();
+}
+
+/// Whether ggml was built for a vector unit and with its fast matrix products.
+bool ggml_job_is_native() {
+  return (ggml_cpu_has_avx2() != 0 || ggml_cpu_has_neon() != 0) && ggml_cpu_has_llamafile() != 0;
+}
+
+}  // extern "C"
+}  // namespace bench

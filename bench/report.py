@@ -1,0 +1,133 @@
+"""The benchmark's results as Markdown tables and as a chart."""
+
+import os
+import platform
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+from jobs import Workload
+from matplotlib.figure import Figure
+
+OURS = ("fast", "exact")
+PEERS = ("ggml flash", "ggml matmul", "PyTorch")
+COLOURS = ("#0b5cad", "#6fb1e8", "#d9d9d9", "#8c8c8c", "#e8a33d")
+
+
+@dataclass
+class Entry:
+    gflops: float
+    form: str
+    error: float
+
+
+@dataclass
+class Comparison:
+    workload: Workload
+    entries: dict[str, Entry]
+    core_peak_gflops: float
+
+    def label(self) -> str:
+        work = self.workload
+        if work.prefill:
+            return f"Prefill {work.heads} × {work.prefill}"
+        queries = f", {work.queries} queries" if work.queries > 1 else ""
+        return f"{work.heads} × {work.context}{queries}"
+
+    def best_peer(self) -> str:
+        return max(PEERS, key=lambda name: self.entries[name].gflops)
+
+    def lead(self) -> float:
+        return self.entries["fast"].gflops / self.entries[self.best_peer()].gflops
+
+
+@dataclass
+class Ratio:
+    name: str
+    value: float
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    fields = re.findall(
+        r"^(model name|cpu family|model)\s*: (.*)$", info.read_text() if info.exists() else "", re.M
+    )
+    names = ", ".join(f"{key} {value}" for key, value in dict(fields).items())
+    return f"{platform.machine()}, {os.cpu_count()} cores ({names})"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def peers_table(threads: int, comparisons: Sequence[Comparison]) -> str:
+    rows = [
+        (
+            each.label(),
+            *(f"{each.entries[name].gflops:.0f}" for name in OURS + PEERS),
+            each.entries[each.best_peer()].form,
+            f"{each.lead():.2f}×",
+            " / ".join(
+                f"{each.entries[name].gflops / each.core_peak_gflops / threads:.0%}"
+                for name in OURS
+            ),
+        )
+        for each in comparisons
+    ]
+    header = ("Heads × tokens", *OURS, *PEERS, "Best peer's form", "fast over it", "Of FMA peak")
+    leads = [each.lead() for each in comparisons if not each.workload.prefill]
+    return (
+        f"### GFLOP/s on {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n"
+        f"Decode over the best peer: geometric mean {statistics.geometric_mean(leads):.2f}×, "
+        f"least {min(leads):.2f}×.\n"
+    )
+
+
+def write_tables(setting: str, comparisons: Sequence[Comparison], ratios: Sequence[Ratio]) -> str:
+    peak = statistics.median(each.core_peak_gflops for each in comparisons)
+    kernel = comparisons[0].entries["fast"].form
+    errors = ", ".join(
+        f"{name} {max(each.entries[name].error for each in comparisons):.0e}"
+        for name in OURS + PEERS
+    )
+    sections = [
+        f"{setting}\nKernel `{kernel}`. One core's f32 FMA peak: {peak:.0f} GFLOP/s.\n"
+        f"Largest relative errors: {errors}.\n"
+    ]
+    for threads in sorted({each.workload.threads for each in comparisons}):
+        sections.append(
+            peers_table(threads, [each for each in comparisons if each.workload.threads == threads])
+        )
+    sections.append(
+        "### Other workloads\n\nA row that names no base is its operations a second over those of\n"
+        "16 heads × 4096 tokens, f16 cache, `fast`, 1 thread.\n\n"
+        + table(("Workload", "Ratio"), ((ratio.name, f"{ratio.value:.2f}") for ratio in ratios))
+    )
+    return "\n".join(sections)
+
+
+def write_chart(comparisons: Sequence[Comparison], path: Path) -> None:
+    shown = [each for each in comparisons if each.workload.threads == 1]
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    axes = figure.subplots()
+    width = 0.16
+    for index, (name, colour) in enumerate(zip(OURS + PEERS, COLOURS, strict=True)):
+        places = [place + (index - 2) * width for place in range(len(shown))]
+        label = f"latentkv {name}" if name in OURS else name
+        axes.bar(
+            places, [each.entries[name].gflops for each in shown], width, label=label, color=colour
+        )
+    peak = statistics.median(each.core_peak_gflops for each in shown)
+    axes.axhline(peak, color="black", linestyle=":", linewidth=1, label="f32 FMA peak")
+    axes.set_xticks(
+        range(len(shown)),
+        [each.label().replace(", ", "\n").replace("Prefill ", "Prefill\n") for each in shown],
+    )
+    axes.set(xlabel="heads × tokens", ylabel="GFLOP/s on one thread")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=6, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
