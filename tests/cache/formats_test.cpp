@@ -60,7 +60,7 @@ TEST_CASE("stored rows are byte for byte PyTorch's, FlashMLA's and ggml's") {
         Case{"fp8", CacheFormat::fp8, 512, 576}, Case{"fp8_fnuz", CacheFormat::fp8_fnuz, 512, 576},
         Case{"fp8_block", CacheFormat::fp8_block, 512, 656},
         Case{"fp8_block_odd", CacheFormat::fp8_block, 137, 276},
-        Case{"q8_0", CacheFormat::q8_0, 512, 612}}) {
+        Case{"q8_0", CacheFormat::q8_0, 512, 612}, Case{"q16", CacheFormat::q16, 512, 1160}}) {
     for (const BackendPtr& backend : all_backends()) {
       INFO(test.name << " on " << backend->name());
       Rows rows(test.format, test.latent, 64, static_cast<int>(input.shape[0]));
@@ -104,6 +104,7 @@ TEST_CASE("values beyond a format's range saturate") {
   CHECK(extremes(CacheFormat::fp8) == std::array{448.0F, -448.0F});
   CHECK(extremes(CacheFormat::fp8_fnuz) == std::array{240.0F, -240.0F});
   CHECK(extremes(CacheFormat::q8_0) == std::array{127 * 65504.0F, -127 * 65504.0F});
+  CHECK(extremes(CacheFormat::q16)[1] < -3e38F);
   CHECK(extremes(CacheFormat::bf16)[1] < -3e38F);
   CHECK(extremes(CacheFormat::fp8_block)[1] < -2e38F);
 }

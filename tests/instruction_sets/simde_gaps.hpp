@@ -46,6 +46,12 @@ inline simde__m512i cvtepu16_epi32(__m256i codes) {
                                  _mm256_cvtepu16_epi32(low.value));
 }
 
+inline simde__m512i cvtepi16_epi32(__m256i codes) {
+  const auto [low, high] = halves<Int128>(codes);
+  return simde_x_mm512_set_m256i(_mm256_cvtepi16_epi32(high.value),
+                                 _mm256_cvtepi16_epi32(low.value));
+}
+
 inline simde__m512i cvtepi8_epi32(__m128i codes) {
   return simde_x_mm512_set_m256i(_mm256_cvtepi8_epi32(_mm_unpackhi_epi64(codes, codes)),
                                  _mm256_cvtepi8_epi32(codes));
@@ -79,6 +85,7 @@ inline float reduce_add_ps(const simde__m512& values) {
 #undef _mm512_cvtph_ps
 #undef _mm512_maskz_cvtps_ph
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi16_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cmpeq_epi16_mask
@@ -86,6 +93,7 @@ inline float reduce_add_ps(const simde__m512& values) {
 #define _mm512_cvtph_ps simde_gaps::cvtph_ps
 #define _mm512_maskz_cvtps_ph simde_gaps::maskz_cvtps_ph
 #define _mm512_cvtepu16_epi32 simde_gaps::cvtepu16_epi32
+#define _mm512_cvtepi16_epi32 simde_gaps::cvtepi16_epi32
 #define _mm512_cvtepi8_epi32 simde_gaps::cvtepi8_epi32
 #define _mm512_cvtepi32_ps simde_gaps::cvtepi32_ps
 #define _mm512_cmpeq_epi16_mask simde_gaps::cmpeq_epi16_mask

@@ -20,11 +20,12 @@ enum class CacheFormat {
   fp8_fnuz,   ///< AMD's E4M3FNUZ, times one scale for the whole cache.
   fp8_block,  ///< FlashMLA's row: E4M3FN latent, an f32 scale for each 128 values, bf16 rope.
   q8_0,       ///< ggml's blocks: an f16 scale, then 32 int8 values.
+  q16,        ///< An f32 scale, then int16 values: what `fast` CPU kernels compute in.
 };
 
 inline constexpr std::array kCacheFormats = {
     CacheFormat::f32,      CacheFormat::f16,       CacheFormat::bf16, CacheFormat::fp8,
-    CacheFormat::fp8_fnuz, CacheFormat::fp8_block, CacheFormat::q8_0};
+    CacheFormat::fp8_fnuz, CacheFormat::fp8_block, CacheFormat::q8_0, CacheFormat::q16};
 
 constexpr std::string_view to_string(CacheFormat format) {
   switch (format) {
@@ -35,6 +36,7 @@ constexpr std::string_view to_string(CacheFormat format) {
     case CacheFormat::fp8_fnuz: return "fp8_fnuz";
     case CacheFormat::fp8_block: return "fp8_block";
     case CacheFormat::q8_0: return "q8_0";
+    case CacheFormat::q16: return "q16";
   }
   return "unknown";
 }
@@ -54,6 +56,11 @@ inline constexpr int kQ8BlockValues = 32;
 inline constexpr int kQ8ScaleBytes = 2;
 inline constexpr int kQ8BlockBytes = kQ8ScaleBytes + kQ8BlockValues;
 inline constexpr int kFp8BlockValues = 128;
+inline constexpr int kQ16ScaleBytes = 4;
+/// Limits of int16 codes. By Cauchy-Schwarz, two rows of at most this L2 norm have a dot product
+/// below 2^31, with room for rounding. That keeps far more bits than a bound on every code would.
+inline constexpr float kLargestNorm = 46000.0F;
+inline constexpr float kLargestCode = 32700.0F;
 
 /// `fp8_block` quantises the latent only.
 constexpr CacheFormat rope_format(CacheFormat format) {
@@ -76,6 +83,7 @@ constexpr int part_bytes(CacheFormat format, int width) {
     case CacheFormat::fp8_block:
       return fp8_block_scales_offset(width) + 4 * ceil_div(width, kFp8BlockValues);
     case CacheFormat::q8_0: return width / kQ8BlockValues * kQ8BlockBytes;
+    case CacheFormat::q16: return width == 0 ? 0 : kQ16ScaleBytes + 2 * width;
   }
   return 0;
 }
@@ -91,10 +99,11 @@ class RowLayout {
     if (format == CacheFormat::fp8_block && !shape.values_alias_keys()) {
       return detail::unsupported("cache format fp8_block holds MLA latents only; use fp8 or q8_0");
     }
-    if (format == CacheFormat::q8_0) {
-      LATENTKV_TRY(check_q8_width(shape.values_alias_keys() ? "latent" : "key", shape.key_dim()));
-      LATENTKV_TRY(check_q8_width("rope", shape.rope_dim()));
-      LATENTKV_TRY(check_q8_width("value", shape.value_dim()));
+    if (format == CacheFormat::q8_0 || format == CacheFormat::q16) {
+      LATENTKV_TRY(check_whole_blocks(format, shape.values_alias_keys() ? "latent" : "key",
+                                      shape.key_dim()));
+      LATENTKV_TRY(check_whole_blocks(format, "rope", shape.rope_dim()));
+      LATENTKV_TRY(check_whole_blocks(format, "value", shape.value_dim()));
     }
     return RowLayout(shape, format);
   }
@@ -128,10 +137,10 @@ class RowLayout {
         rope_dim_(shape.rope_dim()),
         value_dim_(shape.values_alias_keys() ? 0 : shape.value_dim()) {}
 
-  static Status check_q8_width(std::string_view part, int width) {
+  static Status check_whole_blocks(CacheFormat format, std::string_view part, int width) {
     if (width % detail::kQ8BlockValues == 0) return {};
-    return detail::unsupported("cache format q8_0: the ", part, " width is ", width,
-                               ", expected a multiple of ", detail::kQ8BlockValues);
+    return detail::unsupported("cache format ", to_string(format), ": the ", part, " width is ",
+                               width, ", expected a multiple of ", detail::kQ8BlockValues);
   }
 
   CacheFormat format_;

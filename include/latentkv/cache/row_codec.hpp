@@ -77,6 +77,28 @@ inline void encode_q8_0(SourceRow values, int width, std::byte* part) {
   }
 }
 
+/// The scale is max(L2 norm / 46000, absmax / 32700). A NaN makes it NaN.
+inline void encode_q16(SourceRow values, int width, std::byte* part) {
+  const auto finite = [&](int index) -> double {
+    return std::clamp(values[index], -kBf16Max, kBf16Max);
+  };
+  double squares = 0.0;
+  double absmax = 0.0;
+  for (int index = 0; index < width; ++index) {
+    squares += finite(index) * finite(index);
+    absmax = std::max(absmax, std::abs(finite(index)));
+  }
+  auto scale =
+      static_cast<float>(std::max(std::sqrt(squares) / kLargestNorm, absmax / kLargestCode));
+  if (scale < std::numeric_limits<float>::min()) scale = 0.0F;
+  write_unaligned(part, 0, scale);
+  const bool has_codes = !is_nan(scale) && scale > 0.0F;
+  for (int index = 0; index < width; ++index) {
+    const double code = has_codes ? std::nearbyint(finite(index) / scale) : 0.0;
+    write_unaligned(part + kQ16ScaleBytes, index, static_cast<std::int16_t>(code));
+  }
+}
+
 /// Writes part_bytes(format, width) bytes. Values beyond the format's range saturate.
 inline void encode_part(CacheFormat format, float fp8_scale, SourceRow values, int width,
                         std::byte* part) {
@@ -99,6 +121,7 @@ inline void encode_part(CacheFormat format, float fp8_scale, SourceRow values, i
       return encode_each([&](float value) { return float_to_e4m3fnuz(value / fp8_scale); });
     case CacheFormat::fp8_block: return encode_fp8_block(values, width, part);
     case CacheFormat::q8_0: return encode_q8_0(values, width, part);
+    case CacheFormat::q16: return encode_q16(values, width, part);
   }
 }
 
@@ -120,6 +143,10 @@ inline float decode_value(CacheFormat format, float fp8_scale, const std::byte* 
       const std::byte* const block = part + std::ptrdiff_t{index / kQ8BlockValues} * kQ8BlockBytes;
       const auto code = read_unaligned<std::int8_t>(block + kQ8ScaleBytes, index % kQ8BlockValues);
       return static_cast<float>(code) * load_element(DType::f16, block, 0);
+    }
+    case CacheFormat::q16: {
+      const auto code = read_unaligned<std::int16_t>(part + kQ16ScaleBytes, index);
+      return static_cast<float>(code) * read_unaligned<float>(part);
     }
   }
   return kNan;

@@ -120,6 +120,14 @@ LATENTKV_INLINE void read_q8_0(const EncodedRow& row, Sink& sink) {
   }
 }
 
+template <class Sink>
+LATENTKV_INLINE void read_q16(const EncodedRow& row, Sink& sink) {
+  const F32 scale = splat(read_unaligned<float>(row.data));
+  for (std::ptrdiff_t column = 0; column < row.width; column += kChunk) {
+    sink.take(load_i16(row.data + kQ16ScaleBytes + 2 * column) * scale);
+  }
+}
+
 /// Decodes the row and hands it to `sink.take` chunk by chunk, the last one padded with zeros.
 template <class Sink>
 LATENTKV_INLINE void read_row(const EncodedRow& row, Sink& sink) {
@@ -139,6 +147,7 @@ LATENTKV_INLINE void read_row(const EncodedRow& row, Sink& sink) {
       return read_elements<DType::fp8_e4m3fnuz>(row.data, 0, row.width, row.fp8_scale, sink);
     case CacheFormat::fp8_block: return read_fp8_block(row, sink);
     case CacheFormat::q8_0: return read_q8_0(row, sink);
+    case CacheFormat::q16: return read_q16(row, sink);
   }
 }
 

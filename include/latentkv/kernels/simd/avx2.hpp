@@ -127,20 +127,40 @@ LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
   return {load_8_i8(codes), load_8_i8(codes + 8)};
 }
 
+LATENTKV_INLINE __m256i widen_i16(const std::byte* codes) {
+  return _mm256_cvtepi16_epi32(load_16_bytes(codes));
+}
+
+LATENTKV_INLINE Chunk load_i16(const std::byte* codes) {
+  return {_mm256_cvtepi32_ps(widen_i16(codes)), _mm256_cvtepi32_ps(widen_i16(codes + 16))};
+}
+
+LATENTKV_INLINE Chunk load_low_halves(const std::byte* codes) {
+  return {_mm256_castsi256_ps(widen_i16(codes)), _mm256_castsi256_ps(widen_i16(codes + 16))};
+}
+
 LATENTKV_INLINE __m256i load_fp8_as_f16_fields(const std::byte* codes) {
   return _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(codes)), kFp8ToF16Shift);
 }
 
-LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* codes) {
+LATENTKV_INLINE __m256i e4m3_over_256_as_f16(const std::byte* codes) {
   const __m256i fields = load_fp8_as_f16_fields(codes);
   const __m256i carried = _mm256_add_epi16(fields, _mm256_set1_epi16(kFp8LastBit));
-  return widen_f16(fields ^ (carried & _mm256_set1_epi16(kF16TopExponentBit)));
+  return fields ^ (carried & _mm256_set1_epi16(kF16TopExponentBit));
+}
+
+LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* codes) {
+  return widen_f16(e4m3_over_256_as_f16(codes));
+}
+
+LATENTKV_INLINE __m256i e4m3fnuz_over_128_as_f16(const std::byte* codes) {
+  const __m256i fields = load_fp8_as_f16_fields(codes);
+  const __m256i is_nan = _mm256_cmpeq_epi16(fields, _mm256_set1_epi16(kFnuzNanFields));
+  return _mm256_andnot_si256(_mm256_set1_epi16(kF16TopExponentBit), fields) | is_nan;
 }
 
 LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* codes) {
-  const __m256i fields = load_fp8_as_f16_fields(codes);
-  const __m256i is_nan = _mm256_cmpeq_epi16(fields, _mm256_set1_epi16(kFnuzNanFields));
-  return widen_f16(_mm256_andnot_si256(_mm256_set1_epi16(kF16TopExponentBit), fields) | is_nan);
+  return widen_f16(e4m3fnuz_over_128_as_f16(codes));
 }
 
 LATENTKV_INLINE void store_f16(std::byte* codes, F32 vector) {
@@ -167,6 +187,12 @@ LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 sum) {
       : [sum] "+x"(sum), [product] "=x"(product)
       : [a] "x"(a), [b] "x"(b));
   return sum;
+}
+
+LATENTKV_INLINE I32 squares_of_32_i8(const std::byte* codes) {
+  const I32 low = I32(_mm256_cvtepi8_epi16(load_16_bytes(codes)));
+  const I32 high = I32(_mm256_cvtepi8_epi16(load_16_bytes(codes + 16)));
+  return multiply_add(high, high, I32(_mm256_madd_epi16(__m256i(low), __m256i(low))));
 }
 
 LATENTKV_INLINE I32 pair_low_halves(F32 first, F32 second) {

@@ -121,21 +121,41 @@ LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
   return {load_16_i8(codes), load_16_i8(codes + 16)};
 }
 
+LATENTKV_INLINE I32 widen_i16(const std::byte* codes) {
+  return _mm512_cvtepi16_epi32(load_32_bytes(codes));
+}
+
+LATENTKV_INLINE Chunk load_i16(const std::byte* codes) {
+  return {_mm512_cvtepi32_ps(widen_i16(codes)), _mm512_cvtepi32_ps(widen_i16(codes + 32))};
+}
+
+LATENTKV_INLINE Chunk load_low_halves(const std::byte* codes) {
+  return {_mm512_castsi512_ps(widen_i16(codes)), _mm512_castsi512_ps(widen_i16(codes + 32))};
+}
+
 LATENTKV_INLINE I32 load_fp8_as_f16_fields(const std::byte* codes) {
   return _mm512_slli_epi16(_mm512_cvtepi8_epi16(load_32_bytes(codes)), kFp8ToF16Shift);
 }
 
-LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* codes) {
+LATENTKV_INLINE I32 e4m3_over_256_as_f16(const std::byte* codes) {
   const I32 fields = load_fp8_as_f16_fields(codes);
   const I32 carried = _mm512_add_epi16(fields, _mm512_set1_epi16(kFp8LastBit));
-  return widen_f16(fields ^ (carried & _mm512_set1_epi16(kF16TopExponentBit)));
+  return fields ^ (carried & _mm512_set1_epi16(kF16TopExponentBit));
 }
 
-LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* codes) {
+LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* codes) {
+  return widen_f16(e4m3_over_256_as_f16(codes));
+}
+
+LATENTKV_INLINE I32 e4m3fnuz_over_128_as_f16(const std::byte* codes) {
   const I32 fields = load_fp8_as_f16_fields(codes);
   const auto is_nan = _mm512_cmpeq_epi16_mask(fields, _mm512_set1_epi16(kFnuzNanFields));
   const I32 numbers = fields & ~_mm512_set1_epi16(kF16TopExponentBit);
-  return widen_f16(_mm512_mask_mov_epi16(numbers, is_nan, _mm512_set1_epi16(-1)));
+  return _mm512_mask_mov_epi16(numbers, is_nan, _mm512_set1_epi16(-1));
+}
+
+LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* codes) {
+  return widen_f16(e4m3fnuz_over_128_as_f16(codes));
 }
 
 LATENTKV_INLINE void store_f16(std::byte* codes, F32 vector) {
@@ -165,6 +185,11 @@ LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 sum) {
   asm("" : "+v"(sum));
 #endif
   return sum;
+}
+
+LATENTKV_INLINE I32 squares_of_32_i8(const std::byte* codes) {
+  const I32 values = _mm512_cvtepi8_epi16(load_32_bytes(codes));
+  return _mm512_madd_epi16(values, values);
 }
 
 LATENTKV_INLINE I32 pair_low_halves(F32 first, F32 second) {

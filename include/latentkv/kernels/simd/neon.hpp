@@ -93,9 +93,16 @@ LATENTKV_INLINE Chunk load_bf16(const std::byte* codes) {
           vreinterpretq_f32_u32(vshll_high_n_u16(halves, 16))};
 }
 
-LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
-  const int16x8_t values = load_8_i8(codes);
+LATENTKV_INLINE Chunk widen_i16(int16x8_t values) {
   return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(values))), vcvtq_f32_s32(vmovl_high_s16(values))};
+}
+
+LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
+  return widen_i16(load_8_i8(codes));
+}
+
+LATENTKV_INLINE Chunk load_i16(const std::byte* codes) {
+  return widen_i16(vreinterpretq_s16_u8(load_16_bytes(codes)));
 }
 
 LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* codes) {

@@ -94,6 +94,11 @@ LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
                                    [](std::int8_t code) { return static_cast<float>(code); });
 }
 
+LATENTKV_INLINE Chunk load_i16(const std::byte* codes) {
+  return decode_chunk<std::int16_t>(codes,
+                                    [](std::int16_t code) { return static_cast<float>(code); });
+}
+
 inline Chunk load_e4m3_over_256(const std::byte* codes) {
   return decode_chunk<std::uint8_t>(codes,
                                     [](std::uint8_t code) { return e4m3_to_float(code) / 256; });

@@ -9,7 +9,7 @@
 //   sum_of_lanes(a)
 //   low_bits_to_exponent(a)  each lane's bits, shifted left by 23
 //   transpose(rows)          of kLanes vectors
-//   load_f32, load_f16, load_bf16, load_i8, load_e4m3_over_256, load_e4m3fnuz_over_128
+//   load_f32, load_f16, load_bf16, load_i8, load_i16, load_e4m3_over_256, load_e4m3fnuz_over_128
 //                            a Chunk from stored codes, at any alignment
 //   splat_f16, store_f16
 //
@@ -18,6 +18,10 @@
 //   I32                      kLanes int32 sums, or kLanes pairs of int16; splat, load and store
 //   multiply_add(a, b, sum)  for each lane: both products of the pairs, plus sum
 //   pair_low_halves(a, b)    for each lane: the pair of a's and b's low 16 bits
+//   load_low_halves(codes)   a Chunk whose lanes have stored int16 codes as their low 16 bits
+//   squares_of_32_i8(codes)  their squares, summed into the lanes in any way
+//   e4m3_over_256_as_f16, e4m3fnuz_over_128_as_f16
+//                            a vector of kChunk f16 codes, which widen_f16 makes a Chunk
 //   to_f32(sums), square_root(a)
 #pragma once
 

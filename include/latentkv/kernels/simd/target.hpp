@@ -71,6 +71,6 @@
 #define LATENTKV_INLINE inline
 #else
 #define LATENTKV_UNROLL LATENTKV_PRAGMA(GCC unroll 16)
-#define LATENTKV_UNROLL_SOME LATENTKV_PRAGMA(GCC unroll 2)
+#define LATENTKV_UNROLL_SOME LATENTKV_PRAGMA(GCC unroll 4)
 #define LATENTKV_INLINE [[gnu::always_inline]] inline
 #endif
