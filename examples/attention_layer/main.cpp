@@ -12,10 +12,10 @@
 
 #include "attention_layer/module_choice.hpp"
 #include "common/attention_module.hpp"
-#include "common/memory_limit.hpp"
 #include "common/model_files.hpp"
 #include "common/options.hpp"
 #include "latentkv/cache/footprint.hpp"
+#include "support/memory_limit.hpp"
 #include "support/output.hpp"
 
 namespace example {
@@ -72,9 +72,10 @@ Status check_request_fits(const Options& options, const AttentionConfig& config,
   LATENTKV_ASSIGN(const CacheFootprint footprint,
                   CacheFootprint::create(model, options.common.backend.cache));
   const double values = static_cast<double>(tokens) * config.dims().hidden_size;
-  return check_memory({{"weights", weights.resident_bytes(count_weights(config)) * options.ranks},
-                       {"cache", static_cast<double>(footprint.bytes_per_token()) * tokens},
-                       {"input and output", kSequenceCopies * sizeof(float) * values}});
+  return latentkv::cli::check_memory(
+      {{"weights", weights.resident_bytes(count_weights(config)) * options.ranks},
+       {"cache", static_cast<double>(footprint.bytes_per_token()) * tokens},
+       {"input and output", kSequenceCopies * sizeof(float) * values}});
 }
 
 /// Feeds `input` to a fresh cache in steps of the given sizes.
@@ -85,7 +86,8 @@ Result<Outcome> run_shard(const BackendPtr& backend, const AttentionModule::Weig
   LATENTKV_ASSIGN(
       const AttentionModule module,
       AttentionModule::create(backend, weights, options.layer_options(largest_step, input.tokens)));
-  LATENTKV_TRY(check_memory({{"workspace", static_cast<double>(module.workspace_bytes())}}));
+  LATENTKV_TRY(
+      latentkv::cli::check_memory({{"workspace", static_cast<double>(module.workspace_bytes())}}));
   LATENTKV_ASSIGN(const Buffer workspace, backend->allocate(module.workspace_bytes()));
   LATENTKV_ASSIGN(const ModelArchConfig model, ModelArchConfig::create({{module.config()}}));
   LATENTKV_ASSIGN(PagedCache cache,

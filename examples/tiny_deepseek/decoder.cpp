@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "common/memory_limit.hpp"
+#include "support/memory_limit.hpp"
 #include "support/output.hpp"
 
 namespace example {
@@ -138,7 +138,7 @@ Status Decoder::allocate_scratch(int max_tokens) {
     workspace_bytes = std::max(workspace_bytes, layer.attention.workspace_bytes());
     selection_entries = std::max(selection_entries, selection_width * max_tokens);
   }
-  LATENTKV_TRY(check_memory(
+  LATENTKV_TRY(latentkv::cli::check_memory(
       {{"workspace, which a smaller --chunk shrinks,", static_cast<double>(workspace_bytes)},
        {"selected keys", static_cast<double>(selection_entries * sizeof(std::int32_t))}}));
   LATENTKV_ASSIGN(workspace_, multiplier_.backend->allocate(workspace_bytes));

@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "common/memory_limit.hpp"
 #include "common/model_files.hpp"
 #include "common/options.hpp"
 #include "latentkv/cache/footprint.hpp"
+#include "support/memory_limit.hpp"
 #include "support/output.hpp"
 #include "tiny_deepseek/decoder.hpp"
 #include "tiny_deepseek/generation.hpp"
@@ -94,9 +94,10 @@ Status check_request_fits(const Request& request, const ModelArchConfig& arch,
   const double logit_rows = request.feeding.keep_all_logits ? context : 1;
   const double step_width = 3.0 * config.hidden_size + 2.0 * config.intermediate_size;
   const double values = logit_rows * config.vocab_size + request.largest_step() * step_width;
-  return check_memory({{"weights", weights.resident_bytes(Decoder::count_weights(arch, config))},
-                       {"cache", context * static_cast<double>(footprint.bytes_per_token())},
-                       {"activations", values * sizeof(float)}});
+  return latentkv::cli::check_memory(
+      {{"weights", weights.resident_bytes(Decoder::count_weights(arch, config))},
+       {"cache", context * static_cast<double>(footprint.bytes_per_token())},
+       {"activations", values * sizeof(float)}});
 }
 
 /// What a token would take if every head's keys and values were cached, at the same bytes a value.

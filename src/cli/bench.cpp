@@ -7,6 +7,7 @@
 #include "benchmark/timed_attention.hpp"
 #include "commands.hpp"
 #include "support/backends.hpp"
+#include "support/memory_limit.hpp"
 #include "support/output.hpp"
 
 namespace latentkv::cli {
@@ -89,6 +90,8 @@ Status bench(const BenchOptions& options) {
   workload.precision = options.backend.precision();
   LATENTKV_ASSIGN(const BackendPtr backend, options.backend.make());
   LATENTKV_ASSIGN(const conformance::ProblemSpec spec, benchmark::describe(workload));
+  LATENTKV_TRY(
+      check_memory({{"cache, queries and outputs", conformance::Problem::memory_needed(spec)}}));
   LATENTKV_ASSIGN(auto attention, benchmark::TimedAttention::create(spec, backend));
   LATENTKV_ASSIGN(const Timing timing, measure(attention, options.seconds));
   LATENTKV_ASSIGN(const double error, attention.sampled_error());

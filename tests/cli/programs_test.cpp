@@ -39,6 +39,8 @@ TEST_CASE("bench tells bad usage from bad input") {
   check_fails(run_program(LATENTKV_COMMAND, "bench --cache int4"), 2, {"int4"});
   check_fails(run_program(LATENTKV_COMMAND, "bench --cache q8_0 --rope 16"), 1, {"q8_0", "16"});
   check_fails(run_program(LATENTKV_COMMAND, "bench --context 2 --queries 3"), 1, {"query count"});
+  check_fails(run_program(LATENTKV_COMMAND, "bench --prefill 1000000000 --heads 128"), 1,
+              {"needs", "TiB"});
 }
 
 TEST_CASE("selftest covers every instruction set of this CPU") {

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "common/memory_limit.hpp"
 #include "latentkv/io/checkpoint.hpp"
 #include "latentkv/io/config_file.hpp"
 #include "latentkv/layer/linear.hpp"
+#include "support/memory_limit.hpp"
 #include "support/programs.hpp"
 #include "support/relative_error.hpp"
 #include "tiny_deepseek/sampler.hpp"
@@ -295,17 +295,17 @@ TEST_CASE("a request that cannot fit in memory is refused with the size it needs
 TEST_CASE("available memory is the least that the system and the control groups allow") {
   const ScratchFolder root;
   root.write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:   8000 kB\n");
-  CHECK(example::available_memory(root.path()).value() == 8192000);
+  CHECK(cli::available_memory(root.path()).value() == 8192000);
 
   root.write("proc/self/cgroup", "0::/jobs/mine\n");
   root.write("sys/fs/cgroup/jobs/mine/memory.max", "max\n");
   root.write("sys/fs/cgroup/jobs/memory.max", "5000000\n");
   root.write("sys/fs/cgroup/jobs/memory.stat", "anon_thp 7\nanon 1000000\nfile 3000000\n");
-  CHECK(example::available_memory(root.path()).value() == 4000000);
+  CHECK(cli::available_memory(root.path()).value() == 4000000);
 
   root.write("proc/self/cgroup", "5:cpu:/other\n4:memory:/not/mounted\n");
   root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "3000000\n");
-  CHECK(example::available_memory(root.path()).value() == 3000000);
+  CHECK(cli::available_memory(root.path()).value() == 3000000);
 }
 
 }  // namespace

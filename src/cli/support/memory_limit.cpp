@@ -1,4 +1,4 @@
-#include "common/memory_limit.hpp"
+#include "support/memory_limit.hpp"
 
 #include <sys/resource.h>
 
@@ -10,8 +10,10 @@
 
 #include "support/output.hpp"
 
-namespace example {
+namespace latentkv::cli {
 namespace {
+
+using detail::concat;
 
 constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 constexpr double kKibibyte = 1024;
@@ -89,7 +91,6 @@ std::optional<double> available_memory(const std::string& root) {
 }
 
 Status check_memory(const std::vector<MemoryNeed>& needs) {
-  using latentkv::cli::format_bytes;
   double total = 0;
   std::string parts;
   for (const MemoryNeed& need : needs) {
@@ -99,9 +100,9 @@ Status check_memory(const std::vector<MemoryNeed>& needs) {
   }
   const std::optional<double> available = available_memory();
   if (!available || total <= *available) return {};
-  return {latentkv::StatusCode::out_of_memory,
+  return {StatusCode::out_of_memory,
           concat("this request needs ", format_bytes(total), " of memory (", parts, "), but ",
                  format_bytes(*available), " is available")};
 }
 
-}  // namespace example
+}  // namespace latentkv::cli

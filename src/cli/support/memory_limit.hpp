@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "common/errors.hpp"
+#include "latentkv/core/status.hpp"
 
-namespace example {
+namespace latentkv::cli {
 
 struct MemoryNeed {
   std::string purpose;
@@ -22,4 +22,4 @@ std::optional<double> available_memory(const std::string& root = "");
 /// Fails with each need, their sum and what is available, if the sum is more than that.
 Status check_memory(const std::vector<MemoryNeed>& needs);
 
-}  // namespace example
+}  // namespace latentkv::cli
