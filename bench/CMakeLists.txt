@@ -18,6 +18,13 @@ set(GGML_LLAMAFILE ON CACHE BOOL "")
 set(GGML_CCACHE OFF CACHE BOOL "")
 add_subdirectory(${GGML_SOURCE} ggml)
 
+# ggml's matrix products are about a third faster when built by Clang 14 than by GCC 12, and its
+# flash attention is slower. So Clang builds the products' file alone.
+find_program(CLANG clang++ REQUIRED)
+set_property(TARGET ggml-cpu PROPERTY CXX_COMPILER_LAUNCHER
+                                      ${CMAKE_CURRENT_SOURCE_DIR}/replace-compiler sgemm.cpp ${CLANG})
+
 add_library(contenders MODULE ggml_peer.cpp latentkv_jobs.cpp)
 target_link_libraries(contenders PRIVATE latentkv::latentkv latentkv_benchmark ggml OpenMP::OpenMP_CXX)
+target_include_directories(contenders SYSTEM PRIVATE ${GGML_SOURCE}/include)
 latentkv_configure(contenders)

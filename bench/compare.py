@@ -20,7 +20,9 @@ PREFILL = Workload(prefill=2048)
 # A peer's result is wrong beyond this. ggml's flash attention sums in f16.
 PEER_ERROR_BOUND = 5e-2
 # A form that takes this many times as long as its library's best in a trial is not timed further.
-HOPELESS = 1.4
+HOPELESS = 1.3
+# A form this slow gets fewer trials.
+SLOW_SECONDS = 0.2
 
 
 def checked_error(name: str, output: torch.Tensor, expected: torch.Tensor, bound: float) -> float:
@@ -38,9 +40,10 @@ def promising(forms: Iterable[Form], expected: torch.Tensor) -> list[tuple[Form,
     """The forms that may be their library's fastest, with their errors. All are checked."""
     trials = []
     for form in forms:
-        form.run()
+        seconds = time_once(form.run)
         error = checked_error(form.name, form.output(), expected, PEER_ERROR_BOUND)
-        trials.append((min(time_once(form.run) for _ in range(3)), form, error))
+        repeats = 4 if seconds < SLOW_SECONDS else 1
+        trials.append((min(seconds, *(time_once(form.run) for _ in range(repeats))), form, error))
     best = min(seconds for seconds, _, _ in trials)
     return [(form, error) for seconds, form, error in trials if seconds < HOPELESS * best]
 
@@ -111,7 +114,7 @@ def own_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
     variants = {
         **{
             f"{cache} cache": Workload(cache=cache.encode())
-            for cache in ("bf16", "fp8", "fp8_block", "q8_0")
+            for cache in ("bf16", "fp8", "fp8_block", "q8_0", "q16")
         },
         **{f"{heads} head(s), per head": Workload(heads=heads) for heads in (1, 8, 12, 20)},
         **{

@@ -1,5 +1,7 @@
 // Attention in ggml, as C functions. The peer gets every advantage that an engine could arrange
 // beforehand: unpaged keys, a ready mask, queries in its own order, and a planned graph.
+#include <ggml-alloc.h>
+#include <ggml-backend.h>
 #include <ggml-cpu.h>
 #include <ggml.h>
 
@@ -40,7 +42,7 @@ namespace {
 class GgmlJob final : public Job {
  public:
   explicit GgmlJob(const GgmlProblem& problem)
-      : problem_(problem), context_(ggml_init({memory_needed(), nullptr, false}), ggml_free) {
+      : problem_(problem), context_(ggml_init({kBookkeepingBytes, nullptr, true}), ggml_free) {
     const ggml_type type = problem.f16_cache ? GGML_TYPE_F16 : GGML_TYPE_F32;
     query_ = tensor(GGML_TYPE_F32, problem.query, problem.key_width, problem.rows, problem.heads);
     key_ = tensor(type, problem.key, problem.key_width, problem.keys, problem.kv_heads);
@@ -55,6 +57,13 @@ class GgmlJob final : public Job {
     for (int first = 0; first < problem.rows; first += problem.chunk) {
       outputs_.push_back(attend(first, std::min(problem.chunk, problem.rows - first)));
       ggml_build_forward_expand(graph_, outputs_.back());
+    }
+    // A back-end buffer, as llama.cpp uses: a context's own memory is too loosely aligned for
+    // speed.
+    buffer_.reset(
+        ggml_backend_alloc_ctx_tensors_from_buft(context_.get(), ggml_backend_cpu_buffer_type()));
+    for (const Input& input : inputs_) {
+      input.fill();
     }
     plan_ = ggml_graph_plan(graph_, problem.threads, nullptr);
     work_.resize(plan_.work_size);
@@ -79,28 +88,32 @@ class GgmlJob final : public Job {
   }
 
  private:
-  std::size_t memory_needed() const {
-    constexpr std::size_t kBookkeepingBytes = std::size_t{16} << 20;
-    const std::size_t width = problem_.key_width + problem_.value_width;
-    const std::size_t rows = std::size_t{1} * problem_.rows * (problem_.heads + 1);
-    const std::size_t floats =
-        rows * (problem_.keys + 2 * width) + width * problem_.keys * problem_.kv_heads;
-    return floats * sizeof(float) + kBookkeepingBytes;
-  }
+  static constexpr std::size_t kBookkeepingBytes = std::size_t{16} << 20;
 
-  /// A tensor [planes, rows, width]. The source's rows lie `stride` apart, or `width` if that is 0.
-  ggml_tensor* tensor(ggml_type type, const float* values, int width, int rows, int planes,
-                      std::int64_t stride = 0) const {
-    ggml_tensor* const made = ggml_new_tensor_3d(context_.get(), type, width, rows, planes);
-    for (std::int64_t row = 0; row < std::int64_t{rows} * planes; ++row) {
-      const float* const source = values + row * (stride == 0 ? width : stride);
-      void* const target = static_cast<char*>(made->data) + row * made->nb[1];
-      if (type == GGML_TYPE_F16) {
-        ggml_fp32_to_fp16_row(source, static_cast<ggml_fp16_t*>(target), width);
-      } else {
-        std::memcpy(target, source, width * sizeof(float));
+  /// A tensor that is filled once it has memory. The rows of `values` lie `stride` apart.
+  struct Input {
+    ggml_tensor* tensor;
+    const float* values;
+    std::int64_t stride;
+
+    void fill() const {
+      for (std::int64_t row = 0; row < ggml_nrows(tensor); ++row) {
+        void* const target = static_cast<char*>(tensor->data) + row * tensor->nb[1];
+        if (tensor->type == GGML_TYPE_F16) {
+          ggml_fp32_to_fp16_row(values + row * stride, static_cast<ggml_fp16_t*>(target),
+                                tensor->ne[0]);
+        } else {
+          std::memcpy(target, values + row * stride, tensor->nb[1]);
+        }
       }
     }
+  };
+
+  /// An input [planes, rows, width]. A `stride` of 0 means `width`.
+  ggml_tensor* tensor(ggml_type type, const float* values, int width, int rows, int planes,
+                      int stride = 0) {
+    ggml_tensor* const made = ggml_new_tensor_3d(context_.get(), type, width, rows, planes);
+    inputs_.push_back({made, values, stride == 0 ? width : stride});
     return made;
   }
 
@@ -109,7 +122,7 @@ class GgmlJob final : public Job {
                         whole->nb[2], first_row * whole->nb[1]);
   }
 
-  ggml_tensor* attend(int first_row, int rows) const {
+  ggml_tensor* attend(int first_row, int rows) {
     ggml_context* const context = context_.get();
     const int keys = problem_.keys - (problem_.rows - first_row - rows);
     ggml_tensor* const query = window(query_, problem_.key_width, rows, first_row);
@@ -133,6 +146,9 @@ class GgmlJob final : public Job {
 
   GgmlProblem problem_;
   std::unique_ptr<ggml_context, void (*)(ggml_context*)> context_;
+  std::unique_ptr<ggml_backend_buffer, void (*)(ggml_backend_buffer*)> buffer_{
+      nullptr, ggml_backend_buffer_free};
+  std::vector<Input> inputs_;
   ggml_tensor* query_;
   ggml_tensor* key_;
   ggml_tensor* value_;
