@@ -2,7 +2,7 @@
 
     apt-get install bible-kjv
     pip install torch transformers
-    python train.py --state /tmp/byte_model.pt
+    python train.py --state byte_model.pt
 
 The text is the King James Bible (1611; its copyright has expired), printed by the `bible` program
 of Chip Chapin and Matthew Vernon. The Book of Esther is kept out of training and written to
