@@ -1,7 +1,10 @@
-latentkv_add_test(conformance SOURCES conformance_test.cpp LIBRARIES latentkv::latentkv
-                                                                     latentkv_conformance)
-latentkv_add_test(attention SOURCES contract_test.cpp pitfalls_test.cpp
+latentkv_add_test(conformance SOURCES conformance_test.cpp
                   LIBRARIES latentkv::latentkv latentkv_conformance)
-# Apart, as it replaces the allocator and is the one that ThreadSanitizer builds.
-latentkv_add_test(threads SOURCES threads_test.cpp ../support/allocations.cpp
+latentkv_add_test(
+  attention SOURCES allocation_test.cpp contract_test.cpp pitfalls_test.cpp ../support/allocations.cpp
+  LIBRARIES latentkv::latentkv latentkv_conformance)
+# Apart, as it is the one that ThreadSanitizer builds.
+latentkv_add_test(threads SOURCES threads_test.cpp
                   LIBRARIES latentkv::latentkv latentkv_conformance Threads::Threads)
+# The longest test starts first.
+set_tests_properties(conformance PROPERTIES COST 100)

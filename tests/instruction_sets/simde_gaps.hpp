@@ -98,3 +98,7 @@ inline float reduce_add_ps(const simde__m512& values) {
 #define _mm512_cvtepi32_ps simde_gaps::cvtepi32_ps
 #define _mm512_cmpeq_epi16_mask simde_gaps::cmpeq_epi16_mask
 #define _mm512_reduce_add_ps simde_gaps::reduce_add_ps
+
+// SIMDe 0.7 has this one, but gives its alias the wrong arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
