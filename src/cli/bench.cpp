@@ -122,8 +122,9 @@ void add_bench_command(Command& program) {
   options->backend.declare(command);
   command.add_double("--seconds", options->seconds, 0, 3600, "How long to measure");
   command.add_flag("--json", options->json, "Print one JSON object");
-  command.exclude("--prefill", "--min-context");
-  command.exclude("--prefill", "--latent");
+  for (const char* decode_only : {"--context", "--queries", "--min-context", "--latent"}) {
+    command.exclude("--prefill", decode_only);
+  }
   command.set_action([options] { return bench(*options); });
 }
 
