@@ -11,6 +11,9 @@ target_include_directories(latentkv_test_main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
 target_compile_definitions(
   latentkv_test_main PUBLIC LATENTKV_TEST_DATA="${LATENTKV_TEST_DATA}"
                             LATENTKV_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+if(LATENTKV_SANITIZE)
+  target_compile_definitions(latentkv_test_main PUBLIC LATENTKV_SANITIZED)
+endif()
 # The runner is large and its speed does not matter.
 target_compile_options(latentkv_test_main PRIVATE -O0)
 latentkv_configure(latentkv_test_main)

@@ -79,7 +79,10 @@ Result<Executor> choose_executor(const CpuOptions& options) {
   LATENTKV_TRY(detail::check_range("threads", options.threads, 0, kMaxWorkers));
 #ifdef _OPENMP
   const int threads = options.threads > 0 ? options.threads : omp_get_max_threads();
-  return Executor{.workers = std::min(threads, kMaxWorkers), .run = run_on_openmp};
+  const Executor executor{.workers = std::min(threads, kMaxWorkers), .run = run_on_openmp};
+  // Starts the calling thread's team now, so that its first call need not.
+  executor.for_each_worker(executor.workers, [](int /*worker*/) {});
+  return executor;
 #else
   if (options.threads <= 1) return Executor{};
   return detail::unsupported("threads is ", options.threads,

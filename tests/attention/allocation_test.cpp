@@ -11,7 +11,10 @@ namespace {
 using conformance::Problem;
 
 TEST_CASE("nothing allocates after planning") {
-  for (const BackendPtr& backend : all_backends()) {
+  // With four threads, small and large jobs use different numbers of them.
+  const Result<BackendPtr> four_threads = cpu_backend({.threads = 4});
+  const BackendPtr cpu = four_threads.ok() ? *four_threads : must(cpu_backend());
+  for (const BackendPtr& backend : {cpu, reference_backend()}) {
     for (std::uint64_t seed = 0; seed < 20; ++seed) {
       const auto problem = must(Problem::create(conformance::draw_attention_case(seed)));
       const AttentionShape& shape = problem->spec().shape;

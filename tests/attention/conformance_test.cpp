@@ -1,3 +1,4 @@
+#include <array>
 #include <vector>
 
 #include "conformance/suite.hpp"
@@ -46,6 +47,23 @@ TEST_CASE("both precisions keep their bounds over 128k tokens") {
     const conformance::Errors errors = conformance::compare(must(problem->outcome()), expected);
     CHECK(errors.output <= conformance::error_bounds(precision, Profile::plain).output);
     CHECK(errors.lse <= conformance::error_bounds(precision, Profile::plain).lse);
+  }
+}
+
+TEST_CASE("exact precision keeps the weight of 128k faint keys beside a dominant one") {
+  for (const int heads : {1, 6}) {
+    ProblemSpec spec{.shape = must(AttentionShape::absorbed(heads, 32, 0, 1)),
+                     .sequences = {{1, 131072}}};
+    spec.profile = Profile::sink_key;
+    must(conformance::check_attention(spec, cpu_backends()));
+  }
+}
+
+TEST_CASE("fast precision keeps its bound on a case with few rows and large logits") {
+  ProblemSpec spec{.shape = deepseek(5), .sequences = {{1, 100}}, .logit_deviation = 10};
+  spec.precision = Precision::fast;
+  for (spec.seed = 0; spec.seed < 100; ++spec.seed) {
+    must(conformance::check_attention(spec, std::array{must(cpu_backend())}));
   }
 }
 

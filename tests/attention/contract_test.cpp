@@ -218,6 +218,17 @@ TEST_CASE("validation names a bad view, cache or mask") {
       {"sequence 1", "2 draft tokens"});
 }
 
+TEST_CASE("validation refuses a cache whose heads and tokens overlap") {
+  const AttentionShape shape = must(AttentionShape::grouped(2, 2, 4, 4, 1));
+  const Plan plan =
+      must(Plan::create(reference_backend(), shape, {.cache_format = CacheFormat::f32}));
+  std::vector<std::byte> memory(256);
+  CacheView cache = must(CacheView::packed(plan.layout(), memory, 2));
+  must(plan.validate(cache, {}));
+  cache.key.token_stride = cache.key.head_stride;
+  check_error(plan.validate(cache, {}), {"cache.key.token_stride is 16", "32"});
+}
+
 TEST_CASE("shapes, plans and back ends name a bad option") {
   check_error(AttentionShape::absorbed(16, 0, 64, 1), {"kv_lora_rank is 0"});
   check_error(AttentionShape::absorbed(16, 512, 64, 0), {"softmax_scale is 0"});
@@ -257,6 +268,11 @@ TEST_CASE("a schedule serves later layers, and never other lengths") {
 
   args = problem->prepare();
   args.reuse_schedule = true;
+  AttentionArgs refused = args;
+  refused.output.data = nullptr;
+  check_error(plan.attend(problem->cache(), refused, workspace), {"output.data"});
+  const KeyRange unused{1, 2};
+  args.mask.ranges = {&unused, 1};
   must(plan.attend(problem->cache(), args, workspace));
   CHECK(conformance::compare(must(problem->outcome()), first).output == 0);
   const Indices shorter = {2000, 10};

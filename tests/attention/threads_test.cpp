@@ -1,6 +1,7 @@
 #include <array>
 #include <atomic>
 #include <barrier>
+#include <cmath>
 #include <thread>
 #include <vector>
 
@@ -69,22 +70,42 @@ TEST_CASE("several host pools share one plan and one cache, each around its own 
   }
 }
 
-TEST_CASE("a host's executor runs every operation, and one long sequence uses all its workers") {
-  int widest = 0;
+TEST_CASE("one long sequence needs every worker") {
+  constexpr int kWorkers = 5;
+  conformance::ProblemSpec spec = mixed_batch(GENERATE(false, true));
+  spec.sequences.resize(1);
+  const auto problem = must(Problem::create(spec));
+  const Plan plan =
+      must(Plan::create(must(cpu_backend()), spec.shape, problem->plan_options(kWorkers)));
+  for (int absent = 0; absent <= kWorkers; ++absent) {
+    std::vector<std::byte> workspace(plan.workspace_bytes(), std::byte{0xFF});  // NaN
+    const AttentionArgs args = problem->prepare();
+    for (int phase = 0; phase < plan.num_phases(); ++phase) {
+      for (int worker = 0; worker < kWorkers; ++worker) {
+        if (phase == 1 && worker == absent) continue;
+        must(plan.run_phase(phase, worker, kWorkers, problem->cache(), args, workspace));
+      }
+    }
+    CHECK(std::isnan(must(problem->outcome()).output[0]) == (absent < kWorkers));
+  }
+}
+
+TEST_CASE("a host's executor runs attention and the other operations") {
+  int forks = 0;
   const auto run = [](void* pool, int count, Executor::Task task, const void* context) {
-    *static_cast<int*>(pool) = std::max(*static_cast<int*>(pool), count);
+    ++*static_cast<int*>(pool);
     std::vector<std::jthread> threads(count);
     for (int worker = 0; worker < count; ++worker) {
       threads[worker] = std::jthread(task, context, worker);
     }
   };
   const BackendPtr backend =
-      must(cpu_backend({.executor = {.workers = 5, .run = run, .pool = &widest}}));
+      must(cpu_backend({.executor = {.workers = 5, .run = run, .pool = &forks}}));
   conformance::ProblemSpec spec = mixed_batch(false);
   spec.sequences.resize(1);
   const auto problem = must(Problem::create(spec));
   must(problem->run(backend));
-  CHECK(widest == 5);
+  CHECK(forks == 2);  // To attend, and to join.
   check_right(*problem);
   for (std::uint64_t seed = 0; seed < 10; ++seed) {
     must(conformance::check_operations(seed, backend));

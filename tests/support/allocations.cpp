@@ -20,6 +20,28 @@ std::int64_t latentkv::testing::allocation_count() {
   return allocations;
 }
 
+#if defined(__GLIBC__) && !defined(LATENTKV_SANITIZED)
+// The OpenMP runtime and thread creation allocate through the C library.
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" void* __libc_malloc(std::size_t bytes);
+extern "C" void* __libc_calloc(std::size_t count, std::size_t bytes);
+extern "C" void* __libc_memalign(std::size_t alignment, std::size_t bytes);
+// NOLINTEND(readability-identifier-naming)
+
+extern "C" void* malloc(std::size_t bytes) noexcept {
+  ++allocations;
+  return __libc_malloc(bytes);
+}
+extern "C" void* calloc(std::size_t count, std::size_t bytes) noexcept {
+  ++allocations;
+  return __libc_calloc(count, bytes);
+}
+extern "C" void* memalign(std::size_t alignment, std::size_t bytes) noexcept {
+  ++allocations;
+  return __libc_memalign(alignment, bytes);
+}
+#endif
+
 // A sanitizer's runtime has its own version of each form, so each is replaced.
 void* operator new(std::size_t bytes) {
   void* const memory = allocate(bytes);

@@ -5,7 +5,7 @@
 
 namespace latentkv::testing {
 
-/// How often any thread has called operator new.
+/// How often any thread has called operator new or, with glibc and no sanitizer, malloc.
 std::int64_t allocation_count();
 
 }  // namespace latentkv::testing

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "latentkv/attention/operations.hpp"
 #include "latentkv/attention/problem.hpp"
@@ -75,10 +76,29 @@ inline Status check_plane(std::string_view name, const CachePlane& plane, const 
                           int heads, int bytes) {
   if (bytes == 0) return {};
   if (plane.data == nullptr) return invalid(name, ".data is null");
-  LATENTKV_TRY(check_stride(name, "head_stride", plane.head_stride, heads, bytes));
-  LATENTKV_TRY(check_stride(name, "token_stride", plane.token_stride, cache.page_size, bytes));
-  return check_stride(name, "page_stride", plane.page_stride, cache.num_pages,
-                      std::int64_t{bytes} * cache.page_size);
+  struct Axis {
+    std::string_view field;
+    std::int64_t stride;
+    std::int64_t count;
+  };
+  Axis axes[] = {{"head_stride", plane.head_stride, heads},
+                 {"token_stride", plane.token_stride, cache.page_size},
+                 {"page_stride", plane.page_stride, cache.num_pages}};
+  // The axes may nest in any order, but each must step over all that lies inside it.
+  for (const int first : {0, 1, 0}) {
+    if (axes[first].stride > axes[first + 1].stride) std::swap(axes[first], axes[first + 1]);
+  }
+  std::int64_t extent = bytes;
+  for (const Axis& axis : axes) {
+    if (axis.count <= 1) continue;
+    LATENTKV_TRY(check_stride(name, axis.field, axis.stride, axis.count, extent));
+    if (!checked_product({axis.stride, axis.count})) {
+      return invalid(name, ".", axis.field, " is ", axis.stride, ", which ", axis.count,
+                     " times exceeds 2^63 bytes");
+    }
+    extent += axis.stride * (axis.count - 1);
+  }
+  return {};
 }
 
 inline Status check_fp8_scale(std::string_view name, float scale) {

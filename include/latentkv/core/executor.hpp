@@ -12,11 +12,11 @@ struct Executor {
   /// How many parts to cut work into.
   int workers = 1;
   /// Calls task(context, w) once for each w in [0, count) and returns when all have finished.
-  /// count <= workers. Tasks never wait for each other, so they may also run one after another.
+  /// `count` is always `workers`. Tasks never wait for each other, so they may also run in turn.
   void (*run)(void* pool, int count, Task task, const void* context) = nullptr;
   void* pool = nullptr;
 
-  /// Calls `function(w)` for each w in [0, count) through `run`.
+  /// Calls `function(w)` for each w in [0, count), where count <= workers.
   template <class Function>
   void for_each_worker(int count, const Function& function) const {
     if (run == nullptr || count <= 1) {
@@ -25,10 +25,15 @@ struct Executor {
       }
       return;
     }
-    const Task task = [](const void* context, int worker) {
-      (*static_cast<const Function*>(context))(worker);
+    // All workers are started even if some have nothing to do: OpenMP ends and creates threads
+    // whenever the size of its team changes.
+    const auto guarded = [&](int worker) {
+      if (worker < count) function(worker);
     };
-    run(pool, count, task, &function);
+    const Task task = [](const void* context, int worker) {
+      (*static_cast<decltype(&guarded)>(context))(worker);
+    };
+    run(pool, workers, task, &guarded);
   }
 };
 

@@ -29,7 +29,13 @@ class HostKernel : public AttentionKernel {
   Status run_phase(const AttentionCall& call, int phase, int worker, int workers) const final {
     Arena arena(call.workspace);
     Stamp& stamp = *arena.take<Stamp>(1);
-    if (phase == 0) return worker == 0 ? prepare(call, stamp, arena, workers) : Status();
+    if (phase == 0) {
+      if (worker != 0) return {};
+      Status status = prepare(call, stamp, arena, workers);
+      // The other workers cannot see this status, and must not go on under an earlier stamp.
+      if (!status.ok()) stamp = kNoSchedule;
+      return status;
+    }
     if (stamp != fingerprint(call.args, workers)) {
       return invalid("phase ", phase,
                      " needs a successful phase 0 for the same call and workspace");
@@ -67,15 +73,15 @@ class HostKernel : public AttentionKernel {
                        int workers) const = 0;
 
   Status prepare(const AttentionCall& call, Stamp& stamp, Arena arena, int workers) const {
-    Status status = check_indices(shape_, options_, call.cache, call.args);
+    LATENTKV_TRY(check_indices(shape_, options_, call.cache, call.args));
     const Stamp expected = fingerprint(call.args, workers);
-    if (status.ok() && call.args.reuse_schedule && stamp != expected) {
-      status = invalid("reuse_schedule is set, but the workspace holds no schedule of this plan ",
-                       "for these lengths and ", workers, " workers");
+    if (!call.args.reuse_schedule) {
+      schedule(call.args, arena, workers);
+      stamp = expected;
     }
-    if (status.ok() && !call.args.reuse_schedule) schedule(call.args, arena, workers);
-    stamp = status.ok() ? expected : kNoSchedule;
-    return status;
+    if (stamp == expected) return {};
+    return invalid("reuse_schedule is set, but the workspace holds no schedule of this plan ",
+                   "for these lengths and ", workers, " workers");
   }
 
   /// FNV-1a over whole values. Never kNoSchedule.
@@ -86,12 +92,17 @@ class HostKernel : public AttentionKernel {
     const auto mix = [&](Stamp value) { hash = (hash ^ value) * kPrime; };
     mix(reinterpret_cast<std::uintptr_t>(this));
     mix(workers);
-    mix(args.mask.sparse_width);
     std::for_each(args.batch.query_offsets.begin(), args.batch.query_offsets.end(), mix);
-    std::for_each(args.batch.kv_lengths.begin(), args.batch.kv_lengths.end(), mix);
-    for (const KeyRange range : args.mask.ranges) {
-      mix(range.begin);
-      mix(range.end);
+    if (options_.mask == MaskKind::sparse) {
+      mix(args.mask.sparse_width);
+    } else {
+      std::for_each(args.batch.kv_lengths.begin(), args.batch.kv_lengths.end(), mix);
+    }
+    if (options_.mask == MaskKind::ranges) {
+      for (const KeyRange range : args.mask.ranges) {
+        mix(range.begin);
+        mix(range.end);
+      }
     }
     return hash == kNoSchedule ? kOffsetBasis : hash;
   }

@@ -45,6 +45,7 @@ std::vector<ChannelScale> channel_scales(const ProblemSpec& spec) {
 
 /// The dominant key is short but for column 0, where it and all queries hold this.
 constexpr float kDominantValue = 6.0F;
+constexpr float kSinkLogit = 20.0F;
 
 /// Draws one token: [kv_heads, key_dim], [rope_dim] and [kv_heads, value_dim], one after another.
 void draw_token(const ProblemSpec& spec, const RowLayout& layout,
@@ -55,8 +56,10 @@ void draw_token(const ProblemSpec& spec, const RowLayout& layout,
   if (spec.profile == Profile::spread_norms) norm = std::pow(0.01F, random.uniform());
   for (int head = 0; head < layout.num_kv_heads(); ++head) {
     for (int column = 0; column < layout.key_dim(); ++column) {
-      *values++ =
-          dominant && column == 0 ? kDominantValue : random.normal() * norm * channels[column].key;
+      float value = random.normal() * norm * channels[column].key;
+      if (dominant && column == 0) value = kDominantValue;
+      if (spec.profile == Profile::sink_key && column == 0) value = position == 0 ? 1.0F : 0.0F;
+      *values++ = value;
     }
   }
   for (int column = 0; column < layout.rope_dim(); ++column) {
@@ -108,7 +111,8 @@ double Problem::memory_needed(const ProblemSpec& spec) {
       4.0 * shape.num_heads() * (shape.key_dim() + shape.rope_dim() + 2 * shape.value_dim());
   double bytes = 0;
   for (const SequenceSpec& sequence : spec.sequences) {
-    bytes += (sequence.length + spec.page_size) * key_bytes + sequence.queries * query_bytes;
+    bytes += (sequence.length + spec.page_size) * key_bytes +
+             sequence.queries * (query_bytes + 4.0 * spec.sparse_width);
   }
   return bytes;
 }
@@ -235,6 +239,9 @@ void Problem::fill_queries() {
             // Gives key 0 a logit of six deviations.
             value = spec_.logit_deviation / static_cast<float>(shape.softmax_scale());
           }
+          if (spec_.profile == Profile::sink_key && column == 0) {
+            value = kSinkLogit / static_cast<float>(shape.softmax_scale());
+          }
           store_element(spec_.query_type, queries_.data(), row * row_stride + column, value);
         }
       }
@@ -247,6 +254,7 @@ void Problem::fill_queries() {
 }
 
 void Problem::fill_mask() {
+  sparse_slots_.reserve(std::int64_t{tokens()} * spec_.sparse_width);
   for (int index = 0; index < std::ssize(lengths_); ++index) {
     const SequenceSpec& sequence = spec_.sequences[index];
     for (int position = sequence.length - sequence.queries; position < sequence.length;

@@ -22,6 +22,7 @@ enum class Profile {
   outlier_balanced,  ///< The same in the keys, and 30 times smaller in the queries.
   large_rope,        ///< Rope keys are 30 times larger, rope queries 30 times smaller.
   dominant_key,      ///< Key 0 takes nearly all attention, and is short.
+  sink_key,          ///< Key 0 alone has a column 0, which raises its logit by 20.
 };
 
 enum class Arrangement {

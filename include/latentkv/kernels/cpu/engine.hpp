@@ -106,7 +106,9 @@ std::unique_ptr<const TileEngine> make_engine(const AttentionShape& shape,
     if (!Widths::fits(shape)) return make_engine<Others...>(shape, options);
   }
 #if LATENTKV_HAS_INT16_PRODUCTS
-  if (options.precision == Precision::fast) {
+  // Few rows gain little from int16, and have too few errors to average out.
+  const bool always_few = options.batch_invariant && shape.group_size() <= kFewRows;
+  if (options.precision == Precision::fast && !always_few) {
     return std::unique_ptr<const TileEngine>(
         new VectorEngine<Widths, Int16Products>(shape, options));
   }

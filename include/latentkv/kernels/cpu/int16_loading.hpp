@@ -45,10 +45,11 @@ struct Int16Block {
 };
 
 /// Quantises one part of a query into `words`, kLanes for each chunk, and returns its step.
-inline float load_query_part(const EncodedRow& part, float* buffer, std::int32_t* words) {
+inline float load_query_part(const EncodedRow& part, bool in_halves, float* buffer,
+                             std::int32_t* words) {
   DecodingReader row = DecodingReader::open(part, buffer);
   RowScales scales;
-  scales.add(row);
+  scales.add(row, in_halves);
   scales.find();
   const RowScale scale = scales.of(0, row);
   row.set_inverse(scale.inverse);
@@ -70,7 +71,7 @@ class PartBatch {
     for (int key = 0; key < kBatchKeys; ++key, buffer += chunks_ * kChunk) {
       encoding.data = stored[key].*part;
       rows_[key] = Reader::open(encoding, buffer);
-      scales.add(rows_[key]);
+      scales.add(rows_[key], part == &StoredKey::key && is_summed_in_halves(chunks_));
     }
   }
 

@@ -48,8 +48,9 @@ class Int16Products {
         const EncodedParts parts = EncodedParts::of_query(shape, args, tile, row);
         Word* const words = query_rows_ + (row - first_row) * depth();
         Word* const rope_words = words + std::ptrdiff_t{widths_.key} * kLanes;
-        steps_->query[row] = factor * load_query_part(parts.key, block_.buffer, words);
-        steps_->query_rope[row] = factor * load_query_part(parts.rope, block_.buffer, rope_words);
+        steps_->query[row] = factor * load_query_part(parts.key, in_halves(), block_.buffer, words);
+        steps_->query_rope[row] =
+            factor * load_query_part(parts.rope, false, block_.buffer, rope_words);
       }
       rows_to_lanes(query_rows_, depth(), queries_ + first_row * depth());
     }
@@ -112,30 +113,39 @@ class Int16Products {
 
   /// Words in a query or key. A chunk of values makes kLanes words.
   std::ptrdiff_t depth() const { return std::ptrdiff_t{widths_.key + widths_.rope} * kLanes; }
+  bool in_halves() const { return is_summed_in_halves(widths_.key); }
   std::ptrdiff_t decoded_width() const {
     return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kChunk;
   }
 
   template <int Keys, int Vectors>
   [[gnu::noinline]] void score_tile(int first_key, int first_row) const {
-    score_part<Keys, Vectors, false>(first_key, first_row);
-    if (widths_.rope > 0) score_part<Keys, Vectors, true>(first_key, first_row);
+    if (in_halves()) {
+      score_part<Keys, Vectors, false, 0, kLanes / 2>(first_key, first_row);
+      score_part<Keys, Vectors, false, kLanes / 2, kLanes>(first_key, first_row);
+    } else {
+      score_part<Keys, Vectors, false, 0, kLanes>(first_key, first_row);
+    }
+    if (widths_.rope > 0) score_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row);
   }
 
-  /// The key part sets the logits, and the rope part adds to them.
-  template <int Keys, int Vectors, bool IsRope>
+  /// Sums words [FirstWord, EndWord) of a part's chunks. The first call sets the logits, and the
+  /// others add to them.
+  template <int Keys, int Vectors, bool IsRope, int FirstWord, int EndWord>
   LATENTKV_INLINE void score_part(std::ptrdiff_t first_key, std::ptrdiff_t first_row) const {
+    constexpr bool kAdds = IsRope || FirstWord > 0;
+    constexpr std::ptrdiff_t kQueryChunkStride = std::ptrdiff_t{kLanes} * kLanes;
     const std::ptrdiff_t first_chunk = IsRope ? widths_.key : 0;
-    const std::ptrdiff_t end_chunk = IsRope ? widths_.key + widths_.rope : widths_.key;
-    const Word* query = queries_ + first_row * depth() + first_chunk * kLanes * kLanes;
-    RegisterTile<Word, Keys, Vectors> tile;
+    const Word* query = queries_ + first_row * depth() + first_chunk * kQueryChunkStride;
     const Word* keys = block_.key_words(first_key, first_chunk);
-    for (std::ptrdiff_t chunk = first_chunk; chunk < end_chunk;
-         ++chunk, keys += Int16Block::kKeyChunkStride) {
+    RegisterTile<Word, Keys, Vectors> tile;
+    for (int chunk = 0; chunk < (IsRope ? widths_.rope : widths_.key); ++chunk) {
       LATENTKV_UNROLL_SOME
-      for (int word = 0; word < kLanes; ++word, query += kLanes) {
-        tile.add(keys + word, kLanes, query, depth() * kLanes);
+      for (std::ptrdiff_t word = FirstWord; word < EndWord; ++word) {
+        tile.add(keys + word, kLanes, query + word * kLanes, depth() * kLanes);
       }
+      keys += Int16Block::kKeyChunkStride;
+      query += kQueryChunkStride;
     }
 
     const float* const key_steps = (IsRope ? block_.steps->rope : block_.steps->key) + first_key;
@@ -148,7 +158,7 @@ class Int16Products {
         float* const logit = logits + key * kRowsStride + vector * kLanes;
         const F32 step = splat(key_steps[key]) * load(query_steps + vector * kLanes);
         const F32 product = to_f32(tile.sums[key][vector]);
-        store(logit, IsRope ? multiply_add(product, step, load(logit)) : product * step);
+        store(logit, kAdds ? multiply_add(product, step, load(logit)) : product * step);
       }
     }
   }

@@ -1,5 +1,8 @@
-// Scaling rows to int16 so that no dot product of two of them can overflow 32 bits. The step is the
-// one that the q16 cache format stores: max(L2 norm / kLargestNorm, absmax / kLargestCode).
+// Scaling rows to int16 so that no dot product of two of them can overflow 32 bits. The step is
+// max(L2 norm / kLargestNorm, absmax / kLargestCode).
+//
+// The error grows with the square root of the width. So the products of a wide part are summed in
+// two halves, the columns in the lower and in the upper lanes, and only a half's norm is limited.
 #pragma once
 
 #include <algorithm>
@@ -15,6 +18,11 @@
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
+
+constexpr bool is_summed_in_halves(std::ptrdiff_t chunks) {
+  constexpr int kWide = 256;
+  return chunks * kChunk >= kWide;
+}
 
 /// value = code * step, and code = value * inverse.
 struct RowScale {
@@ -59,13 +67,22 @@ template <class Reader>
   return {static_cast<float>(step), static_cast<float>(1.0 / step)};
 }
 
+LATENTKV_INLINE F32 lane_numbers() {
+  static constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  static_assert(std::size(kNumbers) >= kLanes);
+  return load(kNumbers);
+}
+
 /// The scales of up to kLanes rows, one in each lane: a square root and a division for each row
 /// would leave the CPU waiting.
 class RowScales {
  public:
+  /// Rows that are added `in_halves` come first.
   template <class Reader>
-  LATENTKV_INLINE void add(const Reader& row) {
+  LATENTKV_INLINE void add(const Reader& row, bool in_halves) {
     if constexpr (!std::is_same_v<Reader, Q16Reader>) squares_[count_++] = row.squares();
+    // Q8Reader's squares do not keep to their lanes. The whole norm bounds both halves.
+    if (in_halves && !std::is_same_v<Reader, Q8Reader>) halved_ = count_;
   }
 
   /// Call once, after the last `add`.
@@ -75,13 +92,16 @@ class RowScales {
       squares_[row] = splat(1.0F);
     }
     transpose(squares_);
-    F32 total = squares_[0];
-    F32 largest = squares_[0];
+    F32 halves[2] = {splat(0.0F), splat(0.0F)};
+    F32 largest = splat(0.0F);
     LATENTKV_UNROLL
-    for (int lane = 1; lane < kLanes; ++lane) {
-      total = total + squares_[lane];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      halves[lane / (kLanes / 2)] += squares_[lane];
       largest = maximum(largest, squares_[lane]);
     }
+    const F32 both = halves[0] + halves[1];
+    const F32 larger = maximum(halves[0], halves[1]) + both * splat(0.0F);  // Keeps a NaN.
+    const F32 total = lane_numbers() < splat(static_cast<float>(halved_)) ? larger : both;
     const F32 steps = square_root(total) * splat(1.0F / kLargestNorm);
     store(steps_, steps);
     store(inverses_, splat(1.0F) / steps);
@@ -109,6 +129,7 @@ class RowScales {
   float inverses_[kLanes];
   float excesses_[kLanes];
   int count_ = 0;
+  int halved_ = 0;
 };
 
 }  // namespace LATENTKV_ISA

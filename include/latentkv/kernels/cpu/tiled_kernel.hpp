@@ -60,13 +60,15 @@ class TiledKernel final : public HostKernel {
  private:
   static constexpr int kAttendPhase = 1;
   static constexpr int kJoinPhase = 2;
+  static constexpr int kExactBlocks = 32;
+  static constexpr int kFastBlocks = 512;
   static constexpr int kNoCut = std::numeric_limits<int>::max();
 
   struct Workspace {
     Schedule schedule;
     std::byte* scratch;       ///< [max_workers]
     std::byte* own_states;    ///< [max_workers]: for a tile that one worker computes whole.
-    std::byte* split_states;  ///< [max_workers], in invariant mode: for the split at hand.
+    std::byte* piece_states;  ///< [max_workers]: for the piece at hand.
     std::byte* partials;      ///< [max_partials]
   };
 
@@ -74,7 +76,7 @@ class TiledKernel final : public HostKernel {
     const int workers = options().max_workers;
     return {Schedule::take(arena, workers), arena.take<std::byte>(workers * scratch_bytes_),
             arena.take<std::byte>(workers * state_bytes_),
-            arena.take<std::byte>(options().batch_invariant ? workers * state_bytes_ : 0),
+            arena.take<std::byte>(workers * state_bytes_),
             arena.take<std::byte>(max_partials(options()) * state_bytes_)};
   }
 
@@ -139,13 +141,19 @@ class TiledKernel final : public HostKernel {
     }
   }
 
-  /// The keys from `begin` that form one state: up to `end`, or to the end of an invariant split.
-  KeyRange piece_from(int begin, int end) const {
-    if (!options().batch_invariant) return {begin, end};
+  static KeyRange invariant_split(int begin, int end) {
     return {begin, std::min(end, InvariantSplits::start(InvariantSplits::index(begin) + 1))};
   }
 
-  /// For keys at the start of a tile, whose pieces can be folded at once.
+  /// The keys from `begin` that are summed into one state. Beside a dominant key, a block's weight
+  /// can be too small to change an f32 sum, so long runs are summed in pieces.
+  KeyRange piece_from(int begin, int end) const {
+    if (options().batch_invariant) return invariant_split(begin, end);
+    const int blocks = options().precision == Precision::exact ? kExactBlocks : kFastBlocks;
+    return {begin, std::min(end, (begin / kBlockKeys + blocks) * kBlockKeys)};
+  }
+
+  /// Sums the keys piece by piece, folding each into `state`.
   void attend_folded(const AttentionCall& call, const Workspace& workspace, int worker,
                      const Tile& tile, KeyRange keys, const TileState& state) const {
     const Arena scratch = element(workspace.scratch, worker, scratch_bytes_);
@@ -153,7 +161,7 @@ class TiledKernel final : public HostKernel {
     engine_->attend(call, tile, piece, scratch, state);
     while (piece.end < keys.end) {
       piece = piece_from(piece.end, keys.end);
-      const TileState later = state_at(workspace.split_states, worker);
+      const TileState later = state_at(workspace.piece_states, worker);
       engine_->attend(call, tile, piece, scratch, later);
       for (int row = 0; row < tile.rows; ++row) {
         engine_->fold(state, later, row);
@@ -161,13 +169,13 @@ class TiledKernel final : public HostKernel {
     }
   }
 
-  /// For keys after a cut, whose pieces have to wait for those before them.
+  /// For keys after a cut. Invariant splits may be folded only after those before them, so each
+  /// gets a partial state of its own.
   void attend_apart(const AttentionCall& call, const Workspace& workspace, int worker,
                     const Tile& tile, KeyRange keys, int partial) const {
-    const Arena scratch = element(workspace.scratch, worker, scratch_bytes_);
-    for (KeyRange piece{0, keys.begin}; piece.end < keys.end; ++partial) {
-      piece = piece_from(piece.end, keys.end);
-      engine_->attend(call, tile, piece, scratch, state_at(workspace.partials, partial));
+    for (KeyRange part{0, keys.begin}; part.end < keys.end; ++partial) {
+      part = options().batch_invariant ? invariant_split(part.end, keys.end) : keys;
+      attend_folded(call, workspace, worker, tile, part, state_at(workspace.partials, partial));
     }
   }
 

@@ -53,6 +53,7 @@ struct TileId {
   int sequence = 0;
   std::int64_t index = 0;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the generated comparison with 0.
   constexpr auto operator<=>(const TileId&) const = default;
 };
 
