@@ -164,6 +164,7 @@ class RopeRules {
       reader_.cannot_derive("cos_sin_scale", reason);
       if (kind() == AttentionKind::mla) reader_.cannot_derive("softmax_scale", reason);
     }
+    if (!is_plain && rope_.scaling != RopeScaling::yarn) read_softmax_magnitude();
     if (rope_.scaling != RopeScaling::none) read_magnitude_overrides();
     const bool has_magnitude =
         rope_.scaling == RopeScaling::yarn || rope_.scaling == RopeScaling::longrope;
@@ -295,6 +296,17 @@ class RopeRules {
     read_stretch();
     rope_.low_freq_factor = reader_.number(in_block("low_freq_factor"), rope_.low_freq_factor);
     rope_.high_freq_factor = reader_.number(in_block("high_freq_factor"), rope_.high_freq_factor);
+  }
+
+  /// As in transformers, mscale_all_dim reaches MLA's softmax scale under every scaled type.
+  void read_softmax_magnitude() {
+    if (kind() != AttentionKind::mla) return;
+    const double weight = reader_.number(in_block("mscale_all_dim"), 0);
+    if (!has_unread_type_) {
+      rope_.mscale_all_dim = weight;
+    } else if (weight != 0) {
+      reader_.cannot_derive("softmax_scale", "mscale_all_dim of a RoPE type that is not read");
+    }
   }
 
   void read_magnitude_overrides() {

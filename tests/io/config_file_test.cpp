@@ -340,6 +340,21 @@ TEST_CASE("an override finds the RoPE block under either name, and a losing bloc
   CHECK(mentions(both.warnings, "rope_parameters.factor is not applied"));
 }
 
+TEST_CASE("mscale_all_dim reaches MLA's softmax scale under every scaled RoPE type") {
+  const std::string json = yarn_json(R"("mscale_all_dim": 0.707)");
+  const auto with_type = [&](std::string_view type) {
+    return config(json,
+                  {concat("rope_scaling.type=", type), "qk_nope_head_dim=190", "qk_rope_head_dim=2",
+                   "rope_scaling.short_factor=[1]", "rope_scaling.long_factor=[2]"});
+  };
+  for (const char* type : {"linear", "llama3", "longrope"}) {
+    CHECK(is_close(first(with_type(type)).softmax_scale(), 0.114721, 1e-5));
+  }
+  CHECK(first(with_type("linear")).rope().cos_sin_scale() == 1);
+  CHECK(is_close(first(with_type("default")).softmax_scale(), 0.0721688, 1e-6));
+  CHECK_FALSE(origin(with_type("dynamic"), "softmax_scale").is_known);
+}
+
 TEST_CASE("other keys are read with their types") {
   const ConfigKeys keys = config(mla_json(R"("quant": {"method": "fp8", "block": [128, 64.0]},
       "on": 1, "none": null, "limit": {"__float__": "-Infinity"}, "bare": Infinity)"))
