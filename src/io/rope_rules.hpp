@@ -21,6 +21,8 @@ class RopeRules {
     rules.read_layout();
     if (fields.rope.layout == RopeLayout::none) {
       reader.explain("cos_sin_scale", "no RoPE");
+      // Where only some layers go without, the others read the block.
+      if (plan.has_rope) rules.report_unused_block();
       return;
     }
     rules.read_theta();
@@ -134,21 +136,36 @@ class RopeRules {
     }
   }
 
-  void read_scaling() {
+  static bool is_type_key(std::string_view name) { return name == "type" || name == "rope_type"; }
+
+  std::string type_key() {
     const bool has_short_key = reader_.has(in_block("type"));
     const bool has_long_key = reader_.has(in_block("rope_type"));
-    const std::string key = in_block(has_short_key && !has_long_key ? "type" : "rope_type");
-    const std::string type = lower_case(reader_.text(key));
-    const bool is_plain = type.empty() || type == "default" || type == "none" || type == "mrope";
+    return in_block(has_short_key && !has_long_key ? "type" : "rope_type");
+  }
+
+  /// The RoPE type that `key` holds, by its usual name.
+  std::string type_at(const std::string& key) {
+    std::string type = lower_case(reader_.text(key));
+    if (type.empty() || type == "none" || type == "mrope") return "default";
+    if (type == "deepseek_yarn") return "yarn";
+    if (type == "su") return "longrope";
+    return type;
+  }
+
+  void read_scaling() {
+    const std::string key = type_key();
+    const std::string type = type_at(key);
+    const bool is_plain = type == "default";
     const bool may_be_scaled = kind() != AttentionKind::shared_row || is_compressed();
 
     if (block_ == "yarn") {
       read_mistral_yarn();
     } else if (block_.empty() && may_be_scaled && reader_.has("rope_factor")) {
       read_deepseek_native_yarn();
-    } else if (type == "yarn" || type == "deepseek_yarn") {
+    } else if (type == "yarn") {
       read_yarn();
-    } else if (type == "longrope" || type == "su") {
+    } else if (type == "longrope") {
       read_longrope();
     } else if (type == "llama3") {
       read_llama3();
@@ -348,21 +365,50 @@ class RopeRules {
     for (const std::string_view name : reader_.members("rope_parameters")) {
       if (reader_.has_enough_warnings()) return;
       const std::string key = concat("rope_parameters.", name);
-      const bool is_type = name == "type" || name == "rope_type";
-      if (is_type || name == "rope_theta" ||
-          reader_.describe(key) == reader_.describe(in_block(name)))
+      if (is_type_key(name)) {
+        report_losing_type(key);
         continue;
+      }
+      const bool is_only_base = name == "rope_theta" && !reader_.has(in_block(name));
+      if (is_only_base || reader_.describe(key) == reader_.describe(in_block(name))) continue;
       reader_.warn(reader_.name(key) + " is not applied: rope_scaling takes its place");
     }
   }
 
+  void report_losing_type(const std::string& key) {
+    const std::string winner = type_key();
+    if (!reader_.is_word(key) || type_at(key) == type_at(winner)) return;
+    reader_.warn(concat(reader_.name(key), " is ", reader_.describe(key), ", and is not applied: ",
+                        reader_.name(winner), " is ", reader_.describe(winner)));
+  }
+
+  /// Without RoPE, only a block that describes the plain kind goes without saying.
+  void report_unused_block() {
+    if (block_.empty()) return;
+    const std::string reason = reason_for_no_rope();
+    for (const std::string_view name : reader_.members(block_)) {
+      if (reader_.has_enough_warnings()) return;
+      const std::string key = in_block(name);
+      const bool is_plain = is_type_key(name)
+                                ? reader_.is_word(key) && type_at(key) == "default"
+                                : name == "rope_theta" || name == "partial_rotary_factor";
+      if (is_plain || !reader_.has(key)) continue;
+      reader_.warn(concat(reader_.name(key), " is ", reader_.describe(key),
+                          ", and is not applied: there is no RoPE (", reason, ")"));
+    }
+  }
+
   void report_unread_keys() {
-    if (block_.empty() || has_unread_type_) return;
+    if (block_.empty()) return;
+    report_losing_type(in_block("type"));
     if (block_ == "rope_scaling") report_outranked_block();
     for (const std::string_view name : reader_.members(block_)) {
       if (reader_.has_enough_warnings()) return;
       // transformers copies the model's context length into the block.
       if (reader_.was_sought(in_block(name)) || name == "max_position_embeddings") continue;
+      // The warning about the type covers the keys that all scaled types have.
+      const bool is_stretch = name == "factor" || name == "original_max_position_embeddings";
+      if (has_unread_type_ && is_stretch) continue;
       reader_.warn(concat(reader_.name(block_), ".", printable(name),
                           " is not known for this RoPE type, and is not applied"));
     }

@@ -355,6 +355,24 @@ TEST_CASE("mscale_all_dim reaches MLA's softmax scale under every scaled RoPE ty
   CHECK_FALSE(origin(with_type("dynamic"), "softmax_scale").is_known);
 }
 
+TEST_CASE("no RoPE type or key is dropped without a warning") {
+  const auto warnings = [](std::string_view keys) { return config(mla_json(keys)).warnings; };
+  const auto unused =
+      warnings(R"("mla_use_nope": true, "rope_scaling": {"type": "spiral", "novel": 1})");
+  CHECK((mentions(unused, "spiral") && mentions(unused, "rope_scaling.novel")));
+  CHECK(warnings(R"("mla_use_nope": true,
+      "rope_parameters": {"rope_type": "default", "rope_theta": 5})")
+            .empty());
+  CHECK(mentions(warnings(R"("rope_scaling": {"type": "dynamic", "factor": 2, "novel": 1})"),
+                 "rope_scaling.novel"));
+  CHECK(mentions(warnings(R"("rope_scaling": {"type": "linear", "factor": 2},
+      "rope_parameters": {"rope_type": "spiral", "factor": 2})"),
+                 "spiral"));
+  CHECK(mentions(warnings(R"("rope_scaling": {"type": "spiral", "rope_type": "default"})"),
+                 "spiral"));
+  CHECK(warnings(R"("rope_scaling": {"type": "mrope", "rope_type": "default"})").empty());
+}
+
 TEST_CASE("other keys are read with their types") {
   const ConfigKeys keys = config(mla_json(R"("quant": {"method": "fp8", "block": [128, 64.0]},
       "on": 1, "none": null, "limit": {"__float__": "-Infinity"}, "bare": Infinity)"))
