@@ -169,11 +169,17 @@ class AttentionRules {
 
   int read_kv_heads() {
     if (plan_.num_kv_heads) return given_for_layer("num_kv_heads", *plan_.num_kv_heads);
-    if (reader_.flag("multi_query") && !reader_.flag("new_decoder_architecture")) {
+    // A count from the caller beats the file's switches, but not the caller's own.
+    const auto is_switched = [&](std::string_view key, bool value) {
+      return reader_.flag(key, !value) == value &&
+             (reader_.comes_from_override(key) ||
+              !reader_.comes_from_override("num_key_value_heads"));
+    };
+    if (is_switched("multi_query", true) && !reader_.flag("new_decoder_architecture")) {
       reader_.explain("num_kv_heads", "multi_query");
       return 1;
     }
-    if (!reader_.has("num_key_value_heads") || !reader_.flag("multi_query_attention", true)) {
+    if (!reader_.has("num_key_value_heads") || is_switched("multi_query_attention", false)) {
       reader_.explain("num_kv_heads", "num_heads");
       return 0;
     }

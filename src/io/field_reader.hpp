@@ -89,6 +89,8 @@ class FieldReader {
   void prefer_prefix(std::string_view prefix) { prefix_ = prefix; }
   bool family_sets(std::string_view key) const { return defaults_.has(key); }
   bool is_overridden(std::string_view key) const { return overridden_.contains(key); }
+  /// The same under any of the key's spellings.
+  bool comes_from_override(std::string_view key) { return overridden_.contains(find(key).key); }
   void forget_family() { defaults_ = fixed_ = ConfigDocument().root(); }
 
   /// Whether the key has a value other than null.

@@ -27,7 +27,13 @@ class RopeRules {
     }
     rules.read_theta();
     rules.read_rotary_dim();
-    rules.read_scaling();
+    if (rules.is_scaling_switched_off()) {
+      reader.explain("rope_type", "the RoPE block is null (override)");
+      reader.explain("cos_sin_scale", "no YaRN or LongRoPE");
+      rules.block_.clear();
+    } else {
+      rules.read_scaling();
+    }
     rules.read_query_scale();
     rules.report_unread_keys();
   }
@@ -43,6 +49,17 @@ class RopeRules {
 
   AttentionKind kind() const { return fields_.dims.kind(); }
   bool is_compressed() const { return plan_.compress_ratio > 0; }
+
+  /// The block's two names are one to a caller, who need not know which of them the file uses.
+  bool is_scaling_switched_off() {
+    bool is_off = false;
+    for (const char* name : {"rope_scaling", "rope_parameters"}) {
+      if (!reader_.comes_from_override(name)) continue;
+      if (reader_.has(name)) return false;
+      is_off = true;
+    }
+    return is_off;
+  }
 
   /// A block may hold one block for each layer type.
   std::string block_for_layer(std::string_view name) {

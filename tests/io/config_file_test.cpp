@@ -373,6 +373,18 @@ TEST_CASE("no RoPE type or key is dropped without a warning") {
   CHECK(warnings(R"("rope_scaling": {"type": "mrope", "rope_type": "default"})").empty());
 }
 
+TEST_CASE("an override beats the keys that say the same in other words") {
+  const ConfigFile plain = config(
+      mla_json(R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500})"),
+      {"rope_scaling=null"});
+  CHECK(first(plain).rope() == RopeConfig{.theta = 500});
+  CHECK(joined(plain.warnings).empty());
+  for (const char* keys : {R"("multi_query": true)", R"("multi_query_attention": false)"}) {
+    CHECK(first(config(gqa_json(keys), {"num_key_value_heads=4"})).dims().num_kv_heads() == 4);
+    CHECK(first(config(gqa_json(keys), {"n_head_kv=2"})).dims().num_kv_heads() == 2);
+  }
+}
+
 TEST_CASE("other keys are read with their types") {
   const ConfigKeys keys = config(mla_json(R"("quant": {"method": "fp8", "block": [128, 64.0]},
       "on": 1, "none": null, "limit": {"__float__": "-Infinity"}, "bare": Infinity)"))
