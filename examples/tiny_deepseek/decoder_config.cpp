@@ -37,6 +37,7 @@ struct Family {
   bool tie_word_embeddings = false;
   bool norm_after_experts = false;
   bool minicpm_scales = false;
+  bool ignores_mlp_bias = false;  ///< So do all that route as DeepSeek-V3 does.
 };
 
 constexpr Family kFamilies[] = {
@@ -47,15 +48,15 @@ constexpr Family kFamilies[] = {
     {"axk1", Routing::deepseek_v3, 1e-6, 2.5, 1, 1, 8, 4, false, /*norm_after_experts=*/true},
     {"glm_moe_dsa", Routing::deepseek_v3, 1e-5, 2.5, 3},
     {"glm4_moe_lite", Routing::deepseek_v3, 1e-5, 1.8, 1},
-    {.model_type = "mistral4", .routing = Routing::mistral4},
-    {.model_type = "youtu", .tie_word_embeddings = true},
+    {.model_type = "mistral4", .routing = Routing::mistral4, .ignores_mlp_bias = true},
+    {.model_type = "youtu", .tie_word_embeddings = true, .ignores_mlp_bias = true},
     {.model_type = "minicpm3",
      .rms_norm_eps = 1e-5,
      .tie_word_embeddings = true,
      .minicpm_scales = true},
     {.model_type = "llama"},
-    {.model_type = "mistral"},
-    {.model_type = "qwen2"},
+    {.model_type = "mistral", .ignores_mlp_bias = true},
+    {.model_type = "qwen2", .ignores_mlp_bias = true},
 };
 
 /// A key that, unless it is absent, null, false or 0, asks for a part that this decoder lacks.
@@ -243,7 +244,7 @@ Result<DecoderConfig> read_decoder_config(const latentkv::ConfigFile& file, int 
   LATENTKV_ASSIGN(config.intermediate_size,
                   keys.get_size(either(keys, "intermediate_size", "inter_dim"), 1, kMaxWidth));
   // DeepSeek-V3's MLPs have no biases, though some of its descendants' configs have the key.
-  if (family.routing != Routing::deepseek_v3) {
+  if (family.routing != Routing::deepseek_v3 && !family.ignores_mlp_bias) {
     LATENTKV_ASSIGN(config.mlp_bias, keys.get_bool("mlp_bias", false));
   }
   if (family.minicpm_scales || keys.has("scale_emb")) {

@@ -260,6 +260,7 @@ class AttentionRules {
           explained_size("sliding_window", "attention_chunk_size", 1, kMaxTokenCount);
       fields_.undescribed.emplace_back("attention within fixed chunks");
     } else if (plan_.role == LayerRole::sliding || kind_ == AttentionKind::shared_row) {
+      if (!plan_.sliding_window && reader_.is_unlimited("sliding_window")) return;
       fields_.sliding_window =
           plan_.sliding_window
               ? given_for_layer("sliding_window", *plan_.sliding_window)

@@ -115,6 +115,13 @@ class FieldReader {
     return take(source, source.keys.get_size(source.key, low, high, fallback), low);
   }
 
+  /// Whether the key is -1, which some configs write for a limit that does not apply.
+  bool is_unlimited(std::string_view key) {
+    const Source source = find(key);
+    const Result<std::int64_t> value = source.keys.get_int(source.key);
+    return value.ok() && *value == -1;
+  }
+
   /// A finite number above 0, or at least 0 if that is the fallback.
   double number(std::string_view key, std::optional<double> fallback = {}) {
     const Source source = find(key);

@@ -119,6 +119,10 @@ class LayerRules {
     }
   }
 
+  bool has_window() {
+    return reader_.is_on("sliding_window") && !reader_.is_unlimited("sliding_window");
+  }
+
   /// Like the next two, returns the rule that applied.
   std::string assign_roles() {
     if (!reader_.flag("use_attention", true)) {
@@ -168,7 +172,7 @@ class LayerRules {
       return concat("'*' in ", key);
     }
     if (const std::vector<std::string> cycle = reader_.texts("block_types"); !cycle.empty()) {
-      const bool slides = reader_.is_on("sliding_window");
+      const bool slides = has_window();
       for (int i = 0; i < count_; ++i) {
         const LayerRole attends = slides ? LayerRole::sliding : LayerRole::full;
         plans_[i].role = cycle[i % cycle.size()] == "attention" ? attends : LayerRole::no_cache;
@@ -197,8 +201,7 @@ class LayerRules {
   void assign_sliding_roles() {
     // Qwen's configs give a window that only use_sliding_window switches on.
     const bool has_first_window_layer = reader_.has("max_window_layers");
-    if (!reader_.is_on("sliding_window") ||
-        !reader_.flag("use_sliding_window", !has_first_window_layer)) {
+    if (!has_window() || !reader_.flag("use_sliding_window", !has_first_window_layer)) {
       return;
     }
     const char* key =
@@ -255,7 +258,8 @@ class LayerRules {
         } else if (name == "head_dim") {
           plan.head_dim = size(kMaxHeadWidth);
         } else if (name == "sliding_window") {
-          plan.sliding_window = size(kMaxTokenCount);
+          plan.sliding_window =
+              reader_.is_unlimited(concat(path, ".", name)) ? 0 : size(kMaxTokenCount);
         } else if (!name.ends_with("intermediate_size")) {
           plan.unknown = concat("key '", printable(name), "' of per_layer_config");
         }

@@ -272,6 +272,12 @@ TEST_CASE("a model with a part that is not implemented is refused by that part's
               1, {"awq"});
 }
 
+TEST_CASE("mlp_bias is ignored in the families whose MLPs never have biases") {
+  const std::string folder = own("gqa_window_head_dim_zero");
+  CHECK(tiny_deepseek(folder, "--set mlp_bias=true --set model_type=mistral").exit_code == 0);
+  CHECK(tiny_deepseek(folder, "--set mlp_bias=true --set model_type=llama").exit_code == 1);
+}
+
 TEST_CASE("bad usage exits with 2 and bad input with 1") {
   check_fails(run_program(ATTENTION_LAYER, ""), 2, {"--model"});
   check_fails(tiny_deepseek(BYTE_MODEL, "--prompt a --ids 1"), 2, {"--ids"});

@@ -385,6 +385,13 @@ TEST_CASE("an override beats the keys that say the same in other words") {
   }
 }
 
+TEST_CASE("a sliding window of -1 is no window") {
+  CHECK(config(mla_json(R"("sliding_window": -1)")).arch == config(mla_json()).arch);
+  CHECK(layer_letters(config(mla_json(R"("sliding_window": -1,
+      "layer_types": ["local", "global", "local", "global"])"))) == "AAAA");
+  check_error(parse_config(mla_json(R"("sliding_window": -2)")), {"sliding_window is -2"});
+}
+
 TEST_CASE("other keys are read with their types") {
   const ConfigKeys keys = config(mla_json(R"("quant": {"method": "fp8", "block": [128, 64.0]},
       "on": 1, "none": null, "limit": {"__float__": "-Infinity"}, "bare": Infinity)"))
