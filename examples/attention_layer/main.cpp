@@ -144,6 +144,14 @@ Result<double> error_against_reference(const std::vector<AttentionModule::Weight
   return error == 0 ? 0 : std::sqrt(error / size);
 }
 
+Status check_finite(const std::vector<float>& output, int hidden) {
+  const auto found =
+      std::find_if(output.begin(), output.end(), [](float value) { return !std::isfinite(value); });
+  if (found == output.end()) return {};
+  return invalid("the output of token ", (found - output.begin()) / hidden,
+                 " is not finite; the input or the weights hold NaN, infinity or values too large");
+}
+
 Result<std::vector<AttentionModule::Weights>> load_shards(const ModuleChoice& module,
                                                           const ModelWeights& weights, int ranks) {
   std::vector<AttentionModule::Weights> shards;
@@ -213,6 +221,7 @@ Status run(const Options& options) {
   LATENTKV_ASSIGN(const auto shards, load_shards(module, weights, options.ranks));
   const int prefill = common.prefill >= 0 ? common.prefill : input.tokens * 3 / 4;
   LATENTKV_ASSIGN(const Outcome outcome, run_shards(backend, shards, common, input, prefill));
+  LATENTKV_TRY(check_finite(outcome.output, hidden));
   std::optional<double> error;
   if (!options.no_reference) {
     LATENTKV_ASSIGN(error, error_against_reference(shards, common, input, outcome.output));

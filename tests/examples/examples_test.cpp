@@ -2,6 +2,7 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -276,6 +277,18 @@ TEST_CASE("mlp_bias is ignored in the families whose MLPs never have biases") {
   const std::string folder = own("gqa_window_head_dim_zero");
   CHECK(tiny_deepseek(folder, "--set mlp_bias=true --set model_type=mistral").exit_code == 0);
   CHECK(tiny_deepseek(folder, "--set mlp_bias=true --set model_type=llama").exit_code == 1);
+}
+
+TEST_CASE("attention_layer fails on an output that is not finite, and writes nothing") {
+  const ScratchFolder folder;
+  const int hidden = must(load_config(BYTE_MODEL)).arch.hidden_size();
+  const std::vector<float> values(hidden, std::numeric_limits<float>::quiet_NaN());
+  const NamedTensor input{"attn_input", {DType::f32, {1, hidden}, values.data()}};
+  must(write_safetensors(folder.path("in"), {&input, 1}));
+  check_fails(attention_layer(BYTE_MODEL, concat("--input ", shell_word(folder.path("in")),
+                                                 " --output ", shell_word(folder.path("out")))),
+              1, {"token 0", "not finite"});
+  CHECK_FALSE(fs::exists(folder.path("out")));
 }
 
 TEST_CASE("bad usage exits with 2 and bad input with 1") {
