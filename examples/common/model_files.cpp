@@ -20,16 +20,40 @@ DType dummy_dtype(const std::string& name) {
   return DType::bf16;
 }
 
+/// The first of these keys that a quantisation block has tells its scheme.
+struct SchemeKey {
+  std::string_view key;
+  std::string_view maker;
+};
+
+constexpr SchemeKey kSchemeKeys[] = {
+    {"quantization_config.quant_method", ""},
+    {"quantization_config.quant_algo", "ModelOpt's "},
+    {"quantization_config.quantization.quant_algo", "ModelOpt's "},
+    {"quantization_config.bits", "MLX's or GPTQ's "},
+    {"quantization_config.load_in_4bit", "bitsandbytes' "},
+    {"quantization_config.load_in_8bit", "bitsandbytes' "},
+    {"quantization.bits", "MLX's "},
+};
+
+/// Passes a config that names no scheme, or block FP8.
+Status check_scheme(const latentkv::ConfigKeys& keys) {
+  for (const auto& [key, maker] : kSchemeKeys) {
+    if (!keys.has(key)) continue;
+    const Result<std::string> method = keys.get_string(key);
+    if (maker.empty() && method.ok() && *method == "fp8") return {};
+    return unsupported(maker.empty() ? "the " : maker, "quantisation scheme with ", keys.path(key),
+                       " ", keys.describe(key), " is not supported, expected \"fp8\" in blocks");
+  }
+  if (!keys.has("quantization_config")) return {};
+  return unsupported(keys.path("quantization_config"),
+                     " names no quantisation scheme, expected the quant_method \"fp8\"");
+}
+
 Result<latentkv::ScaleBlock> read_scale_block(const latentkv::ConfigKeys& keys) {
-  constexpr std::string_view kMethod = "quantization_config.quant_method";
   constexpr std::string_view kBlock = "quantization_config.weight_block_size";
   constexpr std::int64_t kLargestBlock = 1 << 30;
-  if (!keys.has("quantization_config")) return latentkv::ScaleBlock{};
-  LATENTKV_ASSIGN(const std::string method, keys.get_string(kMethod));
-  if (method != "fp8") {
-    return unsupported("the quantisation scheme ", keys.describe(kMethod), " (", keys.path(kMethod),
-                       ") is not supported, expected \"fp8\" in blocks");
-  }
+  LATENTKV_TRY(check_scheme(keys));
   if (keys.is_null(kBlock)) {
     return unsupported("the quantisation scheme \"fp8\" with one scale for each tensor (",
                        keys.path(kBlock), " is null) is not supported, expected blocks");

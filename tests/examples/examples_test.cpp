@@ -291,6 +291,15 @@ TEST_CASE("attention_layer fails on an output that is not finite, and writes not
   CHECK_FALSE(fs::exists(folder.path("out")));
 }
 
+TEST_CASE("a quantisation scheme without a quant_method is refused by name") {
+  check_fails(attention_layer(BYTE_MODEL, "--set quantization_config.quant_algo=NVFP4"), 1,
+              {"NVFP4", "not supported"});
+  for (const char* block : {"quantization_config", "quantization"}) {
+    check_fails(tiny_deepseek(BYTE_MODEL, concat("--set ", block, ".bits=4")), 1,
+                {"MLX", "bits 4"});
+  }
+}
+
 TEST_CASE("bad usage exits with 2 and bad input with 1") {
   check_fails(run_program(ATTENTION_LAYER, ""), 2, {"--model"});
   check_fails(tiny_deepseek(BYTE_MODEL, "--prompt a --ids 1"), 2, {"--ids"});
