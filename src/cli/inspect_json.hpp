@@ -89,7 +89,7 @@ inline Json tensor_check_json(const TensorCheck& check) {
   Json json;
   json.set("matching", check.matching).set("problems", check.problems);
   json.set("implied", only_if(!check.implied.empty(), check.implied));
-  json.set("unchecked", check.unchecked);
+  json.set("unchecked", check.unchecked).set("unexplained", check.unexplained);
   return json;
 }
 

@@ -114,11 +114,10 @@ inline Result<ShardReport> report_shard(const ModelArchConfig& whole,
 }
 
 /// Nothing unless `path` is a folder.
-inline std::optional<TensorCheck> check_folder(const ModelArchConfig& model,
-                                               const std::string& path) {
+inline std::optional<TensorCheck> check_folder(const ConfigFile& config, const std::string& path) {
   if (!detail::is_folder(path)) return std::nullopt;
   const Result<Checkpoint> checkpoint = Checkpoint::open(path);
-  if (checkpoint.ok()) return TensorChecker::run(model, *checkpoint);
+  if (checkpoint.ok()) return TensorChecker::run(config, *checkpoint);
   // Weights that were never downloaded are no fault.
   const Status& status = checkpoint.status();
   if (status.code() == StatusCode::not_found) return TensorCheck{.unchecked = {status.message()}};
@@ -132,7 +131,7 @@ inline Result<InspectReport> make_report(const InspectOptions& options) {
   if (options.ranks > 0) {
     LATENTKV_ASSIGN(report.shard, report_shard(report.config.arch, options));
   }
-  report.tensors = check_folder(report.config.arch, options.path);
+  report.tensors = check_folder(report.config, options.path);
   return report;
 }
 

@@ -10,9 +10,12 @@
 #include <utility>
 #include <vector>
 
+#include "io/text.hpp"
 #include "latentkv/config/model_arch_config.hpp"
 #include "latentkv/config/tensor_shapes.hpp"
 #include "latentkv/io/checkpoint.hpp"
+#include "latentkv/io/config_file.hpp"
+#include "latentkv/layer/module_loader.hpp"
 
 namespace latentkv::cli {
 
@@ -26,6 +29,11 @@ class ImpliedSizes {
  public:
   /// Such as "kv_lora_rank 256 (the config gives 512)". Empty if no change of sizes fits.
   static std::string find(const AttentionFields& configured, const FoundShapes& found) {
+    const auto latent_norm = found.find("kv_a_layernorm.weight");
+    if (configured.dims.kind() == AttentionKind::grouped && latent_norm != found.end() &&
+        latent_norm->second.size() == 1) {
+      return concat("MLA with kv_lora_rank ", latent_norm->second[0], " (the config has no MLA)");
+    }
     AttentionFields fields = configured;
     if (fields.dims.kind() == AttentionKind::mla) follow_query_tensors(found, fields.dims);
     // Every extent is linear in each size. Take the change that mends most extents, and repeat.
@@ -39,7 +47,8 @@ class ImpliedSizes {
       if (best == fields) return "";
       fields = std::move(best);
     }
-    return differences(configured, std::move(fields));
+    // Sizes that fit only the part of a module that is there prove nothing.
+    return has_every_weight(fields, found) ? differences(configured, std::move(fields)) : "";
   }
 
  private:
@@ -89,6 +98,16 @@ class ImpliedSizes {
         visit(tensor.shape[axis], actual->second[axis]);
       }
     }
+  }
+
+  static bool has_every_weight(const AttentionFields& fields, const FoundShapes& found) {
+    const detail::TensorList list(fields);
+    return std::all_of(
+        list.tensors().begin(), list.tensors().end(), [&](const ExpectedTensor& tensor) {
+          const bool may_be_absent =
+              !tensor.name.ends_with(".weight") || tensor.name == "linear_gate.weight";
+          return may_be_absent || found.contains(tensor.name);
+        });
   }
 
   static int wrong_extents(const AttentionFields& fields, const FoundShapes& found) {
@@ -147,12 +166,15 @@ struct TensorCheck {
   std::vector<std::string> problems;   ///< Each names the file, the tensor and the shapes.
   std::string implied;                 ///< The config values that the first faulty module implies.
   std::vector<std::string> unchecked;  ///< What could not be checked, and why.
+  /// Tensors of attention modules that the config does not call for, by their names in the module.
+  std::vector<std::string> unexplained;
 };
 
 class TensorChecker {
  public:
-  static TensorCheck run(const ModelArchConfig& model, const Checkpoint& checkpoint) {
-    TensorChecker checker(checkpoint);
+  static TensorCheck run(const ConfigFile& config, const Checkpoint& checkpoint) {
+    const ModelArchConfig& model = config.arch;
+    TensorChecker checker(checkpoint, scale_block_of(config.keys));
     const std::optional<std::string> layers = checker.find_layers_prefix();
     if (!layers) return {.unchecked = {"no tensor is named like layers.N.self_attn.*"}};
     for (int i = 0; i < model.num_layers(); ++i) {
@@ -173,8 +195,21 @@ class TensorChecker {
  private:
   static constexpr std::string_view kModule = ".self_attn.";
 
-  explicit TensorChecker(const Checkpoint& checkpoint)
-      : checkpoint_(checkpoint), names_(checkpoint.names()) {}
+  TensorChecker(const Checkpoint& checkpoint, std::optional<ScaleBlock> scale_block)
+      : checkpoint_(checkpoint), names_(checkpoint.names()), scale_block_(scale_block) {}
+
+  /// Nothing if the config quantises in another way than by FP8 blocks.
+  static std::optional<ScaleBlock> scale_block_of(const ConfigKeys& keys) {
+    constexpr std::string_view kBlock = "quantization_config.weight_block_size";
+    const Result<std::string> method = keys.get_string("quantization_config.quant_method", "fp8");
+    if (!method.ok() || *method != "fp8" || keys.is_null(kBlock)) return std::nullopt;
+    if (!keys.has(kBlock)) return ScaleBlock{};
+    const Result<std::vector<std::int64_t>> block = keys.get_ints(kBlock);
+    if (!block.ok() || block->size() != 2) return std::nullopt;
+    const auto [least, most] = std::minmax(block->front(), block->back());
+    if (least < 1 || most > detail::kMaxCount) return std::nullopt;
+    return ScaleBlock{static_cast<int>(block->front()), static_cast<int>(block->back())};
+  }
 
   /// Such as "model.language_model.layers.".
   std::optional<std::string> find_layers_prefix() const {
@@ -245,6 +280,7 @@ class TensorChecker {
       const Status status = checkpoint_.stored(prefix + tensor.name, tensor.shape).status();
       if (status.ok()) {
         ++check_.matching;
+        check_scales(prefix, tensor);
       } else if (const std::string reason = excuse(prefix, tensor.name); !reason.empty()) {
         skip(reason);
       } else if (is_certain) {
@@ -253,14 +289,79 @@ class TensorChecker {
         skip(status.message() + ", perhaps because of a feature that is not described");
       }
     }
+    list_unexplained(expected, prefix);
     if (earlier_problems == 0 && !check_.problems.empty()) {
       check_.implied = ImpliedSizes::find(attention.fields(), found_shapes(expected, prefix));
     }
   }
 
+  /// For a tensor that is there with its expected shape.
+  void check_scales(const std::string& prefix, const ExpectedTensor& tensor) {
+    if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight")) return;
+    const std::string weight = prefix + tensor.name;
+    const std::string scales = weight + "_scale_inv";
+    const bool has_scales = checkpoint_.contains(scales);
+    if (!has_scales && !checkpoint_.stored(weight)->dtype.starts_with("F8")) return;
+    const std::string matrix = prefix + std::string(stem(tensor.name));
+    const bool has_other_scales =
+        checkpoint_.contains(matrix + ".weight_scale") || checkpoint_.contains(matrix + ".scale");
+    if (!scale_block_ || (!has_scales && has_other_scales)) {
+      skip("scales of a quantisation scheme other than block FP8");
+      return;
+    }
+    const auto blocks = [](std::int64_t extent, int block) { return (extent + block - 1) / block; };
+    const TensorShape shape = {blocks(tensor.shape[0], scale_block_->rows),
+                               blocks(tensor.shape[1], scale_block_->cols)};
+    const Status status = checkpoint_.stored(scales, shape).status();
+    if (status.code() == StatusCode::io_error) {
+      skip(excuse(prefix, tensor.name + "_scale_inv"));
+    } else if (!status.ok()) {
+      check_.problems.push_back(status.message());
+    }
+  }
+
+  /// "o_proj" of "o_proj.weight".
+  static std::string_view stem(std::string_view name) { return name.substr(0, name.rfind('.')); }
+
+  /// Whether `name` is `tensor` under any of its spellings, or a part of its quantised form.
+  static bool belongs_to(std::string_view name, const ExpectedTensor& tensor) {
+    const bool is_matrix = tensor.shape.size() == 2 && tensor.name.ends_with(".weight");
+    const bool has_suffix = tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias");
+    const std::string_view usual = has_suffix ? stem(tensor.name) : std::string_view(tensor.name);
+    const auto matches = [&](std::string_view spelling) {
+      if (!name.starts_with(spelling)) return false;
+      const std::string_view rest = name.substr(spelling.size());
+      return rest == std::string_view(tensor.name).substr(usual.size()) ||
+             (is_matrix && rest.starts_with('.') && rest != ".bias");
+    };
+    return matches(usual) ||
+           std::any_of(detail::kTensorAliases.begin(), detail::kTensorAliases.end(),
+                       [&](const detail::TensorAlias& entry) {
+                         return entry.name == usual && matches(entry.alias);
+                       });
+  }
+
+  void list_unexplained(const std::vector<ExpectedTensor>& expected, const std::string& prefix) {
+    constexpr std::size_t kMaxListed = 16;
+    std::vector<std::string>& listed = check_.unexplained;
+    for (auto next = std::lower_bound(names_.begin(), names_.end(), prefix);
+         next != names_.end() && next->starts_with(prefix) && listed.size() < kMaxListed; ++next) {
+      const std::string_view name = next->substr(prefix.size());
+      const auto explains = [&](const ExpectedTensor& tensor) { return belongs_to(name, tensor); };
+      // RoPE frequencies follow from the config.
+      if (name.ends_with("inv_freq") || std::any_of(expected.begin(), expected.end(), explains))
+        continue;
+      std::string shown = detail::printable(name);
+      if (std::find(listed.begin(), listed.end(), shown) == listed.end()) {
+        listed.push_back(std::move(shown));
+      }
+    }
+  }
+
   FoundShapes found_shapes(std::vector<ExpectedTensor> tensors, const std::string& prefix) const {
-    for (const char* query_tensor : {"q_proj.weight", "q_a_proj.weight", "q_b_proj.weight"}) {
-      tensors.push_back({query_tensor});
+    for (const char* telling : {"q_proj.weight", "q_a_proj.weight", "q_a_layernorm.weight",
+                                "q_b_proj.weight", "kv_a_layernorm.weight"}) {
+      tensors.push_back({telling});
     }
     FoundShapes found;
     for (const ExpectedTensor& tensor : tensors) {
@@ -272,6 +373,7 @@ class TensorChecker {
 
   const Checkpoint& checkpoint_;
   std::vector<std::string_view> names_;  ///< Sorted.
+  std::optional<ScaleBlock> scale_block_;
   TensorCheck check_;
 };
 

@@ -159,6 +159,9 @@ inline Table tensor_check_rows(const TensorCheck& check) {
     rows.push_back({concat("missing, truncated or misshapen: ", check.problems.size())});
   }
   if (!check.implied.empty()) rows.push_back({"the tensors imply " + check.implied});
+  for (const std::string& name : check.unexplained) {
+    rows.push_back({"not explained by the config: " + name});
+  }
   for (const std::string& reason : check.unchecked) {
     rows.push_back({"not checked: " + reason});
   }

@@ -117,6 +117,7 @@ TEST_CASE("inspect says which config values a checkpoint's tensors imply") {
   check_implied("qk_rope_head_dim=4", "imply qk_rope_head_dim 2 (");
   check_implied("qk_nope_head_dim=7", "imply qk_nope_head_dim 3 (");
   check_implied("q_lora_rank=null", "imply q_lora_rank 6 (");
+  check_implied("kv_lora_rank=null", "imply MLA with kv_lora_rank 4 (");
   check_implied("num_hidden_layers=3", "imply num_hidden_layers 1 (");
   check_implied("hidden_size=16 --set v_head_dim=1",
                 "hidden_size 8 (the config gives 16) and v_head_dim 5");
@@ -132,6 +133,34 @@ TEST_CASE("inspect tells faulty weights from weights that were never downloaded"
   check_fails(inspect(folder.path()), 1, {"o_proj.weight", "truncated"});
   folder.write("model.safetensors", kLfsPointer);
   CHECK(must(inspect_json(folder.path()).get_strings("checkpoint.unchecked")).size() == 1);
+}
+
+TEST_CASE("inspect implies nothing from a part of a module") {
+  const ScratchFolder folder;
+  write_small_checkpoint(folder, "kv_a_layernorm");
+  const Run run = inspect(folder.path(), "--set kv_lora_rank=null --set head_dim=2");
+  CHECK(run.exit_code == 1);
+  CHECK(run.err.find("imply") == std::string::npos);
+}
+
+TEST_CASE("inspect checks the scales of FP8 weights") {
+  const std::string source = fixture("checkpoints/v3_fp8_indivisible_hidden");
+  CHECK(must(inspect_json(source).get_strings("checkpoint.unexplained")).empty());
+  check_fails(inspect(source, "--set quantization_config.weight_block_size=[1,1]"), 1,
+              {"weight_scale_inv has shape"});
+  const ScratchFolder folder;
+  folder.write("config.json", read_file(source + "/config.json"));
+  std::string weights = read_file(source + "/model.safetensors");
+  weights.replace(weights.find("0.self_attn.o_proj.weight_scale_inv"), 1, "9");
+  folder.write("model.safetensors", weights);
+  check_fails(inspect(folder.path()), 1, {"o_proj.weight_scale_inv is missing"});
+}
+
+TEST_CASE("inspect lists the tensors that the config does not explain") {
+  check_has(inspect(fixture("checkpoints/v2_biases_f16_shards"), "--set attention_bias=false").out,
+            {"not explained by the config: o_proj.bias"});
+  check_has(inspect(fixture("checkpoints/glm_shared_selection"), "--set index_topk=null").out,
+            {"not explained by the config: indexer.wk.weight"});
 }
 
 TEST_CASE("inspect names the tensors that it cannot check, and does not fault them") {
@@ -174,6 +203,7 @@ TEST_CASE("every reference checkpoint's tensors match its config", "[data]") {
     const ConfigKeys json = inspect_json(folder.path());
     CHECK(must(json.get_int("checkpoint.matching")) >= 5);
     CHECK(must(json.get_strings("checkpoint.unchecked")).empty());
+    CHECK(must(json.get_strings("checkpoint.unexplained")).empty());
     ++checked;
   }
   CHECK(checked >= 18);
