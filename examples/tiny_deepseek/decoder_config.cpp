@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 #include <string>
 #include <string_view>
 
+#include "latentkv/layer/weights.hpp"
 #include "support/output.hpp"
 
 namespace example {
@@ -94,6 +96,15 @@ std::string_view either(const ConfigKeys& keys, std::string_view key, std::strin
   return !keys.has(key) && keys.has(native) ? native : key;
 }
 
+Status check_attention(std::span<const latentkv::ModelArchConfig::Layer> layers) {
+  for (const latentkv::ModelArchConfig::Layer& layer : layers) {
+    for (const latentkv::AttentionConfig& attention : layer) {
+      LATENTKV_TRY(latentkv::check_runnable(attention));
+    }
+  }
+  return {};
+}
+
 Status check_parts(const latentkv::ConfigFile& file, int layers) {
   const ConfigKeys& keys = file.keys;
   std::string missing;
@@ -120,9 +131,12 @@ Status check_parts(const latentkv::ConfigFile& file, int layers) {
   if (activation != "silu" && activation != "swish") {
     add("the activation ", keys.describe(activation_key));
   }
-  if (missing.empty()) return {};
+  if (keys.is_list("moe_layer_freq")) add("experts placed by a list (moe_layer_freq)");
+  Status attention = check_attention(run);
+  if (missing.empty()) return attention;
   return unsupported("this example's decoder lacks ", missing,
-                     ". attention_layer runs the model's attention alone");
+                     attention.ok() ? ". attention_layer runs the model's attention alone"
+                                    : ". Also, " + attention.message());
 }
 
 Family family_of(const std::string& model_type) {

@@ -205,9 +205,6 @@ Status run(const Options& options) {
   }
   LATENTKV_ASSIGN(const DecoderConfig config, read_decoder_config(file, layers));
   LATENTKV_ASSIGN(const ModelArchConfig arch, file.arch.first_layers(layers));
-  for (const AttentionConfig& attention : arch.attentions()) {
-    LATENTKV_TRY(check_runnable(attention));
-  }
   LATENTKV_ASSIGN(const Request request, make_request(options, config.vocab_size));
   LATENTKV_ASSIGN(const ModelWeights weights, ModelWeights::open(common, file.keys));
   LATENTKV_TRY(check_request_fits(request, arch, config, weights, common.backend.cache));

@@ -254,7 +254,7 @@ class AttentionRules {
 
   void read_window() {
     fields_.shares_cache = plan_.shares_cache;
-    if (plan_.shares_cache) fields_.undescribed.emplace_back("reading another layer's KV cache");
+    if (plan_.shares_cache) fields_.undescribed.emplace_back("a cache shared between layers");
     if (plan_.role == LayerRole::chunked) {
       fields_.sliding_window =
           explained_size("sliding_window", "attention_chunk_size", 1, kMaxTokenCount);
@@ -333,7 +333,8 @@ class AttentionRules {
     if (kind_ == AttentionKind::shared_row) {
       fields_.undescribed.emplace_back(
           "DeepSeek-V4's per-head query norm, back-rotated output and low-rank output projection");
-      if (plan_.compress_ratio > 0) fields_.undescribed.emplace_back("compressed KV history");
+      if (plan_.compress_ratio > 0)
+        fields_.undescribed.emplace_back("compressed history (compress_ratios)");
     }
   }
 

@@ -300,6 +300,19 @@ TEST_CASE("a quantisation scheme without a quant_method is refused by name") {
   }
 }
 
+TEST_CASE("a refusal names each missing part once, and advises only what works") {
+  const Run runnable = tiny_deepseek(BYTE_MODEL, "--set hc_mult=4");
+  check_fails(runnable, 1, {"attention_layer runs"});
+  const Run refused = tiny_deepseek(BYTE_MODEL, "--set moe_layer_freq=[0,1] --set clip_qkv=8");
+  check_fails(refused, 1, {"experts placed by a list", "clipping"});
+  CHECK(refused.err.find("attention_layer") == std::string::npos);
+
+  const Run compressed = attention_layer(
+      BYTE_MODEL, "--set kv_lora_rank=0 --set head_dim=128 --set compress_ratios=[8,8,8,8]");
+  check_has(compressed.err, {"compressed history"});
+  CHECK(compressed.err.find("history") == compressed.err.rfind("history"));
+}
+
 TEST_CASE("bad usage exits with 2 and bad input with 1") {
   check_fails(run_program(ATTENTION_LAYER, ""), 2, {"--model"});
   check_fails(tiny_deepseek(BYTE_MODEL, "--prompt a --ids 1"), 2, {"--ids"});

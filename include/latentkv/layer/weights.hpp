@@ -39,7 +39,10 @@ inline Status check_runnable(const AttentionConfig& config) {
   if (config.kind() == AttentionKind::grouped && reads_query_latent) {
     missing.emplace_back("an indexer or a query gate outside MLA");
   }
-  missing.insert(missing.end(), fields.undescribed.begin(), fields.undescribed.end());
+  for (const std::string& feature : fields.undescribed) {
+    if (std::find(missing.begin(), missing.end(), feature) == missing.end())
+      missing.push_back(feature);
+  }
   if (missing.empty() && !fields.unknown_cache_size.empty()) {
     missing.push_back(fields.unknown_cache_size);
   }
