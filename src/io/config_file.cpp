@@ -122,6 +122,22 @@ Result<FamilyKeys> family_of(const std::vector<ConfigKeys>& levels) {
   return FamilyKeys::matching(names);
 }
 
+Status check_needed_keys(FieldReader& reader, const std::string& model_type) {
+  for (const NeededKeys& row : kNeededKeys) {
+    if (row.model_type != lower_case(model_type)) continue;
+    const std::vector<std::string_view> keys = words(row.keys);
+    const auto is_given = [&](std::string_view key) {
+      return reader.has(key) || (!row.decides_kind && reader.is_overridden(key));
+    };
+    if (std::any_of(keys.begin(), keys.end(), is_given)) continue;
+    const std::string gap = concat(reader.name(keys.front()), " is missing; for ", row.model_type,
+                                   " transformers then takes ", row.fallback);
+    if (row.decides_kind) return invalid(gap, ", whose sizes the config must give");
+    reader.warn(gap + ", which is not assumed here");
+  }
+  return {};
+}
+
 Result<ModelArchConfig> resolve_model(FieldReader& reader) {
   const AttentionKind kind = detect_kind(reader);
   // An MLA family with its MLA switched off runs Llama's attention.
@@ -182,6 +198,7 @@ Result<ConfigFile> parse_config(std::string_view bytes, std::span<const std::str
   const std::vector<ConfigKeys> levels = detail::descend_to_text_config(document.root());
   LATENTKV_ASSIGN(const detail::FamilyKeys family, detail::family_of(levels));
   detail::FieldReader reader(levels.back(), family, applied.keys, std::move(config.file_names));
+  LATENTKV_TRY(detail::check_needed_keys(reader, detail::model_type_of(levels)));
   LATENTKV_ASSIGN(ModelArchConfig arch, detail::resolve_model(reader));
   for (const std::string& key : applied.new_keys) {
     if (reader.was_sought(key)) continue;

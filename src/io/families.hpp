@@ -122,6 +122,22 @@ inline constexpr Family kFamilies[] = {
     {"mamba mamba2 falcon_mamba rwkv* xlstm", "use_attention=false"},
 };
 
+/// Keys, one of which a family's configs should have: without them transformers falls back on a
+/// default that `Family::defaults` cannot express.
+struct NeededKeys {
+  std::string_view model_type;
+  std::string_view keys;
+  std::string_view fallback;  ///< What transformers then takes.
+  bool decides_kind = false;  ///< If so the config is refused, and otherwise there is a warning.
+};
+
+inline constexpr NeededKeys kNeededKeys[] = {
+    {"mistral4", "rope_parameters rope_scaling yarn", "YaRN of factor 128 with a query scale"},
+    {"kimi_linear", "layer_types linear_attn_config.full_attn_layers",
+     "linear attention in three layers of four"},
+    {"deepseek_v4", "compress_ratios compress_rates", "a shared row with compressed history", true},
+};
+
 enum class Reach {
   any_kind,
   grouped_only,  ///< In MLA models the key is about other layers.

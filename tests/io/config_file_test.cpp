@@ -392,6 +392,14 @@ TEST_CASE("a sliding window of -1 is no window") {
   check_error(parse_config(mla_json(R"("sliding_window": -2)")), {"sliding_window is -2"});
 }
 
+TEST_CASE("a family's default that is not assumed gives a warning or a refusal") {
+  CHECK(mentions(config(mla_json(R"("model_type": "mistral4")")).warnings, "YaRN"));
+  CHECK(mentions(config(mla_json(R"("model_type": "kimi_linear")")).warnings, "layer_types"));
+  CHECK(config(mla_json(R"("model_type": "mistral4")"), {"rope_scaling=null"}).warnings.empty());
+  check_error(parse_config(gqa_json(R"("model_type": "deepseek_v4")")),
+              {"compress_ratios is missing"});
+}
+
 TEST_CASE("other keys are read with their types") {
   const ConfigKeys keys = config(mla_json(R"("quant": {"method": "fp8", "block": [128, 64.0]},
       "on": 1, "none": null, "limit": {"__float__": "-Infinity"}, "bare": Infinity)"))
