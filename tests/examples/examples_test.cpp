@@ -291,19 +291,26 @@ TEST_CASE("attention_layer fails on an output that is not finite, and writes not
   CHECK_FALSE(fs::exists(folder.path("out")));
 }
 
+/// Runs `program` on the byte model's config with `keys` added, and without its weights.
+Run run_with_keys(std::string_view program, std::string_view keys) {
+  const ScratchFolder folder;
+  folder.write("config.json",
+               concat("{", keys, ",", read_file(BYTE_MODEL "/config.json").substr(1)));
+  return run_program(program, "--model " + shell_word(folder.path()));
+}
+
 TEST_CASE("a quantisation scheme without a quant_method is refused by name") {
-  check_fails(attention_layer(BYTE_MODEL, "--set quantization_config.quant_algo=NVFP4"), 1,
-              {"NVFP4", "not supported"});
+  check_fails(run_with_keys(ATTENTION_LAYER, R"("quantization_config": {"quant_algo": "NVFP4"})"),
+              1, {"NVFP4", "not supported"});
   for (const char* block : {"quantization_config", "quantization"}) {
-    check_fails(tiny_deepseek(BYTE_MODEL, concat("--set ", block, ".bits=4")), 1,
+    check_fails(run_with_keys(TINY_DEEPSEEK, concat("\"", block, R"(": {"bits": 4})")), 1,
                 {"MLX", "bits 4"});
   }
 }
 
 TEST_CASE("a refusal names each missing part once, and advises only what works") {
-  const Run runnable = tiny_deepseek(BYTE_MODEL, "--set hc_mult=4");
-  check_fails(runnable, 1, {"attention_layer runs"});
-  const Run refused = tiny_deepseek(BYTE_MODEL, "--set moe_layer_freq=[0,1] --set clip_qkv=8");
+  check_fails(run_with_keys(TINY_DEEPSEEK, R"("hc_mult": 4)"), 1, {"attention_layer runs"});
+  const Run refused = run_with_keys(TINY_DEEPSEEK, R"("moe_layer_freq": [0, 1], "clip_qkv": 8)");
   check_fails(refused, 1, {"experts placed by a list", "clipping"});
   CHECK(refused.err.find("attention_layer") == std::string::npos);
 
