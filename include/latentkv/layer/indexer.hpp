@@ -204,7 +204,8 @@ class Indexer {
     const int visible = sequence.visible_keys(token);
     const int pooled = visible - visible % pool_;
     if (must_choose(sequence, token)) {
-      for (const ScoredKey candidate : best_of(token, scratch).finish()) {
+      const BestKeys best = best_of(token, scratch);
+      for (const ScoredKey candidate : best.finish()) {
         add_positions(candidate.index * pool_, (candidate.index + 1) * pool_);
       }
     } else {
