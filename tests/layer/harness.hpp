@@ -25,7 +25,15 @@ inline constexpr int kHidden = 20;
 inline constexpr double kExactTolerance = 1e-5;
 
 inline BackendPtr cpu(int threads = 1) {
-  return must(cpu_backend({.threads = threads}));
+  const Result<BackendPtr> on_openmp = cpu_backend({.threads = threads});
+  if (on_openmp.ok()) return *on_openmp;
+  // Without OpenMP the work is cut the same way, and the parts run in turn.
+  const auto in_turn = [](void* /*pool*/, int count, Executor::Task task, const void* context) {
+    for (int worker = 0; worker < count; ++worker) {
+      task(context, worker);
+    }
+  };
+  return must(cpu_backend({.executor = {.workers = threads, .run = in_turn}}));
 }
 
 inline Floats random_floats(std::size_t count, unsigned seed) {

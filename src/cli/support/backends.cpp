@@ -10,7 +10,7 @@
 namespace latentkv::cli {
 namespace {
 
-/// The reference is so slow that starting threads for each call costs nothing beside it.
+/// For the reference, beside which starting threads costs nothing, and for builds without OpenMP.
 void run_on_new_threads(void* /*pool*/, int count, Executor::Task task, const void* context) {
   std::vector<std::jthread> threads;
   for (int worker = 1; worker < count; ++worker) {
@@ -22,7 +22,11 @@ void run_on_new_threads(void* /*pool*/, int count, Executor::Task task, const vo
 }  // namespace
 
 Result<BackendPtr> make_backend(const std::string& name, int threads) {
-  if (name == "cpu") return cpu_backend({.threads = threads});
+  if (name == "cpu") {
+    Result<BackendPtr> on_openmp = cpu_backend({.threads = threads});
+    if (on_openmp.ok() || threads <= 1) return on_openmp;
+    return cpu_backend({.executor = {.workers = threads, .run = run_on_new_threads}});
+  }
   if (name == "reference") {
     const int cores = static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
     return reference_backend({.workers = threads > 0 ? threads : cores, .run = run_on_new_threads});
