@@ -14,6 +14,7 @@
 #include "common/attention_module.hpp"
 #include "common/model_files.hpp"
 #include "common/options.hpp"
+#include "conformance/relative_error.hpp"
 #include "latentkv/cache/footprint.hpp"
 #include "support/memory_limit.hpp"
 #include "support/output.hpp"
@@ -134,14 +135,7 @@ Result<double> error_against_reference(const std::vector<AttentionModule::Weight
   options.form = "auto";
   LATENTKV_ASSIGN(const Outcome expected,
                   run_shards(reference, shards, options, input, input.tokens));
-  double error = 0;
-  double size = 0;
-  for (std::size_t index = 0; index < output.size(); ++index) {
-    const double value = expected.output[index];
-    error += (output[index] - value) * (output[index] - value);
-    size += value * value;
-  }
-  return error == 0 ? 0 : std::sqrt(error / size);
+  return conformance::relative_error(output, expected.output);
 }
 
 Status check_finite(const std::vector<float>& output, int hidden) {

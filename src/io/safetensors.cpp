@@ -59,14 +59,6 @@ const ElementType* element_type_named(std::string_view name) {
   return find_element_type([&](const ElementType& type) { return type.name == name; });
 }
 
-std::optional<std::int64_t> byte_count(const TensorShape& shape, int element_bytes) {
-  std::optional<std::int64_t> count = element_bytes;
-  for (const std::int64_t extent : shape) {
-    if (count) count = checked_product({*count, extent});
-  }
-  return count;
-}
-
 /// The object lives as long as `parser`.
 Result<dom::object> parse_object(dom::parser& parser, std::string_view text,
                                  std::string_view what) {

@@ -24,6 +24,11 @@ inline Status check_size(std::string_view name, std::size_t size, std::int64_t n
   return invalid(name, " has ", size, " entries, expected at least ", needed);
 }
 
+inline Status check_workspace(std::span<std::byte> workspace, std::size_t needed) {
+  if (workspace.size() >= needed) return {};
+  return invalid("workspace has ", workspace.size(), " bytes, expected at least ", needed);
+}
+
 /// An optional array: empty, or of exactly `expected` entries.
 inline Status check_optional(std::string_view name, std::size_t size, std::int64_t expected) {
   if (size == 0 || static_cast<std::int64_t>(size) == expected) return {};

@@ -37,6 +37,13 @@ inline Status check_slots(std::string_view name, std::span<const std::int64_t> s
   return check_entries(name, slots, 0, std::ssize(slots), -1, cache.num_slots() - 1);
 }
 
+/// Where the keys end that query `token` of `sequence` sees under the causal mask. 0 or less if it
+/// sees none.
+inline int causal_end(const Batch& batch, int sequence, int token) {
+  const int later_queries = batch.query_offsets[sequence + 1] - 1 - token;
+  return batch.kv_lengths[sequence] - later_queries;
+}
+
 /// The smallest range that holds what any of `ranges` sees of `length` keys; {0, 0} if nothing.
 inline KeyRange visible_hull(std::span<const KeyRange> ranges, int length) {
   KeyRange hull{length, 0};

@@ -79,10 +79,7 @@ class Plan {
 
   Status check_call(const CacheView& cache, const AttentionArgs& args,
                     std::span<std::byte> workspace) const {
-    if (workspace.size() < workspace_bytes()) {
-      return detail::invalid("workspace has ", workspace.size(), " bytes, expected at least ",
-                             workspace_bytes());
-    }
+    LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
     return check_sizes(cache, args);
   }
 

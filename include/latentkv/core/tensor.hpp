@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "latentkv/core/dtype.hpp"
+#include "latentkv/core/math.hpp"
 #include "latentkv/core/status.hpp"
 
 namespace latentkv {
@@ -37,6 +39,15 @@ class TensorSource {
 };
 
 namespace detail {
+
+/// Nothing if an extent is negative or the count overflows.
+inline std::optional<std::int64_t> byte_count(const TensorShape& shape, int element_bytes) {
+  std::optional<std::int64_t> count = element_bytes;
+  for (const std::int64_t extent : shape) {
+    if (count) count = checked_product({*count, extent});
+  }
+  return count;
+}
 
 /// "[576, 7168]"
 inline std::string shape_text(std::span<const std::int64_t> shape) {

@@ -67,7 +67,7 @@ class HostKernel : public AttentionKernel {
   /// Takes from `arena` what the other steps will take.
   virtual void reserve(Arena& arena) const = 0;
   virtual void schedule(const AttentionArgs& args, Arena arena, int workers) const = 0;
-  /// Workers from this one on have nothing to do in `phase`, so their threads need not wake.
+  /// Workers from this one on have nothing to do in `phase`. With at most one, no thread wakes.
   virtual int busy_workers(Arena arena, int phase, int workers) const = 0;
   virtual void compute(const AttentionCall& call, Arena arena, int phase, int worker,
                        int workers) const = 0;

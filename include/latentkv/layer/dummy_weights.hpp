@@ -75,10 +75,7 @@ class DummyWeights final : public TensorSource {
   Result<Tensor> get(std::string_view name, const TensorShape& expected) const override {
     const detail::UniformValues values = values_for(name, expected);
     const int element_bytes = dtype_bytes(values.dtype);
-    std::optional<std::int64_t> bytes = element_bytes;
-    for (const std::int64_t extent : expected) {
-      if (bytes) bytes = detail::checked_product({*bytes, extent});
-    }
+    const std::optional<std::int64_t> bytes = detail::byte_count(expected, element_bytes);
     if (!bytes || *bytes == 0) {
       return detail::invalid("dummy tensor '", name, "' has shape ", detail::shape_text(expected),
                              ", expected 1 to 2^63 bytes");

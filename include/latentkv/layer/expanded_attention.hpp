@@ -24,7 +24,7 @@ inline KeyRange visible_range(MaskKind mask, const Batch& batch, const MaskData&
   const int length = batch.kv_lengths[sequence];
   KeyRange range{0, length};
   if (mask == MaskKind::ranges) range = data.ranges[token];
-  if (mask == MaskKind::causal) range.end -= batch.query_offsets[sequence + 1] - 1 - token;
+  if (mask == MaskKind::causal) range.end = causal_end(batch, sequence, token);
   return visible_hull({&range, 1}, length);
 }
 

@@ -118,8 +118,7 @@ class LayerSteps {
     if (window == 0) return args.mask;
     const Batch& batch = args.batch;
     for_each_token(batch, [&](int sequence, int token) {
-      const int later_queries = batch.query_offsets[sequence + 1] - 1 - token;
-      const int end = batch.kv_lengths[sequence] - later_queries;
+      const int end = causal_end(batch, sequence, token);
       scratch.windows[token] = {end - window, end};
     });
     return {.ranges = {scratch.windows, static_cast<std::size_t>(scratch.attended.tokens)}};

@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "latentkv/attention/check_arguments.hpp"
 #include "latentkv/core/arena.hpp"
 #include "latentkv/core/status.hpp"
 #include "latentkv/layer/elementwise.hpp"
@@ -16,11 +17,6 @@ namespace latentkv::detail {
 inline Status check_workspace_rows(std::string_view field, std::int64_t rows, std::int64_t width) {
   constexpr std::int64_t kMostValues = std::int64_t{1} << 50;
   return check_range(field, rows, 1, kMostValues / width);
-}
-
-inline Status check_workspace(std::span<std::byte> workspace, std::size_t needed) {
-  if (workspace.size() >= needed) return {};
-  return invalid("workspace has ", workspace.size(), " bytes, expected at least ", needed);
 }
 
 /// Takes rows for `capacity` tokens, and returns the first `tokens` of them.

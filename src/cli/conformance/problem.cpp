@@ -347,16 +347,4 @@ Result<Outcome> Problem::run(const BackendPtr& backend, int workers, DType outpu
   return outcome();
 }
 
-double relative_error(std::span<const float> found, std::span<const float> expected) {
-  if (found.size() != expected.size()) return detail::kNan;
-  double difference = 0;
-  double size = 0;
-  for (std::size_t index = 0; index < found.size(); ++index) {
-    const double value = expected[index];
-    difference += (found[index] - value) * (found[index] - value);
-    size += value * value;
-  }
-  return difference == 0 ? 0 : std::sqrt(difference / size);
-}
-
 }  // namespace latentkv::conformance

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "conformance/relative_error.hpp"
 #include "latentkv/attention/plan.hpp"
 
 namespace latentkv::conformance {
@@ -115,8 +116,5 @@ class Problem {
   DType output_type_ = DType::f32;
   std::vector<float> lse_;
 };
-
-/// |found - expected| / |expected| in the L2 norm. NaN if either holds one; 0 if both are all zero.
-double relative_error(std::span<const float> found, std::span<const float> expected);
 
 }  // namespace latentkv::conformance

@@ -6,12 +6,14 @@
 #include <utility>
 #include <vector>
 
+#include "latentkv/layer/dummy_weights.hpp"
+
 namespace latentkv::conformance {
 
 /// SplitMix64.
 class Random {
  public:
-  explicit Random(std::uint64_t seed) : state_(seed) {}
+  explicit Random(std::uint64_t seed) : seed_(seed) {}
 
   /// An independent generator for each list of coordinates.
   static Random at(std::initializer_list<std::int64_t> coordinates) {
@@ -22,12 +24,7 @@ class Random {
     return random;
   }
 
-  std::uint64_t bits() {
-    std::uint64_t mixed = state_ += 0x9E3779B97F4A7C15;
-    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9;
-    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB;
-    return mixed ^ (mixed >> 31);
-  }
+  std::uint64_t bits() { return detail::random_bits(seed_, drawn_++); }
 
   /// Both ends included.
   int between(int low, int high) { return low + static_cast<int>(bits() % (high - low + 1)); }
@@ -60,7 +57,8 @@ class Random {
   }
 
  private:
-  std::uint64_t state_;
+  std::uint64_t seed_;
+  std::uint64_t drawn_ = 0;
 };
 
 }  // namespace latentkv::conformance

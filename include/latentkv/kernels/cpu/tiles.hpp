@@ -129,8 +129,7 @@ class Tiling {
                           length);
     }
     if (mask_ != MaskKind::causal) return {0, length};
-    const int later_tokens = args_.batch.query_offsets[tile.sequence + 1] - end_token;
-    return {0, std::max(length - later_tokens, 0)};
+    return {0, std::max(causal_end(args_.batch, tile.sequence, end_token - 1), 0)};
   }
 
   const AttentionShape& shape_;
@@ -145,10 +144,7 @@ inline KeyBits visible_keys(MaskKind mask, const AttentionArgs& args, int sequen
                             std::int64_t block_start) {
   const Batch& batch = args.batch;
   switch (mask) {
-    case MaskKind::causal: {
-      const int later_tokens = batch.query_offsets[sequence + 1] - (token + 1);
-      return keys_below(batch.kv_lengths[sequence] - later_tokens - block_start);
-    }
+    case MaskKind::causal: return keys_below(causal_end(batch, sequence, token) - block_start);
     case MaskKind::ranges: {
       const KeyRange range = args.mask.ranges[token];
       return keys_between(range.begin - block_start, range.end - block_start);
