@@ -79,7 +79,7 @@ def machine_code(listing: str, architecture: str) -> str:
 
 
 def nvidia_kernels(build: Path, architecture: str) -> list[Kernel]:
-    (objects,) = build.glob("src/cuda/**/backend.cu.o")
+    (objects,) = build.glob("cuda/**/backend.cu.o")
     usage = run("cuobjdump", "-arch", architecture, "-res-usage", objects)
     code = run("cuobjdump", "-arch", architecture, "-sass", objects)
     usage, code = machine_code(usage, architecture), machine_code(code, architecture)
@@ -95,7 +95,7 @@ def nvidia_kernels(build: Path, architecture: str) -> list[Kernel]:
 
 
 def amd_kernels(build: Path, architecture: str) -> list[Kernel]:
-    (objects,) = build.glob("src/hip/**/backend.hip.o")
+    (objects,) = build.glob("hip/**/backend.hip.o")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run("llvm-objcopy-19", "--dump-section=.hip_fatbin=bundle", objects, "copy", folder=folder)

@@ -12,34 +12,42 @@ TOP_HEADERS = [
 LAYERS = [
     ["examples", "tests", "bench"],
     ["src/cli", "src/c_api", "include/latentkv/latentkv.h"],
+    ["src/program"],
+    ["src/timing"],
+    ["src/conformance"],
     ["src/io", "include/latentkv/io"],
-    ["src/cpu", "src/cuda", "src/hip", *TOP_HEADERS],
-    ["include/latentkv/kernels"],
+    ["src/cpu", "cuda", "hip", *TOP_HEADERS],
+    ["src/gpu"],
+    ["include/latentkv/kernels", "include/latentkv/cpu", "include/latentkv/simd"],
     ["include/latentkv/layer"],
     ["include/latentkv/attention"],
     ["include/latentkv/cache"],
     ["include/latentkv/config"],
     ["include/latentkv/core"],
 ]
-BACK_ENDS = {"src/cpu", "src/cuda", "src/hip"}
+BACK_ENDS = {"src/cpu", "cuda", "hip"}
 THIRD_PARTY = {
-    "nlohmann/": ("src/io", "src/cli", "tests"),
+    "nlohmann/": ("src/io", "src/cli", "src/program", "tests"),
     "simdjson": ("src/io",),
-    "CLI/": ("src/cli",),
+    "CLI/": ("src/program",),
     "catch2/": ("tests",),
     "omp.h": ("src/cpu",),
     "ggml": ("examples", "tests", "bench"),
-    "cuda_runtime": ("src/cuda", "src/cli"),
-    "hip/": ("src/hip", "src/cli"),
+    "cuda_runtime": ("cuda", "src/conformance"),
+    "hip/": ("hip", "src/conformance"),
     "boost/": ("tests",),
     "mpi.h": ("examples",),
 }
-SEARCHED = ["include", "src", "src/cli", "tests", "examples"]
+SEARCHED = ["include", "src", "tests", "examples"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
 
 def place(path: Path) -> tuple[int, str]:
-    """The file's depth in LAYERS, and the folder that holds it."""
+    """The file's depth in LAYERS, and the folder that holds it.
+
+    A private header under detail/ lies on the floor of the public folder of the same name.
+    """
+    path = Path(*(part for part in path.parts if part != "detail"))
     for depth, folders in enumerate(LAYERS):
         for folder in folders:
             if path.is_relative_to(folder):

@@ -10,8 +10,8 @@ find_package(OpenMP REQUIRED)
 # latentkv is built as its users get it: no flags for this CPU.
 set(LATENTKV_BUILD_IO OFF)
 add_subdirectory(.. latentkv)
-add_subdirectory(../src/cli/conformance conformance)
-add_subdirectory(../src/cli/benchmark benchmark)
+add_subdirectory(../src/conformance conformance)
+add_subdirectory(../src/timing timing)
 
 set(GGML_NATIVE ON CACHE BOOL "")
 set(GGML_LLAMAFILE ON CACHE BOOL "")
@@ -25,6 +25,6 @@ set_property(TARGET ggml-cpu PROPERTY CXX_COMPILER_LAUNCHER
                                       ${CMAKE_CURRENT_SOURCE_DIR}/replace-compiler sgemm.cpp ${CLANG})
 
 add_library(contenders MODULE ggml_peer.cpp latentkv_jobs.cpp)
-target_link_libraries(contenders PRIVATE latentkv::latentkv latentkv_benchmark ggml OpenMP::OpenMP_CXX)
+target_link_libraries(contenders PRIVATE latentkv::latentkv latentkv_timing ggml OpenMP::OpenMP_CXX)
 target_include_directories(contenders SYSTEM PRIVATE ${GGML_SOURCE}/include)
 latentkv_configure(contenders)

@@ -7,12 +7,12 @@
 #include <utility>
 #include <vector>
 
-#include "benchmark/machine_limits.hpp"
-#include "benchmark/timed_attention.hpp"
 #include "conformance/random.hpp"
 #include "job.hpp"
 #include "latentkv/kernels/reference.hpp"
 #include "latentkv/layers.hpp"
+#include "timing/machine_limits.hpp"
+#include "timing/timed_attention.hpp"
 
 namespace bench {
 namespace {

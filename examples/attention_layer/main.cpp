@@ -16,8 +16,8 @@
 #include "common/options.hpp"
 #include "conformance/relative_error.hpp"
 #include "latentkv/cache/footprint.hpp"
-#include "support/memory_limit.hpp"
-#include "support/output.hpp"
+#include "program/memory_limit.hpp"
+#include "program/output.hpp"
 
 namespace example {
 namespace {

@@ -5,7 +5,7 @@
 #include <system_error>
 #include <vector>
 
-#include "support/output.hpp"
+#include "program/output.hpp"
 
 namespace example {
 namespace {

@@ -10,8 +10,8 @@
 #include "common/errors.hpp"
 #include "latentkv/attention/paged_cache.hpp"
 #include "latentkv/layer/latent_attention.hpp"
-#include "support/backends.hpp"
-#include "support/command_line.hpp"
+#include "program/backends.hpp"
+#include "program/command_line.hpp"
 
 namespace example {
 

@@ -9,7 +9,7 @@
 #include "conformance/random.hpp"
 #include "latentkv/attention/problem.hpp"
 #include "latentkv/config/attention_config.hpp"
-#include "support/command_line.hpp"
+#include "program/command_line.hpp"
 
 namespace example {
 

@@ -10,8 +10,8 @@
 #include "conformance/relative_error.hpp"
 #include "context_parallel.hpp"
 #include "latentkv/cpu.hpp"
-#include "support/memory_limit.hpp"
-#include "support/output.hpp"
+#include "program/memory_limit.hpp"
+#include "program/output.hpp"
 #include "tensor_parallel.hpp"
 
 namespace distributed {

@@ -6,8 +6,8 @@
 #include "comparison.hpp"
 #include "conformance/relative_error.hpp"
 #include "latentkv/cpu.hpp"
-#include "support/memory_limit.hpp"
-#include "support/output.hpp"
+#include "program/memory_limit.hpp"
+#include "program/output.hpp"
 
 namespace ggml_example {
 namespace {

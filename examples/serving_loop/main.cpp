@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "engine.hpp"
-#include "support/backends.hpp"
-#include "support/output.hpp"
+#include "program/backends.hpp"
+#include "program/output.hpp"
 
 namespace serving {
 namespace {

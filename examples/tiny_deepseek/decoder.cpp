@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
-#include "support/memory_limit.hpp"
-#include "support/output.hpp"
+#include "program/memory_limit.hpp"
+#include "program/output.hpp"
 
 namespace example {
 

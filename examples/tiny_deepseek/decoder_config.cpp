@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "latentkv/layer/weights.hpp"
-#include "support/output.hpp"
+#include "program/output.hpp"
 
 namespace example {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "latentkv/attention/backend.hpp"
 #include "latentkv/core/executor.hpp"
-#include "latentkv/core/export.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/export.hpp"
 
 namespace latentkv {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "latentkv/attention/backend.hpp"
-#include "latentkv/core/export.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/export.hpp"
 
 namespace latentkv {
 

@@ -6,7 +6,7 @@
 #include "backend.hpp"
 #include "boundary.hpp"
 #include "enums.hpp"
-#include "latentkv/attention/check_arguments.hpp"
+#include "latentkv/detail/attention/check_arguments.hpp"
 #include "views.hpp"
 
 using namespace latentkv;

@@ -3,14 +3,14 @@
 #include <string>
 #include <vector>
 
-#include "benchmark/device_timing.hpp"
-#include "benchmark/machine_limits.hpp"
-#include "benchmark/timed_attention.hpp"
 #include "commands.hpp"
-#include "support/backends.hpp"
-#include "support/gpus.hpp"
-#include "support/memory_limit.hpp"
-#include "support/output.hpp"
+#include "program/backends.hpp"
+#include "program/gpus.hpp"
+#include "program/memory_limit.hpp"
+#include "program/output.hpp"
+#include "timing/device_timing.hpp"
+#include "timing/machine_limits.hpp"
+#include "timing/timed_attention.hpp"
 
 namespace latentkv::cli {
 namespace {

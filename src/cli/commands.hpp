@@ -1,7 +1,7 @@
 // The subcommands of `latentkv`. Each has its own source file.
 #pragma once
 
-#include "support/command_line.hpp"
+#include "program/command_line.hpp"
 
 namespace latentkv::cli {
 

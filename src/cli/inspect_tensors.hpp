@@ -13,9 +13,9 @@
 #include "io/text.hpp"
 #include "latentkv/config/model_arch_config.hpp"
 #include "latentkv/config/tensor_shapes.hpp"
+#include "latentkv/detail/layer/module_loader.hpp"
 #include "latentkv/io/checkpoint.hpp"
 #include "latentkv/io/config_file.hpp"
-#include "latentkv/layer/module_loader.hpp"
 
 namespace latentkv::cli {
 

@@ -9,7 +9,7 @@
 
 #include "inspect_report.hpp"
 #include "inspect_values.hpp"
-#include "support/output.hpp"
+#include "program/output.hpp"
 
 namespace latentkv::cli {
 

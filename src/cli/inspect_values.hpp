@@ -13,7 +13,7 @@
 
 #include "latentkv/config/tensor_shapes.hpp"
 #include "latentkv/io/config_file.hpp"
-#include "support/output.hpp"
+#include "program/output.hpp"
 
 namespace latentkv::cli {
 

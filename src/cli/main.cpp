@@ -1,5 +1,5 @@
 #include "commands.hpp"
-#include "support/command_line.hpp"
+#include "program/command_line.hpp"
 
 int main(int argc, char** argv) {
   latentkv::cli::Command program("latentkv", "Tools for Multi-head Latent Attention");

@@ -6,9 +6,9 @@
 #include "commands.hpp"
 #include "conformance/suite.hpp"
 #include "latentkv/cpu.hpp"
-#include "support/backends.hpp"
-#include "support/gpus.hpp"
-#include "support/output.hpp"
+#include "program/backends.hpp"
+#include "program/gpus.hpp"
+#include "program/output.hpp"
 
 namespace latentkv::cli {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "file.hpp"
-#include "latentkv/core/math.hpp"
+#include "latentkv/detail/core/math.hpp"
 #include "text.hpp"
 
 namespace latentkv {

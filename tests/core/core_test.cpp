@@ -2,8 +2,8 @@
 #include <cstdint>
 
 #include "latentkv/core/dtype.hpp"
-#include "latentkv/core/math.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/math.hpp"
 #include "support/testing.hpp"
 
 namespace latentkv::testing {

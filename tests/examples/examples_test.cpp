@@ -7,7 +7,7 @@
 
 #include "examples/model_runs.hpp"
 #include "latentkv/io/config_file.hpp"
-#include "support/memory_limit.hpp"
+#include "program/memory_limit.hpp"
 #include "tiny_deepseek/sampler.hpp"
 
 namespace latentkv::testing {

@@ -11,7 +11,8 @@ add_library(
   latentkv_emulator STATIC emulator/grid.cpp emulator/instructions.cpp emulator/memory.cpp
                            emulator/runtime.cpp emulator/cdna.cpp emulator/nvidia.cpp
                            emulator/rdna3.cpp)
-target_include_directories(latentkv_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(latentkv_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
+                                                    ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_emulator PUBLIC latentkv::core PRIVATE Boost::context)
 latentkv_configure(latentkv_emulator)
 set_source_files_properties(emulator/cdna.cpp emulator/nvidia.cpp emulator/rdna3.cpp

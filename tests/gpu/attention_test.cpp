@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "emulator/recorder.hpp"
+#include "gpu/attention/tiling.hpp"
+#include "gpu/divisor.hpp"
 #include "gpu/problems.hpp"
-#include "latentkv/kernels/gpu/attention/tiling.hpp"
-#include "latentkv/kernels/gpu/divisor.hpp"
 
 namespace latentkv::testing {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "emulator/runtime.hpp"
 #include "gpu/problems.hpp"
-#include "latentkv/cache/row_codec.hpp"
+#include "latentkv/detail/cache/row_codec.hpp"
 
 namespace latentkv::testing {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "emulator/recorder.hpp"
-#include "support/gpus.hpp"
+#include "program/gpus.hpp"
 
 namespace latentkv::cli {
 

@@ -9,7 +9,7 @@ set(LATENTKV_OPENMP OFF)
 set(LATENTKV_WARNINGS_AS_ERRORS ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_subdirectory(${root} latentkv EXCLUDE_FROM_ALL)
-add_subdirectory(${root}/src/cli/conformance conformance)
+add_subdirectory(${root}/src/conformance conformance)
 enable_testing()
 
 function(add_suite name)

@@ -8,11 +8,11 @@
 #include <span>
 #include <string_view>
 
-#include "latentkv/attention/layer_operations.hpp"
 #include "latentkv/attention/operations.hpp"
 #include "latentkv/attention/problem.hpp"
 #include "latentkv/config/attention_shape.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/attention/layer_operations.hpp"
 
 namespace latentkv {
 

@@ -11,12 +11,12 @@
 #include <vector>
 
 #include "latentkv/attention/backend.hpp"
-#include "latentkv/attention/check_arguments.hpp"
 #include "latentkv/cache/index_layout.hpp"
 #include "latentkv/cache/page_table.hpp"
 #include "latentkv/cache/view.hpp"
 #include "latentkv/config/model_arch_config.hpp"
-#include "latentkv/core/math.hpp"
+#include "latentkv/detail/attention/check_arguments.hpp"
+#include "latentkv/detail/core/math.hpp"
 
 namespace latentkv {
 

@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "latentkv/attention/backend.hpp"
-#include "latentkv/attention/check_arguments.hpp"
-#include "latentkv/attention/check_indices.hpp"
 #include "latentkv/attention/problem.hpp"
+#include "latentkv/detail/attention/check_arguments.hpp"
+#include "latentkv/detail/attention/check_indices.hpp"
 
 namespace latentkv {
 

@@ -10,8 +10,8 @@
 #include "latentkv/cache/format.hpp"
 #include "latentkv/cache/index_layout.hpp"
 #include "latentkv/config/model_arch_config.hpp"
-#include "latentkv/core/math.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/math.hpp"
 
 namespace latentkv {
 

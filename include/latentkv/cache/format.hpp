@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "latentkv/config/attention_shape.hpp"
-#include "latentkv/core/math.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/math.hpp"
 
 namespace latentkv {
 

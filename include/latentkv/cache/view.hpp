@@ -8,8 +8,8 @@
 #include <span>
 
 #include "latentkv/cache/format.hpp"
-#include "latentkv/core/host_device.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/host_device.hpp"
 
 namespace latentkv {
 

@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "latentkv/config/rope_angles.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/config/rope_angles.hpp"
 
 namespace latentkv {
 

@@ -9,7 +9,7 @@
 #include <limits>
 #include <string_view>
 
-#include "latentkv/core/host_device.hpp"
+#include "latentkv/detail/core/host_device.hpp"
 
 namespace latentkv {
 

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "latentkv/core/dtype.hpp"
-#include "latentkv/core/math.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/math.hpp"
 
 namespace latentkv {
 

@@ -9,9 +9,9 @@
 #include <string_view>
 #include <vector>
 
-#include "latentkv/core/export.hpp"
 #include "latentkv/core/status.hpp"
 #include "latentkv/core/tensor.hpp"
+#include "latentkv/detail/core/export.hpp"
 
 namespace latentkv {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "latentkv/config/model_arch_config.hpp"
-#include "latentkv/core/export.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/export.hpp"
 #include "latentkv/io/config_keys.hpp"
 
 namespace latentkv {

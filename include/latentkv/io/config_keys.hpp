@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "latentkv/core/export.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/export.hpp"
 
 namespace latentkv {
 

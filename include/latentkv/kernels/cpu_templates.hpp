@@ -6,11 +6,11 @@
 #include <memory>
 #include <string_view>
 
-#include "latentkv/kernels/cpu/engine.hpp"
-#include "latentkv/kernels/cpu/f32_rows.hpp"
-#include "latentkv/kernels/cpu/weight_products.hpp"
-#include "latentkv/kernels/host_backend.hpp"
-#include "latentkv/kernels/merge_weights.hpp"
+#include "latentkv/detail/cpu/engine.hpp"
+#include "latentkv/detail/cpu/f32_rows.hpp"
+#include "latentkv/detail/cpu/weight_products.hpp"
+#include "latentkv/detail/kernels/host_backend.hpp"
+#include "latentkv/detail/kernels/merge_weights.hpp"
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv {

@@ -7,9 +7,9 @@
 #include <memory>
 #include <string_view>
 
-#include "latentkv/kernels/host_backend.hpp"
-#include "latentkv/kernels/merge_weights.hpp"
-#include "latentkv/kernels/reference_attention.hpp"
+#include "latentkv/detail/kernels/host_backend.hpp"
+#include "latentkv/detail/kernels/merge_weights.hpp"
+#include "latentkv/detail/kernels/reference_attention.hpp"
 
 namespace latentkv {
 namespace detail {

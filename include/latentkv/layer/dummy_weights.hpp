@@ -11,8 +11,8 @@
 #include <optional>
 #include <string_view>
 
-#include "latentkv/core/math.hpp"
 #include "latentkv/core/tensor.hpp"
+#include "latentkv/detail/core/math.hpp"
 
 namespace latentkv {
 namespace detail {

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <utility>
 
-#include "latentkv/layer/layer_steps.hpp"
-#include "latentkv/layer/padded_attention.hpp"
+#include "latentkv/detail/layer/layer_steps.hpp"
+#include "latentkv/detail/layer/padded_attention.hpp"
 
 namespace latentkv {
 

@@ -11,11 +11,11 @@
 #include <string_view>
 #include <utility>
 
-#include "latentkv/attention/check_operations.hpp"
 #include "latentkv/attention/plan.hpp"
-#include "latentkv/layer/expanded_attention.hpp"
-#include "latentkv/layer/padded_attention.hpp"
-#include "latentkv/layer/workspace.hpp"
+#include "latentkv/detail/attention/check_operations.hpp"
+#include "latentkv/detail/layer/expanded_attention.hpp"
+#include "latentkv/detail/layer/padded_attention.hpp"
+#include "latentkv/detail/layer/workspace.hpp"
 
 namespace latentkv {
 

@@ -12,11 +12,11 @@
 #include <utility>
 #include <vector>
 
-#include "latentkv/attention/check_arguments.hpp"
 #include "latentkv/attention/operations.hpp"
-#include "latentkv/core/math.hpp"
 #include "latentkv/core/tensor.hpp"
-#include "latentkv/layer/shared_array.hpp"
+#include "latentkv/detail/attention/check_arguments.hpp"
+#include "latentkv/detail/core/math.hpp"
+#include "latentkv/detail/layer/shared_array.hpp"
 
 namespace latentkv {
 

@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "latentkv/cache/index_layout.hpp"
-#include "latentkv/layer/indexer.hpp"
+#include "latentkv/detail/layer/indexer.hpp"
+#include "latentkv/detail/layer/layer_steps.hpp"
 #include "latentkv/layer/latent_attention.hpp"
-#include "latentkv/layer/layer_steps.hpp"
 
 namespace latentkv {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "latentkv/config/attention_config.hpp"
-#include "latentkv/config/rope_angles.hpp"
-#include "latentkv/layer/shared_array.hpp"
+#include "latentkv/detail/config/rope_angles.hpp"
+#include "latentkv/detail/layer/shared_array.hpp"
 
 namespace latentkv {
 namespace detail {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "latentkv/config/attention_config.hpp"
-#include "latentkv/layer/module_loader.hpp"
+#include "latentkv/detail/layer/module_loader.hpp"
 
 namespace latentkv {
 

@@ -16,8 +16,8 @@
 #include <tuple>
 #include <utility>
 
+#include "gpu/device.hpp"
 #include "latentkv/attention/backend.hpp"
-#include "latentkv/kernels/gpu/device.hpp"
 
 namespace latentkv::emulator {
 

@@ -1,4 +1,4 @@
-// The primitives of latentkv/kernels/gpu/primitives.hpp, on the emulator.
+// The primitives of src/gpu/primitives.hpp, on the emulator.
 #pragma once
 
 #include <bit>
@@ -8,7 +8,7 @@
 
 #include "emulator/grid.hpp"
 #include "emulator/instructions.hpp"
-#include "latentkv/kernels/gpu/matrix.hpp"
+#include "gpu/matrix.hpp"
 
 namespace latentkv::emulator {
 

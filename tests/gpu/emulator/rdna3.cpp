@@ -1,5 +1,5 @@
 #include "emulator/runtime.hpp"
-#include "latentkv/kernels/gpu/device_backend.hpp"
+#include "gpu/device_backend.hpp"
 
 namespace latentkv::emulator {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "emulator/gpu.hpp"
-#include "latentkv/kernels/gpu/device.hpp"
+#include "gpu/device.hpp"
 
 namespace latentkv::emulator {
 
@@ -35,7 +35,7 @@ class Graph {
   std::vector<grid::Launch> launches_;
 };
 
-/// The functions of an `Api` (latentkv/kernels/gpu/device.hpp) that need no kernel's type.
+/// The functions of an `Api` (src/gpu/device.hpp) that need no kernel's type.
 struct Runtime {
   static constexpr int kOutOfMemory = 2;
 

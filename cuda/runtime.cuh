@@ -1,0 +1,101 @@
+// The CUDA runtime, as src/gpu/device.hpp calls it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "gpu/device.hpp"
+#include "primitives.cuh"
+
+namespace latentkv::detail::gpu {
+
+/// As a grid constant the arguments are read in place, and never copied to a thread's stack.
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
+    run_kernel(const __grid_constant__ Kernel kernel) {
+  kernel();
+}
+
+struct CudaApi {
+  using Gpu = Nvidia;
+  static constexpr std::string_view kName = "cuda";
+  static constexpr int kOutOfMemory = cudaErrorMemoryAllocation;
+
+  /// Also clears the error, which the host's next check would take for its own.
+  static std::string describe(int error) {
+    static_cast<void>(cudaGetLastError());
+    if (error == cudaErrorInsufficientDriver) {
+      return concat("the NVIDIA driver is missing, or older than CUDA ", CUDART_VERSION / 1000);
+    }
+    return cudaGetErrorString(static_cast<cudaError_t>(error));
+  }
+
+  static int count_devices(int* count) { return cudaGetDeviceCount(count); }
+  static int current_device(int* device) { return cudaGetDevice(device); }
+  static int choose_device(int device) { return cudaSetDevice(device); }
+
+  static int read_chip(int device, Chip* chip) {
+    cudaDeviceProp properties{};
+    const cudaError_t error = cudaGetDeviceProperties(&properties, device);
+    *chip = {concat("sm_", properties.major, properties.minor), properties.multiProcessorCount,
+             static_cast<int>(properties.sharedMemPerBlockOptin),
+             properties.pageableMemoryAccess != 0};
+    return error;
+  }
+
+  static int allocate(void** address, std::size_t bytes) { return cudaMalloc(address, bytes); }
+  static int release(void* address) { return cudaFree(address); }
+  static int clear(void* address, std::size_t bytes) { return cudaMemset(address, 0, bytes); }
+
+  static int copy(void* target, const void* source, std::size_t bytes, void* stream) {
+    return cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault,
+                           static_cast<cudaStream_t>(stream));
+  }
+
+  static int synchronize(void* stream) {
+    return cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
+  }
+
+  static int reaches(const void* address, bool* reachable) {
+    cudaPointerAttributes attributes{};
+    const cudaError_t error = cudaPointerGetAttributes(&attributes, address);
+    *reachable = attributes.type != cudaMemoryTypeUnregistered;
+    return error;
+  }
+
+  template <class Kernel>
+  static int load() {
+    cudaFuncAttributes attributes{};
+    return cudaFuncGetAttributes(&attributes, symbol<Kernel>());
+  }
+
+  template <class Kernel>
+  static int allow_shared(int bytes) {
+    return cudaFuncSetAttribute(symbol<Kernel>(), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                bytes);
+  }
+
+  template <class Kernel>
+  static int resident_blocks(int shared_bytes, int* blocks) {
+    return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, symbol<Kernel>(), Kernel::kThreads,
+                                                         shared_bytes);
+  }
+
+  template <class Kernel>
+  static int launch(Kernel kernel, int blocks, int shared_bytes, void* stream) {
+    void* arguments[] = {&kernel};
+    return cudaLaunchKernel(symbol<Kernel>(), dim3(blocks), dim3(Kernel::kThreads), arguments,
+                            shared_bytes, static_cast<cudaStream_t>(stream));
+  }
+
+ private:
+  template <class Kernel>
+  static const void* symbol() {
+    return reinterpret_cast<const void*>(run_kernel<Kernel>);
+  }
+};
+
+}  // namespace latentkv::detail::gpu

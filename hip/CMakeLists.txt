@@ -1,0 +1,30 @@
+# The back end for AMD GPUs.
+
+# A host's list may hold chips without these matrix instructions.
+set(architectures ${LATENTKV_HIP_ARCHITECTURES})
+list(FILTER architectures INCLUDE REGEX "^gfx(90a|942|950|11[0-9][0-9])(:.*)?$")
+if(NOT architectures)
+  set(architectures gfx90a gfx942 gfx1100 gfx1151)
+endif()
+message(STATUS "latentkv: HIP back end for ${architectures}")
+list(JOIN architectures " " architecture_names)
+
+add_library(latentkv_hip backend.hip)
+set_target_properties(latentkv_hip PROPERTIES HIP_ARCHITECTURES "${architectures}" HIP_STANDARD 20
+                                              LINKER_LANGUAGE CXX)
+target_compile_definitions(latentkv_hip PRIVATE LATENTKV_HIP_ARCHITECTURES="${architecture_names}")
+target_include_directories(latentkv_hip PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(
+  latentkv_hip
+  PUBLIC latentkv::core
+  PRIVATE $<BUILD_INTERFACE:hip::host> $<INSTALL_INTERFACE:latentkv::hip_runtime>)
+
+# Unoptimised, the kernels' arrays would leave their registers. The stored formats need exact
+# arithmetic, whatever the host's flags.
+target_compile_options(
+  latentkv_hip PRIVATE -O3 -fno-fast-math -fno-gpu-flush-denormals-to-zero -Wall -Wextra -Wshadow
+                       -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers)
+if(LATENTKV_WARNINGS_AS_ERRORS)
+  target_compile_options(latentkv_hip PRIVATE -Werror)
+endif()
+latentkv_export(latentkv_hip hip)

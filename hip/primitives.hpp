@@ -1,0 +1,152 @@
+// The primitives of src/gpu/primitives.hpp, on Clang's AMDGPU builtins. HIP's own
+// headers for 16-bit floats differ too much between ROCm releases to be of use.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/matrix.hpp"
+
+namespace latentkv::detail::gpu {
+
+template <class T, int Count>
+using Native = T __attribute__((ext_vector_type(Count)));
+
+template <Family Kind>
+struct Amd {
+  static constexpr Family kFamily = Kind;
+  static constexpr int kLanes = Kind == Family::cdna ? 64 : 32;
+
+  /// Whether this pass of the compiler makes code for a chip of the family.
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+  static constexpr bool kIsCompiled = Kind == Family::cdna;
+#elif defined(__GFX11__)
+  static constexpr bool kIsCompiled = Kind == Family::rdna3;
+#else
+  static constexpr bool kIsCompiled = false;
+#endif
+
+  static LATENTKV_DEVICE int thread() {
+    return static_cast<int>(__builtin_amdgcn_workitem_id_x());
+  }
+  static LATENTKV_DEVICE int block() {
+    return static_cast<int>(__builtin_amdgcn_workgroup_id_x());
+  }
+  static LATENTKV_DEVICE int blocks() {
+    return static_cast<int>(__builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x());
+  }
+
+  static LATENTKV_DEVICE std::byte* shared_memory() {
+    extern __shared__ Unit block_memory[];
+    return reinterpret_cast<std::byte*>(block_memory);
+  }
+
+  static LATENTKV_DEVICE void barrier() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+  }
+
+  /// ds_bpermute numbers the lanes in bytes.
+  template <class T>
+  static LATENTKV_DEVICE T shuffle_xor(T value, int mask) {
+    const int source = (thread() % kLanes ^ mask) * 4;
+    return __builtin_bit_cast(T,
+                              __builtin_amdgcn_ds_bpermute(source, __builtin_bit_cast(int, value)));
+  }
+
+  template <class T>
+  static LATENTKV_DEVICE T load(const T* address) {
+    return *address;
+  }
+
+  template <class T>
+  static LATENTKV_DEVICE void store(T* address, T value) {
+    *address = value;
+  }
+
+  /// These chips have no such instruction.
+  static LATENTKV_DEVICE void prefetch(const void* /*address*/) {}
+
+  static LATENTKV_DEVICE int anew(int value) {
+    asm volatile("" : "+v"(value));
+    return value;
+  }
+
+  template <class Arguments>
+  static LATENTKV_DEVICE const Arguments& anew(const Arguments& arguments) {
+    // Only a C-style cast changes the address space.
+    auto* address = (const Arguments __attribute__((address_space(4)))*)&arguments;
+    asm volatile("" : "+s"(address));
+    return *(const Arguments*)address;
+  }
+
+  static LATENTKV_DEVICE void keep_order() {
+    __builtin_amdgcn_sched_barrier(0);
+  }
+
+  static LATENTKV_DEVICE float exp2(float value) {
+    return __builtin_exp2f(value);
+  }
+  static LATENTKV_DEVICE float log2(float value) {
+    return __builtin_log2f(value);
+  }
+
+  template <DType Type>
+  static LATENTKV_DEVICE std::uint32_t pack(float low, float high) {
+    if constexpr (Type == DType::f16) {
+      const Native<_Float16, 2> pair = {static_cast<_Float16>(kept(low)),
+                                        static_cast<_Float16>(kept(high))};
+      return __builtin_bit_cast(std::uint32_t, pair);
+    }
+    return float_to_bf16(low) | std::uint32_t{float_to_bf16(high)} << 16;
+  }
+
+  static LATENTKV_DEVICE float widen_f16(std::uint32_t bits) {
+    return __builtin_bit_cast(_Float16, static_cast<std::uint16_t>(bits));
+  }
+
+  /// c += a * b, in the instruction's own layout.
+  template <DType Type, int Words, int Count>
+  static LATENTKV_DEVICE void multiply_add(const Operand<Words>& a, const Operand<Words>& b,
+                                           float (&c)[Count]) {
+    using Element = std::conditional_t<Type == DType::f16, _Float16, short>;
+    using Elements = Native<Element, 2 * Words>;
+    Native<float, Count> sums;
+    LATENTKV_GPU_UNROLL
+    for (int index = 0; index < Count; ++index) {
+      sums[index] = c[index];
+    }
+    sums =
+        instruction<Type>(__builtin_bit_cast(Elements, a), __builtin_bit_cast(Elements, b), sums);
+    LATENTKV_GPU_UNROLL
+    for (int index = 0; index < Count; ++index) {
+      c[index] = sums[index];
+    }
+  }
+
+ private:
+  /// Keeps the compiler from fusing a product with its conversion, which would round it once
+  /// where the f32 result is rounded twice.
+  static LATENTKV_DEVICE float kept(float value) {
+    asm("" : "+v"(value));
+    return value;
+  }
+
+  template <DType Type, class Elements, class Sums>
+  static LATENTKV_DEVICE Sums instruction(Elements a, Elements b, Sums c) {
+    if constexpr (Kind == Family::cdna && Type == DType::f16) {
+      return __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, 0, 0, 0);
+    } else if constexpr (Kind == Family::cdna) {
+      return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, 0, 0, 0);
+    } else if constexpr (Type == DType::f16) {
+      return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c);
+    } else {
+      return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c);
+    }
+  }
+};
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,114 @@
+// The HIP runtime, as src/gpu/device.hpp calls it.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "gpu/device.hpp"
+#include "primitives.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// Every architecture's code has both families' kernels, the other family's as a trap. The
+/// arguments are read in place: taking the parameter's address would copy them to a thread's stack.
+template <class Gpu, class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads)
+    run_kernel([[maybe_unused]] const Kernel kernel) {
+  if constexpr (Gpu::kIsCompiled) {
+    (*(const Kernel*)__builtin_amdgcn_kernarg_segment_ptr())();
+  } else {
+    __builtin_trap();
+  }
+}
+
+/// What does not depend on the family.
+struct HipRuntime {
+  static constexpr std::string_view kName = "hip";
+  static constexpr int kOutOfMemory = hipErrorOutOfMemory;
+
+  /// Also clears the error, which the host's next check would take for its own.
+  static std::string describe(int error) {
+    static_cast<void>(hipGetLastError());
+    return hipGetErrorString(static_cast<hipError_t>(error));
+  }
+
+  static int count_devices(int* count) {
+    const hipError_t error = hipGetDeviceCount(count);
+    if (error != hipErrorNoDevice) return error;
+    static_cast<void>(hipGetLastError());
+    *count = 0;
+    return hipSuccess;
+  }
+
+  static int current_device(int* device) { return hipGetDevice(device); }
+  static int choose_device(int device) { return hipSetDevice(device); }
+
+  static int read_chip(int device, Chip* chip) {
+    hipDeviceProp_t properties{};
+    const hipError_t error = hipGetDeviceProperties(&properties, device);
+    const std::string name = properties.gcnArchName;  // Such as "gfx90a:sramecc+:xnack-".
+    *chip = {name.substr(0, name.find(':')), properties.multiProcessorCount,
+             static_cast<int>(properties.sharedMemPerBlock)};
+    return error;
+  }
+
+  static int allocate(void** address, std::size_t bytes) { return hipMalloc(address, bytes); }
+  static int release(void* address) { return hipFree(address); }
+  static int clear(void* address, std::size_t bytes) { return hipMemset(address, 0, bytes); }
+
+  static int copy(void* target, const void* source, std::size_t bytes, void* stream) {
+    return hipMemcpyAsync(target, source, bytes, hipMemcpyDefault,
+                          static_cast<hipStream_t>(stream));
+  }
+
+  static int synchronize(void* stream) {
+    return hipStreamSynchronize(static_cast<hipStream_t>(stream));
+  }
+
+  /// ROCm's releases answer this question in different ways, so no address is refused.
+  static int reaches(const void* /*address*/, bool* reachable) {
+    *reachable = true;
+    return hipSuccess;
+  }
+};
+
+template <Family Kind>
+struct HipApi : HipRuntime {
+  using Gpu = Amd<Kind>;
+
+  template <class Kernel>
+  static int load() {
+    hipFuncAttributes attributes{};
+    return hipFuncGetAttributes(&attributes, symbol<Kernel>());
+  }
+
+  /// A block may have all of the chip's shared memory without asking.
+  template <class Kernel>
+  static int allow_shared(int /*bytes*/) {
+    return hipSuccess;
+  }
+
+  template <class Kernel>
+  static int resident_blocks(int shared_bytes, int* blocks) {
+    return hipOccupancyMaxActiveBlocksPerMultiprocessor(blocks, symbol<Kernel>(), Kernel::kThreads,
+                                                        shared_bytes);
+  }
+
+  template <class Kernel>
+  static int launch(Kernel kernel, int blocks, int shared_bytes, void* stream) {
+    void* arguments[] = {&kernel};
+    return hipLaunchKernel(symbol<Kernel>(), dim3(blocks), dim3(Kernel::kThreads), arguments,
+                           shared_bytes, static_cast<hipStream_t>(stream));
+  }
+
+ private:
+  template <class Kernel>
+  static const void* symbol() {
+    return reinterpret_cast<const void*>(run_kernel<Gpu, Kernel>);
+  }
+};
+
+}  // namespace latentkv::detail::gpu

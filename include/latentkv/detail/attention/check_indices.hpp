@@ -1,0 +1,154 @@
+// Checks of every offset, length, page and slot. They read host memory, and do not allocate unless
+// they fail.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "latentkv/attention/problem.hpp"
+#include "latentkv/config/attention_shape.hpp"
+#include "latentkv/core/status.hpp"
+#include "latentkv/detail/attention/check_arguments.hpp"
+
+namespace latentkv::detail {
+
+template <class Index>
+Status check_entry(std::string_view name, std::span<const Index> array, std::int64_t index,
+                   std::int64_t low, std::int64_t high) {
+  if (array[index] >= low && array[index] <= high) return {};
+  return check_range(concat(name, "[", index, "]"), array[index], low, high);
+}
+
+/// Entries [begin, end) of `array`.
+template <class Index>
+Status check_entries(std::string_view name, std::span<const Index> array, std::int64_t begin,
+                     std::int64_t end, std::int64_t low, std::int64_t high) {
+  for (std::int64_t index = begin; index < end; ++index) {
+    if (array[index] < low || array[index] > high)
+      return check_entry(name, array, index, low, high);
+  }
+  return {};
+}
+
+inline Status check_slots(std::string_view name, std::span<const std::int64_t> slots,
+                          const CacheView& cache) {
+  return check_entries(name, slots, 0, std::ssize(slots), -1, cache.num_slots() - 1);
+}
+
+/// Where the keys end that query `token` of `sequence` sees under the causal mask. 0 or less if it
+/// sees none.
+inline int causal_end(const Batch& batch, int sequence, int token) {
+  const int later_queries = batch.query_offsets[sequence + 1] - 1 - token;
+  return batch.kv_lengths[sequence] - later_queries;
+}
+
+/// The smallest range that holds what any of `ranges` sees of `length` keys; {0, 0} if nothing.
+inline KeyRange visible_hull(std::span<const KeyRange> ranges, int length) {
+  KeyRange hull{length, 0};
+  for (const KeyRange range : ranges) {
+    const KeyRange visible{std::max(range.begin, 0), std::min(range.end, length)};
+    if (visible.begin >= visible.end) continue;
+    hull = {std::min(hull.begin, visible.begin), std::max(hull.end, visible.end)};
+  }
+  return hull.begin < hull.end ? hull : KeyRange{};
+}
+
+/// Checks that positions `keys` of a sequence have slots in the cache.
+inline Status check_pages(const PageTableView& table, int sequence, KeyRange keys,
+                          const CacheView& cache) {
+  if (keys.begin >= keys.end) return {};
+  if (table.kind() == PageTableView::Kind::contiguous) {
+    if (keys.end > cache.num_slots()) {
+      return invalid("sequence ", sequence, " has ", keys.end,
+                     " keys, expected at most the cache's ", cache.num_slots(), " slots");
+    }
+    return check_entry("page_table.first_slots", table.offsets(), sequence, 0,
+                       cache.num_slots() - keys.end);
+  }
+  std::int64_t entries = table.row_stride();
+  if (table.kind() == PageTableView::Kind::compressed) {
+    LATENTKV_TRY(check_entries("page_table.offsets", table.offsets(), sequence, sequence + 2, 0,
+                               std::ssize(table.pages())));
+    entries = table.offsets()[sequence + 1] - table.offsets()[sequence];
+  }
+  const int needed = ceil_div(keys.end, cache.page_size);
+  if (entries < needed) {
+    return invalid("the page table gives sequence ", sequence, " ", entries, " pages, expected ",
+                   needed, " for ", keys.end, " keys at page size ", cache.page_size);
+  }
+  const std::int64_t first = first_entry(table, sequence);
+  const Status status =
+      check_entries("page_table.pages", table.pages(), first + keys.begin / cache.page_size,
+                    first + needed, 0, cache.num_pages - 1);
+  return status.ok() ? Status() : status.with_context(concat("sequence ", sequence));
+}
+
+inline Status check_query_offsets(const Batch& batch, int max_query_tokens) {
+  const std::span<const std::int32_t> offsets = batch.query_offsets;
+  for (int index = 0; index <= batch.num_sequences(); ++index) {
+    LATENTKV_TRY(check_entry("query_offsets", offsets, index, index == 0 ? 0 : offsets[index - 1],
+                             kMaxCount));
+  }
+  return check_range("the query token count (the plan's max_query_tokens bounds it)",
+                     offsets.back() - offsets.front(), 0, max_query_tokens);
+}
+
+inline Status check_query_views(const AttentionShape& shape, const AttentionArgs& args,
+                                int tokens) {
+  LATENTKV_TRY(check_view("query", args.query));
+  if (shape.rope_dim() > 0) LATENTKV_TRY(check_view("query_rope", args.query_rope));
+  LATENTKV_TRY(check_output("output", args.output, tokens, shape.num_heads(), shape.value_dim()));
+  LATENTKV_TRY(check_optional_lse(args.lse, tokens, shape.num_heads()));
+  return check_optional("sinks", args.sinks.size(), shape.num_heads());
+}
+
+inline Status check_sequence(const PlanOptions& options, const CacheView& cache,
+                             const AttentionArgs& args, int sequence) {
+  const Batch& batch = args.batch;
+  LATENTKV_TRY(check_entry("kv_lengths", batch.kv_lengths, sequence, 0, options.max_kv_length));
+  const int length = batch.kv_lengths[sequence];
+  const int first_token = batch.query_offsets[sequence];
+  const int queries = batch.query_offsets[sequence + 1] - first_token;
+  if (queries == 0) return {};
+  if (options.mask == MaskKind::tree && queries > std::min(kMaxDraftTokens, length)) {
+    return invalid("sequence ", sequence, " has ", queries, " draft tokens, expected at most ",
+                   kMaxDraftTokens, " and at most its kv_length of ", length);
+  }
+  // A host may have freed the pages that lie before a sliding window.
+  const KeyRange read = options.mask == MaskKind::ranges
+                            ? visible_hull(args.mask.ranges.subspan(first_token, queries), length)
+                            : KeyRange{0, length};
+  return check_pages(batch.page_table, sequence, read, cache);
+}
+
+/// Everything that `check_cache` and `check_batch_sizes`, which must have passed, leave unchecked.
+inline Status check_indices(const AttentionShape& shape, const PlanOptions& options,
+                            const CacheView& cache, const AttentionArgs& args) {
+  const Batch& batch = args.batch;
+  if (batch.num_sequences() == 0) return {};
+  LATENTKV_TRY(check_query_offsets(batch, options.max_query_tokens));
+  const std::int64_t begin = batch.query_offsets.front();
+  const std::int64_t end = batch.query_offsets.back();
+  if (begin == end) return {};
+  LATENTKV_TRY(check_query_views(shape, args, static_cast<int>(end - begin)));
+
+  const MaskData& mask = args.mask;
+  if (options.mask == MaskKind::sparse) {
+    LATENTKV_TRY(
+        check_size("mask.sparse_slots", mask.sparse_slots.size(), end * mask.sparse_width));
+    return check_entries("mask.sparse_slots", mask.sparse_slots, begin * mask.sparse_width,
+                         end * mask.sparse_width, -1, cache.num_slots() - 1);
+  }
+  if (options.mask == MaskKind::ranges) {
+    LATENTKV_TRY(check_size("mask.ranges", mask.ranges.size(), end));
+  }
+  if (options.mask == MaskKind::tree) LATENTKV_TRY(check_size("mask.tree", mask.tree.size(), end));
+  for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
+    LATENTKV_TRY(check_sequence(options, cache, args, sequence));
+  }
+  return {};
+}
+
+}  // namespace latentkv::detail

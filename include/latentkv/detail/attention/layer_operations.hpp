@@ -1,0 +1,84 @@
+// Arguments of the operations that a back end runs for the layers alone. Every array lies in the
+// back end's memory, and every extent has been checked.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+#include "latentkv/attention/problem.hpp"
+#include "latentkv/config/attention_fields.hpp"
+#include "latentkv/detail/config/rope_angles.hpp"
+
+namespace latentkv::detail {
+
+/// What each token of a step needs that follows from its position and its place in the batch.
+struct TokenSetup {
+  int tokens = 0;
+  Batch batch;
+  std::span<const std::int32_t> positions;       ///< [tokens]
+  std::span<const std::int32_t> prompt_lengths;  ///< [sequences], or empty.
+  RopeAngles angles;
+  double scaling_beta = 0;  ///< The config's `llama_4_scaling_beta`.
+  int sliding_window = 0;
+
+  float* cos_sin = nullptr;       ///< [tokens, 2 * angles.pairs]
+  float* query_scales = nullptr;  ///< [tokens], written unless `scaling_beta` is 0.
+  KeyRange* windows = nullptr;    ///< [tokens], written unless `sliding_window` is 0.
+};
+
+/// On a device, a step has `tokens` rows whatever its offsets say. This keeps attention within
+/// those rows, and gives the ones that attention will leave out a value.
+struct PaddingArgs {
+  std::span<const std::int32_t> query_offsets;
+  std::int32_t* bounded_offsets = nullptr;  ///< Receives the offsets, clamped to [0, tokens].
+  int tokens = 0;
+  OutputView rows;  ///< Without gaps. A token outside the offsets gets zeros.
+};
+
+/// The sizes of an indexer's choice. A *candidate* is one key, or one complete pool of keys.
+struct SelectionShape {
+  int heads = 0;
+  int head_dim = 0;
+  int pool = 1;              ///< Keys of one candidate.
+  bool mixes_pools = false;  ///< Whether a cached key is followed by the logits of its share.
+  bool selects_tail = false;
+  int kept = 0;   ///< Candidates that a query selects.
+  int width = 0;  ///< The most slots that one query can be given.
+  int max_query_tokens = 0;
+  int max_kv_length = 0;
+
+  static SelectionShape of(const IndexerConfig& indexer, const PlanOptions& options) {
+    const auto within_context = [&](int keys) { return std::min(keys, options.max_kv_length); };
+    const int pool = std::max(indexer.pool_size, 1);
+    return {.heads = indexer.num_heads,
+            .head_dim = indexer.head_dim,
+            .pool = pool,
+            .mixes_pools = indexer.pool_size > 0,
+            .selects_tail = indexer.always_select_tail,
+            .kept = within_context(indexer.top_k) / pool,
+            .width = within_context(indexer.top_k + (indexer.always_select_tail ? pool - 1 : 0)),
+            .max_query_tokens = options.max_query_tokens,
+            .max_kv_length = options.max_kv_length};
+  }
+
+  /// The values of one cached row.
+  constexpr int row_width() const { return head_dim * (mixes_pools ? 2 : 1); }
+};
+
+/// A candidate's score for a query is the sum over heads of weight * max(q . k, 0). The models also
+/// scale by (heads * head_dim)^-1/2, which is left out as it changes no ranking.
+struct SelectionArgs {
+  SelectionShape shape;
+  CacheView keys;
+  Batch batch;
+  int tokens = 0;
+  const float* queries = nullptr;       ///< [tokens, heads, head_dim]
+  const float* head_weights = nullptr;  ///< [tokens, heads]
+  const float* pool_bias = nullptr;     ///< [pool, head_dim], added to the logits.
+  bool batch_invariant = false;
+  /// [tokens, width]: the slots of the best candidates and of the tail by position, then -1.
+  std::int32_t* selection = nullptr;
+};
+
+}  // namespace latentkv::detail

@@ -1,0 +1,190 @@
+// The definition of every cache format: scalar encoding and decoding of one part of a row.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
+#include "latentkv/cache/format.hpp"
+#include "latentkv/core/dtype.hpp"
+#include "latentkv/detail/core/team.hpp"
+
+namespace latentkv::detail {
+
+inline constexpr float kF16Max = 65504.0F;
+inline constexpr float kBf16Max = bf16_to_float(0x7F7F);
+inline constexpr float kE4m3Max = 448.0F;
+inline constexpr float kQ8Max = 127.0F;
+inline constexpr float kSmallestF32 = std::numeric_limits<float>::min();
+
+/// Values to encode, in an array of any element type. The encoders take anything else with such an
+/// operator too.
+struct SourceRow {
+  const void* data;
+  DType dtype;
+
+  LATENTKV_HOST_DEVICE float operator[](int index) const {
+    return load_element(dtype, data, index);
+  }
+};
+
+/// NaN is passed over.
+template <class Values, class Team>
+LATENTKV_HOST_DEVICE float largest_magnitude(const Values& values, int begin, int end,
+                                             const Team& team) {
+  float largest = 0.0F;
+  for (int index = begin + team.rank(); index < end; index += team.size()) {
+    largest = std::max(largest, std::abs(values[index]));
+  }
+  return team.max(largest);
+}
+
+/// Clamps to [-limit, limit]. NaN stays.
+constexpr float saturate(float value, float limit) {
+  if (value < -limit) return -limit;
+  return value > limit ? limit : value;
+}
+
+/// max(absmax / 448, 1e-4), rounded up to a power of two.
+constexpr float fp8_block_scale(float absmax) {
+  constexpr float kSmallest = 1e-4F;
+  constexpr float kLargest = power_of_two(119);  // 448 times the next one is no finite f32.
+  constexpr std::uint32_t kMantissaMask = (1U << kF32MantissaBits) - 1;
+  const auto bits =
+      std::bit_cast<std::uint32_t>(std::clamp(absmax / kE4m3Max, kSmallest, kLargest));
+  return std::bit_cast<float>((bits + kMantissaMask) & ~kMantissaMask);
+}
+
+template <class Values, class Team>
+LATENTKV_HOST_DEVICE void encode_fp8_block(const Values& values, int width, std::byte* part,
+                                           const Team& team) {
+  const int scales_offset = fp8_block_scales_offset(width);
+  for (int index = width + team.rank(); index < scales_offset; index += team.size()) {
+    part[index] = std::byte{0};
+  }
+  for (int begin = 0; begin < width; begin += kFp8BlockValues) {
+    const int end = std::min(begin + kFp8BlockValues, width);
+    const float scale = fp8_block_scale(largest_magnitude(values, begin, end, team));
+    if (team.rank() == 0) write_unaligned(part + scales_offset, begin / kFp8BlockValues, scale);
+    for (int index = begin + team.rank(); index < end; index += team.size()) {
+      write_unaligned(part, index, float_to_e4m3(values[index] / scale));
+    }
+  }
+}
+
+/// As ggml does it: the codes come from the scale before it is rounded to f16, and ties round away
+/// from zero. Codes cannot hold NaN, so a NaN makes its block's scale NaN.
+template <class Values, class Team>
+LATENTKV_HOST_DEVICE void encode_q8_0(const Values& values, int width, std::byte* part,
+                                      const Team& team) {
+  for (int begin = 0; begin < width; begin += kQ8BlockValues, part += kQ8BlockBytes) {
+    const float absmax = largest_magnitude(values, begin, begin + kQ8BlockValues, team);
+    const float scale = saturate(absmax / kQ8Max, kF16Max);
+    const float inverse = scale >= kSmallestF32 ? 1.0F / scale : 0.0F;
+    float nans = 0;
+    for (int index = team.rank(); index < kQ8BlockValues; index += team.size()) {
+      const float code = saturate(std::round(values[begin + index] * inverse), kQ8Max);
+      if (is_nan(code)) ++nans;
+      write_unaligned(part + kQ8ScaleBytes, index,
+                      static_cast<std::int8_t>(is_nan(code) ? 0.0F : code));
+    }
+    const bool has_nan = team.max(nans) > 0;
+    if (team.rank() == 0) write_unaligned(part, 0, float_to_f16(has_nan ? kNan : scale));
+  }
+}
+
+/// max(L2 norm / 46000, absmax / 32700), or 0 if that is subnormal. A NaN makes it NaN.
+template <class Values>
+LATENTKV_HOST_DEVICE float q16_scale(const Values& values, int width) {
+  double squares = 0.0;
+  double absmax = 0.0;
+  for (int index = 0; index < width; ++index) {
+    const double value = saturate(values[index], kBf16Max);
+    squares += value * value;
+    absmax = std::max(absmax, std::abs(value));
+  }
+  const auto scale =
+      static_cast<float>(std::max(std::sqrt(squares) / kLargestNorm, absmax / kLargestCode));
+  return scale < kSmallestF32 ? 0.0F : scale;
+}
+
+template <class Values, class Team>
+LATENTKV_HOST_DEVICE void encode_q16(const Values& values, int width, std::byte* part,
+                                     const Team& team) {
+  // One member adds up the squares, so that the scale's bits do not depend on the team's size.
+  const auto scale = static_cast<float>(team.sum(team.rank() == 0 ? q16_scale(values, width) : 0));
+  if (team.rank() == 0) write_unaligned(part, 0, scale);
+  const bool has_codes = !is_nan(scale) && scale > 0.0F;
+  for (int index = team.rank(); index < width; index += team.size()) {
+    const double value = saturate(values[index], kBf16Max);
+    const double code = has_codes ? std::nearbyint(value / scale) : 0.0;
+    write_unaligned(part + kQ16ScaleBytes, index, static_cast<std::int16_t>(code));
+  }
+}
+
+/// For the formats that encode each value by itself.
+LATENTKV_HOST_DEVICE inline void encode_value(CacheFormat format, float fp8_scale, float value,
+                                              std::byte* part, int index) {
+  switch (format) {
+    case CacheFormat::f16:
+      return write_unaligned(part, index, float_to_f16(saturate(value, kF16Max)));
+    case CacheFormat::bf16:
+      return write_unaligned(part, index, float_to_bf16(saturate(value, kBf16Max)));
+    case CacheFormat::fp8: return write_unaligned(part, index, float_to_e4m3(value / fp8_scale));
+    case CacheFormat::fp8_fnuz:
+      return write_unaligned(part, index, float_to_e4m3fnuz(value / fp8_scale));
+    default: return write_unaligned(part, index, value);
+  }
+}
+
+/// Writes part_bytes(format, width) bytes. Values beyond the format's range saturate.
+template <class Values = SourceRow, class Team = OneThread>
+LATENTKV_HOST_DEVICE void encode_part(CacheFormat format, float fp8_scale, const Values& values,
+                                      int width, std::byte* part, const Team& team = {}) {
+  if (format == CacheFormat::fp8_block) return encode_fp8_block(values, width, part, team);
+  if (format == CacheFormat::q8_0) return encode_q8_0(values, width, part, team);
+  if (format == CacheFormat::q16) return encode_q16(values, width, part, team);
+  for (int index = team.rank(); index < width; index += team.size()) {
+    encode_value(format, fp8_scale, values[index], part, index);
+  }
+}
+
+/// Value `index` of a stored part of `width` values. Stored scales are used as they are.
+LATENTKV_HOST_DEVICE inline float decode_value(CacheFormat format, float fp8_scale,
+                                               const std::byte* part, int width, int index) {
+  switch (format) {
+    case CacheFormat::f32: return load_element(DType::f32, part, index);
+    case CacheFormat::f16: return load_element(DType::f16, part, index);
+    case CacheFormat::bf16: return load_element(DType::bf16, part, index);
+    case CacheFormat::fp8: return load_element(DType::fp8_e4m3, part, index) * fp8_scale;
+    case CacheFormat::fp8_fnuz: return load_element(DType::fp8_e4m3fnuz, part, index) * fp8_scale;
+    case CacheFormat::fp8_block: {
+      const std::byte* const scales = part + fp8_block_scales_offset(width);
+      return load_element(DType::fp8_e4m3, part, index) *
+             read_unaligned<float>(scales, index / kFp8BlockValues);
+    }
+    case CacheFormat::q8_0: {
+      const std::byte* const block = part + std::ptrdiff_t{index / kQ8BlockValues} * kQ8BlockBytes;
+      const auto code = read_unaligned<std::int8_t>(block + kQ8ScaleBytes, index % kQ8BlockValues);
+      return static_cast<float>(code) * load_element(DType::f16, block, 0);
+    }
+    case CacheFormat::q16: {
+      const auto code = read_unaligned<std::int16_t>(part + kQ16ScaleBytes, index);
+      return static_cast<float>(code) * read_unaligned<float>(part);
+    }
+  }
+  return kNan;
+}
+
+/// Decodes a stored part into a host array of `dtype`.
+inline void decode_part(CacheFormat format, float fp8_scale, const std::byte* part, int width,
+                        DType dtype, void* values) {
+  for (int index = 0; index < width; ++index) {
+    store_element(dtype, values, index, decode_value(format, fp8_scale, part, width, index));
+  }
+}
+
+}  // namespace latentkv::detail

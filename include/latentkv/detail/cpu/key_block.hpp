@@ -1,0 +1,105 @@
+// Finding a block's keys in the paged cache, and fetching the next block's ahead. Knows no vectors.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "latentkv/attention/backend.hpp"
+#include "latentkv/detail/cpu/prefetch.hpp"
+#include "latentkv/detail/cpu/tiles.hpp"
+
+namespace latentkv::detail {
+
+/// The stored parts of one key. All null for a key that must not be read.
+struct StoredKey {
+  const std::byte* key = nullptr;
+  const std::byte* rope = nullptr;
+  const std::byte* value = nullptr;
+};
+
+struct KeyBlock {
+  int start = 0;  ///< The position of keys[0].
+  KeyBits present = 0;
+  std::array<StoredKey, kBlockKeys> keys;
+
+  /// Finds those of the `size` keys from position `first` that lie in `wanted`.
+  void locate(const AttentionCall& call, MaskKind mask, const Tile& tile, int first, int size,
+              KeyRange wanted) {
+    start = first;
+    present = 0;
+    std::fill_n(keys.begin(), size, StoredKey{});
+    const int end = std::min(first + size, wanted.end);
+    const int page_size = call.cache.page_size;
+    const MaskData& lists = call.args.mask;
+    for (int position = std::max(first, wanted.begin); position < end;) {
+      if (mask == MaskKind::sparse) {
+        const int slot =
+            lists.sparse_slots[std::int64_t{tile.first_token} * lists.sparse_width + position];
+        if (slot >= 0) add(call.cache, tile.kv_head, position, slot / page_size, slot % page_size);
+        ++position;
+        continue;
+      }
+      const std::int64_t slot = call.args.batch.page_table.slot(tile.sequence, position, page_size);
+      const std::int64_t page = slot / page_size;
+      for (std::int64_t token = slot % page_size; token < page_size && position < end; ++token) {
+        add(call.cache, tile.kv_head, position++, page, token);
+      }
+    }
+  }
+
+ private:
+  void add(const CacheView& cache, int kv_head, int position, std::int64_t page,
+           std::int64_t token) {
+    StoredKey& stored = keys[position - start];
+    stored.key = cache.key.at(page, token, kv_head);
+    if (cache.layout.rope_dim() > 0) stored.rope = cache.rope.at(page, token);
+    if (cache.layout.stored_value_dim() > 0) stored.value = cache.value.at(page, token, kv_head);
+    present |= KeyBits{1} << (position - start);
+  }
+};
+
+/// Indices [first, last + 1) of the set bits, widened to whole multiples. `bits` is not 0.
+constexpr KeyRange span_of(KeyBits bits, int multiple) {
+  return {std::countr_zero(bits) / multiple * multiple,
+          round_up(kKeyBitsWidth - std::countl_zero(bits), multiple)};
+}
+
+/// Asks for a block's rows a little at a time while the block before it is computed. A burst would
+/// stall on the CPU's few outstanding misses, and its own prefetcher cannot follow pages.
+class Prefetcher {
+ public:
+  /// `steps` is about how often `step` will be called.
+  Prefetcher(const KeyBlock& block, const RowLayout& layout, int steps)
+      : block_(block),
+        remaining_(block.present),
+        key_bytes_(layout.key_bytes()),
+        rope_bytes_(layout.rope_bytes()),
+        value_bytes_(layout.value_bytes()),
+        keys_(std::popcount(block.present)),
+        steps_(steps) {}
+
+  void step() {
+    for (credit_ += keys_; credit_ > 0 && remaining_ != 0; credit_ -= steps_) {
+      const StoredKey& stored = block_.keys[std::countr_zero(remaining_)];
+      remaining_ &= remaining_ - 1;
+      prefetch_bytes(stored.key, key_bytes_);
+      prefetch_bytes(stored.rope, rope_bytes_);
+      prefetch_bytes(stored.value, value_bytes_);
+    }
+  }
+
+ private:
+  const KeyBlock& block_;
+  KeyBits remaining_;
+  int key_bytes_;
+  int rope_bytes_;
+  int value_bytes_;
+  int keys_;
+  int steps_;
+  int credit_ = 0;
+};
+
+}  // namespace latentkv::detail

@@ -1,0 +1,45 @@
+// One worker's part of a weight product.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "latentkv/core/views.hpp"
+#include "latentkv/detail/cpu/rows.hpp"
+
+LATENTKV_BEGIN_TARGET
+namespace latentkv::detail {
+inline namespace LATENTKV_ISA {
+
+/// Output columns [begin, end) of one head, for all tokens. The outputs already hold the bias.
+struct ProductPart {
+  WeightView weights;
+  const float* input;
+  std::ptrdiff_t input_stride;
+  float* output;
+  std::ptrdiff_t output_stride;
+  int tokens;
+  int begin;
+  int end;
+
+  /// Where the run of columns from `col` that share their scales ends, at `limit` at the latest.
+  int run_end(int col, int limit) const {
+    if (weights.scales == nullptr) return limit;
+    const int left = weights.block_cols - (weights.first_col + col) % weights.block_cols;
+    return col + std::min(left, limit - col);
+  }
+};
+
+LATENTKV_INLINE Chunk load_floats(const float* values, int count) {
+  return Elements<DType::f32>::load(reinterpret_cast<const std::byte*>(values), count);
+}
+
+/// Adds to the first `count` of `values`, or to a whole chunk if there are more.
+LATENTKV_INLINE void add_floats(float* values, int count, const Chunk& addend) {
+  const Chunk earlier = load_floats(values, count);
+  RowWriter(values, DType::f32, count).take({earlier.low + addend.low, earlier.high + addend.high});
+}
+
+}  // namespace LATENTKV_ISA
+}  // namespace latentkv::detail
+LATENTKV_END_TARGET

@@ -1,0 +1,165 @@
+// How a call is cut into tiles of query rows, and which keys each row sees. Knows no vectors.
+//
+// A *row* is one query head of one token. The rows of a sequence that read the same KV head, token
+// by token, are cut into *tiles*. A tile meets its keys in *blocks*, and loads each block once.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "latentkv/attention/problem.hpp"
+#include "latentkv/config/attention_shape.hpp"
+#include "latentkv/detail/attention/check_indices.hpp"
+#include "latentkv/detail/core/math.hpp"
+
+namespace latentkv::detail {
+
+/// Blocks start at multiples of this position, whatever the page size.
+inline constexpr int kBlockKeys = 60;
+
+/// Bit i stands for key i of a block.
+using KeyBits = std::uint64_t;
+inline constexpr int kKeyBitsWidth = 64;
+static_assert(kBlockKeys <= kKeyBitsWidth && kMaxDraftTokens <= kKeyBitsWidth);
+
+/// The keys of a block below index `end`, which may be any number.
+constexpr KeyBits keys_below(std::int64_t end) {
+  if (end >= kKeyBitsWidth) return ~KeyBits{0};
+  return end <= 0 ? 0 : (KeyBits{1} << end) - 1;
+}
+
+constexpr KeyBits keys_between(std::int64_t begin, std::int64_t end) {
+  return keys_below(end) & ~keys_below(begin);
+}
+
+struct Tile {
+  int sequence;
+  int kv_head;
+  int group_size;
+  int first_token;
+  int first_member;  ///< The first row's place among the heads that share the KV head.
+  int rows;
+  /// Spans all that any row sees. Under a sparse mask, positions in the token's list of slots.
+  KeyRange keys;
+
+  constexpr int token(int row) const { return first_token + (first_member + row) / group_size; }
+  constexpr int head(int row) const {
+    return kv_head * group_size + (first_member + row) % group_size;
+  }
+};
+
+/// Orders the tiles of a call.
+struct TileId {
+  int sequence = 0;
+  std::int64_t index = 0;
+
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the generated comparison with 0.
+  constexpr auto operator<=>(const TileId&) const = default;
+};
+
+struct TileLimits {
+  int max_rows;
+  int row_multiple;  ///< The kernel computes this many rows at once, needed or not.
+};
+
+class Tiling {
+ public:
+  Tiling(const AttentionShape& shape, MaskKind mask, TileLimits limits, const AttentionArgs& args)
+      : shape_(shape), mask_(mask), limits_(limits), args_(args) {}
+
+  TileId first() const { return skip_empty({0, 0}); }
+  TileId next(TileId id) const { return skip_empty({id.sequence, id.index + 1}); }
+  TileId end() const { return {args_.batch.num_sequences(), 0}; }
+
+  Tile tile(TileId id) const {
+    const Runs runs = runs_of(id.sequence);
+    const std::int64_t run = id.index / runs.tiles;
+    const std::int64_t first_row = id.index % runs.tiles * runs.tile_rows;
+    const int group = shape_.group_size();
+    const std::int64_t token = run / shape_.num_kv_heads() + first_row / group;
+    Tile tile{.sequence = id.sequence,
+              .kv_head = static_cast<int>(run % shape_.num_kv_heads()),
+              .group_size = group,
+              .first_token = args_.batch.query_offsets[id.sequence] + static_cast<int>(token),
+              .first_member = static_cast<int>(first_row % group),
+              .rows = static_cast<int>(std::min(runs.tile_rows, runs.rows - first_row)),
+              .keys = {}};
+    tile.keys = keys_of(tile);
+    return tile;
+  }
+
+ private:
+  /// A run is a list of rows that share their keys: one for each KV head, and under a sparse mask
+  /// one for each token and KV head.
+  struct Runs {
+    std::int64_t count = 0;
+    std::int64_t rows = 0;
+    std::int64_t tile_rows = 0;
+    std::int64_t tiles = 0;  ///< In each run.
+  };
+
+  Runs runs_of(int sequence) const {
+    const auto offsets = args_.batch.query_offsets;
+    const std::int64_t tokens = offsets[sequence + 1] - offsets[sequence];
+    if (tokens == 0) return {};
+    const bool sparse = mask_ == MaskKind::sparse;
+    const std::int64_t rows = shape_.group_size() * (sparse ? 1 : tokens);
+    // Equal tiles, so that the last is no sliver that pays for loading the keys all the same.
+    const std::int64_t even_rows = ceil_div(rows, ceil_div(rows, limits_.max_rows));
+    const std::int64_t tile_rows = round_up(even_rows, limits_.row_multiple);
+    return {shape_.num_kv_heads() * (sparse ? tokens : 1), rows, tile_rows,
+            ceil_div(rows, tile_rows)};
+  }
+
+  TileId skip_empty(TileId id) const {
+    while (id < end()) {
+      const Runs runs = runs_of(id.sequence);
+      if (id.index < runs.count * runs.tiles) break;
+      id = {id.sequence + 1, 0};
+    }
+    return id;
+  }
+
+  KeyRange keys_of(const Tile& tile) const {
+    if (mask_ == MaskKind::sparse) return {0, args_.mask.sparse_width};
+    const int length = args_.batch.kv_lengths[tile.sequence];
+    const int end_token = tile.token(tile.rows - 1) + 1;
+    if (mask_ == MaskKind::ranges) {
+      return visible_hull(args_.mask.ranges.subspan(tile.first_token, end_token - tile.first_token),
+                          length);
+    }
+    if (mask_ != MaskKind::causal) return {0, length};
+    return {0, std::max(causal_end(args_.batch, tile.sequence, end_token - 1), 0)};
+  }
+
+  const AttentionShape& shape_;
+  MaskKind mask_;
+  TileLimits limits_;
+  const AttentionArgs& args_;
+};
+
+/// What the mask lets `token` see of the block that starts at position `block_start`. Keys that do
+/// not exist are the caller's to leave out.
+inline KeyBits visible_keys(MaskKind mask, const AttentionArgs& args, int sequence, int token,
+                            std::int64_t block_start) {
+  const Batch& batch = args.batch;
+  switch (mask) {
+    case MaskKind::causal: return keys_below(causal_end(batch, sequence, token) - block_start);
+    case MaskKind::ranges: {
+      const KeyRange range = args.mask.ranges[token];
+      return keys_between(range.begin - block_start, range.end - block_start);
+    }
+    case MaskKind::tree: {
+      const int drafts = batch.query_offsets[sequence + 1] - batch.query_offsets[sequence];
+      const std::int64_t first_draft = batch.kv_lengths[sequence] - drafts - block_start;
+      if (first_draft >= kKeyBitsWidth) return ~KeyBits{0};
+      const KeyBits tree = args.mask.tree[token];
+      return first_draft < 0 ? tree >> -first_draft : keys_below(first_draft) | tree << first_draft;
+    }
+    case MaskKind::none:
+    case MaskKind::sparse: break;
+  }
+  return ~KeyBits{0};
+}
+
+}  // namespace latentkv::detail

@@ -1,0 +1,130 @@
+// Products with weights in their stored type: sharing the work, and choosing the form. Few tokens
+// wait on memory and take a direct form, as do batch-invariant products. Many tokens wait on
+// arithmetic and take the panel form.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "latentkv/attention/operations.hpp"
+#include "latentkv/detail/cpu/direct_products.hpp"
+#include "latentkv/detail/cpu/panel_product.hpp"
+#include "latentkv/detail/kernels/host_backend.hpp"
+
+LATENTKV_BEGIN_TARGET
+namespace latentkv::detail {
+inline namespace LATENTKV_ISA {
+
+/// Sets the part's outputs to `bias` [output width], or to zeros if that is null.
+inline void start_sums(const ProductPart& part, const float* bias) {
+  for (int token = 0; token < part.tokens; ++token) {
+    float* const output = part.output + token * part.output_stride + part.begin;
+    if (bias == nullptr) {
+      std::fill_n(output, part.end - part.begin, 0.0F);
+    } else {
+      std::copy_n(bias + part.begin, part.end - part.begin, output);
+    }
+  }
+}
+
+inline void add_products(const ProductPart& part, const ProductArgs& args) {
+  // From this many tokens on, decoding a panel pays.
+  constexpr int kPanelTokens = 12;
+  if (part.tokens >= kPanelTokens && !args.batch_invariant) {
+    return PanelProduct::run(part, args.transposed);
+  }
+  with_elements(args.weights.dtype, [&](auto loader) {
+    args.transposed ? ScaledRows<decltype(loader)>::run(part)
+                    : RowDots<decltype(loader)>::run(part);
+  });
+}
+
+inline const float* bias_of(const ProductArgs& args, int head, int column = 0) {
+  if (args.bias.empty()) return nullptr;
+  return &args.bias[std::int64_t{head} * args.output_width() + column];
+}
+
+/// A product with 16-bit activations, a tile at a time through f32 buffers on the stack.
+class StagedProduct {
+ public:
+  static void run(const ProductArgs& args, int head, int begin, int end) {
+    for (int token = 0; token < args.tokens; token += kTokens) {
+      for (int column = begin; column < end; column += kColumns) {
+        tile(args, head, token, column, std::min(kColumns, end - column));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kTokens = 16;
+  static constexpr int kColumns = 128;
+  static constexpr int kDepth = 512;
+
+  [[gnu::noinline]] static void tile(const ProductArgs& args, int head, int first_token,
+                                     int first_column, int columns) {
+    alignas(kCacheLineBytes) float inputs[kTokens][kDepth];
+    alignas(kCacheLineBytes) float sums[kTokens][kColumns] = {};
+    const int tokens = std::min(kTokens, args.tokens - first_token);
+    const WeightView weights =
+        args.weights.row_window(head * args.head_row_step, args.weights.rows);
+    ProductPart part{weights, inputs[0], kDepth, sums[0], kColumns, tokens, 0, columns};
+    start_sums(part, bias_of(args, head, first_column));
+
+    for (int inner = 0; inner < args.input_width(); inner += kDepth) {
+      const int depth = std::min(kDepth, args.input_width() - inner);
+      for (int token = 0; token < tokens; ++token) {
+        const void* const row = args.input.at(first_token + token, head, inner);
+        decode_chunks(EncodedRow::of_array(row, args.input.dtype, depth), inputs[token], kChunk);
+      }
+      part.weights = args.transposed
+                         ? weights.row_window(inner, depth).col_window(first_column, columns)
+                         : weights.row_window(first_column, columns).col_window(inner, depth);
+      add_products(part, args);
+    }
+
+    for (int token = 0; token < tokens; ++token) {
+      RowWriter writer(args.output.at(first_token + token, head, first_column), args.output.dtype,
+                       columns);
+      for (int column = 0; column < columns; column += kChunk) {
+        writer.take(load_chunk(sums[token] + column));
+      }
+    }
+  }
+};
+
+inline void multiply_part(const ProductArgs& args, int head, int begin, int end) {
+  if (args.input.dtype != DType::f32 || args.output.dtype != DType::f32) {
+    return StagedProduct::run(args, head, begin, end);
+  }
+  const ProductPart part{
+      .weights = args.weights.row_window(head * args.head_row_step, args.weights.rows),
+      .input = static_cast<const float*>(args.input.at(0, head)),
+      .input_stride = args.input.token_stride,
+      .output = static_cast<float*>(args.output.at(0, head)),
+      .output_stride = args.output.token_stride,
+      .tokens = args.tokens,
+      .begin = begin,
+      .end = end};
+  start_sums(part, bias_of(args, head));
+  add_products(part, args);
+}
+
+/// Workers share the output columns of all heads, in whole chunks.
+inline void multiply_worker_share(const ProductArgs& args, int worker, int workers) {
+  const int width = args.output_width();
+  const std::int64_t chunks = ceil_div(width, kChunk);
+  const Share share = Share::of(args.heads * chunks, worker, workers);
+  for (std::int64_t chunk = share.begin; chunk < share.end;) {
+    const std::int64_t head = chunk / chunks;
+    const std::int64_t end = std::min(share.end, (head + 1) * chunks);
+    const std::int64_t end_column = std::min<std::int64_t>((end - head * chunks) * kChunk, width);
+    multiply_part(args, static_cast<int>(head), static_cast<int>(chunk % chunks * kChunk),
+                  static_cast<int>(end_column));
+    chunk = end;
+  }
+}
+
+}  // namespace LATENTKV_ISA
+}  // namespace latentkv::detail
+LATENTKV_END_TARGET

@@ -1,0 +1,255 @@
+// What back ends on host memory share: allocation, argument checks, cache access and threading.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <span>
+
+#include "latentkv/attention/backend.hpp"
+#include "latentkv/core/executor.hpp"
+#include "latentkv/detail/attention/check_indices.hpp"
+#include "latentkv/detail/attention/check_operations.hpp"
+#include "latentkv/detail/cache/part.hpp"
+#include "latentkv/detail/cache/row_codec.hpp"
+#include "latentkv/detail/core/arena.hpp"
+#include "latentkv/detail/core/team.hpp"
+#include "latentkv/detail/kernels/host_selection.hpp"
+#include "latentkv/detail/kernels/token_setup.hpp"
+#include "latentkv/detail/kernels/transformed_row.hpp"
+
+namespace latentkv::detail {
+
+/// A worker's even share [begin, end) of `count` items.
+struct Share {
+  std::int64_t begin;
+  std::int64_t end;
+
+  static constexpr Share of(std::int64_t count, int worker, int workers) {
+    return {count * worker / workers, count * (worker + 1) / workers};
+  }
+};
+
+class HostBackend : public Backend {
+ public:
+  explicit HostBackend(const Executor& executor) : Backend(BackendKey()), executor_(executor) {
+    executor_.workers = std::clamp(executor_.workers, 1, kMaxWorkers);
+  }
+
+  int threads() const final { return executor_.workers; }
+  bool is_device() const final { return false; }
+
+  Result<Buffer> allocate(std::size_t bytes) const final {
+    constexpr auto kLargest = static_cast<std::size_t>(std::numeric_limits<std::ptrdiff_t>::max());
+    // Large blocks come from calloc as fresh mappings, which take no memory until written.
+    void* const block =
+        bytes < kLargest - kCacheLineBytes ? std::calloc(bytes + kCacheLineBytes, 1) : nullptr;
+    if (block == nullptr) {
+      return Status(StatusCode::out_of_memory, concat("could not allocate ", bytes, " bytes"));
+    }
+    Arena aligned({static_cast<std::byte*>(block), bytes + kCacheLineBytes});
+    return Buffer{{aligned.take<std::byte>(0), [block](std::byte*) { std::free(block); }}, bytes};
+  }
+
+  Status upload(std::span<const std::byte> host, std::span<std::byte> target,
+                Stream /*stream*/) const final {
+    LATENTKV_TRY(check_room("target", target, host.size()));
+    std::copy(host.begin(), host.end(), target.begin());
+    return {};
+  }
+
+  Status download(std::span<const std::byte> source, std::span<std::byte> host,
+                  Stream /*stream*/) const final {
+    LATENTKV_TRY(check_room("host", host, source.size()));
+    std::copy(source.begin(), source.end(), host.begin());
+    return {};
+  }
+
+  Status write_cache(const CacheView& cache, std::span<const std::int64_t> slots,
+                     const TokenRows<InputView>& rows, Stream /*stream*/) const final {
+    LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
+    LATENTKV_TRY(check_slots("slots", slots, cache));
+    for_each_row(cache, slots, rows, [](const CachePart& part, std::byte* stored, InputView row) {
+      if (stored == nullptr) return;
+      encode_part(part.format, part.fp8_scale, SourceRow{row.data, row.dtype}, part.width, stored);
+    });
+    return {};
+  }
+
+  Status write_latents(const CacheView& cache, std::span<const std::int64_t> slots,
+                       const LatentRows& rows, Stream /*stream*/) const final {
+    LATENTKV_TRY(check_latent_write(cache, std::ssize(slots), rows));
+    LATENTKV_TRY(check_slots("slots", slots, cache));
+    for (std::int64_t token = 0; token < std::ssize(slots); ++token) {
+      if (slots[token] >= 0) LATENTKV_TRY(check_position(rows.rotation, token));
+    }
+    const auto write = [&](const CachePart& part, const TransformArgs& steps, std::int64_t token) {
+      if (part.width == 0 || slots[token] < 0) return;
+      encode_row(part, steps, token, part.at(slots[token], cache.page_size, 0));
+    };
+    const TransformArgs for_latent = latent_steps(rows, cache.layout);
+    const TransformArgs for_rope = rope_steps(rows, cache.layout);
+    for_each_item(std::ssize(slots), cache.layout.row_bytes(), [&](std::int64_t token) {
+      write(CachePart::key(cache), for_latent, token);
+      write(CachePart::rope(cache), for_rope, token);
+    });
+    return {};
+  }
+
+  Status gather_cache(const CacheView& cache, std::span<const std::int64_t> slots,
+                      const TokenRows<OutputView>& rows, Stream /*stream*/) const final {
+    LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
+    LATENTKV_TRY(check_slots("slots", slots, cache));
+    for_each_row(cache, slots, rows, [&](const CachePart& part, std::byte* stored, OutputView row) {
+      if (stored != nullptr) return decode(part, stored, row);
+      std::memset(row.data, 0, static_cast<std::size_t>(part.width) * dtype_bytes(row.dtype));
+    });
+    return {};
+  }
+
+  Status copy_cache(const CacheView& source, std::span<const std::int64_t> from,
+                    const CacheView& target, std::span<const std::int64_t> to,
+                    Stream /*stream*/) const final {
+    LATENTKV_TRY(check_copy(source, from, target, to));
+    LATENTKV_TRY(check_slots("from", from, source));
+    LATENTKV_TRY(check_slots("to", to, target));
+    for (const auto part_of : {CachePart::key, CachePart::rope, CachePart::value}) {
+      const CachePart read = part_of(source);
+      const CachePart written = part_of(target);
+      for (std::size_t pair = 0; pair < from.size() && read.width > 0; ++pair) {
+        if (from[pair] < 0 || to[pair] < 0) continue;
+        for (int head = 0; head < read.heads; ++head) {
+          std::memmove(written.at(to[pair], target.page_size, head),
+                       read.at(from[pair], source.page_size, head),
+                       part_bytes(read.format, read.width));
+        }
+      }
+    }
+    return {};
+  }
+
+  Status merge_states(const MergeArgs& args, Stream /*stream*/) const final {
+    LATENTKV_TRY(check_merge(args));
+    for_each_item(std::int64_t{args.tokens} * args.heads, args.width, [&](std::int64_t row) {
+      merge_row(args, static_cast<int>(row / args.heads), static_cast<int>(row % args.heads));
+    });
+    return {};
+  }
+
+  Status transform_rows(const TransformArgs& args, Stream /*stream*/) const final {
+    LATENTKV_TRY(check_transform(args));
+    for (int token = 0; token < args.tokens; ++token) {
+      LATENTKV_TRY(check_position(args.rotation, token));
+    }
+    for_each_item(args.tokens, std::int64_t{args.heads} * args.width, [&](std::int64_t token) {
+      for (int head = 0; head < args.heads; ++head) {
+        transform_row(args, token, head);
+      }
+    });
+    return {};
+  }
+
+  Status multiply(const ProductArgs& args, Stream /*stream*/) const final {
+    LATENTKV_TRY(check_product(args));
+    if (args.tokens == 0) return {};
+    const double weights = static_cast<double>(args.weights.rows) * args.weights.cols * args.heads;
+    const int workers = workers_for(weights * args.tokens);
+    for_each_worker(executor_, workers, [&](int worker) { multiply_share(args, worker, workers); });
+    return {};
+  }
+
+ protected:
+  const Executor& executor() const { return executor_; }
+
+  virtual void transform_row(const TransformArgs& args, std::int64_t token, int head) const {
+    const TransformedRow row(OneThread(), args, token, head);
+    row.store(OneThread(), args.output.dtype, args.output.at(token, head));
+  }
+
+  /// Stores what `steps` make of a token's one row.
+  virtual void encode_row(const CachePart& part, const TransformArgs& steps, std::int64_t token,
+                          std::byte* stored) const {
+    const TransformedRow row(OneThread(), steps, token, 0);
+    encode_part(part.format, part.fp8_scale, row, part.width, stored);
+  }
+
+ private:
+  /// Decodes one stored part into the first row of `row`.
+  virtual void decode(const CachePart& part, const std::byte* stored, OutputView row) const = 0;
+  virtual void merge_row(const MergeArgs& args, int token, int head) const = 0;
+  virtual void multiply_share(const ProductArgs& args, int worker, int workers) const = 0;
+
+  Status check_address(std::string_view /*name*/, const void* /*address*/) const final {
+    return {};
+  }
+
+  Status set_up_tokens(const TokenSetup& setup, Stream /*stream*/) const final {
+    for (int token = 0; token < setup.tokens; ++token) {
+      set_up_token(OneThread(), setup, token);
+    }
+    return {};
+  }
+
+  Status pad_batch(const PaddingArgs& /*args*/, Stream /*stream*/) const final {
+    return unsupported("a batch in host memory has no padding");
+  }
+
+  std::size_t selection_bytes(const SelectionShape& shape) const final {
+    return HostSelection::workspace_bytes(shape);
+  }
+
+  Status select_keys(const SelectionArgs& args, std::span<std::byte> workspace,
+                     Stream /*stream*/) const final {
+    return HostSelection(*this, args, Arena(workspace)).run();
+  }
+
+  /// Small jobs finish sooner than another thread wakes.
+  int workers_for(double values) const {
+    constexpr double kValuesPerWorker = 32768;
+    return static_cast<int>(std::clamp<double>(values / kValuesPerWorker, 1, threads()));
+  }
+
+  /// Calls visit(index) for each of `count` items of `values_each` values, on as many workers as
+  /// pay.
+  template <class Visit>
+  void for_each_item(std::int64_t count, std::int64_t values_each, const Visit& visit) const {
+    const int workers = workers_for(static_cast<double>(count) * static_cast<double>(values_each));
+    for_each_worker(executor_, workers, [&](int worker) {
+      const Share share = Share::of(count, worker, workers);
+      for (std::int64_t index = share.begin; index < share.end; ++index) {
+        visit(index);
+      }
+    });
+  }
+
+  static Status check_position(const Rotation& rotation, std::int64_t token) {
+    if (table_row(rotation, token) >= 0) return {};
+    return check_entry("rotation.positions", rotation.positions, token, 0, rotation.table_rows - 1);
+  }
+
+  /// Calls visit(part, stored bytes or null for slot -1, row) for each token, part and head.
+  template <class View, class Visit>
+  void for_each_row(const CacheView& cache, std::span<const std::int64_t> slots,
+                    const TokenRows<View>& rows, const Visit& visit) const {
+    const auto visit_part = [&](const CachePart& part, const View& view, std::int64_t token) {
+      for (int head = 0; head < part.heads && part.width > 0; ++head) {
+        const std::int64_t slot = slots[token];
+        visit(part, slot < 0 ? nullptr : part.at(slot, cache.page_size, head),
+              view.from(token, head));
+      }
+    };
+    for_each_item(std::ssize(slots), cache.layout.row_bytes(), [&](std::int64_t token) {
+      visit_part(CachePart::key(cache), rows.key, token);
+      visit_part(CachePart::rope(cache), rows.rope, token);
+      visit_part(CachePart::value(cache), rows.value, token);
+    });
+  }
+
+  Executor executor_;
+};
+
+}  // namespace latentkv::detail

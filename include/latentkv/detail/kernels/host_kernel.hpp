@@ -1,0 +1,115 @@
+// What attention kernels on host memory share: checks, phases and the guard on the schedule.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "latentkv/attention/backend.hpp"
+#include "latentkv/core/executor.hpp"
+#include "latentkv/detail/attention/check_indices.hpp"
+#include "latentkv/detail/core/arena.hpp"
+
+namespace latentkv::detail {
+
+/// Phase 0 checks the call and schedules it. It ends by stamping the workspace with a fingerprint
+/// of all that the schedule depends on, and the later phases refuse to run under any other stamp.
+class HostKernel : public AttentionKernel {
+ public:
+  HostKernel(const AttentionShape& shape, const PlanOptions& options, const Executor& executor)
+      : shape_(shape), options_(options), executor_(executor) {}
+
+  std::size_t workspace_bytes() const final {
+    Arena arena;
+    arena.take<Stamp>(1);
+    reserve(arena);
+    return arena.bytes();
+  }
+
+  Status run_phase(const AttentionCall& call, int phase, int worker, int workers) const final {
+    Arena arena(call.workspace);
+    Stamp& stamp = *arena.take<Stamp>(1);
+    if (phase == 0) {
+      if (worker != 0) return {};
+      Status status = prepare(call, stamp, arena, workers);
+      // The other workers cannot see this status, and must not go on under an earlier stamp.
+      if (!status.ok()) stamp = kNoSchedule;
+      return status;
+    }
+    if (stamp != fingerprint(call.args, workers)) {
+      return invalid("phase ", phase,
+                     " needs a successful phase 0 for the same call and workspace");
+    }
+    compute(call, arena, phase, worker, workers);
+    return {};
+  }
+
+  Status run(const AttentionCall& call, Stream /*stream*/) const final {
+    const int workers = std::min(executor_.workers, options_.max_workers);
+    Arena arena(call.workspace);
+    Stamp& stamp = *arena.take<Stamp>(1);
+    LATENTKV_TRY(prepare(call, stamp, arena, workers));
+    for (int phase = 1; phase < num_phases(); ++phase) {
+      for_each_worker(executor_, busy_workers(arena, phase, workers),
+                      [&](int worker) { compute(call, arena, phase, worker, workers); });
+    }
+    return {};
+  }
+
+ protected:
+  const AttentionShape& shape() const { return shape_; }
+  const PlanOptions& options() const { return options_; }
+
+ private:
+  using Stamp = std::uint64_t;
+  static constexpr Stamp kNoSchedule = 0;
+
+  /// Takes from `arena` what the other steps will take.
+  virtual void reserve(Arena& arena) const = 0;
+  virtual void schedule(const AttentionArgs& args, Arena arena, int workers) const = 0;
+  /// Workers from this one on have nothing to do in `phase`. With at most one, no thread wakes.
+  virtual int busy_workers(Arena arena, int phase, int workers) const = 0;
+  virtual void compute(const AttentionCall& call, Arena arena, int phase, int worker,
+                       int workers) const = 0;
+
+  Status prepare(const AttentionCall& call, Stamp& stamp, Arena arena, int workers) const {
+    if (!call.indices_checked) LATENTKV_TRY(check_indices(shape_, options_, call.cache, call.args));
+    const Stamp expected = fingerprint(call.args, workers);
+    if (!call.args.reuse_schedule) {
+      schedule(call.args, arena, workers);
+      stamp = expected;
+    }
+    if (stamp == expected) return {};
+    return invalid("reuse_schedule is set, but the workspace holds no schedule of this plan ",
+                   "for these lengths and ", workers, " workers");
+  }
+
+  /// FNV-1a over whole values. Never kNoSchedule.
+  Stamp fingerprint(const AttentionArgs& args, int workers) const {
+    constexpr Stamp kOffsetBasis = 0xCBF29CE484222325;
+    constexpr Stamp kPrime = 0x100000001B3;
+    Stamp hash = kOffsetBasis;
+    const auto mix = [&](Stamp value) { hash = (hash ^ value) * kPrime; };
+    mix(reinterpret_cast<std::uintptr_t>(this));
+    mix(workers);
+    std::for_each(args.batch.query_offsets.begin(), args.batch.query_offsets.end(), mix);
+    if (options_.mask == MaskKind::sparse) {
+      mix(args.mask.sparse_width);
+    } else {
+      std::for_each(args.batch.kv_lengths.begin(), args.batch.kv_lengths.end(), mix);
+    }
+    if (options_.mask == MaskKind::ranges) {
+      for (const KeyRange range : args.mask.ranges) {
+        mix(range.begin);
+        mix(range.end);
+      }
+    }
+    return hash == kNoSchedule ? kOffsetBasis : hash;
+  }
+
+  AttentionShape shape_;
+  PlanOptions options_;
+  Executor executor_;
+};
+
+}  // namespace latentkv::detail

@@ -1,0 +1,179 @@
+// The definition of attention: plain loops in double precision over the stored values.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <string_view>
+
+#include "latentkv/detail/kernels/host_backend.hpp"
+#include "latentkv/detail/kernels/host_kernel.hpp"
+#include "latentkv/detail/kernels/merge_weights.hpp"
+
+namespace latentkv::detail {
+
+/// The slot of query `token`'s candidate key number `key`, or -1 if the query does not see it.
+inline std::int64_t visible_slot(MaskKind mask, const AttentionArgs& args, int page_size,
+                                 int sequence, int token, int key) {
+  if (mask == MaskKind::sparse) {
+    return args.mask.sparse_slots[std::int64_t{token} * args.mask.sparse_width + key];
+  }
+  const Batch& batch = args.batch;
+  const int query = token - batch.query_offsets[sequence];
+  const int queries = batch.query_offsets[sequence + 1] - batch.query_offsets[sequence];
+  const int prefix = batch.kv_lengths[sequence] - queries;
+  bool visible = true;
+  if (mask == MaskKind::causal) visible = key <= prefix + query;
+  if (mask == MaskKind::ranges) {
+    visible = key >= args.mask.ranges[token].begin && key < args.mask.ranges[token].end;
+  }
+  if (mask == MaskKind::tree) {
+    visible = key < prefix || ((args.mask.tree[token] >> (key - prefix)) & 1U) != 0;
+  }
+  return visible ? batch.page_table.slot(sequence, key, page_size) : -1;
+}
+
+class ReferenceKernel final : public HostKernel {
+ public:
+  using HostKernel::HostKernel;
+
+  std::string_view name() const override { return "reference"; }
+  int num_phases() const override { return 2; }
+
+ private:
+  /// For the query heads of one token that share a KV head.
+  struct Scratch {
+    float* key;       ///< [key_dim + rope_dim]
+    float* value;     ///< [value_dim]
+    float* queries;   ///< [group, key_dim + rope_dim]
+    double* largest;  ///< [group]: the largest logit.
+    double* totals;   ///< [group]: the sum of exp(logit - largest).
+    double* sums;     ///< [group, value_dim]: the values, weighted likewise.
+  };
+
+  std::int64_t key_width() const { return shape().key_dim() + shape().rope_dim(); }
+
+  /// Takes the scratch of workers 0 to `worker`, and returns the last.
+  Scratch take_scratch(Arena& arena, int worker) const {
+    const std::int64_t group = shape().group_size();
+    Scratch scratch{};
+    for (int earlier = 0; earlier <= worker; ++earlier) {
+      scratch = {arena.take<float>(key_width()),
+                 arena.take<float>(shape().value_dim()),
+                 arena.take<float>(group * key_width()),
+                 arena.take<double>(group),
+                 arena.take<double>(group),
+                 arena.take<double>(group * shape().value_dim())};
+    }
+    return scratch;
+  }
+
+  void reserve(Arena& arena) const override { take_scratch(arena, options().max_workers - 1); }
+  void schedule(const AttentionArgs& /*args*/, Arena /*arena*/, int /*workers*/) const override {}
+  int busy_workers(Arena /*arena*/, int /*phase*/, int workers) const override { return workers; }
+
+  void compute(const AttentionCall& call, Arena arena, int /*phase*/, int worker,
+               int workers) const override {
+    const Scratch scratch = take_scratch(arena, worker);
+    const Batch& batch = call.args.batch;
+    std::int64_t job = 0;
+    for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
+      for (int token = batch.query_offsets[sequence]; token < batch.query_offsets[sequence + 1];
+           ++token) {
+        for (int kv_head = 0; kv_head < shape().num_kv_heads(); ++kv_head) {
+          if (job++ % workers != worker) continue;
+          start(call.args, token, kv_head, scratch);
+          accumulate(call, sequence, token, kv_head, scratch);
+          finish(call.args, token, kv_head, scratch);
+        }
+      }
+    }
+  }
+
+  void start(const AttentionArgs& args, int token, int kv_head, const Scratch& scratch) const {
+    const int group = shape().group_size();
+    float* query = scratch.queries;
+    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+      for (int column = 0; column < shape().key_dim(); ++column) {
+        *query++ = load_element(args.query.dtype, args.query.at(token, head), column);
+      }
+      for (int column = 0; column < shape().rope_dim(); ++column) {
+        *query++ = load_element(args.query_rope.dtype, args.query_rope.at(token, head), column);
+      }
+    }
+    std::fill_n(scratch.largest, group, -std::numeric_limits<double>::infinity());
+    std::fill_n(scratch.totals, group, 0.0);
+    std::fill_n(scratch.sums, group * shape().value_dim(), 0.0);
+  }
+
+  void load_key(const CacheView& cache, std::int64_t slot, int kv_head,
+                const Scratch& scratch) const {
+    const auto load = [&](const CachePart& part, int head, float* values) {
+      if (part.width == 0) return;
+      decode_part(part.format, part.fp8_scale, part.at(slot, cache.page_size, head), part.width,
+                  DType::f32, values);
+    };
+    load(CachePart::key(cache), kv_head, scratch.key);
+    load(CachePart::rope(cache), 0, scratch.key + shape().key_dim());
+    load(CachePart::value(cache), kv_head, scratch.value);
+  }
+
+  void accumulate(const AttentionCall& call, int sequence, int token, int kv_head,
+                  const Scratch& scratch) const {
+    const MaskKind mask = options().mask;
+    const int keys = mask == MaskKind::sparse ? call.args.mask.sparse_width
+                                              : call.args.batch.kv_lengths[sequence];
+    for (int key = 0; key < keys; ++key) {
+      const std::int64_t slot =
+          visible_slot(mask, call.args, call.cache.page_size, sequence, token, key);
+      if (slot < 0) continue;
+      load_key(call.cache, slot, kv_head, scratch);
+      for (int member = 0; member < shape().group_size(); ++member) {
+        add_key(member, scratch);
+      }
+    }
+  }
+
+  void add_key(std::int64_t member, const Scratch& scratch) const {
+    const float* const query = scratch.queries + member * key_width();
+    double logit = 0.0;
+    for (int column = 0; column < key_width(); ++column) {
+      logit += static_cast<double>(query[column]) * scratch.key[column];
+    }
+    logit *= shape().softmax_scale();
+
+    const double largest = std::max(scratch.largest[member], logit);
+    const double decay = std::exp(scratch.largest[member] - largest);
+    const double weight = std::exp(logit - largest);
+    scratch.largest[member] = largest;
+    scratch.totals[member] = scratch.totals[member] * decay + weight;
+    const float* const value = shape().values_alias_keys() ? scratch.key : scratch.value;
+    double* const sums = scratch.sums + member * shape().value_dim();
+    for (int column = 0; column < shape().value_dim(); ++column) {
+      sums[column] = sums[column] * decay + weight * value[column];
+    }
+  }
+
+  void finish(const AttentionArgs& args, int token, int kv_head, const Scratch& scratch) const {
+    for (int member = 0; member < shape().group_size(); ++member) {
+      const int head = kv_head * shape().group_size() + member;
+      const double total = scratch.totals[member];
+      const double lse = scratch.largest[member] + std::log(total);
+      double factor = 0.0;
+      if (total != 0.0) {
+        factor = (args.sinks.empty() ? 1.0 : share_beside_sink(lse, args.sinks[head])) / total;
+      }
+      const double* const sums = scratch.sums + std::int64_t{member} * shape().value_dim();
+      for (int column = 0; column < shape().value_dim(); ++column) {
+        store_element(args.output.dtype, args.output.at(token, head), column,
+                      static_cast<float>(sums[column] * factor));
+      }
+      if (args.lse.data != nullptr) {
+        store_element(DType::f32, args.lse.at(token, head), 0, static_cast<float>(lse));
+      }
+    }
+  }
+};
+
+}  // namespace latentkv::detail

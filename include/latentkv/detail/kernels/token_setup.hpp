@@ -1,0 +1,59 @@
+// The definition of a TokenSetup's results, one token at a time, for the host and for GPUs.
+#pragma once
+
+#include <cstdint>
+
+#include "latentkv/detail/attention/layer_operations.hpp"
+#include "latentkv/detail/core/host_device.hpp"
+
+namespace latentkv::detail {
+
+/// Where a query token stands in its batch.
+struct TokenPlace {
+  int sequence = -1;  ///< -1 for padding: a token that no sequence has.
+  int visible = 0;  ///< The keys that it sees under the causal mask; 0 in a batch without lengths.
+};
+
+/// Reads within the batch's arrays whatever they hold.
+constexpr TokenPlace place_of(const Batch& batch, int token) {
+  const std::int32_t* const offsets = batch.query_offsets.data();
+  const int sequences = static_cast<int>(batch.query_offsets.size()) - 1;
+  // Finds the first sequence that ends after the token.
+  int low = 0;
+  for (int high = sequences; low < high;) {
+    const int middle = low + (high - low) / 2;
+    if (offsets[middle + 1] > token) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  if (low >= sequences || offsets[low] > token) return {};
+  const int later_queries = offsets[low + 1] - 1 - token;
+  const int length = batch.kv_lengths.empty() ? 0 : batch.kv_lengths.data()[low];
+  return {low, length > later_queries ? length - later_queries : 0};
+}
+
+template <class Team>
+LATENTKV_HOST_DEVICE void set_up_token(const Team& team, const TokenSetup& setup, int token) {
+  const TokenPlace place = place_of(setup.batch, token);
+  const bool is_padding = place.sequence < 0;
+  const int position = is_padding ? 0 : setup.positions.data()[token];
+  const bool has_prompt = !is_padding && !setup.prompt_lengths.empty();
+  const int prompt_length = has_prompt ? setup.prompt_lengths.data()[place.sequence] : 0;
+
+  float* const cos_sin = setup.cos_sin + std::int64_t{token} * 2 * setup.angles.pairs;
+  for (int pair = team.rank(); pair < setup.angles.pairs; pair += team.size()) {
+    setup.angles.fill(position, prompt_length, pair, cos_sin);
+  }
+  if (team.rank() != 0) return;
+  if (setup.scaling_beta != 0) {
+    setup.query_scales[token] = static_cast<float>(
+        position_scale(setup.scaling_beta, setup.angles.short_context, position));
+  }
+  if (setup.sliding_window > 0) {
+    setup.windows[token] = {place.visible - setup.sliding_window, place.visible};
+  }
+}
+
+}  // namespace latentkv::detail

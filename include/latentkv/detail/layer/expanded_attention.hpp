@@ -1,0 +1,182 @@
+// MLA's expanded form for one sequence, a chunk of keys at a time, so that memory stays bounded.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+#include "latentkv/attention/plan.hpp"
+#include "latentkv/detail/layer/workspace.hpp"
+
+namespace latentkv::detail {
+
+/// Whether what a query sees under `mask` is one range of positions.
+constexpr bool is_range_mask(MaskKind mask) {
+  return mask == MaskKind::causal || mask == MaskKind::none || mask == MaskKind::ranges;
+}
+
+/// The positions that query `token` of `sequence` sees under a range mask; {0, 0} if none.
+inline KeyRange visible_range(MaskKind mask, const Batch& batch, const MaskData& data, int sequence,
+                              int token) {
+  const int length = batch.kv_lengths[sequence];
+  KeyRange range{0, length};
+  if (mask == MaskKind::ranges) range = data.ranges[token];
+  if (mask == MaskKind::causal) range.end = causal_end(batch, sequence, token);
+  return visible_hull({&range, 1}, length);
+}
+
+/// For each chunk: gathers its latents, expands them through `kv_b_proj` into every head's keys and
+/// values, attends to those, and merges the state into the output.
+class ExpandedAttention {
+ public:
+  static Result<ExpandedAttention> create(BackendPtr backend, const AttentionShape& shape, int rank,
+                                          PlanOptions options, int chunk_keys) {
+    const MaskKind mask = options.mask;
+    options.cache_format = CacheFormat::f32;
+    options.mask = MaskKind::ranges;
+    options.max_sequences = 1;
+    options.max_kv_length = std::min(chunk_keys, options.max_kv_length);
+    LATENTKV_ASSIGN(Plan plan, Plan::create(backend, shape, options));
+    return ExpandedAttention(std::move(backend), std::move(plan), mask, rank);
+  }
+
+  const Plan& plan() const { return plan_; }
+
+  void reserve(Arena& arena) const { carve(arena); }
+
+  /// `args` has been checked and holds one sequence, whose queries start at 0.
+  Status attend(const CacheView& cache, const WeightView& kv_b_proj, AttentionArgs args,
+                Arena arena, Stream stream) const {
+    const Scratch scratch = carve(arena);
+    const int queries = args.batch.query_offsets.back();
+    for (int token = 0; token < queries; ++token) {
+      scratch.visible[token] = visible_range(mask_, args.batch, args.mask, 0, token);
+    }
+    const KeyRange hull = visible_hull({scratch.visible, static_cast<std::size_t>(queries)},
+                                       args.batch.kv_lengths[0]);
+    if (args.lse.data == nullptr) args.lse = lse_view(scratch.lse);
+
+    // An empty hull still takes one round, which writes the zeros of rows that see nothing.
+    KeyRange keys{hull.begin, hull.begin};
+    do {
+      keys = {keys.end, keys.end + std::min(chunk_keys(), hull.end - keys.end)};
+      LATENTKV_TRY(expand(cache, kv_b_proj, args.batch.page_table, keys, scratch, stream));
+      LATENTKV_TRY(add_chunk(args, keys, hull, scratch, stream));
+    } while (keys.end < hull.end);
+    return {};
+  }
+
+ private:
+  struct Scratch {
+    KeyRange* visible;    ///< [queries], as positions in the sequence.
+    KeyRange* in_chunk;   ///< [queries], as positions in the chunk.
+    std::int64_t* slots;  ///< [chunk]
+    float* latents;       ///< [chunk, rank]
+    float* ropes;         ///< [chunk, rope]
+    float* expanded;      ///< [heads, chunk, nope + v]: a head's keys lie together.
+    float* lse;           ///< [queries, heads], of the chunks so far.
+    float* chunk_output;  ///< [queries, heads, v]
+    float* chunk_lse;     ///< [queries, heads]
+    std::span<std::byte> plan;
+  };
+
+  ExpandedAttention(BackendPtr backend, Plan plan, MaskKind mask, int rank)
+      : backend_(std::move(backend)), plan_(std::move(plan)), mask_(mask), rank_(rank) {}
+
+  int chunk_keys() const { return plan_.options().max_kv_length; }
+  int heads() const { return plan_.shape().num_heads(); }
+  int expanded_width() const { return plan_.shape().key_dim() + plan_.shape().value_dim(); }
+  OutputView lse_view(float* lse) const { return OutputView::dense(lse, DType::f32, heads(), 1); }
+
+  Scratch carve(Arena& arena) const {
+    const std::int64_t queries = plan_.options().max_query_tokens;
+    const std::int64_t keys = chunk_keys();
+    return {arena.take<KeyRange>(queries),
+            arena.take<KeyRange>(queries),
+            arena.take<std::int64_t>(keys),
+            arena.take<float>(keys * rank_),
+            arena.take<float>(keys * plan_.shape().rope_dim()),
+            arena.take<float>(keys * heads() * expanded_width()),
+            arena.take<float>(queries * heads()),
+            arena.take<float>(queries * heads() * plan_.shape().value_dim()),
+            arena.take<float>(queries * heads()),
+            take_bytes(arena, plan_.workspace_bytes())};
+  }
+
+  Status expand(const CacheView& cache, const WeightView& kv_b_proj, const PageTableView& table,
+                KeyRange keys, const Scratch& scratch, Stream stream) const {
+    const int count = keys.end - keys.begin;
+    for (int key = 0; key < count; ++key) {
+      scratch.slots[key] = table.slot(0, keys.begin + key, cache.page_size);
+    }
+    const TokenRows<OutputView> rows{
+        .key = OutputView::dense(scratch.latents, DType::f32, 1, rank_),
+        .rope = OutputView::dense(scratch.ropes, DType::f32, 1, plan_.shape().rope_dim())};
+    LATENTKV_TRY(backend_->gather_cache(cache, {scratch.slots, static_cast<std::size_t>(count)},
+                                        rows, stream));
+    const int width = expanded_width();
+    return backend_->multiply(
+        {.weights = kv_b_proj.row_window(0, width),
+         .input = {scratch.latents, DType::f32, rank_, /*head_stride=*/0},
+         .output = {scratch.expanded, DType::f32, width, std::int64_t{width} * chunk_keys()},
+         .tokens = count,
+         .heads = heads(),
+         .head_row_step = width},
+        stream);
+  }
+
+  /// The expanded chunk, as a cache of one page.
+  CacheView chunk_cache(const Scratch& scratch) const {
+    constexpr std::int64_t kBytes = sizeof(float);
+    const std::int64_t row = expanded_width() * kBytes;
+    const std::int64_t head = row * chunk_keys();
+    return {.layout = plan_.layout(),
+            .num_pages = 1,
+            .page_size = chunk_keys(),
+            .key = {scratch.expanded, 0, row, head},
+            .rope = {scratch.ropes, 0, plan_.shape().rope_dim() * kBytes, 0},
+            .value = {scratch.expanded + plan_.shape().key_dim(), 0, row, head}};
+  }
+
+  /// The first chunk's state goes straight into the output. Sinks join in the very last call.
+  Status add_chunk(const AttentionArgs& args, KeyRange keys, KeyRange hull, const Scratch& scratch,
+                   Stream stream) const {
+    const int queries = args.batch.query_offsets.back();
+    for (int token = 0; token < queries; ++token) {
+      const KeyRange visible = scratch.visible[token];
+      scratch.in_chunk[token] = {visible.begin - keys.begin, visible.end - keys.begin};
+    }
+    const std::int32_t length = keys.end - keys.begin;
+    const std::int32_t first_slot = 0;
+    const std::span<const float> sinks = keys.end == hull.end ? args.sinks : args.sinks.first(0);
+    const bool is_first = keys.begin == hull.begin;
+    const int width = plan_.shape().value_dim();
+
+    AttentionArgs chunk = args;
+    chunk.batch.kv_lengths = {&length, 1};
+    chunk.batch.page_table = PageTableView::contiguous({&first_slot, 1});
+    chunk.mask = {.ranges = {scratch.in_chunk, static_cast<std::size_t>(queries)}};
+    chunk.sinks = is_first ? sinks : sinks.first(0);
+    if (!is_first) {
+      chunk.output = OutputView::dense(scratch.chunk_output, DType::f32, heads(), width);
+      chunk.lse = lse_view(scratch.chunk_lse);
+    }
+    LATENTKV_TRY(plan_.attend(chunk_cache(scratch), chunk, scratch.plan, stream));
+    if (is_first) return {};
+
+    const std::array states = {AttentionState{args.output, args.lse},
+                               AttentionState{chunk.output, chunk.lse}};
+    return backend_->merge_states({states, args.output, args.lse, sinks, queries, heads(), width},
+                                  stream);
+  }
+
+  BackendPtr backend_;
+  Plan plan_;
+  MaskKind mask_;  ///< The caller's. The plan's is always `ranges`.
+  int rank_;
+};
+
+}  // namespace latentkv::detail

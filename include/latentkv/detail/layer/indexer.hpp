@@ -1,0 +1,97 @@
+// DeepSeek's sparse attention: a small scorer with its own key cache picks the keys a query sees.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "latentkv/detail/layer/layer_steps.hpp"
+
+namespace latentkv::detail {
+
+/// Makes the scorer's keys and queries; the back end scores and chooses. A short-lived view of its
+/// constructor's arguments.
+class Indexer {
+ public:
+  struct Scratch {
+    Rows queries;       ///< [tokens, heads, width]
+    Rows head_weights;  ///< [tokens, 1, heads]
+    Rows new_rows;      ///< [tokens, 1, row]
+    std::span<std::byte> choice;
+  };
+
+  Indexer(const IndexerConfig& config, const IndexerTensors& weights, const LayerSteps& steps)
+      : config_(config),
+        weights_(weights),
+        steps_(steps),
+        shape_(SelectionShape::of(config, steps.options())) {}
+
+  Scratch carve(Arena& arena, int tokens) const {
+    const int capacity = shape_.max_query_tokens;
+    return {take_rows(arena, capacity, tokens, shape_.heads, shape_.head_dim),
+            take_rows(arena, capacity, tokens, 1, shape_.heads),
+            take_rows(arena, capacity, tokens, 1, shape_.row_width()),
+            take_bytes(arena, steps_.operations().selection_bytes(shape_))};
+  }
+
+  /// Caches the new tokens' keys and writes `selection` [tokens, selection_width]. `args` has been
+  /// checked. `query_latent` is the normed one.
+  Status select(const LayerArgs& args, InputView query_latent, const Rows& cos_sin,
+                const Scratch& scratch, std::int32_t* selection, Stream stream) const {
+    const int first_turned = config_.rope_last ? config_.head_dim - cos_sin.width : 0;
+    const Rotation rotation = rotation_by(cos_sin, config_.rope_layout, first_turned);
+    LATENTKV_TRY(cache_keys(args, rotation, scratch.new_rows, stream));
+
+    const Projector projector = steps_.projector(stream);
+    LATENTKV_TRY(projector.project(weights_.query, query_latent, scratch.queries));
+    LATENTKV_TRY(projector.project(weights_.head_weights, args.input, scratch.head_weights));
+    TransformArgs turn = scratch.queries.in_place();
+    turn.rotation = rotation;
+    LATENTKV_TRY(steps_.backend().transform_rows(turn, stream));
+
+    return steps_.operations(stream).select_keys({.shape = shape_,
+                                                  .keys = *args.index_cache,
+                                                  .batch = args.batch,
+                                                  .tokens = scratch.queries.tokens,
+                                                  .queries = scratch.queries.data,
+                                                  .head_weights = scratch.head_weights.data,
+                                                  .pool_bias = weights_.pool_bias.data(),
+                                                  .batch_invariant = projector.batch_invariant,
+                                                  .selection = selection},
+                                                 scratch.choice);
+  }
+
+ private:
+  /// A cached row is a key, followed where there are pools by the logits of its share in one.
+  Status cache_keys(const LayerArgs& args, const Rotation& rotation, const Rows& rows,
+                    Stream stream) const {
+    const Projector projector = steps_.projector(stream);
+    const int width = config_.head_dim;
+    const Rows keys = rows.columns(0, width);
+    LATENTKV_TRY(projector.project(weights_.key, args.input, keys));
+    TransformArgs finish = keys.in_place();
+    finish.norm = {config_.key_norm,
+                   {weights_.key_norm_weight.data()},
+                   {weights_.key_norm_bias.data()},
+                   static_cast<float>(config_.key_norm_eps)};
+    finish.rotation = rotation;
+    LATENTKV_TRY(steps_.backend().transform_rows(finish, stream));
+    if (shape_.mixes_pools) {
+      LATENTKV_TRY(
+          projector.multiply({.weights = WeightView::dense(weights_.pool_gate.data(), DType::f32,
+                                                           width, weights_.key.inputs()),
+                              .input = args.input,
+                              .output = rows.columns(width, width).output(),
+                              .tokens = rows.tokens}));
+    }
+    return steps_.backend().write_cache(*args.index_cache, args.slots.first(rows.tokens),
+                                        {.key = rows.input()}, stream);
+  }
+
+  const IndexerConfig& config_;
+  const IndexerTensors& weights_;
+  const LayerSteps& steps_;
+  SelectionShape shape_;
+};
+
+}  // namespace latentkv::detail

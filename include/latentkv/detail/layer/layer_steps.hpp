@@ -1,0 +1,231 @@
+// What MlaLayer and GqaLayer have in common: checks, angles, sliding windows, gate and output.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "latentkv/attention/plan.hpp"
+#include "latentkv/detail/layer/placement.hpp"
+#include "latentkv/detail/layer/private_operations.hpp"
+#include "latentkv/detail/layer/rows.hpp"
+#include "latentkv/detail/layer/workspace.hpp"
+#include "latentkv/layer/layer_args.hpp"
+#include "latentkv/layer/rope_table.hpp"
+
+namespace latentkv::detail {
+
+/// Runs the weight products of one call.
+struct Projector {
+  const Backend& backend;
+  bool batch_invariant;
+  Stream stream;
+
+  Status multiply(ProductArgs product) const {
+    product.batch_invariant = batch_invariant;
+    return backend.multiply(product, stream);
+  }
+
+  /// A token's heads lie together in `output`; its tokens may lie apart.
+  Status project(const Linear& linear, InputView input, const Rows& output) const {
+    return multiply(linear.product(input, output.output(), output.tokens));
+  }
+};
+
+/// Turns each token by its own row of `cos_sin`. Nothing turns if that is 0 wide.
+inline Rotation rotation_by(const Rows& cos_sin, RopeLayout layout, int first_column = 0) {
+  if (layout == RopeLayout::none || cos_sin.width == 0) return {};
+  return {.layout = layout,
+          .cos_sin = cos_sin.input(),
+          .table_rows = cos_sin.tokens,
+          .width = cos_sin.width,
+          .first_column = first_column};
+}
+
+class LayerSteps {
+ public:
+  struct Scratch {
+    Rows cos_sin;         ///< [tokens, 1, rotated columns]
+    Rows attended;        ///< [tokens, heads, v]
+    Rows gate;            ///< [tokens, heads, v or 1], where a projection of the input makes it.
+    KeyRange* windows;    ///< [tokens]
+    float* query_scales;  ///< [tokens]
+  };
+
+  /// `options` are the caller's.
+  static Result<LayerSteps> create(BackendPtr backend, const AttentionConfig& config,
+                                   const PlanOptions& options) {
+    if (backend == nullptr) return invalid("backend is null");
+    LATENTKV_TRY(check_plan_options(options));
+    const AttentionFields& fields = config.fields();
+    LATENTKV_TRY(
+        check_workspace_rows("max_query_tokens", options.max_query_tokens, widest_token(config)));
+    if (options.mask != MaskKind::causal && (fields.indexer || fields.sliding_window > 0)) {
+      return unsupported("mask is ", to_string(options.mask), ", expected causal: the module's ",
+                         fields.indexer ? "indexer" : "sliding window", " makes its own mask");
+    }
+    LayerSteps steps(std::move(backend), config, options);
+    LATENTKV_TRY(place(steps.backend(), steps.rope_.frequencies_));
+    return steps;
+  }
+
+  const Backend& backend() const { return *backend_; }
+  const AttentionConfig& config() const { return config_; }
+  const PlanOptions& options() const { return options_; }
+  PrivateOperations operations(Stream stream = {}) const { return {*backend_, stream}; }
+  Projector projector(Stream stream) const { return {*backend_, options_.batch_invariant, stream}; }
+
+  /// The options of the attention inside the layer.
+  PlanOptions attention_options() const {
+    PlanOptions inner = options_;
+    if (config_.fields().sliding_window > 0) inner.mask = MaskKind::ranges;
+    return inner;
+  }
+
+  Scratch carve(Arena& arena, int tokens) const {
+    const AttentionDims& dims = config_.dims();
+    const OutputGate gate = config_.fields().output_gate;
+    int gate_width = 0;
+    if (gate == OutputGate::per_value) gate_width = dims.value_dim();
+    if (gate == OutputGate::per_head) gate_width = 1;
+    const int capacity = options_.max_query_tokens;
+    return {take_rows(arena, capacity, tokens, 1, rope_.width()),
+            take_rows(arena, capacity, tokens, dims.num_heads, dims.value_dim()),
+            take_rows(arena, capacity, tokens, dims.num_heads, gate_width),
+            arena.take<KeyRange>(capacity), arena.take<float>(capacity)};
+  }
+
+  /// Checks all but the pages and the mask, which attention checks. Returns the number of tokens.
+  Result<int> check(const CacheView& cache, const LayerArgs& args) const {
+    LATENTKV_TRY(check_batch_sizes(options_, {.batch = args.batch, .mask = args.mask}));
+    if (args.batch.num_sequences() == 0) return 0;
+    LATENTKV_ASSIGN(const int tokens, count_tokens(args));
+    if (tokens > 0) {
+      LATENTKV_TRY(check_view("input", args.input));
+      LATENTKV_TRY(check_output("output", args.output, tokens, 1, config_.dims().hidden_size));
+    }
+    LATENTKV_TRY(check_size("positions", args.positions.size(), tokens));
+    LATENTKV_TRY(
+        check_optional("prompt_lengths", args.prompt_lengths.size(), args.batch.num_sequences()));
+    LATENTKV_TRY(check_size("slots", args.slots.size(), tokens));
+    LATENTKV_TRY(check_cache(cache));
+    if (!backend_->is_device()) {
+      LATENTKV_TRY(check_entries("positions", args.positions, 0, tokens, 0, kMaxCount));
+      LATENTKV_TRY(check_slots("slots", args.slots.first(tokens), cache));
+    }
+    return tokens;
+  }
+
+  /// Refuses, before a step's first write, the arrays that only its later operations would.
+  Status check_addresses(const LayerArgs& args, std::span<std::byte> workspace) const {
+    const std::pair<std::string_view, const void*> arrays[] = {
+        {"workspace", workspace.data()},
+        {"output", args.output.data},
+        {"selection", args.selection.empty() ? nullptr : args.selection.data()},
+        {"index_cache", args.index_cache ? args.index_cache->key.data : nullptr}};
+    for (const auto& [name, address] : arrays) {
+      LATENTKV_TRY(operations().check_address(name, address));
+    }
+    return {};
+  }
+
+  /// The caller's mask, or the ranges of the module's sliding window.
+  MaskData mask(const LayerArgs& args, const Scratch& scratch) const {
+    if (config_.fields().sliding_window == 0) return args.mask;
+    return {.ranges = {scratch.windows, static_cast<std::size_t>(scratch.attended.tokens)}};
+  }
+
+  /// Fills the scratch's angles, windows and query scales.
+  Status set_up_tokens(const LayerArgs& args, const Scratch& scratch, Stream stream) const {
+    Batch batch = args.batch;
+    if (options_.mask == MaskKind::sparse)
+      batch.kv_lengths = {};  // Such a mask leaves them unchecked.
+    return operations(stream).set_up_tokens({.tokens = scratch.cos_sin.tokens,
+                                             .batch = batch,
+                                             .positions = args.positions,
+                                             .prompt_lengths = args.prompt_lengths,
+                                             .angles = rope_.angles(),
+                                             .scaling_beta = config_.rope().llama_4_scaling_beta,
+                                             .sliding_window = config_.fields().sliding_window,
+                                             .cos_sin = scratch.cos_sin.data,
+                                             .query_scales = scratch.query_scales,
+                                             .windows = scratch.windows});
+  }
+
+  Rotation rotation(const Scratch& scratch, int first_column = 0) const {
+    return rotation_by(scratch.cos_sin, config_.rope().layout, first_column);
+  }
+
+  /// Turns the queries from `first_turned` on, and scales all their columns.
+  Status finish_queries(const Rows& queries, int first_turned, const Scratch& scratch,
+                        Stream stream) const {
+    const bool scales_by_position = config_.rope().llama_4_scaling_beta != 0;
+    const bool scales = scales_by_position || config_.fields().query_scale != 1;
+    const int first = scales ? 0 : first_turned;
+    TransformArgs steps = queries.columns(first, queries.width - first).in_place();
+    steps.rotation = rotation(scratch, first_turned - first);
+    if (!scales && steps.rotation.layout == RopeLayout::none) return {};
+    steps.scale = static_cast<float>(config_.fields().query_scale);
+    if (scales_by_position)
+      steps.token_scales = {scratch.query_scales, std::size_t(queries.tokens)};
+    return backend_->transform_rows(steps, stream);
+  }
+
+  /// `logits` is as wide as `values`, or one wide for a gate on each head.
+  Status apply_gate(const Rows& values, const Rows& logits, Stream stream) const {
+    TransformArgs gating = values.in_place();
+    gating.gate = logits.input();
+    gating.gate_per_head = logits.width == 1;
+    return backend_->transform_rows(gating, stream);
+  }
+
+  /// Gates the heads' outputs, if the module has a gate projection, and projects them.
+  Status finish(const OutputTensors& weights, const LayerArgs& args, const Scratch& scratch,
+                Stream stream) const {
+    if (weights.gate) {
+      LATENTKV_TRY(projector(stream).project(*weights.gate, args.input, scratch.gate));
+      LATENTKV_TRY(apply_gate(scratch.attended, scratch.gate, stream));
+    }
+    return projector(stream).multiply(
+        weights.o_proj.product(scratch.attended.input(), args.output, scratch.attended.tokens));
+  }
+
+ private:
+  LayerSteps(BackendPtr backend, const AttentionConfig& config, const PlanOptions& options)
+      : backend_(std::move(backend)), config_(config), options_(options), rope_(config) {}
+
+  /// At least the number of values that any array of the workspace has for one token.
+  static std::int64_t widest_token(const AttentionConfig& config) {
+    const AttentionDims& dims = config.dims();
+    std::int64_t values = std::int64_t{dims.num_heads} * (dims.qk_head_dim() + dims.value_dim());
+    if (const std::optional<IndexerConfig>& indexer = config.fields().indexer) {
+      values += std::int64_t{indexer->num_heads} * indexer->head_dim + indexer->top_k;
+    }
+    return values + dims.head_size() + std::int64_t{2} * dims.q_lora_rank;
+  }
+
+  /// The host reads the count from the offsets, which it checks. On a device it is a size.
+  Result<int> count_tokens(const LayerArgs& args) const {
+    if (backend_->is_device()) {
+      LATENTKV_TRY(check_range("the size of positions (the plan's max_query_tokens bounds it)",
+                               std::ssize(args.positions), 0, options_.max_query_tokens));
+      return static_cast<int>(args.positions.size());
+    }
+    const Batch& batch = args.batch;
+    LATENTKV_TRY(check_range("query_offsets[0]", batch.query_offsets[0], 0, 0));
+    LATENTKV_TRY(check_query_offsets(batch, options_.max_query_tokens));
+    LATENTKV_TRY(check_entries("kv_lengths", batch.kv_lengths, 0, std::ssize(batch.kv_lengths), 0,
+                               options_.max_kv_length));
+    return batch.query_offsets.back();
+  }
+
+  BackendPtr backend_;
+  AttentionConfig config_;
+  PlanOptions options_;
+  RopeTable rope_;
+};
+
+}  // namespace latentkv::detail

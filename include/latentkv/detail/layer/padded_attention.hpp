@@ -1,0 +1,83 @@
+// A layer's call of a Plan. The layer checks it once, ahead of the step's first write, and on a
+// device pads it to the number of tokens that the host knows.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "latentkv/attention/plan.hpp"
+#include "latentkv/detail/layer/private_operations.hpp"
+
+namespace latentkv::detail {
+
+/// A short-lived view.
+struct PaddedAttention {
+  const Backend& backend;
+  const Plan& plan;
+
+  /// The checks that read no array, short of those of the views.
+  Status check_sizes(const CacheView& cache, const AttentionArgs& args) const {
+    LATENTKV_TRY(check_layout("cache.layout", cache.layout, plan.layout()));
+    LATENTKV_TRY(check_cache(cache));
+    return check_batch_sizes(plan.options(), args);
+  }
+
+  /// Every check that the back end's memory allows, for views of `shape` with `tokens` rows.
+  Status check(const AttentionShape& shape, const CacheView& cache, const AttentionArgs& args,
+               int tokens) const {
+    LATENTKV_TRY(check_sizes(cache, args));
+    if (args.batch.num_sequences() == 0) return {};
+    if (!backend.is_device()) {
+      LATENTKV_TRY(check_indices(shape, plan.options(), cache, args));
+      return check_range("tokens", tokens, args.batch.query_offsets.back(), kMaxCount);
+    }
+    LATENTKV_TRY(check_range("tokens (the plan's max_query_tokens bounds it)", tokens, 0,
+                             plan.options().max_query_tokens));
+    if (tokens == 0) return {};
+    LATENTKV_TRY(check_query_views(shape, args, tokens));
+    LATENTKV_TRY(check_mask(args.mask, tokens));
+    return check_table(args.batch.page_table);
+  }
+
+  /// Refuses a table that the back end cannot reach.
+  Status check_table(const PageTableView& table) const {
+    LATENTKV_TRY(check_array("page_table.pages", table.pages(), 0));
+    return check_array("page_table.offsets", table.offsets(), 0);
+  }
+
+  /// For a call that has been checked, whose output has no gaps. On a device, `offsets`
+  /// [sequences + 1] is scratch, and the output of a token outside the batch becomes zero.
+  Status attend(const CacheView& cache, AttentionArgs args, int tokens, std::int32_t* offsets,
+                std::span<std::byte> workspace, Stream stream) const {
+    const PrivateOperations operations{backend, stream};
+    if (backend.is_device()) {
+      LATENTKV_TRY(operations.pad_batch({.query_offsets = args.batch.query_offsets,
+                                         .bounded_offsets = offsets,
+                                         .tokens = tokens,
+                                         .rows = args.output}));
+      args.batch.query_offsets = {offsets, args.batch.query_offsets.size()};
+    }
+    return operations.attend_checked(plan, cache, args, workspace);
+  }
+
+ private:
+  template <class T>
+  Status check_array(std::string_view name, std::span<const T> array, std::int64_t needed) const {
+    LATENTKV_TRY(check_size(name, array.size(), needed));
+    return array.empty() ? Status() : PrivateOperations{backend}.check_address(name, array.data());
+  }
+
+  Status check_mask(const MaskData& mask, std::int64_t tokens) const {
+    switch (plan.options().mask) {
+      case MaskKind::ranges: return check_array("mask.ranges", mask.ranges, tokens);
+      case MaskKind::tree: return check_array("mask.tree", mask.tree, tokens);
+      case MaskKind::sparse:
+        return check_array("mask.sparse_slots", mask.sparse_slots, tokens * mask.sparse_width);
+      default: return {};
+    }
+  }
+};
+
+}  // namespace latentkv::detail

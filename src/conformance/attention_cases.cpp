@@ -1,0 +1,287 @@
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "conformance/random.hpp"
+#include "conformance/suite.hpp"
+#include "gpu/attention/compute_type.hpp"
+#include "latentkv/kernels/reference.hpp"
+
+namespace latentkv::conformance {
+namespace {
+
+/// Keeps the reference's time for one case to some hundredths of a second.
+constexpr double kProductsPerCase = 1.2e7;
+
+AttentionShape draw_shape(Random& random) {
+  const int heads = random.pick({1, 2, 3, 4, 5, 8, 12, 16, 20, 33, 96, 128});
+  const auto any_width = [&] {
+    return random.one_in(2) ? 32 * random.between(1, 5) : random.between(1, 150);
+  };
+  const double scale = 0.05 + random.uniform();
+  const int key = any_width();
+  const int value = any_width();
+  const int rope = random.pick({0, 2, 6, 32, 64});
+  const int kv_heads = random.between(1, 3);
+  const int few_heads = std::min(heads, 5);
+  const int common_rope = random.pick({0, 32, 64, 64});
+  switch (random.between(0, 6)) {
+    case 0: return *AttentionShape::absorbed(heads, 512, common_rope, scale);
+    case 1: return *AttentionShape::absorbed(heads, 256, common_rope, scale);
+    case 2:
+    case 3: return *AttentionShape::absorbed(heads, key, rope, scale);
+    case 4: return *AttentionShape::expanded(few_heads, 128, 64, 128, scale);
+    case 5: return *AttentionShape::expanded(few_heads, key, rope, value, scale);
+    default:
+      return *AttentionShape::grouped(kv_heads * std::min(heads, 12), kv_heads, key, value, scale);
+  }
+}
+
+CacheFormat draw_format(Random& random, const AttentionShape& shape) {
+  while (true) {
+    const CacheFormat format = kCacheFormats[random.bits() % kCacheFormats.size()];
+    if (RowLayout::create(shape, format).ok()) return format;
+  }
+}
+
+void draw_placement(Random& random, ProblemSpec& spec) {
+  using Kind = PageTableView::Kind;
+  spec.page_size = random.pick({1, 2, 4, 7, 16, 64, 256});
+  spec.table = random.pick({Kind::padded, Kind::compressed, Kind::contiguous});
+  spec.arrangement =
+      random.pick({Arrangement::packed, Arrangement::planar, Arrangement::head_major});
+  spec.row_gap = random.pick({0, 0, 1, 5});
+}
+
+/// Decode, short chunks and prefill, with sequences that have no queries or no keys among them.
+void draw_sequences(Random& random, ProblemSpec& spec) {
+  const AttentionShape& shape = spec.shape;
+  const int count = random.pick({1, 1, 2, 3, 6});
+  const double pair = shape.num_heads() * (shape.key_dim() + shape.rope_dim() + shape.value_dim());
+  const int pairs = static_cast<int>(std::max(kProductsPerCase / pair / count, 1.0));
+  for (int id = 0; id < count; ++id) {
+    int queries = random.pick({1, 1, 1, 2, 4, random.between(1, 64), random.between(1, 300)});
+    queries = std::min(queries, static_cast<int>(std::sqrt(pairs)));
+    const int longest = std::min(pairs / queries, 3000);
+    int length =
+        random.pick({queries, longest, random.between(0, longest), random.between(0, longest)});
+    if (count > 1 && random.one_in(8)) length = 0;
+    if (count > 1 && random.one_in(8)) queries = 0;
+    if (spec.mask == MaskKind::tree) queries = std::min({queries, length, kMaxDraftTokens});
+    spec.sequences.push_back({queries, length, id});
+    spec.sparse_width = std::min(random.between(1, longest), id == 0 ? longest : spec.sparse_width);
+  }
+}
+
+bool same_bits(std::span<const float> first, std::span<const float> second) {
+  return first.size() == second.size() &&
+         (first.empty() || std::memcmp(first.data(), second.data(), first.size_bytes()) == 0);
+}
+
+std::vector<float> all_rounded(std::vector<float> values, DType type) {
+  for (float& value : values) {
+    value = rounded(value, type);
+  }
+  return values;
+}
+
+Status check_bounds(const Errors& errors, const Errors& bounds) {
+  if (errors.output <= bounds.output && errors.lse <= bounds.lse) return {};
+  return detail::invalid("the output's error is ", errors.output, " and the log-sum-exp's ",
+                         errors.lse, ", expected at most ", bounds.output, " and ", bounds.lse);
+}
+
+Result<WorstErrors> check_backend(Problem& problem, const Outcome& expected,
+                                  const BackendPtr& backend) {
+  const ProblemSpec& spec = problem.spec();
+  Random random(spec.seed);
+  const int workers = random.pick({0, 1, 2, 3, 7, 16});
+  LATENTKV_ASSIGN(const Outcome found, problem.run(backend, workers));
+  const Errors errors = compare(found, expected);
+  LATENTKV_ASSIGN(const Arithmetic arithmetic, arithmetic_of(problem, backend));
+  LATENTKV_TRY(
+      check_bounds(errors, arithmetic.bounds).with_context(detail::concat(workers, " workers")));
+  const DType narrow = random.pick({DType::f16, DType::bf16});
+  LATENTKV_ASSIGN(const Outcome in_narrow, problem.run(backend, workers, narrow));
+  if (!same_bits(in_narrow.output, all_rounded(found.output, narrow))) {
+    return detail::invalid("the ", to_string(narrow), " output is not the f32 output, rounded");
+  }
+  return WorstErrors{{arithmetic.name, errors}};
+}
+
+/// The rows of `count` tokens from `first`, followed by their log-sum-exps.
+Result<std::vector<float>> run_tokens(const ProblemSpec& spec, const BackendPtr& backend,
+                                      int workers, std::ptrdiff_t first, std::ptrdiff_t count) {
+  LATENTKV_ASSIGN(const auto problem, Problem::create(spec));
+  LATENTKV_ASSIGN(const Outcome outcome, problem->run(backend, workers));
+  const std::ptrdiff_t heads = spec.shape.num_heads();
+  const std::ptrdiff_t row = heads * spec.shape.value_dim();
+  std::vector<float> values(outcome.output.begin() + first * row,
+                            outcome.output.begin() + (first + count) * row);
+  values.insert(values.end(), outcome.lse.begin() + first * heads,
+                outcome.lse.begin() + (first + count) * heads);
+  return values;
+}
+
+}  // namespace
+
+void Errors::include(const Errors& other) {
+  output = std::max(output, other.output);
+  lse = std::max(lse, other.lse);
+}
+
+Errors compare(const Outcome& found, const Outcome& expected) {
+  Errors errors{.output = relative_error(found.output, expected.output)};
+  for (std::size_t row = 0; row < expected.lse.size(); ++row) {
+    if (found.lse[row] == expected.lse[row]) continue;
+    const double difference = std::abs(found.lse[row] - expected.lse[row]);
+    errors.lse = std::isnan(difference) ? detail::kInfinity : std::max(errors.lse, difference);
+  }
+  return errors;
+}
+
+Errors error_bounds(Precision precision, Profile profile) {
+  if (precision == Precision::exact) return {.output = 1e-5, .lse = 1e-4};
+  const bool uneven = profile != Profile::plain && profile != Profile::dominant_key;
+  return uneven ? Errors{.output = 6e-3, .lse = 6e-2} : Errors{.output = 2e-3, .lse = 2e-2};
+}
+
+Result<Arithmetic> arithmetic_of(const Problem& problem, const BackendPtr& backend) {
+  const ProblemSpec& spec = problem.spec();
+  if (!backend->is_device()) {
+    return Arithmetic{to_string(spec.precision), error_bounds(spec.precision, spec.profile)};
+  }
+  LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec.shape, problem.plan_options()));
+  if (plan.kernel_name().starts_with("plain")) {
+    return Arithmetic{to_string(Precision::exact), error_bounds(Precision::exact, spec.profile)};
+  }
+  const DType type = detail::gpu::compute_type(spec.format, spec.query_type);
+  return Arithmetic{to_string(type), {.output = type == DType::f16 ? 2e-3 : 1e-2, .lse = 2e-3}};
+}
+
+ProblemSpec for_matrix_cores(ProblemSpec spec) {
+  if (spec.format != CacheFormat::f32) {
+    spec.query_rounding = detail::gpu::compute_type(spec.format, spec.query_type);
+  }
+  return spec;
+}
+
+ProblemSpec draw_attention_case(std::uint64_t seed) {
+  Random random = Random::at({static_cast<std::int64_t>(seed)});
+  ProblemSpec spec{.shape = draw_shape(random), .seed = seed};
+  spec.format = draw_format(random, spec.shape);
+  spec.mask = random.pick({MaskKind::causal, MaskKind::causal, MaskKind::none, MaskKind::ranges,
+                           MaskKind::tree, MaskKind::sparse});
+  spec.precision = random.pick({Precision::exact, Precision::fast});
+  spec.batch_invariant = random.one_in(4);
+  spec.query_type = random.pick({DType::f32, DType::f16, DType::bf16});
+  spec.sinks = random.one_in(3);
+  spec.profile = random.pick({Profile::plain, Profile::plain, Profile::plain, Profile::spread_norms,
+                              Profile::outlier_keys, Profile::outlier_both, Profile::large_rope,
+                              Profile::dominant_key});
+  spec.logit_deviation = random.pick({0.1F, 1.0F, 3.0F, 10.0F});
+  draw_placement(random, spec);
+  draw_sequences(random, spec);
+  return spec;
+}
+
+Result<std::vector<WorstErrors>> check_attention(const ProblemSpec& spec,
+                                                 std::span<const BackendPtr> backends) {
+  const bool has_gpu = std::any_of(backends.begin(), backends.end(),
+                                   [](const BackendPtr& backend) { return backend->is_device(); });
+  LATENTKV_ASSIGN(const auto problem, Problem::create(has_gpu ? for_matrix_cores(spec) : spec));
+  LATENTKV_ASSIGN(const Outcome expected, problem->run(reference_backend()));
+  std::vector<WorstErrors> all;
+  for (const BackendPtr& backend : backends) {
+    const Result<WorstErrors> errors = check_backend(*problem, expected, backend);
+    if (!errors.ok()) {
+      return errors.status().with_context(detail::concat(backend->name(), " (", spec.text(), ")"));
+    }
+    all.push_back(*errors);
+  }
+  return all;
+}
+
+Status check_invariance(std::uint64_t seed, const BackendPtr& backend) {
+  ProblemSpec alone = draw_attention_case(seed);
+  Random random = Random::at({static_cast<std::int64_t>(seed), 1});
+  alone.batch_invariant = true;
+  alone.mask =
+      random.pick({MaskKind::causal, MaskKind::causal, MaskKind::ranges, MaskKind::sparse});
+  alone.sparse_width = random.between(1, 1500);
+  // Long enough for several splits, and with narrow rows for splits that have begun to grow.
+  const bool narrow = alone.shape.num_heads() * alone.shape.value_dim() < 512;
+  const int length = random.between(1, narrow ? 12000 : 1500);
+  const int queries = random.between(1, 3);
+  alone.sequences = {{queries, length + queries, 0}};
+  LATENTKV_ASSIGN(const auto expected, run_tokens(alone, backend, 1, 0, queries));
+
+  // The same tokens in the middle of a longer chunk, between other sequences, on other pages.
+  ProblemSpec crowded = alone;
+  draw_placement(random, crowded);
+  const int before = random.between(0, std::min(length, 4));
+  const int after = random.between(0, 4);
+  const SequenceSpec earlier{random.between(0, 2), random.between(0, 600), 1};
+  crowded.sequences = {
+      earlier, {before + queries + after, length + queries + after, 0}, {1, 100, 2}};
+  const int workers = random.pick({0, 2, 3, 7, 16});
+  LATENTKV_ASSIGN(const auto found,
+                  run_tokens(crowded, backend, workers, earlier.queries + before, queries));
+  if (same_bits(found, expected)) return {};
+  return detail::invalid(backend->name(), " (", alone.text(), "): the bits changed with ", workers,
+                         " workers in (", crowded.text(), ")");
+}
+
+Status check_replay(std::uint64_t seed, const BackendPtr& backend, Recorder& recorder) {
+  const ProblemSpec spec = for_matrix_cores(draw_attention_case(seed));
+  LATENTKV_ASSIGN(const auto problem, Problem::create(spec));
+  if (problem->tokens() == 0) return {};
+  LATENTKV_ASSIGN(const Arithmetic arithmetic, arithmetic_of(*problem, backend));
+  LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec.shape, problem->plan_options()));
+  LATENTKV_ASSIGN(const Buffer workspace, backend->allocate(plan.workspace_bytes()));
+  LATENTKV_ASSIGN(const PlacedCall call, problem->place(backend));
+  LATENTKV_TRY(recorder.capture(
+      [&](Stream stream) { return plan.attend(call.cache, call.args, workspace.span(), stream); }));
+
+  Random random = Random::at({static_cast<std::int64_t>(seed), 3});
+  for (const char* const lengths : {"the captured lengths", "other lengths"}) {
+    LATENTKV_ASSIGN(const Outcome expected, problem->run(reference_backend()));
+    problem->prepare();
+    LATENTKV_TRY(call.mirror.refresh());
+    LATENTKV_TRY(recorder.replay(2));
+    LATENTKV_TRY(call.mirror.fetch());
+    LATENTKV_ASSIGN(const Outcome found, problem->outcome());
+    LATENTKV_TRY(
+        check_bounds(compare(found, expected), arithmetic.bounds)
+            .with_context(detail::concat("a replay with ", lengths, " (", spec.text(), ")")));
+    std::vector<int> shorter;
+    for (const SequenceSpec& sequence : spec.sequences) {
+      shorter.push_back(
+          random.between(std::min(sequence.queries, sequence.length), sequence.length));
+    }
+    problem->shorten(shorter);
+  }
+  return {};
+}
+
+Result<std::vector<WorstErrors>> run_suite(std::uint64_t first_seed, int cases,
+                                           std::span<const BackendPtr> backends) {
+  // The cases of the other two checks are larger, and there are fewer kinds of them.
+  constexpr int kOperationsEvery = 2;
+  constexpr int kInvarianceEvery = 8;
+  std::vector<WorstErrors> worst(backends.size());
+  for (std::uint64_t seed = first_seed; seed < first_seed + cases; ++seed) {
+    const ProblemSpec spec = draw_attention_case(seed);
+    LATENTKV_ASSIGN(const std::vector<WorstErrors> errors, check_attention(spec, backends));
+    for (std::size_t index = 0; index < backends.size(); ++index) {
+      for (const auto& [arithmetic, found] : errors[index]) {
+        worst[index][arithmetic].include(found);
+      }
+      if (seed % kOperationsEvery == 0) LATENTKV_TRY(check_operations(seed, backends[index]));
+      if (seed % kInvarianceEvery == 0) LATENTKV_TRY(check_invariance(seed, backends[index]));
+    }
+  }
+  return worst;
+}
+
+}  // namespace latentkv::conformance

@@ -1,0 +1,233 @@
+// What a GPU plan holds: the checks, the workspace and the three launches of a call.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "gpu/attention/combine_kernel.hpp"
+#include "gpu/attention/schedule_kernel.hpp"
+#include "gpu/device.hpp"
+#include "latentkv/detail/attention/check_indices.hpp"
+#include "latentkv/detail/core/arena.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// The kernel that attends, as planned for one chip.
+struct MainKernel {
+  std::string name;
+  int blocks;  ///< As many as the chip runs at once.
+  int tile_rows;
+  int step_keys;
+  std::function<Status(const Call&, const Schedule&, Stream)> launch;
+};
+
+template <class Api>
+class DeviceAttention final : public AttentionKernel {
+ public:
+  static Result<std::shared_ptr<const AttentionKernel>> create(const Device<Api>& device,
+                                                               const AttentionShape& shape,
+                                                               const PlanOptions& options,
+                                                               MainKernel main) {
+    const auto kernel = std::make_shared<DeviceAttention>(device, shape, options, std::move(main));
+    if (kernel->most_tiles() <= kMaxCount) return {kernel};
+    return unsupported("max_query_tokens is ", options.max_query_tokens, ", which at ",
+                       shape.num_heads(), " heads makes more than 2^31 row tiles");
+  }
+
+  DeviceAttention(Device<Api> device, const AttentionShape& shape, const PlanOptions& options,
+                  MainKernel main)
+      : device_(std::move(device)), shape_(shape), options_(options), main_(std::move(main)) {}
+
+  std::string_view name() const override { return main_.name; }
+
+  std::size_t workspace_bytes() const override {
+    Arena arena;
+    carve(arena);
+    return arena.bytes();
+  }
+
+  int num_phases() const override { return 1; }
+
+  Status run_phase(const AttentionCall& /*call*/, int /*phase*/, int /*worker*/,
+                   int /*workers*/) const override {
+    return unsupported("run_phase is for host threads; on a GPU call attend with a stream");
+  }
+
+  Status run(const AttentionCall& request, Stream stream) const override {
+    if (request.args.batch.num_sequences() == 0) return {};
+    LATENTKV_ASSIGN(const int tokens, mask_tokens(request.args.mask));
+    const Call call = describe(request.cache, request.args);
+    LATENTKV_TRY(check(request, call));
+    Arena arena(request.workspace);
+    Schedule schedule = carve(arena);
+    schedule.stamp = stamp(call, tokens);
+    if (!request.args.reuse_schedule) LATENTKV_TRY(write_schedule(call, schedule, tokens, stream));
+    LATENTKV_TRY(main_.launch(call, schedule, stream));
+    const int combined_rows = schedule.splits_keys ? main_.blocks * main_.tile_rows : 0;
+    return device_.launch(CombineKernel<Gpu>{call, schedule}, combined_rows, 0, stream);
+  }
+
+ private:
+  using Gpu = typename Api::Gpu;
+
+  std::int64_t most_tiles() const {
+    const std::int64_t tokens = options_.max_query_tokens;
+    const int group = shape_.group_size();
+    if (options_.mask == MaskKind::sparse) return tokens * ceil_div(group, main_.tile_rows);
+    return tokens * group / main_.tile_rows +
+           std::min<std::int64_t>(options_.max_sequences, tokens);
+  }
+
+  Schedule carve(Arena& arena) const {
+    // A split's bits would depend on the batch.
+    const bool splits_keys = !options_.batch_invariant;
+    const std::int64_t partial_rows =
+        splits_keys ? std::int64_t{2} * main_.blocks * main_.tile_rows : 0;
+    return {.stamp = 0,
+            .blocks = main_.blocks,
+            .tile_rows = main_.tile_rows,
+            .step_keys = main_.step_keys,
+            .splits_keys = splits_keys,
+            .header = arena.take<ScheduleHeader>(1),
+            .first_tiles = arena.take<std::int64_t>(options_.max_sequences + 1),
+            .tiles = arena.take<RowTile>(most_tiles()),
+            .item_starts = arena.take<std::int64_t>(most_tiles() + 1),
+            .padded_starts = arena.take<std::int64_t>(main_.blocks + 1),
+            .splits = arena.take<Split>(main_.blocks),
+            .partial_outputs = arena.take<float>(partial_rows * shape_.value_dim()),
+            .partial_lses = arena.take<float>(partial_rows)};
+  }
+
+  /// An array that the plan does not read stays null. An absent part of a row takes the key's
+  /// address.
+  Call describe(const CacheView& cache, const AttentionArgs& args) const {
+    const bool is_sparse = options_.mask == MaskKind::sparse;
+    const PageTableView table = is_sparse ? PageTableView() : args.batch.page_table;
+    int keys_per_entry = is_sparse ? 1 : cache.page_size;
+    if (table.kind() == PageTableView::Kind::contiguous) keys_per_entry = kMaxCount;
+    Call call{.parts = {CachePart::key(cache), CachePart::rope(cache), CachePart::value(cache)},
+              .page_size = Divisor(cache.page_size),
+              .num_pages = static_cast<int>(cache.num_pages),
+              .kv_heads = shape_.num_kv_heads(),
+              .group = shape_.group_size(),
+              .value_dim = shape_.value_dim(),
+              .logit_scale = static_cast<float>(shape_.softmax_scale() * kLog2E),
+              .output_scale = 1,
+              .sequences = args.batch.num_sequences(),
+              .query_offsets = args.batch.query_offsets.data(),
+              .kv_lengths = is_sparse ? nullptr : args.batch.kv_lengths.data(),
+              .table_kind = table.kind(),
+              .pages = address_of(table.pages()),
+              .page_entries = std::ssize(table.pages()),
+              .page_offsets = table.offsets().data(),
+              .keys_per_entry = Divisor(keys_per_entry),
+              .pages_per_row = table.row_stride(),
+              .mask = options_.mask,
+              .ranges = options_.mask == MaskKind::ranges ? args.mask.ranges.data() : nullptr,
+              .tree = options_.mask == MaskKind::tree ? args.mask.tree.data() : nullptr,
+              .sparse_slots = is_sparse ? args.mask.sparse_slots.data() : nullptr,
+              .sparse_width = is_sparse ? args.mask.sparse_width : 0,
+              .query = args.query,
+              .query_rope = shape_.rope_dim() > 0 ? args.query_rope : args.query,
+              .output = args.output,
+              .lse = args.lse,
+              .sinks = address_of(args.sinks)};
+    for (CachePart& part : call.parts) {
+      if (part.width == 0) part.plane = cache.key;
+    }
+    return call;
+  }
+
+  /// FNV-1a of the plan and of every size that a schedule's indices are checked against.
+  std::uint64_t stamp(const Call& call, int mask_tokens) const {
+    constexpr std::uint64_t kPrime = 0x100000001B3;
+    std::uint64_t hash = reinterpret_cast<std::uintptr_t>(this);
+    for (const std::int64_t value : std::initializer_list<std::int64_t>{
+             number_, call.sequences, static_cast<int>(call.table_kind), call.pages_per_row,
+             call.page_entries, call.keys_per_entry.value(), call.sparse_width, mask_tokens}) {
+      hash = (hash ^ value) * kPrime;
+    }
+    return hash;
+  }
+
+  /// A later plan may have an earlier one's address.
+  static std::int64_t next_number() {
+    static std::atomic<std::int64_t> plans = 0;
+    return ++plans;
+  }
+
+  Result<int> mask_tokens(const MaskData& mask) const {
+    std::size_t tokens = kMaxCount;
+    if (options_.mask == MaskKind::ranges) tokens = mask.ranges.size();
+    if (options_.mask == MaskKind::tree) tokens = mask.tree.size();
+    if (options_.mask == MaskKind::sparse) tokens = mask.sparse_slots.size() / mask.sparse_width;
+    if (tokens > 0) return static_cast<int>(std::min<std::size_t>(tokens, kMaxCount));
+    return invalid("the plan's mask is ", to_string(options_.mask),
+                   ", but args.mask has no data for it");
+  }
+
+  Status check(const AttentionCall& request, const Call& call) const {
+    // Only the device knows the token count; two are enough to show a stride that was left at 0.
+    const int tokens = std::min({call.sequences, options_.max_query_tokens, 2});
+    LATENTKV_TRY(check_query_views(shape_, request.args, tokens));
+    return device_.check_reachable({{"workspace", request.workspace.data()},
+                                    {"cache.key", call.parts[key_part].plane.data},
+                                    {"cache.rope", call.parts[rope_part].plane.data},
+                                    {"cache.value", call.parts[value_part].plane.data},
+                                    {"query_offsets", call.query_offsets},
+                                    {"kv_lengths", call.kv_lengths},
+                                    {"page_table.pages", call.pages},
+                                    {"page_table.offsets", call.page_offsets},
+                                    {"mask.ranges", call.ranges},
+                                    {"mask.tree", call.tree},
+                                    {"mask.sparse_slots", call.sparse_slots},
+                                    {"query", call.query.data},
+                                    {"query_rope", call.query_rope.data},
+                                    {"output", call.output.data},
+                                    {"lse", call.lse.data},
+                                    {"sinks", call.sinks}});
+  }
+
+  /// A gang should leave few blocks over, and span few tokens: under a causal mask its first blocks
+  /// idle while the last reach their own keys.
+  std::uint32_t gang_sizes() const {
+    constexpr int kMostTokens = 64;
+    constexpr int kBlocksPerIdleOne = 16;
+    std::uint32_t sizes = 1U << 1;
+    for (int size = 2; size <= kLargestGang; ++size) {
+      const bool few_tokens = size * main_.tile_rows <= kMostTokens * shape_.group_size();
+      const bool few_idle = main_.blocks % size * kBlocksPerIdleOne <= main_.blocks;
+      if (few_tokens && few_idle) sizes |= 1U << size;
+    }
+    return sizes;
+  }
+
+  Status write_schedule(const Call& call, const Schedule& schedule, int tokens,
+                        Stream stream) const {
+    constexpr int kLeastPieceKeys = 128;
+    const ScheduleKernel<Gpu> kernel{
+        .call = call,
+        .schedule = schedule,
+        .max_query_tokens = options_.max_query_tokens,
+        .max_kv_length = options_.max_kv_length,
+        .mask_tokens = tokens,
+        .gang_sizes = gang_sizes(),
+        .least_quota = kLeastPieceKeys / main_.step_keys + kItemOverhead};
+    return device_.launch(kernel, 1, sizeof(typename ScheduleKernel<Gpu>::Shared), stream);
+  }
+
+  Device<Api> device_;
+  AttentionShape shape_;
+  PlanOptions options_;
+  MainKernel main_;
+  std::int64_t number_ = next_number();
+};
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,42 @@
+// Which keys one query row sees.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/attention/call.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// A row beyond its tile's last gets the first token's mask.
+struct alignas(kUnitBytes) RowMask {
+  KeyRange range;        ///< Under a tree mask, the keys before the drafts.
+  std::uint64_t drafts;  ///< Bit j: whether the row also sees key `range.end + j`.
+
+  template <class Gpu>
+  static LATENTKV_DEVICE RowMask of(const Call& call, const RowTile& tile, int row) {
+    const int token = row < tile.rows ? tile.row(row, 0, call.group).token : tile.token;
+    if (call.mask == MaskKind::causal) return {{0, tile.causal_end + (token - tile.token)}, 0};
+    if (call.mask == MaskKind::tree) return {{0, tile.prefix}, Gpu::load(call.tree + token)};
+    if (call.mask != MaskKind::ranges) return {tile.keys, 0};
+    const KeyRange range = load_range<Gpu>(call.ranges + token);
+    return {{most(range.begin, 0), most(range.end, 0)}, 0};
+  }
+
+  /// Bit k says whether the mask lets the row see key `first_key + k`, which may not exist.
+  constexpr std::uint32_t visible_keys(int first_key) const {
+    const int before_end = range.end - first_key;
+    const std::uint32_t in_range = low_bits(before_end) & ~low_bits(range.begin - first_key);
+    if (before_end >= kBits || before_end <= -kMaxDraftTokens) return in_range;
+    const std::uint64_t moved = before_end >= 0 ? drafts << before_end : drafts >> -before_end;
+    return in_range | static_cast<std::uint32_t>(moved);
+  }
+
+ private:
+  static constexpr int kBits = 32;
+
+  static constexpr std::uint32_t low_bits(int count) {
+    return count >= kBits ? ~0U : (1U << most(count, 0)) - 1;
+  }
+};
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,184 @@
+// Sixteen bytes of a cache row in any format and at any alignment, and their 16-bit values.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/attention/compute_type.hpp"
+#include "gpu/primitives.hpp"
+#include "latentkv/detail/cache/part.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// The 16-bit values of one unit.
+inline constexpr int kOctet = 8;
+
+/// Whether code * scale has more digits than a 16-bit float. Rounding them away would be too coarse
+/// for large logits, so the keys then get a second tile with what the rounding left.
+constexpr bool has_remainder(CacheFormat format) {
+  return format == CacheFormat::q8_0 || format == CacheFormat::q16;
+}
+
+/// Formats whose one scale goes into the logits and the output, so that the tiles hold exact codes.
+constexpr bool defers_scale(CacheFormat format) {
+  return format == CacheFormat::fp8 || format == CacheFormat::fp8_fnuz;
+}
+
+/// Little-endian reads at any alignment, in as few accesses as it allows.
+template <class Gpu>
+struct Unaligned {
+  static LATENTKV_DEVICE std::uint32_t half(const std::byte* bytes) {
+    if (is_aligned(bytes, 2)) return load_as<std::uint16_t>(bytes);
+    return load_as<std::uint8_t>(bytes) | load_as<std::uint8_t>(bytes + 1) << 8;
+  }
+
+  static LATENTKV_DEVICE std::uint32_t word(const std::byte* bytes) {
+    if (is_aligned(bytes, 4)) return load_as<std::uint32_t>(bytes);
+    return half(bytes) | half(bytes + 2) << 16;
+  }
+
+  static LATENTKV_DEVICE Unit unit(const std::byte* bytes) {
+    if (is_aligned(bytes, kUnitBytes)) return Gpu::load(reinterpret_cast<const Unit*>(bytes));
+    // A word at a time, shifted in: the loop unrolled would need many more registers.
+    Unit words{};
+    LATENTKV_GPU_NO_UNROLL
+    for (int offset = 0; offset < kUnitBytes; offset += 4) {
+      words = {{words[1], words[2], words[3], word(bytes + offset)}};
+    }
+    return words;
+  }
+
+ private:
+  template <class T>
+  static LATENTKV_DEVICE std::uint32_t load_as(const std::byte* bytes) {
+    return Gpu::load(reinterpret_cast<const T*>(bytes));
+  }
+};
+
+/// Sixteen stored bytes, and the bits of their scale. All zero, it decodes to zeros.
+struct StoredUnit {
+  Unit codes;
+  std::uint32_t scale;
+
+  /// Word `index` of the first or second half.
+  constexpr std::uint32_t word(int half, int index) const {
+    // Choosing between addresses would move the codes out of their registers.
+    const std::uint32_t first = codes[index];
+    const std::uint32_t second = codes[index + 2];
+    return half == 0 ? first : second;
+  }
+};
+
+// A *codec* reads the unit that starts at value `first` of a part, whose width is a multiple of 16.
+// A quantised one also decodes the unit's octets.
+
+template <class Gpu>
+struct HalfCodec {
+  static constexpr int kOctets = 1;
+  static constexpr bool kIsQuantised = false;
+
+  static LATENTKV_DEVICE StoredUnit read(const CachePart& /*part*/, const std::byte* row,
+                                         int first) {
+    const int offset = 2 * first;
+    return {Unaligned<Gpu>::unit(row + offset), 0};
+  }
+};
+
+template <class Gpu>
+struct Fp8Codec {
+  static constexpr int kOctets = 2;
+  static constexpr bool kIsQuantised = true;
+  static constexpr bool kHasRemainder = false;
+
+  static LATENTKV_DEVICE StoredUnit read(const CachePart& part, const std::byte* row, int first) {
+    StoredUnit unit{Unaligned<Gpu>::unit(row + first), __builtin_bit_cast(std::uint32_t, 1.0F)};
+    const int scale_offset = part.width + first / kFp8BlockValues * 4;
+    if (!defers_scale(part.format)) unit.scale = Unaligned<Gpu>::word(row + scale_offset);
+    return unit;
+  }
+
+  static LATENTKV_DEVICE void decode(const StoredUnit& unit, CacheFormat format, int octet,
+                                     float (&values)[kOctet]) {
+    const auto scale = __builtin_bit_cast(float, unit.scale);
+    decode_word(unit.word(octet, 0), format == CacheFormat::fp8_fnuz, scale, values);
+    decode_word(unit.word(octet, 1), format == CacheFormat::fp8_fnuz, scale, values + 4);
+  }
+
+ private:
+  /// An E4M3 code's fields, moved into an f16's, give its value times 2^-8 (FNUZ: 2^-7), subnormals
+  /// included. A NaN spoils its whole word.
+  static LATENTKV_DEVICE void decode_word(std::uint32_t word, bool fnuz, float scale,
+                                          float* values) {
+    constexpr std::uint32_t kOnes = 0x01010101;
+    constexpr std::uint32_t kSigns = 0x80808080;
+    const std::uint32_t zero_at_nan = fnuz ? word ^ kSigns : ~(word | kSigns);
+    const bool has_nan = ((zero_at_nan - kOnes) & ~zero_at_nan & kSigns) != 0;
+    const float factor = has_nan ? kNan : scale * (fnuz ? 128.0F : 256.0F);
+    LATENTKV_GPU_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const std::uint32_t high_bytes = odd == 0 ? word << 8 : word;
+      const std::uint32_t pair = (high_bytes & 0x80008000) | (high_bytes & 0x7F007F00) >> 1;
+      values[odd] = unpack<Gpu, DType::f16>(pair, 0) * factor;
+      values[odd + 2] = unpack<Gpu, DType::f16>(pair, 1) * factor;
+    }
+  }
+};
+
+template <class Gpu>
+struct Q8Codec {
+  static constexpr int kOctets = 2;
+  static constexpr bool kIsQuantised = true;
+  static constexpr bool kHasRemainder = has_remainder(CacheFormat::q8_0);
+
+  static LATENTKV_DEVICE StoredUnit read(const CachePart& /*part*/, const std::byte* row,
+                                         int first) {
+    const int block = first / kQ8BlockValues * kQ8BlockBytes;
+    const int codes = block + kQ8ScaleBytes + first % kQ8BlockValues;
+    return {Unaligned<Gpu>::unit(row + codes), Unaligned<Gpu>::half(row + block)};
+  }
+
+  static LATENTKV_DEVICE void decode(const StoredUnit& unit, CacheFormat /*format*/, int octet,
+                                     float (&values)[kOctet]) {
+    LATENTKV_GPU_UNROLL
+    for (int value = 0; value < kOctet; ++value) {
+      const auto code = static_cast<std::int8_t>(unit.word(octet, value / 4) >> value % 4 * 8);
+      values[value] = static_cast<float>(code) * Gpu::widen_f16(unit.scale);
+    }
+  }
+};
+
+template <class Gpu>
+struct Q16Codec {
+  static constexpr int kOctets = 1;
+  static constexpr bool kIsQuantised = true;
+  static constexpr bool kHasRemainder = has_remainder(CacheFormat::q16);
+
+  static LATENTKV_DEVICE StoredUnit read(const CachePart& /*part*/, const std::byte* row,
+                                         int first) {
+    const int codes = kQ16ScaleBytes + 2 * first;
+    return {Unaligned<Gpu>::unit(row + codes), Unaligned<Gpu>::word(row)};
+  }
+
+  static LATENTKV_DEVICE void decode(const StoredUnit& unit, CacheFormat /*format*/, int /*octet*/,
+                                     float (&values)[kOctet]) {
+    LATENTKV_GPU_UNROLL
+    for (int value = 0; value < kOctet; ++value) {
+      const auto code = static_cast<std::int16_t>(unit.codes[value / 2] >> value % 2 * 16);
+      values[value] = static_cast<float>(code) * __builtin_bit_cast(float, unit.scale);
+    }
+  }
+};
+
+/// Rounds eight values to `Type`.
+template <class Gpu, DType Type>
+LATENTKV_DEVICE Unit pack_octet(const float (&values)[kOctet]) {
+  Unit unit;
+  LATENTKV_GPU_UNROLL
+  for (int word = 0; word < 4; ++word) {
+    const int low = 2 * word;
+    unit[word] = Gpu::template pack<Type>(values[low], values[low + 1]);
+  }
+  return unit;
+}
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,142 @@
+// The sizes that the matrix kernel is compiled for, and what follows from them.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/attention/key_finder.hpp"
+#include "gpu/attention/row_mask.hpp"
+#include "gpu/attention/softmax.hpp"
+#include "gpu/matrix.hpp"
+#include "latentkv/config/attention_shape.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// The widest key and value that a kernel takes; `Value` 0 means that the values alias the keys.
+/// Narrower parts are padded with zeros in shared memory.
+template <int Key, int Value>
+struct Widths {
+  static constexpr int kKey = Key;
+  static constexpr int kRope = 64;
+  static constexpr int kStoredValue = Value;
+
+  static constexpr bool holds(const AttentionShape& shape) {
+    const bool whole_blocks = shape.key_dim() % kBlock == 0 && shape.rope_dim() % kBlock == 0 &&
+                              shape.value_dim() % kBlock == 0;
+    const bool values_fit = shape.values_alias_keys() ? Value == 0 : shape.value_dim() <= Value;
+    return whole_blocks && values_fit && shape.key_dim() <= kKey && shape.rope_dim() <= kRope;
+  }
+};
+
+template <class Gpu, class PartWidths, int Rows, int WarpRows, int Slices, int Keys, int Stages>
+struct Tiling : PartWidths {
+  using PartWidths::kKey;
+  using PartWidths::kRope;
+  using PartWidths::kStoredValue;
+
+  static constexpr int kRows = Rows;
+  static constexpr int kWarpRows = WarpRows;  ///< A warp keeps their queries and sums in registers.
+  static constexpr int kSlices = Slices;  ///< Warps that share rows, each with some of the columns.
+  static constexpr int kKeys = Keys;      ///< In a step.
+  static constexpr int kStages = Stages;  ///< Key tiles in a ring. 1 without asynchronous copies.
+  static constexpr int kThreads = Rows / WarpRows * Slices * Gpu::kLanes;
+  static constexpr int kLanesPerKey = kThreads / Keys;
+
+  // A key tile's row, in 16-bit elements: key, rope, value, and a gap. Rows an odd number of
+  // 16-byte units apart start in different banks.
+  static constexpr int kGap = kUnitBytes / 2;
+  static constexpr int kDepth = kKey + kRope;
+  static constexpr int kValue = kStoredValue > 0 ? kStoredValue : kKey;
+  static constexpr int kValueColumn = kStoredValue > 0 ? kDepth : 0;
+  static constexpr int kStride = kDepth + kStoredValue + kGap;
+  static constexpr int kParts = kStoredValue > 0 ? 3 : 2;
+
+  static constexpr int first_column(int part) { return part == 0 ? 0 : kKey + (part - 1) * kRope; }
+  static constexpr int columns(int part) {
+    return part == 0 ? kKey : (part == 1 ? kRope : kStoredValue);
+  }
+
+  /// The key tiles follow it.
+  struct alignas(kUnitBytes) Shared {
+    /// Each slice's part of the dot products. A block's keys are in the order of Matrix positions.
+    float products[Slices][Keys / kBlock][Rows][kBlock];
+    std::uint16_t weights[Rows][Keys + kGap];
+    // These would fit registers, if there were any to spare.
+    KeyFinder finder;
+    RowMask masks[Rows];
+    RowSoftmax<Gpu> softmaxes[Rows][kLanesPerRow];
+
+    float query_scales[Rows];  ///< Only where queries are enlarged.
+    float decays[Rows];
+    float factors[Rows];
+    std::int32_t key_exists[Stages][Keys];
+  };
+
+  static constexpr int kTileElements = Keys * kStride;
+  static constexpr int shared_bytes(int tiles) {
+    return static_cast<int>(sizeof(Shared)) + tiles * kTileElements * 2;
+  }
+  /// A format with a remainder (stored_unit.hpp) takes two tiles.
+  static constexpr int kMostSharedBytes = shared_bytes(most(Stages, 2));
+
+  static LATENTKV_DEVICE Shared& shared() {
+    return *reinterpret_cast<Shared*>(Gpu::shared_memory());
+  }
+  static LATENTKV_DEVICE std::uint16_t* tile(int index) {
+    return reinterpret_cast<std::uint16_t*>(&shared() + 1) + std::ptrdiff_t{index} * kTileElements;
+  }
+
+  static constexpr const std::uint16_t* block_at(const std::uint16_t* tile, int row, int column) {
+    const int offset = row * kStride + column;
+    return tile + offset;
+  }
+
+  static_assert(kDepth % (Slices * kBlock) == 0 && kValue % (Slices * kBlock) == 0);
+  static_assert(Keys <= 32 && kLanesPerKey >= 8 && Rows % Keys == 0);
+};
+
+using WideLatents = Widths<512, 0>;
+using NarrowLatents = Widths<256, 0>;
+using NarrowHeads = Widths<128, 128>;
+using WideHeads = Widths<256, 256>;
+
+template <class... Members>
+struct TilingList {};
+
+/// Narrower widths come first, and for the same widths fewer rows. Each costs compile time for two
+/// types and every architecture.
+template <class Gpu, Family = Gpu::kFamily>
+struct Tilings;
+
+// clang-format off
+template <class Gpu>
+struct Tilings<Gpu, Family::nvidia> : TilingList<
+    //                       rows  warp rows  slices  keys  stages
+    Tiling<Gpu, NarrowLatents, 32,        32,      4,   16,      4>,
+    Tiling<Gpu, WideLatents,   16,        16,      4,   16,      4>,
+    Tiling<Gpu, WideLatents,   32,        32,      4,   16,      4>,
+    Tiling<Gpu, WideLatents,   64,        32,      4,   32,      3>,  // Not on chips with 99 KiB.
+    Tiling<Gpu, NarrowHeads,   16,        16,      4,   16,      4>,
+    Tiling<Gpu, NarrowHeads,  128,        32,      2,   32,      2>,
+    Tiling<Gpu, WideHeads,     32,        32,      4,   16,      4>> {};
+
+template <class Gpu>
+struct Tilings<Gpu, Family::cdna> : TilingList<
+    Tiling<Gpu, NarrowLatents, 32,        32,      4,   16,      1>,
+    Tiling<Gpu, WideLatents,   16,        16,      4,   16,      1>,
+    Tiling<Gpu, WideLatents,   64,        32,      4,   16,      1>,
+    Tiling<Gpu, NarrowHeads,   16,        16,      4,   16,      1>,
+    Tiling<Gpu, NarrowHeads,  128,        64,      2,   16,      1>,
+    Tiling<Gpu, WideHeads,     32,        32,      4,   16,      1>> {};
+
+/// WMMA's operands take twice the registers, so a warp has 16 rows.
+template <class Gpu>
+struct Tilings<Gpu, Family::rdna3> : TilingList<
+    Tiling<Gpu, NarrowLatents, 32,        16,      4,   16,      1>,
+    Tiling<Gpu, WideLatents,   16,        16,      4,   16,      1>,
+    Tiling<Gpu, WideLatents,   32,        16,      4,   16,      1>,
+    Tiling<Gpu, NarrowHeads,   16,        16,      4,   16,      1>,
+    Tiling<Gpu, NarrowHeads,   64,        16,      2,   16,      1>,
+    Tiling<Gpu, WideHeads,     32,        16,      4,   16,      1>> {};
+// clang-format on
+
+}  // namespace latentkv::detail::gpu

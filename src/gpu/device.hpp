@@ -1,0 +1,173 @@
+// One GPU, over a vendor's runtime. Every call is checked here, so an `Api` only forwards.
+//
+// An `Api` has `Gpu` (primitives.hpp), `kName`, and static functions that return the runtime's
+// error code, 0 for success; cuda/runtime.cuh is the model.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "gpu/primitives.hpp"
+#include "latentkv/attention/backend.hpp"
+
+namespace latentkv::detail::gpu {
+
+struct Chip {
+  std::string architecture;  ///< Such as "sm_90" or "gfx942".
+  int multiprocessors = 0;
+  int shared_bytes = 0;  ///< The most that one block can be given.
+  bool reaches_host_memory = false;
+};
+
+/// Null for an empty array.
+template <class T>
+T* address_of(std::span<T> array) {
+  return array.empty() ? nullptr : array.data();
+}
+
+/// An array that a call names, for `Device::check_reachable`.
+struct NamedAddress {
+  std::string_view name;
+  const void* address;
+};
+
+template <class Api>
+class Device {
+ public:
+  using Gpu = typename Api::Gpu;
+
+  static Result<Device> open(int ordinal) {
+    int count = 0;
+    if (const int error = Api::count_devices(&count); error != 0) {
+      return unsupported("no ", Api::kName, " device can be used: ", Api::describe(error));
+    }
+    if (count == 0) return unsupported("no ", Api::kName, " device was found");
+    LATENTKV_TRY(check_range("device", ordinal, 0, count - 1));
+    Chip chip;
+    LATENTKV_TRY(checked("reading the device's properties", Api::read_chip(ordinal, &chip)));
+    return Device(ordinal, std::move(chip));
+  }
+
+  const Chip& chip() const { return chip_; }
+
+  Result<Buffer> allocate(std::size_t bytes) const {
+    if (bytes == 0) return Buffer{};
+    void* memory = nullptr;
+    const Status status = call("allocating", [&] { return Api::allocate(&memory, bytes); });
+    // A deleter has nobody to tell: freeing fails only once the device is lost.
+    const auto release = [](std::byte* data) {
+      if (data != nullptr) static_cast<void>(Api::release(data));
+    };
+    const Buffer buffer{{static_cast<std::byte*>(memory), release}, bytes};
+    if (!status.ok()) return status.with_context(concat("a buffer of ", bytes, " bytes"));
+    LATENTKV_TRY(call("clearing memory", [&] { return Api::clear(memory, bytes); }));
+    // The caller's streams need not wait for the default one.
+    LATENTKV_TRY(wait({}));
+    return buffer;
+  }
+
+  /// In either direction. Waits for `stream`.
+  Status copy(void* target, const void* source, std::size_t bytes, Stream stream) const {
+    if (bytes == 0) return {};
+    LATENTKV_TRY(call("copying", [&] { return Api::copy(target, source, bytes, stream.handle); }));
+    return wait(stream);
+  }
+
+  /// Refuses ordinary host memory, which would end the process's use of the device. Null passes.
+  Status check_reachable(std::initializer_list<NamedAddress> arrays) const {
+    if (chip_.reaches_host_memory) return {};
+    std::string_view stray;
+    LATENTKV_TRY(call("looking up an address", [&] {
+      for (const NamedAddress& array : arrays) {
+        bool reachable = true;
+        const int error = array.address == nullptr ? 0 : Api::reaches(array.address, &reachable);
+        if (error != 0) return error;
+        if (!reachable && stray.empty()) stray = array.name;
+      }
+      return 0;
+    }));
+    if (stray.empty()) return {};
+    return invalid(stray, " is in host memory, expected memory of ", Api::kName, " device ",
+                   ordinal_);
+  }
+
+  /// For kernels within 48 KiB of shared memory. A runtime otherwise loads a kernel at its first
+  /// launch, and may then allocate and wait.
+  template <class... Kernels>
+  Status load() const {
+    const Status status = call("loading a kernel", [] {
+      int error = 0;
+      ((error = error != 0 ? error : Api::template load<Kernels>()), ...);
+      return error;
+    });
+    return status.with_context(chip_.architecture);
+  }
+
+  /// Loads `Kernel`, lets it have up to `most_shared_bytes`, and returns how many of its blocks the
+  /// whole chip runs at once with `shared_bytes` each.
+  template <class Kernel>
+  Result<int> prepare(int most_shared_bytes, int shared_bytes) const {
+    int blocks = 0;
+    const Status status = call("preparing a kernel", [&] {
+      int error = Api::template load<Kernel>();
+      if (error == 0) error = Api::template allow_shared<Kernel>(most_shared_bytes);
+      return error != 0 ? error : Api::template resident_blocks<Kernel>(shared_bytes, &blocks);
+    });
+    if (!status.ok()) return status.with_context(chip_.architecture);
+    if (blocks == 0) return unsupported("a kernel's block does not fit ", chip_.architecture);
+    return blocks * chip_.multiprocessors;
+  }
+
+  /// Queues `blocks` blocks of `Kernel::kThreads`; with none, nothing.
+  template <class Kernel>
+  Status launch(const Kernel& kernel, int blocks, int shared_bytes, Stream stream) const {
+    static_assert(std::is_trivially_copyable_v<Kernel> && Kernel::kThreads % Gpu::kLanes == 0);
+    if (blocks == 0) return {};
+    return call("launching a kernel",
+                [&] { return Api::launch(kernel, blocks, shared_bytes, stream.handle); });
+  }
+
+  /// For a kernel whose blocks stride over `jobs`: enough blocks to fill the chip.
+  int blocks_for(std::int64_t jobs) const {
+    constexpr std::int64_t kBlocksPerMultiprocessor = 16;
+    return static_cast<int>(least(jobs, chip_.multiprocessors * kBlocksPerMultiprocessor));
+  }
+
+ private:
+  Device(int ordinal, Chip chip) : ordinal_(ordinal), chip_(std::move(chip)) {}
+
+  static Status checked(std::string_view action, int error) {
+    if (error == 0) return {};
+    const StatusCode code =
+        error == Api::kOutOfMemory ? StatusCode::out_of_memory : StatusCode::device_error;
+    return Status(code, concat(Api::kName, " failed in ", action, ": ", Api::describe(error)));
+  }
+
+  Status wait(Stream stream) const {
+    return call("waiting for a stream", [&] { return Api::synchronize(stream.handle); });
+  }
+
+  /// Runs `work` on this device, and leaves the thread's current device as it was.
+  template <class Work>
+  Status call(std::string_view action, const Work& work) const {
+    int current = 0;
+    LATENTKV_TRY(checked("reading the current device", Api::current_device(&current)));
+    if (current == ordinal_) return checked(action, work());
+    LATENTKV_TRY(checked("choosing the device", Api::choose_device(ordinal_)));
+    Status status = checked(action, work());
+    Status restored = checked("restoring the current device", Api::choose_device(current));
+    return status.ok() ? restored : status;
+  }
+
+  int ordinal_;
+  Chip chip_;
+};
+
+}  // namespace latentkv::detail::gpu

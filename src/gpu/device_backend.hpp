@@ -1,0 +1,128 @@
+// The Backend of every GPU. A vendor supplies its `Api` (device.hpp) and nothing else.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "gpu/attention/choice.hpp"
+#include "gpu/device.hpp"
+#include "gpu/operations/batch_setup.hpp"
+#include "gpu/operations/cache_access.hpp"
+#include "gpu/operations/cache_copy.hpp"
+#include "gpu/operations/merge.hpp"
+#include "gpu/operations/product.hpp"
+#include "gpu/operations/selection.hpp"
+#include "gpu/operations/transform.hpp"
+#include "latentkv/attention/backend.hpp"
+#include "latentkv/detail/attention/check_arguments.hpp"
+
+namespace latentkv::detail::gpu {
+
+template <class Api>
+class DeviceBackend final : public Backend {
+ public:
+  static Result<BackendPtr> open(int ordinal) {
+    LATENTKV_ASSIGN(Device<Api> device, Device<Api>::open(ordinal));
+    using Gpu = typename Api::Gpu;
+    // Attention's main kernel is loaded by its plan.
+    const Status loaded = device.template load<
+        ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>, GatherKernel<Gpu>,
+        CopyKernel<Gpu>, MergeKernel<Gpu>, TransformKernel<Gpu>, MatrixProductKernel<Gpu>,
+        PlainProductKernel<Gpu>, TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>>();
+    LATENTKV_TRY(loaded);
+    return BackendPtr(std::make_shared<DeviceBackend>(std::move(device)));
+  }
+
+  explicit DeviceBackend(Device<Api> device)
+      : Backend(BackendKey()),
+        device_(std::move(device)),
+        name_(concat(Api::kName, "-", device_.chip().architecture)) {}
+
+  std::string_view name() const override { return name_; }
+  int threads() const override { return 1; }
+  bool is_device() const override { return true; }
+
+  Result<Buffer> allocate(std::size_t bytes) const override { return device_.allocate(bytes); }
+
+  Status upload(std::span<const std::byte> host, std::span<std::byte> target,
+                Stream stream) const override {
+    LATENTKV_TRY(check_room("target", target, host.size()));
+    return device_.copy(target.data(), host.data(), host.size(), stream);
+  }
+
+  Status download(std::span<const std::byte> source, std::span<std::byte> host,
+                  Stream stream) const override {
+    LATENTKV_TRY(check_room("host", host, source.size()));
+    return device_.copy(host.data(), source.data(), source.size(), stream);
+  }
+
+  Status write_cache(const CacheView& cache, std::span<const std::int64_t> slots,
+                     const TokenRows<InputView>& rows, Stream stream) const override {
+    return gpu::write_cache(device_, cache, slots, rows, stream);
+  }
+
+  Status write_latents(const CacheView& cache, std::span<const std::int64_t> slots,
+                       const LatentRows& rows, Stream stream) const override {
+    return gpu::write_latents(device_, cache, slots, rows, stream);
+  }
+
+  Status gather_cache(const CacheView& cache, std::span<const std::int64_t> slots,
+                      const TokenRows<OutputView>& rows, Stream stream) const override {
+    return gpu::gather_cache(device_, cache, slots, rows, stream);
+  }
+
+  Status copy_cache(const CacheView& source, std::span<const std::int64_t> from,
+                    const CacheView& target, std::span<const std::int64_t> to,
+                    Stream stream) const override {
+    return gpu::copy_cache(device_, source, from, target, to, stream);
+  }
+
+  Status merge_states(const MergeArgs& args, Stream stream) const override {
+    return gpu::merge_states(device_, args, stream);
+  }
+
+  Status transform_rows(const TransformArgs& args, Stream stream) const override {
+    return gpu::transform_rows(device_, args, stream);
+  }
+
+  Status multiply(const ProductArgs& args, Stream stream) const override {
+    return gpu::multiply(device_, args, stream);
+  }
+
+ private:
+  Result<std::shared_ptr<const AttentionKernel>> make_kernel(
+      const AttentionShape& shape, const PlanOptions& options) const override {
+    return choose_attention(device_, shape, options);
+  }
+
+  Status check_address(std::string_view name, const void* address) const override {
+    return device_.check_reachable({{name, address}});
+  }
+
+  Status set_up_tokens(const TokenSetup& setup, Stream stream) const override {
+    return gpu::set_up_tokens(device_, setup, stream);
+  }
+
+  Status pad_batch(const PaddingArgs& args, Stream stream) const override {
+    return gpu::pad_batch(device_, args, stream);
+  }
+
+  std::size_t selection_bytes(const SelectionShape& shape) const override {
+    return gpu::selection_bytes(shape);
+  }
+
+  Status select_keys(const SelectionArgs& args, std::span<std::byte> workspace,
+                     Stream stream) const override {
+    return gpu::select_keys(device_, args, workspace, stream);
+  }
+
+  Device<Api> device_;
+  std::string name_;
+};
+
+}  // namespace latentkv::detail::gpu

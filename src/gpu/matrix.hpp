@@ -1,0 +1,149 @@
+// One 16 x 16 x 16 product on each family's matrix cores, behind one interface. Every lane of the
+// warp must make each call.
+//
+//   sums[row, column] += the sum over k of left[row, k] * right[column, k]
+//
+// Operands are f16 or bf16 blocks in shared memory, whose rows start on 16 bytes and lie `stride`
+// elements apart. `load` takes a block [row or column, k], `load_transposed` a block [k, column].
+//
+// A lane's sums cover `kLaneRows` rows, and the same `kLaneColumns` columns in each. Number the
+// columns by *position*, lane after lane: the lane then holds positions from `first_position(lane)`
+// on, and `column_at` gives their columns.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/primitives.hpp"
+
+namespace latentkv::detail::gpu {
+
+inline constexpr int kBlock = 16;
+
+/// 16-bit values two to a word, the earlier one low.
+template <int Words>
+struct Operand {
+  std::uint32_t words[Words];
+};
+
+template <class Gpu, Family = Gpu::kFamily>
+struct Matrix;
+
+/// Two mma.m16n8k16, fed by ldmatrix.x4.
+template <class Gpu>
+struct Matrix<Gpu, Family::nvidia> {
+  static constexpr int kLaneRows = 2;
+  static constexpr int kLaneColumns = 4;
+  /// This many positions, from a multiple of it, are neighbouring columns.
+  static constexpr int kRun = 2;
+
+  /// The block's four 8 x 8 quarters: top left, bottom left, top right, bottom right.
+  using Fragment = Operand<4>;
+  struct Sums {
+    float at[kLaneRows][kLaneColumns];
+  };
+
+  static constexpr int row(int lane, int index) { return lane / 4 + 8 * index; }
+  static constexpr int first_position(int lane) { return lane % 4 * kLaneColumns; }
+  static constexpr int column_at(int position) {
+    return position / 4 * 2 + position % 2 + position % 4 / 2 * 8;
+  }
+
+  /// Lanes 8q to 8q + 7 name the rows of quarter q.
+  static LATENTKV_DEVICE Fragment load(const std::uint16_t* block, int stride, int lane) {
+    const int offset = lane % 16 * stride + lane / 16 * 8;
+    return Gpu::template ldmatrix<false>(block + offset);
+  }
+
+  /// Transposing swaps the two quarters off the diagonal.
+  static LATENTKV_DEVICE Fragment load_transposed(const std::uint16_t* block, int stride,
+                                                  int lane) {
+    const int offset = (lane % 8 + lane / 16 * 8) * stride + lane / 8 % 2 * 8;
+    return Gpu::template ldmatrix<true>(block + offset);
+  }
+
+  template <DType Type>
+  static LATENTKV_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right) {
+    LATENTKV_GPU_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int first = 2 * half;
+      const Float4 before{
+          {sums.at[0][first], sums.at[0][first + 1], sums.at[1][first], sums.at[1][first + 1]}};
+      const Operand<2> columns{{right.words[half], right.words[half + 2]}};
+      const Float4 after = Gpu::template mma<Type>(left, columns, before);
+      sums.at[0][first] = after[0];
+      sums.at[0][first + 1] = after[1];
+      sums.at[1][first] = after[2];
+      sums.at[1][first + 1] = after[3];
+    }
+  }
+};
+
+/// What MFMA and WMMA share. A lane holds `Depth` consecutive k of row lane % 16 of either operand,
+/// and a *column* of the instruction's result. So the operands change places, which gives a lane
+/// one row of `sums`.
+template <class Gpu, int Depth, int Columns>
+struct AmdMatrix {
+  static constexpr int kLaneRows = 1;
+  static constexpr int kLaneColumns = Columns;
+
+  using Fragment = Operand<Depth / 2>;
+  struct Sums {
+    float at[kLaneRows][kLaneColumns];
+  };
+
+  static constexpr int row(int lane, int /*index*/) { return lane % kBlock; }
+  static constexpr int first_position(int lane) { return lane / kBlock * kLaneColumns; }
+
+  static LATENTKV_DEVICE Fragment load(const std::uint16_t* block, int stride, int lane) {
+    constexpr int kWords = least(Depth / 2, 4);
+    using Piece = Vector<std::uint32_t, kWords>;
+    const int offset = lane % kBlock * stride + first_k(lane);
+    Fragment fragment;
+    LATENTKV_GPU_UNROLL
+    for (int index = 0; index < Depth / 2 / kWords; ++index) {
+      const Piece piece = Gpu::load(reinterpret_cast<const Piece*>(block + offset) + index);
+      LATENTKV_GPU_UNROLL
+      for (int word = 0; word < kWords; ++word) {
+        fragment.words[index * kWords + word] = piece[word];
+      }
+    }
+    return fragment;
+  }
+
+  static LATENTKV_DEVICE Fragment load_transposed(const std::uint16_t* block, int stride,
+                                                  int lane) {
+    Fragment fragment;
+    LATENTKV_GPU_UNROLL
+    for (int word = 0; word < Depth / 2; ++word) {
+      const int offset = (first_k(lane) + 2 * word) * stride + lane % kBlock;
+      const std::uint32_t low = Gpu::load(block + offset);
+      const std::uint32_t high = Gpu::load(block + offset + stride);
+      fragment.words[word] = low | high << 16;
+    }
+    return fragment;
+  }
+
+  template <DType Type>
+  static LATENTKV_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right) {
+    Gpu::template multiply_add<Type>(right, left, sums.at[0]);
+  }
+
+ private:
+  static constexpr int first_k(int lane) { return lane / kBlock * Depth % kBlock; }
+};
+
+/// v_mfma_f32_16x16x16, on 64 lanes.
+template <class Gpu>
+struct Matrix<Gpu, Family::cdna> : AmdMatrix<Gpu, 4, 4> {
+  static constexpr int kRun = 2;
+  static constexpr int column_at(int position) { return position; }
+};
+
+/// v_wmma_f32_16x16x16, on 32 lanes. The upper 16 repeat the operands, and get the odd columns.
+template <class Gpu>
+struct Matrix<Gpu, Family::rdna3> : AmdMatrix<Gpu, 16, 8> {
+  static constexpr int kRun = 1;
+  static constexpr int column_at(int position) { return position % 8 * 2 + position / 8; }
+};
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,65 @@
+// What a layer derives from a step's index arrays, on a GPU: a warp for each token.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/operations/teams.hpp"
+#include "latentkv/detail/kernels/token_setup.hpp"
+
+namespace latentkv::detail::gpu {
+
+template <class Gpu>
+struct TokenSetupKernel {
+  static constexpr int kThreads = kRowThreads;
+
+  TokenSetup setup;
+
+  LATENTKV_DEVICE void operator()() const {
+    const auto warp = Warp<Gpu>::here();
+    for (std::int64_t token = warp.first_row; token < setup.tokens; token += warp.row_step) {
+      set_up_token(warp, setup, static_cast<int>(token));
+    }
+  }
+};
+
+/// A block for each token, as its rows are wide.
+template <class Gpu>
+struct PaddingKernel {
+  static constexpr int kThreads = 256;
+
+  PaddingArgs args;
+
+  LATENTKV_DEVICE void operator()() const {
+    const std::int32_t* const offsets = args.query_offsets.data();
+    const auto entries = static_cast<std::int64_t>(args.query_offsets.size());
+    for (std::int64_t entry = Gpu::thread(); Gpu::block() == 0 && entry < entries;
+         entry += kThreads) {
+      args.bounded_offsets[entry] = least(most(offsets[entry], 0), args.tokens);
+    }
+    for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
+      if (token >= offsets[0] && token < offsets[entries - 1]) continue;
+      for (std::int64_t column = Gpu::thread(); column < args.rows.token_stride;
+           column += kThreads) {
+        store_float<Gpu>(args.rows.dtype, args.rows.at(token, 0, column), 0, 0);
+      }
+    }
+  }
+};
+
+template <class Api>
+Status set_up_tokens(const Device<Api>& device, const TokenSetup& setup, Stream stream) {
+  LATENTKV_TRY(device.check_reachable({{"query_offsets", address_of(setup.batch.query_offsets)},
+                                       {"kv_lengths", address_of(setup.batch.kv_lengths)},
+                                       {"positions", address_of(setup.positions)},
+                                       {"prompt_lengths", address_of(setup.prompt_lengths)}}));
+  return launch_on_rows(device, TokenSetupKernel<typename Api::Gpu>{setup}, setup.tokens, stream);
+}
+
+template <class Api>
+Status pad_batch(const Device<Api>& device, const PaddingArgs& args, Stream stream) {
+  LATENTKV_TRY(device.check_reachable({{"query_offsets", address_of(args.query_offsets)}}));
+  const PaddingKernel<typename Api::Gpu> kernel{args};
+  return device.launch(kernel, device.blocks_for(args.tokens), 0, stream);
+}
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,120 @@
+// Backend::write_cache, write_latents and gather_cache on a GPU: a warp for each piece of a token.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "gpu/operations/cache_parts.hpp"
+#include "gpu/operations/transform.hpp"
+#include "latentkv/detail/cache/row_codec.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// A plain write is the fused one with no steps.
+template <class Gpu>
+struct WriteKernel {
+  static constexpr int kThreads = kRowThreads;
+
+  CacheParts cache;
+  const std::int64_t* slots;
+  std::int64_t tokens;
+  TransformArgs sources[CacheParts::kCount];
+
+  LATENTKV_DEVICE void operator()() const {
+    const auto warp = Warp<Gpu>::here();
+    const int pieces = cache.pieces();
+    for (std::int64_t row = warp.first_row; row < tokens * pieces; row += warp.row_step) {
+      const std::int64_t token = row / pieces;
+      const std::int64_t slot = slots[token];
+      const Rotation& rotation = sources[1].rotation;
+      if (!cache.holds(slot) || table_row(rotation, token) < 0) continue;
+
+      const CacheParts::Piece piece = cache.piece(static_cast<int>(row % pieces));
+      const CachePart& part = cache.parts[piece.part];
+      const TransformedRow values(warp, sources[piece.part], token, piece.head);
+      encode_part(part.format, part.fp8_scale, values, part.width, cache.at(slot, piece), warp);
+    }
+  }
+};
+
+template <class Gpu>
+struct GatherKernel {
+  static constexpr int kThreads = kRowThreads;
+
+  CacheParts cache;
+  const std::int64_t* slots;
+  std::int64_t tokens;
+  OutputView targets[CacheParts::kCount];
+
+  LATENTKV_DEVICE void operator()() const {
+    const auto warp = Warp<Gpu>::here();
+    const int pieces = cache.pieces();
+    for (std::int64_t row = warp.first_row; row < tokens * pieces; row += warp.row_step) {
+      const std::int64_t token = row / pieces;
+      const std::int64_t slot = slots[token];
+      const CacheParts::Piece piece = cache.piece(static_cast<int>(row % pieces));
+      const CachePart& part = cache.parts[piece.part];
+      const OutputView target = targets[piece.part].from(token, piece.head);
+      const std::byte* const stored = cache.holds(slot) ? cache.at(slot, piece) : nullptr;
+      for (int column = warp.rank(); column < part.width; column += warp.size()) {
+        const float value = stored == nullptr ? 0
+                                              : decode_value(part.format, part.fp8_scale, stored,
+                                                             part.width, column);
+        store_element(target.dtype, target.data, column, value);
+      }
+    }
+  }
+};
+
+/// Queues a WriteKernel or a GatherKernel, whose rows outside the cache are `rows`.
+template <class Api, class Kernel, class View>
+Status launch_on_pieces(const Device<Api>& device, const Kernel& kernel,
+                        const TokenRows<View>& rows, Stream stream) {
+  if (kernel.tokens == 0) return {};
+  const CacheParts& cache = kernel.cache;
+  LATENTKV_TRY(cache.check_reachable(device));
+  LATENTKV_TRY(device.check_reachable({{"slots", kernel.slots},
+                                       {"the key or latent", rows.key.data},
+                                       {"rows.rope", cache.if_present(1, rows.rope)},
+                                       {"rows.value", cache.if_present(2, rows.value)}}));
+  return launch_on_rows(device, kernel, kernel.tokens * cache.pieces(), stream);
+}
+
+template <class Api>
+Status write_cache(const Device<Api>& device, const CacheView& cache,
+                   std::span<const std::int64_t> slots, const TokenRows<InputView>& rows,
+                   Stream stream) {
+  LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
+  const WriteKernel<typename Api::Gpu> kernel{
+      CacheParts::of(cache),
+      slots.data(),
+      std::ssize(slots),
+      {{.input = rows.key}, {.input = rows.rope}, {.input = rows.value}}};
+  return launch_on_pieces(device, kernel, rows, stream);
+}
+
+template <class Api>
+Status write_latents(const Device<Api>& device, const CacheView& cache,
+                     std::span<const std::int64_t> slots, const LatentRows& rows, Stream stream) {
+  LATENTKV_TRY(check_latent_write(cache, std::ssize(slots), rows));
+  if (slots.empty()) return {};
+  LATENTKV_TRY(check_reachable(device, rows.norm, rows.rotation));
+  const WriteKernel<typename Api::Gpu> kernel{
+      CacheParts::of(cache),
+      slots.data(),
+      std::ssize(slots),
+      {latent_steps(rows, cache.layout), rope_steps(rows, cache.layout), {}}};
+  return launch_on_pieces(device, kernel, TokenRows<InputView>{rows.latent, rows.rope}, stream);
+}
+
+template <class Api>
+Status gather_cache(const Device<Api>& device, const CacheView& cache,
+                    std::span<const std::int64_t> slots, const TokenRows<OutputView>& rows,
+                    Stream stream) {
+  LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
+  const GatherKernel<typename Api::Gpu> kernel{
+      CacheParts::of(cache), slots.data(), std::ssize(slots), {rows.key, rows.rope, rows.value}};
+  return launch_on_pieces(device, kernel, rows, stream);
+}
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,107 @@
+// An indexer's scores on a GPU. One thread scores one candidate, for all heads.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/primitives.hpp"
+#include "latentkv/detail/attention/layer_operations.hpp"
+#include "latentkv/detail/cache/row_codec.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// The slot of a sequence's `position`, or -1 if the table gives it none inside the cache.
+constexpr std::int64_t slot_or_none(const PageTableView& table, const CacheView& cache,
+                                    int sequence, int position) {
+  const std::int32_t* const offsets = table.offsets().data();
+  std::int64_t slot = -1;
+  if (table.kind() == PageTableView::Kind::contiguous) {
+    slot = std::int64_t{offsets[sequence]} + position;
+  } else {
+    const bool is_padded = table.kind() == PageTableView::Kind::padded;
+    const std::int64_t first = first_entry(table, sequence);
+    const std::int64_t end = is_padded ? first + table.row_stride() : offsets[sequence + 1];
+    const std::int64_t entry = first + position / cache.page_size;
+    const auto entries = static_cast<std::int64_t>(table.pages().size());
+    if (entry < 0 || entry >= least(end, entries)) return -1;
+    slot = std::int64_t{table.pages().data()[entry]} * cache.page_size + position % cache.page_size;
+  }
+  return slot >= 0 && slot < cache.num_slots() ? slot : -1;
+}
+
+/// One candidate of one sequence. A key without a slot reads as zeros.
+class Candidate {
+ public:
+  LATENTKV_DEVICE Candidate(const SelectionArgs& args, int sequence, int index)
+      : args_(args),
+        sequence_(sequence),
+        first_position_(index * args.shape.pool),
+        first_row_(row_of(0)) {}
+
+  LATENTKV_DEVICE float score(int token) const {
+    // So many heads share the decoding of each value.
+    constexpr int kHeadsAtOnce = 16;
+    const SelectionShape& shape = args_.shape;
+    float score = 0;
+    for (int first = 0; first < shape.heads; first += kHeadsAtOnce) {
+      const int heads = least(shape.heads - first, kHeadsAtOnce);
+      const std::int64_t first_row = std::int64_t{token} * shape.heads + first;
+      float dots[kHeadsAtOnce] = {};
+      for (int column = 0; column < shape.head_dim; ++column) {
+        const float key = shape.mixes_pools ? mixed(column) : value(first_row_, column);
+        LATENTKV_GPU_UNROLL
+        for (int head = 0; head < kHeadsAtOnce; ++head) {
+          if (head < heads)
+            dots[head] += key * args_.queries[(first_row + head) * shape.head_dim + column];
+        }
+      }
+      LATENTKV_GPU_UNROLL
+      for (int head = 0; head < kHeadsAtOnce; ++head) {
+        if (head < heads) score += args_.head_weights[first_row + head] * most(dots[head], 0.0F);
+      }
+    }
+    return score;
+  }
+
+ private:
+  LATENTKV_DEVICE const std::byte* row_of(int member) const {
+    const CacheView& keys = args_.keys;
+    const std::int64_t slot =
+        slot_or_none(args_.batch.page_table, keys, sequence_, first_position_ + member);
+    return slot < 0 ? nullptr : keys.key.at(slot / keys.page_size, slot % keys.page_size);
+  }
+
+  LATENTKV_DEVICE float value(const std::byte* row, int column) const {
+    if (row == nullptr) return 0;
+    const CacheView& keys = args_.keys;
+    return decode_value(keys.layout.format(), keys.fp8_scale, row, keys.layout.key_dim(), column);
+  }
+
+  /// The pool's keys under this column's own softmax, in one pass with a running maximum.
+  LATENTKV_DEVICE float mixed(int column) const {
+    const int width = args_.shape.head_dim;
+    float largest = -kInfinity;
+    float total = 0;
+    float sum = 0;
+    for (int member = 0; member < args_.shape.pool; ++member) {
+      const std::byte* const row = row_of(member);
+      const float bias = args_.pool_bias[std::int64_t{member} * width + column];
+      const float logit = value(row, width + column) + bias;
+      const float raised = most(largest, logit);
+      const float fade = std::exp(largest - raised);
+      const float share = std::exp(logit - raised);
+      total = total * fade + share;
+      sum = sum * fade + share * value(row, column);
+      largest = raised;
+    }
+    return sum / total;
+  }
+
+  const SelectionArgs& args_;
+  int sequence_;
+  int first_position_;
+  const std::byte* first_row_;
+};
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,32 @@
+// Backend::multiply on a GPU. The types alone choose the kernel.
+#pragma once
+
+#include "gpu/operations/matrix_product.hpp"
+#include "gpu/operations/plain_product.hpp"
+#include "gpu/operations/teams.hpp"
+#include "latentkv/detail/attention/check_operations.hpp"
+
+namespace latentkv::detail::gpu {
+
+template <class Kernel, class Api>
+Status launch_product(const Device<Api>& device, const ProductArgs& args, Stream stream) {
+  const int blocks = device.blocks_for(Kernel::Tile::count(args));
+  return device.launch(Kernel{args}, blocks, sizeof(typename Kernel::Shared), stream);
+}
+
+template <class Api>
+Status multiply(const Device<Api>& device, const ProductArgs& args, Stream stream) {
+  using OnCores = MatrixProductKernel<typename Api::Gpu>;
+  using Plain = PlainProductKernel<typename Api::Gpu>;
+  LATENTKV_TRY(check_product(args));
+  if (args.tokens == 0) return {};
+  LATENTKV_TRY(device.check_reachable({{"weights", args.weights.data},
+                                       {"weights.scales", args.weights.scales},
+                                       {"input", args.input.data},
+                                       {"output", args.output.data},
+                                       {"bias", address_of(args.bias)}}));
+  return OnCores::suits(args) ? launch_product<OnCores>(device, args, stream)
+                              : launch_product<Plain>(device, args, stream);
+}
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,192 @@
+// An indexer's exact top-k on a GPU: a block for each query, in memory that does not grow with the
+// context. The block appends a chunk of scored candidates to its list, cuts the list back to the
+// best, and goes on. The list stays in order of position throughout.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "gpu/operations/candidate_scores.hpp"
+#include "gpu/operations/teams.hpp"
+#include "latentkv/detail/core/arena.hpp"
+#include "latentkv/detail/kernels/token_setup.hpp"
+
+namespace latentkv::detail::gpu {
+
+struct RankedCandidate {
+  std::uint32_t rank;  ///< Rises with the score.
+  std::int32_t index;
+};
+
+/// NaN ranks with -infinity. A score is a sum that starts at +0, so it is never -0.
+constexpr std::uint32_t rank_of(float score) {
+  constexpr std::uint32_t kSign = 0x80000000;
+  const auto bits = std::bit_cast<std::uint32_t>(is_nan(score) ? -kInfinity : score);
+  return (bits & kSign) != 0 ? ~bits : bits | kSign;
+}
+
+/// The sizes of the workspace: for each block, two lists that take turns.
+struct SelectionLists {
+  int blocks;
+  int chunk;  ///< Candidates that are scored between two cuts.
+  std::int64_t capacity;
+
+  static constexpr SelectionLists of(const SelectionShape& shape) {
+    constexpr int kMostBlocks = 512;
+    constexpr int kSmallestChunk = 256;
+    const int chunk = most(shape.kept, kSmallestChunk);
+    return {least(shape.max_query_tokens, kMostBlocks), chunk, std::int64_t{shape.kept} + chunk};
+  }
+
+  RankedCandidate* take(Arena& arena) const {
+    return arena.take<RankedCandidate>(2 * capacity * blocks);
+  }
+};
+
+template <class Gpu>
+struct SelectionKernel {
+  static constexpr int kThreads = 256;
+
+  struct Shared {
+    int of_warps[kThreads / Gpu::kLanes];
+    int above[kThreads];  ///< In each thread's run of the list, the ranks above the threshold,
+    int tied[kThreads];   ///< and those equal to it.
+  };
+
+  SelectionArgs args;
+  SelectionLists sizes;
+  RankedCandidate* lists;
+
+  LATENTKV_DEVICE void operator()() const {
+    for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
+      TokenPlace place = place_of(args.batch, token);
+      place.visible = least(place.visible, args.shape.max_kv_length);
+      const int candidates = place.visible / args.shape.pool;
+      const bool must_choose = candidates > args.shape.kept;
+      write_selection(token, place,
+                      must_choose ? choose(token, place.sequence, candidates) : nullptr);
+      Gpu::barrier();  // The next token reuses the lists.
+    }
+  }
+
+ private:
+  static LATENTKV_DEVICE Shared& shared() {
+    return *reinterpret_cast<Shared*>(Gpu::shared_memory());
+  }
+
+  /// Returns the list of the `kept` best.
+  LATENTKV_DEVICE const RankedCandidate* choose(int token, int sequence, int candidates) const {
+    RankedCandidate* list = lists + 2 * sizes.capacity * Gpu::block();
+    RankedCandidate* spare = list + sizes.capacity;
+    int held = 0;
+    for (int first = 0, count = 0; first < candidates; first += count) {
+      count = least(sizes.chunk, candidates - first);
+      for (int offset = Gpu::thread(); offset < count; offset += kThreads) {
+        const float score = Candidate(args, sequence, first + offset).score(token);
+        list[held + offset] = {rank_of(score), first + offset};
+      }
+      Gpu::barrier();
+      held += count;
+      if (held <= args.shape.kept) continue;
+
+      keep_best(list, held, threshold(list, held), spare);
+      held = args.shape.kept;
+      RankedCandidate* const emptied = list;
+      list = spare;
+      spare = emptied;
+    }
+    return list;
+  }
+
+  /// A rank that at least `kept` of the list reach and at most `kept` exceed, found bit by bit.
+  LATENTKV_DEVICE std::uint32_t threshold(const RankedCandidate* list, int held) const {
+    std::uint32_t found = 0;
+    for (std::uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
+      int reaching = 0;
+      for (int entry = Gpu::thread(); entry < held; entry += kThreads) {
+        if (list[entry].rank >= (found | bit)) ++reaching;
+      }
+      reaching = sum_of_block<Gpu, kThreads>(reaching, shared().of_warps);
+      if (reaching >= args.shape.kept) found |= bit;
+      if (reaching == args.shape.kept) break;
+    }
+    return found;
+  }
+
+  /// Copies to `best`, in order, all that exceed `lowest` and the earliest that equal it.
+  LATENTKV_DEVICE void keep_best(const RankedCandidate* list, int held, std::uint32_t lowest,
+                                 RankedCandidate* best) const {
+    const int own = Gpu::thread();
+    const int run = ceil_div(held, kThreads);
+    const int begin = least(own * run, held);
+    const int end = least(begin + run, held);
+    int above = 0;
+    int tied = 0;
+    for (int entry = begin; entry < end; ++entry) {
+      if (list[entry].rank > lowest) ++above;
+      if (list[entry].rank == lowest) ++tied;
+    }
+    Shared& counts = shared();
+    counts.above[own] = above;
+    counts.tied[own] = tied;
+    Gpu::barrier();
+
+    int places_for_ties = args.shape.kept;
+    int above_before = 0;
+    int tied_before = 0;
+    for (int other = 0; begin < end && other * run < held; ++other) {
+      places_for_ties -= counts.above[other];
+      if (other < own) above_before += counts.above[other];
+      if (other < own) tied_before += counts.tied[other];
+    }
+    int next = above_before + least(tied_before, places_for_ties);
+    for (int entry = begin; entry < end; ++entry) {
+      const RankedCandidate candidate = list[entry];
+      const bool wins_tie = candidate.rank == lowest && tied_before++ < places_for_ties;
+      if (candidate.rank > lowest || wins_tie) best[next++] = candidate;
+    }
+    Gpu::barrier();
+  }
+
+  /// `best` is null if the query selects all its candidates.
+  LATENTKV_DEVICE void write_selection(int token, TokenPlace place,
+                                       const RankedCandidate* best) const {
+    const SelectionShape& shape = args.shape;
+    const int pooled = place.visible - place.visible % shape.pool;
+    const int chosen = best == nullptr ? pooled : shape.kept * shape.pool;
+    const int tail = shape.selects_tail ? place.visible - pooled : 0;
+    std::int32_t* const selection = args.selection + std::int64_t{token} * shape.width;
+    for (int entry = Gpu::thread(); entry < shape.width; entry += kThreads) {
+      std::int64_t slot = -1;
+      if (entry < chosen + tail) {
+        int position = entry < chosen ? entry : pooled + entry - chosen;
+        if (entry < chosen && best != nullptr) {
+          position = best[entry / shape.pool].index * shape.pool + entry % shape.pool;
+        }
+        slot = slot_or_none(args.batch.page_table, args.keys, place.sequence, position);
+      }
+      selection[entry] = static_cast<std::int32_t>(slot);
+    }
+  }
+};
+
+inline std::size_t selection_bytes(const SelectionShape& shape) {
+  Arena arena;
+  SelectionLists::of(shape).take(arena);
+  return arena.bytes();
+}
+
+template <class Api>
+Status select_keys(const Device<Api>& device, const SelectionArgs& args,
+                   std::span<std::byte> workspace, Stream stream) {
+  using Kernel = SelectionKernel<typename Api::Gpu>;
+  const SelectionLists sizes = SelectionLists::of(args.shape);
+  Arena arena(workspace);
+  const Kernel kernel{args, sizes, sizes.take(arena)};
+  const int blocks = device.blocks_for(least(args.tokens, sizes.blocks));
+  return device.launch(kernel, blocks, sizeof(typename Kernel::Shared), stream);
+}
+
+}  // namespace latentkv::detail::gpu

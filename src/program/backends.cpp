@@ -1,0 +1,55 @@
+#include "program/backends.hpp"
+
+#include <algorithm>
+#include <thread>
+#include <vector>
+
+#include "latentkv/cpu.hpp"
+#include "latentkv/kernels/reference.hpp"
+#include "program/gpus.hpp"
+
+namespace latentkv::cli {
+namespace {
+
+/// For the reference, beside which starting threads costs nothing, and for builds without OpenMP.
+void run_on_new_threads(void* /*pool*/, int count, Executor::Task task, const void* context) {
+  std::vector<std::jthread> threads;
+  for (int worker = 1; worker < count; ++worker) {
+    threads.emplace_back(task, context, worker);
+  }
+  task(context, 0);
+}
+
+}  // namespace
+
+Result<BackendPtr> make_backend(const std::string& name, int threads) {
+  if (name == "cpu") {
+    Result<BackendPtr> on_openmp = cpu_backend({.threads = threads});
+    if (on_openmp.ok() || threads <= 1) return on_openmp;
+    return cpu_backend({.executor = {.workers = threads, .run = run_on_new_threads}});
+  }
+  if (name == "reference") {
+    const int cores = static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+    return reference_backend({.workers = threads > 0 ? threads : cores, .run = run_on_new_threads});
+  }
+  return make_gpu_backend(name);
+}
+
+void BackendOptions::declare_backend(Command& command) {
+  command.add_choice("--backend", backend, {"reference", "cpu", "cuda", "hip"}, "Where to compute");
+}
+
+void BackendOptions::declare(Command& command) {
+  declare_backend(command);
+  command.add_int("--threads", threads, 1, kMaxWorkers, "CPU threads (default: all)");
+  command.add_cache_format("--cache", cache, "Format of the KV cache");
+  command.add_choice("--precision", precision_name, {"exact", "fast"},
+                     "Arithmetic of attention (default: fast, but exact on an f32 cache)");
+}
+
+Precision BackendOptions::precision() const {
+  if (precision_name.empty()) return default_precision(cache);
+  return precision_name == "exact" ? Precision::exact : Precision::fast;
+}
+
+}  // namespace latentkv::cli

@@ -1,0 +1,272 @@
+#include "program/command_line.hpp"
+
+#include <cstdio>
+#include <exception>
+#include <limits>
+#include <new>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+
+#include "io/text.hpp"
+#include "program/output.hpp"
+
+namespace latentkv::cli {
+namespace {
+
+using detail::concat;
+
+/// Stores an option's text in its target, or says what was expected instead.
+using Store = std::function<Status(const std::string&)>;
+
+/// Numbers are parsed here because CLI11 reads "010" as octal and lets NaN through a range.
+template <class Number>
+Status store_number(std::string_view text, Number low, Number high, Number& target) {
+  const std::optional<Number> value = detail::parse_number<Number>(detail::trimmed(text));
+  if (!value || !(*value >= low && *value <= high)) {
+    return detail::invalid(std::is_integral_v<Number> ? "a whole number" : "a number", " from ",
+                           low, " to ", high);
+  }
+  target = *value;
+  return {};
+}
+
+Status store_bytes(std::string_view text, std::int64_t& target) {
+  constexpr std::pair<std::string_view, double> kUnits[] = {
+      {"", 1},       {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
+      {"tb", 1e12},  {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40},
+      {"k", 0x1p10}, {"m", 0x1p20},   {"g", 0x1p30},   {"t", 0x1p40}};
+  constexpr double kLargest = 0x1p62;
+  const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const double count = detail::parse_number<double>(text.substr(0, digits)).value_or(0);
+  const std::string unit = detail::lower_case(detail::trimmed(text.substr(digits)));
+  for (const auto& [name, bytes] : kUnits) {
+    if (unit != name || count * bytes < 1 || count * bytes > kLargest) continue;
+    target = static_cast<std::int64_t>(count * bytes);
+    return {};
+  }
+  return detail::invalid("a size such as 4096, 512MiB or 1.5GB");
+}
+
+std::string joined(const std::vector<std::string>& names, std::string_view separator) {
+  std::string text;
+  for (const std::string& name : names) {
+    text += concat(text.empty() ? "" : separator, name);
+  }
+  return text;
+}
+
+}  // namespace
+
+struct Command::Parser {
+  std::unique_ptr<CLI::App> program;  ///< Owns the subcommands' parsers too. Null in those.
+  CLI::App* app = nullptr;
+  std::vector<std::unique_ptr<Command>> subcommands;
+  std::function<Status()> action;
+
+  CLI::Option* add(const std::string& name, const std::string& value_name, const std::string& help,
+                   const Store& store) const {
+    const auto store_each = [name, store](const CLI::results_t& texts) {
+      for (const std::string& text : texts) {
+        const Status stored = store(text);
+        if (stored.ok()) continue;
+        throw CLI::ValidationError(concat(name, " is '", text, "', expected ", stored.message()));
+      }
+      return true;
+    };
+    return app->add_option(name, CLI::callback_t(store_each), help)->type_name(value_name);
+  }
+
+  template <class Number>
+  void add_number(const std::string& name, Number& target, Number low, Number high,
+                  const std::string& help) const {
+    const auto store = [&target, low, high](const std::string& text) {
+      return store_number(text, low, high, target);
+    };
+    CLI::Option* option = add(name, std::is_integral_v<Number> ? "N" : "X", help, store);
+    if (target >= low && target <= high) option->default_str(concat(target));
+  }
+
+  void add_choice(const std::string& name, const std::vector<std::string>& choices,
+                  const std::string& initial, const std::string& help,
+                  const std::function<void(std::size_t)>& choose) const {
+    const auto store = [choices, choose](const std::string& text) -> Status {
+      const auto choice = std::find(choices.begin(), choices.end(), text);
+      if (choice == choices.end()) return detail::invalid("one of ", joined(choices, ", "));
+      choose(choice - choices.begin());
+      return {};
+    };
+    add(name, "NAME", concat(help, " (", joined(choices, ", "), ")"), store)->default_str(initial);
+  }
+
+  /// The subcommand that the arguments named, else this command.
+  const Parser& chosen() const {
+    for (const auto& subcommand : subcommands) {
+      if (subcommand->parser_->app->parsed()) return subcommand->parser_->chosen();
+    }
+    return *this;
+  }
+
+  /// The exit code if the program ends here, for --help, --version or bad usage.
+  std::optional<int> parse(int argc, const char* const* argv) const {
+    std::string complaint;
+    try {
+      app->parse(argc, argv);
+      if (chosen().action) return std::nullopt;
+      std::vector<std::string> names;
+      for (const auto& subcommand : chosen().subcommands) {
+        names.push_back(subcommand->parser_->app->get_name());
+      }
+      complaint = "expected a command: " + joined(names, ", ");
+    } catch (const CLI::Success& request) {
+      return app->exit(request);
+    } catch (const CLI::ParseError& error) {
+      complaint = error.what();
+    }
+    print_note(concat(app->get_name(), ": ", complaint, " (see --help)"));
+    return kExitBadUsage;
+  }
+
+  Status act() const {
+    try {
+      LATENTKV_TRY(chosen().action());
+    } catch (const std::bad_alloc&) {
+      return {StatusCode::out_of_memory, "out of memory"};
+    } catch (const std::exception& error) {
+      return detail::invalid(error.what());
+    }
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return {};
+    return {StatusCode::io_error, "cannot write to standard output"};
+  }
+};
+
+Command::Command(const std::string& name, const std::string& description)
+    : parser_(std::make_unique<Parser>()) {
+  parser_->program = std::make_unique<CLI::App>(description, name);
+  parser_->app = parser_->program.get();
+  parser_->app->require_subcommand(0, 1);
+}
+
+Command::Command(std::unique_ptr<Parser> parser) : parser_(std::move(parser)) {}
+
+Command::~Command() = default;
+
+Command& Command::add_subcommand(const std::string& name, const std::string& description) {
+  auto parser = std::make_unique<Parser>();
+  parser->app = parser_->app->add_subcommand(name, description);
+  parser_->subcommands.push_back(std::unique_ptr<Command>(new Command(std::move(parser))));
+  return *parser_->subcommands.back();
+}
+
+void Command::add_flag(const std::string& name, bool& target, const std::string& help) {
+  parser_->app->add_flag(name, target, help);
+}
+
+void Command::add_int(const std::string& name, int& target, int low, int high,
+                      const std::string& help) {
+  parser_->add_number(name, target, low, high, help);
+}
+
+void Command::add_int(const std::string& name, std::int64_t& target, std::int64_t low,
+                      std::int64_t high, const std::string& help) {
+  parser_->add_number(name, target, low, high, help);
+}
+
+void Command::add_double(const std::string& name, double& target, double low, double high,
+                         const std::string& help) {
+  parser_->add_number(name, target, low, high, help);
+}
+
+void Command::add_bytes(const std::string& name, std::int64_t& target, const std::string& help) {
+  parser_->add(name, "SIZE", help,
+               [&target](const std::string& text) { return store_bytes(text, target); });
+}
+
+void Command::add_string(const std::string& name, std::string& target, const std::string& help) {
+  const auto store = [&target](const std::string& text) {
+    target = text;
+    return Status();
+  };
+  parser_->add(name, "TEXT", help, store)->default_str(target);
+}
+
+void Command::add_choice(const std::string& name, std::string& target,
+                         const std::vector<std::string>& choices, const std::string& help) {
+  parser_->add_choice(name, choices, target, help,
+                      [&target, choices](std::size_t index) { target = choices[index]; });
+}
+
+void Command::add_cache_format(const std::string& name, CacheFormat& target,
+                               const std::string& help) {
+  std::vector<std::string> choices;
+  choices.reserve(kCacheFormats.size());
+  for (const CacheFormat format : kCacheFormats) {
+    choices.emplace_back(to_string(format));
+  }
+  parser_->add_choice(name, choices, std::string(to_string(target)), help,
+                      [&target](std::size_t index) { target = kCacheFormats[index]; });
+}
+
+void Command::add_int_list(const std::string& name, std::vector<int>& target, int low, int high,
+                           const std::string& help) {
+  parser_->add(name, "N,N,...", help, [&target, low, high](std::string_view text) -> Status {
+    target.clear();
+    for (std::size_t start = 0; start <= text.size();) {
+      const std::string_view item = text.substr(start, text.find(',', start) - start);
+      if (!store_number(item, low, high, target.emplace_back()).ok()) {
+        return detail::invalid("whole numbers from ", low, " to ", high, ", separated by commas");
+      }
+      start += item.size() + 1;
+    }
+    return {};
+  });
+}
+
+void Command::add_overrides(std::vector<std::string>& target) {
+  const auto store = [&target](const std::string& text) -> Status {
+    const std::size_t equals = text.find('=');
+    if (equals == 0 || equals == std::string::npos) return detail::invalid("KEY=VALUE");
+    target.push_back(text);
+    return {};
+  };
+  parser_->add("--set", "KEY=VALUE", "Override a config key; may be repeated", store)->take_all();
+}
+
+void Command::add_version(const std::string& version) {
+  parser_->app->set_version_flag("--version", version);
+}
+
+void Command::require(const std::string& name) {
+  parser_->app->get_option(name)->required();
+}
+
+void Command::exclude(const std::string& name, const std::string& other) {
+  parser_->app->get_option(name)->excludes(parser_->app->get_option(other));
+}
+
+void Command::need(const std::string& name, const std::string& other) {
+  parser_->app->get_option(name)->needs(parser_->app->get_option(other));
+}
+
+bool Command::was_given(const std::string& name) const {
+  return parser_->app->count(name) > 0;
+}
+
+void Command::set_action(std::function<Status()> action) {
+  parser_->action = std::move(action);
+}
+
+int Command::run(int argc, const char* const* argv) {
+  if (const std::optional<int> exit_code = parser_->parse(argc, argv)) return *exit_code;
+  const Status status = parser_->act();
+  if (status.ok()) return 0;
+  std::fflush(stdout);  // So that the error comes last where both streams go to one place.
+  print_note(concat(parser_->app->get_name(), ": ", status.message()));
+  return kExitBadInput;
+}
+
+}  // namespace latentkv::cli

@@ -1,0 +1,140 @@
+#include "program/output.hpp"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdio>
+#include <limits>
+#include <type_traits>
+
+#include <nlohmann/json.hpp>
+
+#include "io/text.hpp"
+
+namespace latentkv::cli {
+namespace {
+
+using Tree = nlohmann::ordered_json;
+
+Tree to_tree(const Json& json);
+
+struct ToTree {
+  Tree operator()(std::monostate /*null*/) const { return nullptr; }
+
+  Tree operator()(const Json::List& items) const {
+    Tree list = Tree::array();
+    for (const Json& item : items) {
+      list.push_back(to_tree(item));
+    }
+    return list;
+  }
+
+  Tree operator()(const Json::Object& members) const {
+    Tree object = Tree::object();
+    for (const auto& [key, value] : members) {
+      object[key] = to_tree(value);
+    }
+    return object;
+  }
+
+  template <class Scalar>
+  Tree operator()(const Scalar& value) const {
+    return value;
+  }
+};
+
+Tree to_tree(const Json& json) {
+  return std::visit(ToTree(), json.value());
+}
+
+void write_line(std::FILE* stream, std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), stream);
+  std::fputc('\n', stream);
+}
+
+std::size_t character_count(std::string_view utf8) {
+  return std::count_if(utf8.begin(), utf8.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+}  // namespace
+
+Json Json::object() {
+  Json json;
+  json.value_ = Object();
+  return json;
+}
+
+Json& Json::set(std::string_view key, Json value) {
+  if (!std::holds_alternative<Object>(value_)) value_ = Object();
+  auto& members = std::get<Object>(value_);
+  const auto member = std::find_if(members.begin(), members.end(),
+                                   [&](const auto& other) { return other.first == key; });
+  if (member == members.end()) {
+    members.emplace_back(key, std::move(value));
+  } else {
+    member->second = std::move(value);
+  }
+  return *this;
+}
+
+std::string Json::text() const {
+  constexpr int kIndent = 2;
+  return to_tree(*this).dump(kIndent, ' ', /*ensure_ascii=*/true, Tree::error_handler_t::replace);
+}
+
+void print_json(const Json& json) {
+  print_line(json.text());
+}
+
+void print_line(std::string_view text) {
+  write_line(stdout, text);
+}
+
+void print_note(std::string_view text) {
+  write_line(stderr, detail::printable(text, std::numeric_limits<std::size_t>::max()));
+}
+
+std::string format_bytes(double bytes) {
+  constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  constexpr double kStep = 1024;
+  std::size_t unit = 0;
+  while (bytes >= kStep && unit + 1 < kUnits.size()) {
+    bytes /= kStep;
+    ++unit;
+  }
+  constexpr double kRoundsToFourDigits = 999.5;
+  return detail::concat(format_number(bytes, bytes < kRoundsToFourDigits ? 3 : 4), " ",
+                        kUnits[unit]);
+}
+
+std::string format_number(double value, int digits) {
+  std::array<char, 32> text{};
+  const int precision = std::min(digits, std::numeric_limits<double>::max_digits10);
+  const auto written = std::to_chars(text.data(), text.data() + text.size(), value,
+                                     std::chars_format::general, precision);
+  return {text.data(), written.ptr};
+}
+
+void print_table(const std::vector<std::vector<std::string>>& rows, std::string_view indent) {
+  constexpr std::size_t kGap = 2;
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    // Nothing follows a row's last cell, so a long one does not widen its column.
+    for (std::size_t column = 0; column + 1 < row.size(); ++column) {
+      widths[column] = std::max(widths[column], character_count(row[column]));
+    }
+  }
+  for (const auto& row : rows) {
+    std::string line(indent);
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      line += row[column];
+      if (column + 1 == row.size()) break;
+      line.append(widths[column] - character_count(row[column]) + kGap, ' ');
+    }
+    line.erase(line.find_last_not_of(' ') + 1);
+    print_line(line);
+  }
+}
+
+}  // namespace latentkv::cli
