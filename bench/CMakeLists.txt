@@ -27,4 +27,4 @@ set_property(TARGET ggml-cpu PROPERTY CXX_COMPILER_LAUNCHER
 add_library(contenders MODULE ggml_peer.cpp latentkv_jobs.cpp)
 target_link_libraries(contenders PRIVATE latentkv::latentkv latentkv_timing ggml OpenMP::OpenMP_CXX)
 target_include_directories(contenders SYSTEM PRIVATE ${GGML_SOURCE}/include)
-latentkv_configure(contenders)
+latentkv_configure(contenders KERNELS)

@@ -1,7 +1,36 @@
 # Settings for the project's own targets. None of them reaches a host's targets.
 
-# Warnings and sanitizers for a compiled target's C and C++ sources.
-function(latentkv_configure target)
+# The one rule for optimisation levels. A target says where its time goes, and gets no more than
+# pays for its compile time:
+#
+#                                                     Release  With sanitizers
+#   KERNELS     In arithmetic that users wait for       -O2        -O1
+#   CHECKS      In arithmetic that tests wait for       -O1        -O1
+#   GLUE        In other targets: readers and programs  -O1        -O0
+#   ASSERTIONS  In the compiler: most tests             -O0        -O0
+#
+# The kernels unroll their own loops, so -O3 would only lengthen the build. Other build types keep
+# their own level. Device code gets -O3 in every build, or its arrays would leave the registers.
+function(latentkv_optimise target role)
+  set(roles KERNELS CHECKS GLUE ASSERTIONS)
+  set(levels 2 1 1 0)
+  set(applies $<CONFIG:Release>)
+  if(LATENTKV_SANITIZE AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize=fuzzer")
+    set(levels 1 1 0 0)
+    set(applies $<NOT:$<CONFIG:Debug>>)
+  endif()
+  list(FIND roles ${role} index)
+  if(index EQUAL -1)
+    message(FATAL_ERROR "The role of ${target} is '${role}', expected one of ${roles}")
+  endif()
+  list(GET levels ${index} level)
+  target_compile_options(${target} PRIVATE $<$<AND:${applies},$<COMPILE_LANGUAGE:C,CXX>>:-O${level}>
+                                           $<$<COMPILE_LANGUAGE:HIP>:-O3>)
+endfunction()
+
+# Optimisation, warnings and sanitizers for a compiled target's C and C++ sources.
+function(latentkv_configure target role)
+  latentkv_optimise(${target} ${role})
   set(flags "")
   if(CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
     # Leaving fields of an options struct to their defaults is the intended use.

@@ -19,12 +19,12 @@ target_link_libraries(
   PUBLIC latentkv::core
   PRIVATE $<BUILD_INTERFACE:hip::host> $<INSTALL_INTERFACE:latentkv::hip_runtime>)
 
-# Unoptimised, the kernels' arrays would leave their registers. The stored formats need exact
-# arithmetic, whatever the host's flags.
+# The stored formats need exact arithmetic, whatever the host's flags.
 target_compile_options(
-  latentkv_hip PRIVATE -O3 -fno-fast-math -fno-gpu-flush-denormals-to-zero -Wall -Wextra -Wshadow
+  latentkv_hip PRIVATE -fno-fast-math -fno-gpu-flush-denormals-to-zero -Wall -Wextra -Wshadow
                        -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers)
 if(LATENTKV_WARNINGS_AS_ERRORS)
   target_compile_options(latentkv_hip PRIVATE -Werror)
 endif()
+latentkv_optimise(latentkv_hip KERNELS)
 latentkv_export(latentkv_hip hip)

@@ -20,23 +20,25 @@ if(TARGET Catch2::Catch2WithMain)
 else()
   add_library(latentkv_test_runner STATIC support/main.cpp)
   target_link_libraries(latentkv_test_runner PUBLIC latentkv::core Catch2::Catch2)
-  target_compile_options(latentkv_test_runner PRIVATE -O0)
-  latentkv_configure(latentkv_test_runner)
+  latentkv_configure(latentkv_test_runner ASSERTIONS)
   target_link_libraries(latentkv_test_main INTERFACE latentkv_test_runner)
 endif()
 
-# latentkv_add_test(<name> SOURCES ... [LIBRARIES ...] [USES_TEST_DATA])
+# latentkv_add_test(<name> SOURCES ... [LIBRARIES ...] [USES_TEST_DATA] [COMPUTES])
 #
 # Builds test_<name>. With USES_TEST_DATA its cases tagged [data] form a second test, <name>.data,
-# which is reported as skipped when LATENTKV_TEST_DATA is not set.
+# which is reported as skipped when LATENTKV_TEST_DATA is not set. COMPUTES is for a test whose own
+# code does enough arithmetic to be worth optimising.
 function(latentkv_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "USES_TEST_DATA" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "USES_TEST_DATA;COMPUTES" "" "SOURCES;LIBRARIES")
   add_executable(test_${name} ${arg_SOURCES})
   target_link_libraries(test_${name} PRIVATE latentkv_test_main ${arg_LIBRARIES})
   set_target_properties(test_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  # Assertion macros compile several times faster at -O1; the kernels are built elsewhere.
-  target_compile_options(test_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
-  latentkv_configure(test_${name})
+  if(arg_COMPUTES)
+    latentkv_configure(test_${name} CHECKS)
+  else()
+    latentkv_configure(test_${name} ASSERTIONS)
+  endif()
   add_test(NAME ${name} COMMAND test_${name} "~[data]")
   if(arg_USES_TEST_DATA AND LATENTKV_TEST_DATA)
     add_test(NAME ${name}.data COMMAND test_${name} "[data]")
@@ -58,5 +60,3 @@ add_subdirectory(examples)
 add_subdirectory(gpu)
 add_subdirectory(hosts)
 add_subdirectory(fuzz)
-
-include(${PROJECT_SOURCE_DIR}/cmake/Unoptimised.cmake)

@@ -1,3 +1,3 @@
 add_executable(attention_layer main.cpp)
 target_link_libraries(attention_layer PRIVATE latentkv_example_common)
-latentkv_configure(attention_layer)
+latentkv_configure(attention_layer GLUE)

@@ -1,3 +1,3 @@
 add_executable(minimal main.cpp)
 target_link_libraries(minimal PRIVATE latentkv::latentkv)
-latentkv_configure(minimal)
+latentkv_configure(minimal GLUE)

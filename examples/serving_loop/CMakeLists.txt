@@ -1,3 +1,3 @@
 add_executable(serving_loop main.cpp)
 target_link_libraries(serving_loop PRIVATE latentkv_cli_support)
-latentkv_configure(serving_loop)
+latentkv_configure(serving_loop GLUE)

@@ -21,7 +21,7 @@ math(EXPR version_number
      "${PROJECT_VERSION_MAJOR} * 1000000 + ${PROJECT_VERSION_MINOR} * 1000 + ${PROJECT_VERSION_PATCH}")
 target_compile_definitions(latentkv_c PRIVATE LATENTKV_PROJECT_VERSION_NUMBER=${version_number})
 # Whatever a host's flags: the boundary catches exceptions, and the reference needs IEEE arithmetic.
-target_compile_options(latentkv_c PRIVATE -fexceptions -fno-fast-math $<$<CONFIG:Release>:-O2>)
-latentkv_configure(latentkv_c)
+target_compile_options(latentkv_c PRIVATE -fexceptions -fno-fast-math)
+latentkv_configure(latentkv_c GLUE)
 # The soname stays at 1: structs and functions are only ever added to.
 latentkv_export(latentkv_c c SOVERSION 1 VERSION_SCRIPT ${CMAKE_CURRENT_SOURCE_DIR}/symbols.map)

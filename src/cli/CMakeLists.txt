@@ -5,8 +5,7 @@ target_compile_definitions(latentkv_cli PRIVATE LATENTKV_VERSION="${PROJECT_VERS
 target_include_directories(latentkv_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_cli PRIVATE latentkv_cli_support latentkv_timing
                                            latentkv_io_internals)
-set_source_files_properties(inspect.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
-latentkv_configure(latentkv_cli)
+latentkv_configure(latentkv_cli GLUE)
 if(LATENTKV_INSTALL)
   if(BUILD_SHARED_LIBS)
     file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

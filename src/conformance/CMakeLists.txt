@@ -3,5 +3,4 @@ add_library(latentkv_conformance STATIC attention_cases.cpp cache_cases.cpp oper
                                         problem.cpp)
 target_include_directories(latentkv_conformance PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 target_link_libraries(latentkv_conformance PUBLIC latentkv::core)
-target_compile_options(latentkv_conformance PRIVATE $<$<CONFIG:Release>:-O2>)
-latentkv_configure(latentkv_conformance)
+latentkv_configure(latentkv_conformance KERNELS)

@@ -27,10 +27,8 @@ endif()
 # Batch invariance needs every tile size to round alike, so the compiler may not fuse or reorder
 # arithmetic, even under a host's flags.
 target_compile_options(latentkv PRIVATE -fno-fast-math -ffp-contract=off)
-# The kernels unroll and vectorise their own loops; -O3 would only lengthen the build.
-target_compile_options(latentkv PRIVATE $<$<CONFIG:Release>:-O2>)
 if(LATENTKV_SANITIZE)
   target_compile_definitions(latentkv PRIVATE LATENTKV_COMPACT_KERNELS)
 endif()
-latentkv_configure(latentkv)
+latentkv_configure(latentkv KERNELS)
 latentkv_export(latentkv latentkv)

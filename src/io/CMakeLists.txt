@@ -5,10 +5,8 @@ target_link_libraries(
   latentkv_io
   PUBLIC latentkv::core
   PRIVATE simdjson::simdjson $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
-latentkv_configure(latentkv_io)
+latentkv_configure(latentkv_io GLUE)
 latentkv_export(latentkv_io io)
-# The config rules run once a model, and are mostly strings: small code compiles much faster.
-set_source_files_properties(config_file.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 
 # The command and the tests also call functions of this folder that a shared library hides.
 if(BUILD_SHARED_LIBS)

@@ -7,15 +7,13 @@ target_link_libraries(
   latentkv_cli_support
   PUBLIC latentkv::latentkv
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
-# Its dependencies are slow to optimise, and its speed does not matter.
-target_compile_options(latentkv_cli_support PRIVATE $<$<CONFIG:Release>:-O1>)
-latentkv_configure(latentkv_cli_support)
+latentkv_configure(latentkv_cli_support GLUE)
 
 # The GPUs, apart from the rest so that the tests can link emulated ones in their place.
 add_library(latentkv_cli_gpus STATIC gpus.cpp)
 target_include_directories(latentkv_cli_gpus PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_cli_gpus PUBLIC latentkv::core)
-latentkv_configure(latentkv_cli_gpus)
+latentkv_configure(latentkv_cli_gpus GLUE)
 if(TARGET latentkv::cuda)
   target_sources(latentkv_cli_gpus PRIVATE ../conformance/cuda_recorder.cpp)
   target_compile_definitions(latentkv_cli_gpus PRIVATE LATENTKV_HAS_CUDA)

@@ -2,8 +2,6 @@ set(sources attention_test.cpp boundary_test.cpp config_test.cpp operations_test
             page_table_test.cpp)
 latentkv_add_test(c_api SOURCES ${sources} frozen_abi.c ../support/allocations.cpp
                   LIBRARIES latentkv::c Threads::Threads)
-# All assertions and small problems.
-set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)
 # Padding could not later become a field, as callers leave it undefined.
 set_source_files_properties(frozen_abi.c PROPERTIES COMPILE_OPTIONS "-std=c99;-Werror=padded")
 foreach(backend IN ITEMS cpu reference)

@@ -4,5 +4,4 @@ target_compile_definitions(
   test_cli
   PRIVATE LATENTKV_COMMAND="$<TARGET_FILE:latentkv_cli>" MINIMAL="$<TARGET_FILE:minimal>"
           SERVING_LOOP="$<TARGET_FILE:serving_loop>" SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-set_source_files_properties(programs_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_dependencies(test_cli latentkv_cli minimal serving_loop)

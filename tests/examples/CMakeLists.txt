@@ -6,6 +6,4 @@ target_compile_definitions(
   PRIVATE ATTENTION_LAYER="$<TARGET_FILE:attention_layer>"
           TINY_DEEPSEEK="$<TARGET_FILE:tiny_deepseek>"
           BYTE_MODEL="${PROJECT_SOURCE_DIR}/examples/tiny_deepseek/model")
-# All assertions and strings, which take long to optimise.
-set_source_files_properties(examples_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_dependencies(test_examples attention_layer tiny_deepseek)

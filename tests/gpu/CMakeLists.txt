@@ -14,25 +14,24 @@ add_library(
 target_include_directories(latentkv_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
                                                     ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_emulator PUBLIC latentkv::core PRIVATE Boost::context)
-latentkv_configure(latentkv_emulator)
-set_source_files_properties(emulator/cdna.cpp emulator/nvidia.cpp emulator/rdna3.cpp
-                            PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+latentkv_configure(latentkv_emulator CHECKS)
 
 latentkv_add_test(gpu_emulator SOURCES emulator_test.cpp lane_layouts_test.cpp
                   LIBRARIES latentkv_emulator USES_TEST_DATA)
 latentkv_add_test(gpu_operations SOURCES operations_test.cpp
-                  LIBRARIES latentkv_emulator latentkv_conformance)
-latentkv_add_test(gpu_layers SOURCES layers_test.cpp LIBRARIES latentkv_emulator latentkv::latentkv)
+                  LIBRARIES latentkv_emulator latentkv_conformance COMPUTES)
+latentkv_add_test(gpu_layers SOURCES layers_test.cpp LIBRARIES latentkv_emulator latentkv::latentkv
+                  COMPUTES)
 
 foreach(name IN ITEMS attention contract mutations traffic)
   latentkv_add_test(gpu_${name} SOURCES ${name}_test.cpp
-                    LIBRARIES latentkv_emulator latentkv_conformance)
+                    LIBRARIES latentkv_emulator latentkv_conformance COMPUTES)
 endforeach()
 
 # The programs' own objects, linked with the emulator in place of the GPUs.
 add_library(latentkv_emulated_backends OBJECT emulated_backends.cpp)
 target_link_libraries(latentkv_emulated_backends PUBLIC latentkv_emulator latentkv_example_common)
-latentkv_configure(latentkv_emulated_backends)
+latentkv_configure(latentkv_emulated_backends GLUE)
 latentkv_add_test(gpu_programs SOURCES commands_test.cpp examples_test.cpp
                   LIBRARIES latentkv_example_common latentkv_io_internals USES_TEST_DATA)
 target_include_directories(test_gpu_programs PRIVATE ${PROJECT_SOURCE_DIR}/src)
@@ -42,7 +41,7 @@ foreach(program IN ITEMS attention_layer tiny_deepseek latentkv_cli)
                                                     $<TARGET_PROPERTY:${program},LINK_LIBRARIES>)
   set_target_properties(emulated_${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY
                                                        ${PROJECT_BINARY_DIR}/tests)
-  latentkv_configure(emulated_${program})
+  latentkv_configure(emulated_${program} GLUE)
   add_dependencies(emulated_${program} ${program})
   add_dependencies(test_gpu_programs emulated_${program})
   string(TOUPPER ${program} macro)

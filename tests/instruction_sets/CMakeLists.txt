@@ -16,7 +16,7 @@ function(add_suite name)
   add_executable(${name} main.cpp ${ARGN})
   target_link_libraries(${name} PRIVATE latentkv_conformance)
   target_compile_options(${name} PRIVATE -ffp-contract=off)
-  latentkv_configure(${name})
+  latentkv_configure(${name} CHECKS)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 

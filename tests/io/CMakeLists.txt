@@ -3,7 +3,4 @@ latentkv_add_test(io SOURCES ${sources}
                   LIBRARIES latentkv_io_internals USES_TEST_DATA)
 target_include_directories(test_io PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(test_io PRIVATE LATENTKV_COMMAND="$<TARGET_FILE:latentkv_cli>")
-# These tests are all assertions and strings, which take long to optimise.
-set_source_files_properties(${sources}
-                            PROPERTIES COMPILE_OPTIONS -O0)
 add_dependencies(test_io latentkv_cli)
