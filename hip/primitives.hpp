@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/matrix.hpp"
+#include "gpu/mma.hpp"
 
 namespace latentkv::detail::gpu {
 

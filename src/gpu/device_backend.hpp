@@ -9,14 +9,14 @@
 #include <string_view>
 #include <utility>
 
-#include "gpu/attention/choice.hpp"
+#include "gpu/attention/kernel_list.hpp"
 #include "gpu/device.hpp"
 #include "gpu/operations/batch_setup.hpp"
 #include "gpu/operations/cache_access.hpp"
 #include "gpu/operations/cache_copy.hpp"
+#include "gpu/operations/matmul.hpp"
 #include "gpu/operations/merge.hpp"
-#include "gpu/operations/product.hpp"
-#include "gpu/operations/selection.hpp"
+#include "gpu/operations/top_k.hpp"
 #include "gpu/operations/transform.hpp"
 #include "latentkv/attention/backend.hpp"
 #include "latentkv/detail/attention/check_arguments.hpp"

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/key_finder.hpp"
+#include "gpu/attention/key_lookup.hpp"
 #include "gpu/attention/row_mask.hpp"
 #include "gpu/attention/softmax.hpp"
 #include "latentkv/detail/cache/row_codec.hpp"

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "gpu/attention/key_finder.hpp"
+#include "gpu/attention/key_lookup.hpp"
 #include "gpu/attention/row_mask.hpp"
 #include "gpu/attention/softmax.hpp"
-#include "gpu/matrix.hpp"
+#include "gpu/mma.hpp"
 #include "latentkv/config/attention_shape.hpp"
 
 namespace latentkv::detail::gpu {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gpu/operations/teams.hpp"
+#include "gpu/operations/collectives.hpp"
 #include "latentkv/detail/kernels/token_setup.hpp"
 
 namespace latentkv::detail::gpu {

@@ -8,7 +8,7 @@
 #include <span>
 
 #include "gpu/operations/cache_parts.hpp"
-#include "gpu/operations/teams.hpp"
+#include "gpu/operations/collectives.hpp"
 #include "latentkv/detail/attention/check_operations.hpp"
 
 namespace latentkv::detail::gpu {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "gpu/operations/teams.hpp"
+#include "gpu/operations/collectives.hpp"
 #include "latentkv/detail/attention/check_operations.hpp"
 
 namespace latentkv::detail::gpu {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gpu/operations/teams.hpp"
+#include "gpu/operations/collectives.hpp"
 #include "latentkv/detail/attention/check_operations.hpp"
 #include "latentkv/detail/kernels/transformed_row.hpp"
 

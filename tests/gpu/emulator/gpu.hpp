@@ -8,7 +8,7 @@
 
 #include "emulator/grid.hpp"
 #include "emulator/instructions.hpp"
-#include "gpu/matrix.hpp"
+#include "gpu/mma.hpp"
 
 namespace latentkv::emulator {
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "gpu/attention/cache_codecs.hpp"
 #include "gpu/attention/call.hpp"
-#include "gpu/attention/stored_unit.hpp"
 
 namespace latentkv::detail::gpu {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "gpu/attention/softmax.hpp"
-#include "gpu/attention/thread_role.hpp"
-#include "gpu/matrix.hpp"
+#include "gpu/attention/thread_coords.hpp"
+#include "gpu/mma.hpp"
 
 namespace latentkv::detail::gpu {
 

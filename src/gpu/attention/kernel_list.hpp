@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "gpu/attention/device_attention.hpp"
-#include "gpu/attention/matrix_kernel.hpp"
+#include "gpu/attention/mma_kernel.hpp"
 #include "gpu/attention/plain_kernel.hpp"
 
 namespace latentkv::detail::gpu {

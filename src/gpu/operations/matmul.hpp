@@ -1,9 +1,9 @@
 // Backend::multiply on a GPU. The types alone choose the kernel.
 #pragma once
 
-#include "gpu/operations/matrix_product.hpp"
-#include "gpu/operations/plain_product.hpp"
-#include "gpu/operations/teams.hpp"
+#include "gpu/operations/collectives.hpp"
+#include "gpu/operations/mma_matmul.hpp"
+#include "gpu/operations/plain_matmul.hpp"
 #include "latentkv/detail/attention/check_operations.hpp"
 
 namespace latentkv::detail::gpu {

@@ -6,8 +6,8 @@
 
 #include <cstdint>
 
-#include "gpu/matrix.hpp"
-#include "gpu/operations/product_tiles.hpp"
+#include "gpu/mma.hpp"
+#include "gpu/operations/matmul_tile.hpp"
 
 namespace latentkv::detail::gpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/attention/softmax.hpp"
-#include "gpu/matrix.hpp"
+#include "gpu/mma.hpp"
 
 namespace latentkv::detail::gpu {
 

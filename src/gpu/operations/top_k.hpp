@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <span>
 
-#include "gpu/operations/candidate_scores.hpp"
-#include "gpu/operations/teams.hpp"
+#include "gpu/operations/collectives.hpp"
+#include "gpu/operations/indexer_scores.hpp"
 #include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/kernels/token_setup.hpp"
 

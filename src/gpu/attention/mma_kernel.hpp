@@ -14,10 +14,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/key_feed.hpp"
-#include "gpu/attention/output_sums.hpp"
+#include "gpu/attention/key_loader.hpp"
+#include "gpu/attention/output_accumulator.hpp"
 #include "gpu/attention/softmax.hpp"
-#include "gpu/attention/thread_role.hpp"
+#include "gpu/attention/thread_coords.hpp"
 #include "gpu/attention/tiling.hpp"
 
 namespace latentkv::detail::gpu {

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/key_finder.hpp"
+#include "gpu/attention/key_lookup.hpp"
+#include "gpu/attention/row_loader.hpp"
 #include "gpu/attention/schedule.hpp"
-#include "gpu/attention/tile_row.hpp"
 
 namespace latentkv::detail::gpu {
 

@@ -8,7 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/operations/product_tiles.hpp"
+#include "gpu/operations/matmul_tile.hpp"
 
 namespace latentkv::detail::gpu {
 
