@@ -9,12 +9,12 @@ namespace latentkv {
 
 Result<BackendPtr> cuda_backend(int device) {
   using namespace detail::gpu;
-  constexpr int kOldestChip = 80;
+  constexpr int kMinComputeCapability = 80;
   LATENTKV_ASSIGN(const auto found, Device<CudaApi>::open(device));
   const std::string& chip = found.chip().architecture;
-  if (std::atoi(chip.c_str() + chip.find('_') + 1) < kOldestChip) {
+  if (std::atoi(chip.c_str() + chip.find('_') + 1) < kMinComputeCapability) {
     return detail::unsupported("cuda device ", device, " is an ", chip, ", expected sm_",
-                               kOldestChip, " or later");
+                               kMinComputeCapability, " or later");
   }
   return DeviceBackend<CudaApi>::open(device);
 }

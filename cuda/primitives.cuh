@@ -17,7 +17,7 @@ struct Nvidia {
   static LATENTKV_DEVICE int blocks() { return static_cast<int>(gridDim.x); }
 
   static LATENTKV_DEVICE std::byte* shared_memory() {
-    extern __shared__ Unit block_memory[];
+    extern __shared__ Vec16B block_memory[];
     return reinterpret_cast<std::byte*>(block_memory);
   }
 
@@ -40,8 +40,8 @@ struct Nvidia {
   }
 
   /// With a source size of 0 nothing is read, and the target is filled with zeros.
-  static LATENTKV_DEVICE void copy_async(Unit* target, const Unit* source, bool wanted) {
-    const int source_bytes = wanted ? kUnitBytes : 0;
+  static LATENTKV_DEVICE void copy_async(Vec16B* target, const Vec16B* source, bool wanted) {
+    const int source_bytes = wanted ? kVecBytes : 0;
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
                  : "r"(shared_offset(target)), "l"(source), "r"(source_bytes)
@@ -61,19 +61,19 @@ struct Nvidia {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
   }
 
-  static LATENTKV_DEVICE int anew(int value) {
+  static LATENTKV_DEVICE int reload(int value) {
     asm volatile("" : "+r"(value));
     return value;
   }
 
-  /// Instructions read arguments straight from the constant bank.
+  /// Nothing needs reloading: instructions read kernel arguments straight from the constant bank.
   template <class Arguments>
-  static LATENTKV_DEVICE const Arguments& anew(const Arguments& arguments) {
+  static LATENTKV_DEVICE const Arguments& reload(const Arguments& arguments) {
     return arguments;
   }
 
-  /// The assembler already weighs early loads against registers.
-  static LATENTKV_DEVICE void keep_order() {}
+  /// Not needed: ptxas already limits hoisted loads by register pressure.
+  static LATENTKV_DEVICE void scheduling_barrier() {}
 
   static LATENTKV_DEVICE float exp2(float value) {
     float power = 0;
@@ -95,7 +95,7 @@ struct Nvidia {
     return pair;
   }
 
-  static LATENTKV_DEVICE float widen_f16(std::uint32_t bits) {
+  static LATENTKV_DEVICE float f16_to_f32(std::uint32_t bits) {
     float value = 0;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<std::uint16_t>(bits)));
     return value;

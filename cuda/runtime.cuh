@@ -24,7 +24,7 @@ struct CudaApi {
   static constexpr std::string_view kName = "cuda";
   static constexpr int kOutOfMemory = cudaErrorMemoryAllocation;
 
-  /// Also clears the error, which the host's next check would take for its own.
+  /// Also clears the error, so that the engine's next cudaGetLastError does not report it.
   static std::string describe(int error) {
     static_cast<void>(cudaGetLastError());
     if (error == cudaErrorInsufficientDriver) {
@@ -59,10 +59,10 @@ struct CudaApi {
     return cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
   }
 
-  static int reaches(const void* address, bool* reachable) {
+  static int can_access(const void* address, bool* accessible) {
     cudaPointerAttributes attributes{};
     const cudaError_t error = cudaPointerGetAttributes(&attributes, address);
-    *reachable = attributes.type != cudaMemoryTypeUnregistered;
+    *accessible = attributes.type != cudaMemoryTypeUnregistered;
     return error;
   }
 

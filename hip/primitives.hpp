@@ -39,7 +39,7 @@ struct Amd {
   }
 
   static LATENTKV_DEVICE std::byte* shared_memory() {
-    extern __shared__ Unit block_memory[];
+    extern __shared__ Vec16B block_memory[];
     return reinterpret_cast<std::byte*>(block_memory);
   }
 
@@ -49,7 +49,7 @@ struct Amd {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
   }
 
-  /// ds_bpermute numbers the lanes in bytes.
+  /// ds_bpermute addresses lanes in bytes, four to a lane.
   template <class T>
   static LATENTKV_DEVICE T shuffle_xor(T value, int mask) {
     const int source = (thread() % kLanes ^ mask) * 4;
@@ -67,23 +67,23 @@ struct Amd {
     *address = value;
   }
 
-  /// These chips have no such instruction.
+  /// These chips have no prefetch instruction.
   static LATENTKV_DEVICE void prefetch(const void* /*address*/) {}
 
-  static LATENTKV_DEVICE int anew(int value) {
+  static LATENTKV_DEVICE int reload(int value) {
     asm volatile("" : "+v"(value));
     return value;
   }
 
   template <class Arguments>
-  static LATENTKV_DEVICE const Arguments& anew(const Arguments& arguments) {
+  static LATENTKV_DEVICE const Arguments& reload(const Arguments& arguments) {
     // Only a C-style cast changes the address space.
     auto* address = (const Arguments __attribute__((address_space(4)))*)&arguments;
     asm volatile("" : "+s"(address));
     return *(const Arguments*)address;
   }
 
-  static LATENTKV_DEVICE void keep_order() {
+  static LATENTKV_DEVICE void scheduling_barrier() {
     __builtin_amdgcn_sched_barrier(0);
   }
 
@@ -97,14 +97,14 @@ struct Amd {
   template <DType Type>
   static LATENTKV_DEVICE std::uint32_t pack(float low, float high) {
     if constexpr (Type == DType::f16) {
-      const Native<_Float16, 2> pair = {static_cast<_Float16>(kept(low)),
-                                        static_cast<_Float16>(kept(high))};
+      const Native<_Float16, 2> pair = {static_cast<_Float16>(opaque(low)),
+                                        static_cast<_Float16>(opaque(high))};
       return __builtin_bit_cast(std::uint32_t, pair);
     }
     return float_to_bf16(low) | std::uint32_t{float_to_bf16(high)} << 16;
   }
 
-  static LATENTKV_DEVICE float widen_f16(std::uint32_t bits) {
+  static LATENTKV_DEVICE float f16_to_f32(std::uint32_t bits) {
     return __builtin_bit_cast(_Float16, static_cast<std::uint16_t>(bits));
   }
 
@@ -114,29 +114,28 @@ struct Amd {
                                            float (&c)[Count]) {
     using Element = std::conditional_t<Type == DType::f16, _Float16, short>;
     using Elements = Native<Element, 2 * Words>;
-    Native<float, Count> sums;
+    Native<float, Count> acc;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count; ++index) {
-      sums[index] = c[index];
+      acc[index] = c[index];
     }
-    sums =
-        instruction<Type>(__builtin_bit_cast(Elements, a), __builtin_bit_cast(Elements, b), sums);
+    acc = instruction<Type>(__builtin_bit_cast(Elements, a), __builtin_bit_cast(Elements, b), acc);
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count; ++index) {
-      c[index] = sums[index];
+      c[index] = acc[index];
     }
   }
 
  private:
-  /// Keeps the compiler from fusing a product with its conversion, which would round it once
-  /// where the f32 result is rounded twice.
-  static LATENTKV_DEVICE float kept(float value) {
+  /// Keeps the compiler from fusing a multiplication with the conversion to f16. The fused form
+  /// rounds once, and the other back ends round twice.
+  static LATENTKV_DEVICE float opaque(float value) {
     asm("" : "+v"(value));
     return value;
   }
 
-  template <DType Type, class Elements, class Sums>
-  static LATENTKV_DEVICE Sums instruction(Elements a, Elements b, Sums c) {
+  template <DType Type, class Elements, class Accumulator>
+  static LATENTKV_DEVICE Accumulator instruction(Elements a, Elements b, Accumulator c) {
     if constexpr (Kind == Family::cdna && Type == DType::f16) {
       return __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, 0, 0, 0);
     } else if constexpr (Kind == Family::cdna) {

@@ -12,8 +12,9 @@
 
 namespace latentkv::detail::gpu {
 
-/// Every architecture's code has both families' kernels, the other family's as a trap. The
-/// arguments are read in place: taking the parameter's address would copy them to a thread's stack.
+/// Each architecture's code object holds every family's kernels; those of other families are traps.
+/// The arguments are read in place, because taking the parameter's address would copy them to the
+/// thread's stack.
 template <class Gpu, class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads)
     run_kernel([[maybe_unused]] const Kernel kernel) {
@@ -24,12 +25,12 @@ __global__ void __launch_bounds__(Kernel::kThreads)
   }
 }
 
-/// What does not depend on the family.
+/// The runtime calls that do not depend on the chip family.
 struct HipRuntime {
   static constexpr std::string_view kName = "hip";
   static constexpr int kOutOfMemory = hipErrorOutOfMemory;
 
-  /// Also clears the error, which the host's next check would take for its own.
+  /// Also clears the error, so that the engine's next hipGetLastError does not report it.
   static std::string describe(int error) {
     static_cast<void>(hipGetLastError());
     return hipGetErrorString(static_cast<hipError_t>(error));
@@ -68,9 +69,9 @@ struct HipRuntime {
     return hipStreamSynchronize(static_cast<hipStream_t>(stream));
   }
 
-  /// ROCm's releases answer this question in different ways, so no address is refused.
-  static int reaches(const void* /*address*/, bool* reachable) {
-    *reachable = true;
+  /// ROCm releases classify host pointers in different ways, so no address is refused.
+  static int can_access(const void* /*address*/, bool* accessible) {
+    *accessible = true;
     return hipSuccess;
   }
 };

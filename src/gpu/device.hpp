@@ -22,8 +22,8 @@ namespace latentkv::detail::gpu {
 struct Chip {
   std::string architecture;  ///< Such as "sm_90" or "gfx942".
   int multiprocessors = 0;
-  int shared_bytes = 0;  ///< The most that one block can be given.
-  bool reaches_host_memory = false;
+  int shared_bytes = 0;  ///< The max dynamic shared memory of one block.
+  bool accesses_host_memory = false;
 };
 
 /// Null for an empty array.
@@ -32,7 +32,7 @@ T* address_of(std::span<T> array) {
   return array.empty() ? nullptr : array.data();
 }
 
-/// An array that a call names, for `Device::check_reachable`.
+/// An array that a call names, for `Device::check_accessible`.
 struct NamedAddress {
   std::string_view name;
   const void* address;
@@ -61,45 +61,47 @@ class Device {
     if (bytes == 0) return Buffer{};
     void* memory = nullptr;
     const Status status = call("allocating", [&] { return Api::allocate(&memory, bytes); });
-    // A deleter has nobody to tell: freeing fails only once the device is lost.
+    // A deleter cannot report an error. Freeing fails only once the device is lost.
     const auto release = [](std::byte* data) {
       if (data != nullptr) static_cast<void>(Api::release(data));
     };
     const Buffer buffer{{static_cast<std::byte*>(memory), release}, bytes};
     if (!status.ok()) return status.with_context(concat("a buffer of ", bytes, " bytes"));
     LATENTKV_TRY(call("clearing memory", [&] { return Api::clear(memory, bytes); }));
-    // The caller's streams need not wait for the default one.
+    // The clear ran on the default stream, with which the caller's streams may not synchronise.
     LATENTKV_TRY(wait({}));
     return buffer;
   }
 
-  /// In either direction. Waits for `stream`.
+  /// Copies between host and device in either direction, and waits for `stream`.
   Status copy(void* target, const void* source, std::size_t bytes, Stream stream) const {
     if (bytes == 0) return {};
     LATENTKV_TRY(call("copying", [&] { return Api::copy(target, source, bytes, stream.handle); }));
     return wait(stream);
   }
 
-  /// Refuses ordinary host memory, which would end the process's use of the device. Null passes.
-  Status check_reachable(std::initializer_list<NamedAddress> arrays) const {
-    if (chip_.reaches_host_memory) return {};
-    std::string_view stray;
+  /// Refuses pageable host memory: a kernel that touched it would corrupt the engine's context.
+  /// Null addresses pass.
+  Status check_accessible(std::initializer_list<NamedAddress> arrays) const {
+    if (chip_.accesses_host_memory) return {};
+    std::string_view on_host;
     LATENTKV_TRY(call("looking up an address", [&] {
       for (const NamedAddress& array : arrays) {
-        bool reachable = true;
-        const int error = array.address == nullptr ? 0 : Api::reaches(array.address, &reachable);
+        bool accessible = true;
+        const int error =
+            array.address == nullptr ? 0 : Api::can_access(array.address, &accessible);
         if (error != 0) return error;
-        if (!reachable && stray.empty()) stray = array.name;
+        if (!accessible && on_host.empty()) on_host = array.name;
       }
       return 0;
     }));
-    if (stray.empty()) return {};
-    return invalid(stray, " is in host memory, expected memory of ", Api::kName, " device ",
+    if (on_host.empty()) return {};
+    return invalid(on_host, " is in host memory, expected memory of ", Api::kName, " device ",
                    ordinal_);
   }
 
-  /// For kernels within 48 KiB of shared memory. A runtime otherwise loads a kernel at its first
-  /// launch, and may then allocate and wait.
+  /// Loads kernels that need at most 48 KiB of shared memory. The runtime would otherwise load each
+  /// at its first launch, which may allocate and synchronise.
   template <class... Kernels>
   Status load() const {
     const Status status = call("loading a kernel", [] {
@@ -110,14 +112,14 @@ class Device {
     return status.with_context(chip_.architecture);
   }
 
-  /// Loads `Kernel`, lets it have up to `most_shared_bytes`, and returns how many of its blocks the
+  /// Loads `Kernel`, lets it have up to `max_shared_bytes`, and returns how many of its blocks the
   /// whole chip runs at once with `shared_bytes` each.
   template <class Kernel>
-  Result<int> prepare(int most_shared_bytes, int shared_bytes) const {
+  Result<int> prepare(int max_shared_bytes, int shared_bytes) const {
     int blocks = 0;
     const Status status = call("preparing a kernel", [&] {
       int error = Api::template load<Kernel>();
-      if (error == 0) error = Api::template allow_shared<Kernel>(most_shared_bytes);
+      if (error == 0) error = Api::template allow_shared<Kernel>(max_shared_bytes);
       return error != 0 ? error : Api::template resident_blocks<Kernel>(shared_bytes, &blocks);
     });
     if (!status.ok()) return status.with_context(chip_.architecture);
@@ -125,7 +127,7 @@ class Device {
     return blocks * chip_.multiprocessors;
   }
 
-  /// Queues `blocks` blocks of `Kernel::kThreads`; with none, nothing.
+  /// Launches `blocks` blocks of `Kernel::kThreads` threads. Does nothing if `blocks` is 0.
   template <class Kernel>
   Status launch(const Kernel& kernel, int blocks, int shared_bytes, Stream stream) const {
     static_assert(std::is_trivially_copyable_v<Kernel> && Kernel::kThreads % Gpu::kLanes == 0);
@@ -134,10 +136,10 @@ class Device {
                 [&] { return Api::launch(kernel, blocks, shared_bytes, stream.handle); });
   }
 
-  /// For a kernel whose blocks stride over `jobs`: enough blocks to fill the chip.
+  /// The grid size for a grid-stride loop over `jobs`: enough blocks to fill the chip.
   int blocks_for(std::int64_t jobs) const {
     constexpr std::int64_t kBlocksPerMultiprocessor = 16;
-    return static_cast<int>(least(jobs, chip_.multiprocessors * kBlocksPerMultiprocessor));
+    return static_cast<int>(min(jobs, chip_.multiprocessors * kBlocksPerMultiprocessor));
   }
 
  private:

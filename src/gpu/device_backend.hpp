@@ -30,10 +30,11 @@ class DeviceBackend final : public Backend {
     LATENTKV_ASSIGN(Device<Api> device, Device<Api>::open(ordinal));
     using Gpu = typename Api::Gpu;
     // Attention's main kernel is loaded by its plan.
-    const Status loaded = device.template load<
-        ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>, GatherKernel<Gpu>,
-        CopyKernel<Gpu>, MergeKernel<Gpu>, TransformKernel<Gpu>, MatrixProductKernel<Gpu>,
-        PlainProductKernel<Gpu>, TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>>();
+    const Status loaded =
+        device.template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
+                             GatherKernel<Gpu>, CopyKernel<Gpu>, MergeKernel<Gpu>,
+                             TransformKernel<Gpu>, MmaMatmulKernel<Gpu>, PlainMatmulKernel<Gpu>,
+                             TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>>();
     LATENTKV_TRY(loaded);
     return BackendPtr(std::make_shared<DeviceBackend>(std::move(device)));
   }
@@ -101,7 +102,7 @@ class DeviceBackend final : public Backend {
   }
 
   Status check_address(std::string_view name, const void* address) const override {
-    return device_.check_reachable({{name, address}});
+    return device_.check_accessible({{name, address}});
   }
 
   Status set_up_tokens(const TokenSetup& setup, Stream stream) const override {

@@ -1,14 +1,14 @@
-// One 16 x 16 x 16 product on each family's matrix cores, behind one interface. Every lane of the
-// warp must make each call.
+// A 16 x 16 x 16 MMA on each family's matrix cores, behind one interface. Every lane of the warp
+// must make each call.
 //
-//   sums[row, column] += the sum over k of left[row, k] * right[column, k]
+//   acc[row, column] += the sum over k of left[row, k] * right[column, k]
 //
-// Operands are f16 or bf16 blocks in shared memory, whose rows start on 16 bytes and lie `stride`
+// Operands are f16 or bf16 blocks in shared memory, whose rows are aligned to 16 bytes and `stride`
 // elements apart. `load` takes a block [row or column, k], `load_transposed` a block [k, column].
 //
-// A lane's sums cover `kLaneRows` rows, and the same `kLaneColumns` columns in each. Number the
-// columns by *position*, lane after lane: the lane then holds positions from `first_position(lane)`
-// on, and `column_at` gives their columns.
+// A lane's accumulator covers `kLaneRows` rows, and the same `kLaneColumns` columns in each. A
+// column's position is its index when the columns are listed in lane order. A lane holds
+// consecutive positions from `first_position(lane)`, and `column_at` maps a position to its column.
 #pragma once
 
 #include <cstdint>
@@ -17,28 +17,28 @@
 
 namespace latentkv::detail::gpu {
 
-inline constexpr int kBlock = 16;
+inline constexpr int kMmaSize = 16;
 
-/// 16-bit values two to a word, the earlier one low.
+/// An MMA operand's registers: two 16-bit values in each word, the first in the low half.
 template <int Words>
 struct Operand {
   std::uint32_t words[Words];
 };
 
 template <class Gpu, Family = Gpu::kFamily>
-struct Matrix;
+struct WarpMma;
 
-/// Two mma.m16n8k16, fed by ldmatrix.x4.
+/// Two mma.m16n8k16, with operands from ldmatrix.x4.
 template <class Gpu>
-struct Matrix<Gpu, Family::nvidia> {
+struct WarpMma<Gpu, Family::nvidia> {
   static constexpr int kLaneRows = 2;
   static constexpr int kLaneColumns = 4;
-  /// This many positions, from a multiple of it, are neighbouring columns.
-  static constexpr int kRun = 2;
+  /// A lane's columns come in runs of this many adjacent ones.
+  static constexpr int kAdjacentColumns = 2;
 
   /// The block's four 8 x 8 quarters: top left, bottom left, top right, bottom right.
   using Fragment = Operand<4>;
-  struct Sums {
+  struct Accumulator {
     float at[kLaneRows][kLaneColumns];
   };
 
@@ -48,7 +48,7 @@ struct Matrix<Gpu, Family::nvidia> {
     return position / 4 * 2 + position % 2 + position % 4 / 2 * 8;
   }
 
-  /// Lanes 8q to 8q + 7 name the rows of quarter q.
+  /// Lanes 8q to 8q + 7 supply the row addresses of quarter q.
   static LATENTKV_DEVICE Fragment load(const std::uint16_t* block, int stride, int lane) {
     const int offset = lane % 16 * stride + lane / 16 * 8;
     return Gpu::template ldmatrix<false>(block + offset);
@@ -62,49 +62,50 @@ struct Matrix<Gpu, Family::nvidia> {
   }
 
   template <DType Type>
-  static LATENTKV_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right) {
+  static LATENTKV_DEVICE void multiply(Accumulator& acc, const Fragment& left,
+                                       const Fragment& right) {
     LATENTKV_GPU_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int first = 2 * half;
       const Float4 before{
-          {sums.at[0][first], sums.at[0][first + 1], sums.at[1][first], sums.at[1][first + 1]}};
+          {acc.at[0][first], acc.at[0][first + 1], acc.at[1][first], acc.at[1][first + 1]}};
       const Operand<2> columns{{right.words[half], right.words[half + 2]}};
       const Float4 after = Gpu::template mma<Type>(left, columns, before);
-      sums.at[0][first] = after[0];
-      sums.at[0][first + 1] = after[1];
-      sums.at[1][first] = after[2];
-      sums.at[1][first + 1] = after[3];
+      acc.at[0][first] = after[0];
+      acc.at[0][first + 1] = after[1];
+      acc.at[1][first] = after[2];
+      acc.at[1][first + 1] = after[3];
     }
   }
 };
 
 /// What MFMA and WMMA share. A lane holds `Depth` consecutive k of row lane % 16 of either operand,
-/// and a *column* of the instruction's result. So the operands change places, which gives a lane
-/// one row of `sums`.
+/// and one column of the instruction's result. `multiply` swaps the operands, so that a lane holds
+/// one row of `acc`.
 template <class Gpu, int Depth, int Columns>
-struct AmdMatrix {
+struct AmdWarpMma {
   static constexpr int kLaneRows = 1;
   static constexpr int kLaneColumns = Columns;
 
   using Fragment = Operand<Depth / 2>;
-  struct Sums {
+  struct Accumulator {
     float at[kLaneRows][kLaneColumns];
   };
 
-  static constexpr int row(int lane, int /*index*/) { return lane % kBlock; }
-  static constexpr int first_position(int lane) { return lane / kBlock * kLaneColumns; }
+  static constexpr int row(int lane, int /*index*/) { return lane % kMmaSize; }
+  static constexpr int first_position(int lane) { return lane / kMmaSize * kLaneColumns; }
 
   static LATENTKV_DEVICE Fragment load(const std::uint16_t* block, int stride, int lane) {
-    constexpr int kWords = least(Depth / 2, 4);
-    using Piece = Vector<std::uint32_t, kWords>;
-    const int offset = lane % kBlock * stride + first_k(lane);
+    constexpr int kWords = min(Depth / 2, 4);
+    using Words = Vector<std::uint32_t, kWords>;
+    const int offset = lane % kMmaSize * stride + first_k(lane);
     Fragment fragment;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Depth / 2 / kWords; ++index) {
-      const Piece piece = Gpu::load(reinterpret_cast<const Piece*>(block + offset) + index);
+      const Words loaded = Gpu::load(reinterpret_cast<const Words*>(block + offset) + index);
       LATENTKV_GPU_UNROLL
       for (int word = 0; word < kWords; ++word) {
-        fragment.words[index * kWords + word] = piece[word];
+        fragment.words[index * kWords + word] = loaded[word];
       }
     }
     return fragment;
@@ -115,7 +116,7 @@ struct AmdMatrix {
     Fragment fragment;
     LATENTKV_GPU_UNROLL
     for (int word = 0; word < Depth / 2; ++word) {
-      const int offset = (first_k(lane) + 2 * word) * stride + lane % kBlock;
+      const int offset = (first_k(lane) + 2 * word) * stride + lane % kMmaSize;
       const std::uint32_t low = Gpu::load(block + offset);
       const std::uint32_t high = Gpu::load(block + offset + stride);
       fragment.words[word] = low | high << 16;
@@ -124,25 +125,27 @@ struct AmdMatrix {
   }
 
   template <DType Type>
-  static LATENTKV_DEVICE void multiply(Sums& sums, const Fragment& left, const Fragment& right) {
-    Gpu::template multiply_add<Type>(right, left, sums.at[0]);
+  static LATENTKV_DEVICE void multiply(Accumulator& acc, const Fragment& left,
+                                       const Fragment& right) {
+    Gpu::template multiply_add<Type>(right, left, acc.at[0]);
   }
 
  private:
-  static constexpr int first_k(int lane) { return lane / kBlock * Depth % kBlock; }
+  static constexpr int first_k(int lane) { return lane / kMmaSize * Depth % kMmaSize; }
 };
 
 /// v_mfma_f32_16x16x16, on 64 lanes.
 template <class Gpu>
-struct Matrix<Gpu, Family::cdna> : AmdMatrix<Gpu, 4, 4> {
-  static constexpr int kRun = 2;
+struct WarpMma<Gpu, Family::cdna> : AmdWarpMma<Gpu, 4, 4> {
+  static constexpr int kAdjacentColumns = 2;
   static constexpr int column_at(int position) { return position; }
 };
 
-/// v_wmma_f32_16x16x16, on 32 lanes. The upper 16 repeat the operands, and get the odd columns.
+/// v_wmma_f32_16x16x16, on 32 lanes. The upper 16 lanes repeat the operands of the lower 16, and
+/// receive the odd columns.
 template <class Gpu>
-struct Matrix<Gpu, Family::rdna3> : AmdMatrix<Gpu, 16, 8> {
-  static constexpr int kRun = 1;
+struct WarpMma<Gpu, Family::rdna3> : AmdWarpMma<Gpu, 16, 8> {
+  static constexpr int kAdjacentColumns = 1;
   static constexpr int column_at(int position) { return position % 8 * 2 + position / 8; }
 };
 

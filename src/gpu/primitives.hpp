@@ -1,26 +1,25 @@
-// What the GPU kernels are written over. A kernel is a template on a `Gpu`: a struct of static
-// functions that CUDA, HIP and the tests' emulator each supply.
+// The primitives that the GPU kernels are written over. A kernel is a template on a `Gpu`: a struct
+// of static functions that CUDA, HIP and the tests' emulator each supply.
 //
-//   kFamily, kLanes         The matrix instructions, and the threads of a warp: 32 or 64.
-//   thread(), block(), blocks()
-//   shared_memory()         The block's, aligned to 16 bytes. Its size is given at the launch.
-//   barrier()               Orders the block's accesses to shared and to global memory.
-//   shuffle_xor(v, mask)    Lane (lane ^ mask)'s 32-bit `v`. Every lane of the warp must call it.
-//   load(p), store(p, v)    *p, aligned to sizeof(*p). The emulator checks and counts these.
-//   prefetch(p)             A hint that the cache line at `p` will be read.
-//   anew(i), anew(arguments) The int, or the part of the kernel's arguments, unchanged; but the
-//   compiler
-//                           may not work out earlier, and hold in registers, what follows from it.
-//   keep_order()            Keeps the compiler from starting later loads before this point.
+//   kFamily, kLanes          The kind of matrix instruction, and the warp size: 32 or 64.
+//   thread(), block()        threadIdx.x and blockIdx.x. blocks() is gridDim.x.
+//   shared_memory()          Dynamic shared memory, aligned to 16 bytes.
+//   barrier()                __syncthreads().
+//   shuffle_xor(v, mask)     The 32-bit `v` of lane (lane ^ mask). The whole warp must call it.
+//   load(p), store(p, v)     *p, aligned to sizeof(*p). The emulator checks and counts these.
+//   prefetch(p)              A hint to fetch the cache line at `p` into L2.
+//   reload(x)                Returns `x`, an int or part of the kernel's arguments, but hides its
+//                            value from the compiler. What depends on it is then recomputed here,
+//                            not hoisted and held in registers.
+//   scheduling_barrier()     Keeps the compiler from moving later loads above this point.
 //   exp2(x), log2(x)
-//   pack<Type>(low, high)   Two floats, rounded to nearest even in f16 or bf16.
-//   widen_f16(bits)         The f16 in the low 16 bits.
+//   pack<Type>(low, high)    Two floats, rounded to nearest even in f16 or bf16.
+//   f16_to_f32(bits)         Converts the f16 in the low 16 bits.
 //
-// It also has the instructions that its family's Matrix needs (matrix.hpp), and on NVIDIA:
+// A `Gpu` also has the instructions that its family's WarpMma needs (mma.hpp), and on NVIDIA:
 //
-//   copy_async(to, from, b) A Unit from global to shared memory. Unless `b`, zeros, and no read.
-//   commit_copies()         Closes this thread's group of copies.
-//   wait_copies<N>()        Until at most its N newest groups are under way.
+//   copy_async(to, from, b)  cp.async of 16 bytes. If `b` is false it reads nothing and writes
+//   zeros. commit_copies()          cp.async.commit_group. wait_copies<N>() cp.async.wait_group N.
 //
 // A kernel is a trivially copyable struct of its arguments, with `kThreads` and a const
 // `operator()` that every thread runs.
@@ -55,18 +54,20 @@ struct alignas(sizeof(T) * Count) Vector {
 };
 
 /// The widest access.
-inline constexpr int kUnitBytes = 16;
-using Unit = Vector<std::uint32_t, 4>;
+inline constexpr int kVecBytes = 16;
+/// The f16 or bf16 values in one such access.
+inline constexpr int kVecValues = 8;
+using Vec16B = Vector<std::uint32_t, 4>;
 using Float4 = Vector<float, 4>;
 
-// By value, as device code cannot bind std::min's references to the host's constants.
+// These take values: device code cannot bind std::min's references to host constants.
 template <class T>
-constexpr T least(T first, T second) {
+constexpr T min(T first, T second) {
   return second < first ? second : first;
 }
 
 template <class T>
-constexpr T most(T first, T second) {
+constexpr T max(T first, T second) {
   return first < second ? second : first;
 }
 
@@ -74,9 +75,9 @@ LATENTKV_HOST_DEVICE inline bool is_aligned(const void* address, int bytes) {
   return reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
 }
 
-/// The sum over each run of `Lanes` neighbouring lanes, with the same bits in all of them.
+/// The sum over each group of `Lanes` neighbouring lanes, with the same bits in all of them.
 template <class Gpu, int Lanes = Gpu::kLanes, class T>
-LATENTKV_DEVICE T sum_of_lanes(T value) {
+LATENTKV_DEVICE T warp_reduce_sum(T value) {
   LATENTKV_GPU_UNROLL
   for (int mask = 1; mask < Lanes; mask *= 2) {
     value += Gpu::shuffle_xor(value, mask);
@@ -85,10 +86,10 @@ LATENTKV_DEVICE T sum_of_lanes(T value) {
 }
 
 template <class Gpu, int Lanes = Gpu::kLanes, class T>
-LATENTKV_DEVICE T largest_of_lanes(T value) {
+LATENTKV_DEVICE T warp_reduce_max(T value) {
   LATENTKV_GPU_UNROLL
   for (int mask = 1; mask < Lanes; mask *= 2) {
-    value = most(value, Gpu::shuffle_xor(value, mask));
+    value = max(value, Gpu::shuffle_xor(value, mask));
   }
   return value;
 }
@@ -97,7 +98,7 @@ LATENTKV_DEVICE T largest_of_lanes(T value) {
 template <class Gpu, DType Type>
 LATENTKV_DEVICE float unpack(std::uint32_t pair, int index) {
   const std::uint32_t bits = index == 0 ? pair : pair >> 16;
-  if constexpr (Type == DType::f16) return Gpu::widen_f16(bits);
+  if constexpr (Type == DType::f16) return Gpu::f16_to_f32(bits);
   return bf16_to_float(static_cast<std::uint16_t>(bits));
 }
 
@@ -106,7 +107,7 @@ template <class Gpu>
 LATENTKV_DEVICE float load_float(DType type, const void* row, int column) {
   if (type == DType::f32) return Gpu::load(static_cast<const float*>(row) + column);
   const std::uint16_t bits = Gpu::load(static_cast<const std::uint16_t*>(row) + column);
-  return type == DType::f16 ? Gpu::widen_f16(bits) : bf16_to_float(bits);
+  return type == DType::f16 ? Gpu::f16_to_f32(bits) : bf16_to_float(bits);
 }
 
 /// `type` is f16 or bf16.

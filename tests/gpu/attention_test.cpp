@@ -85,19 +85,19 @@ TEST_CASE("tiny f16 queries count on matrix cores that take subnormals as zero")
   must(check_on(emulated(Family::cdna), spec));
 }
 
-TEST_CASE("work is shared out correctly on chips of any size") {
+TEST_CASE("work is divided correctly on chips of any size") {
   ProblemSpec many = bf16_problem(latents(2, 32, 0), {});
   for (int id = 0; id < 140; ++id) {  // More than the schedule has threads.
     many.sequences.push_back({id % 5 == 0 ? 0 : 1, id % 70 == 1 ? 900 : id % 9, id});
   }
-  ProblemSpec long_one = bf16_problem(latents(3, 24, 2), {{1, 5000}});  // More pieces than lanes.
+  ProblemSpec long_one = bf16_problem(latents(3, 24, 2), {{1, 5000}});  // More splits than lanes.
   long_one.sinks = true;
-  const ProblemSpec in_gangs = bf16_problem(latents(96, 32, 0), {{1, 500}, {2, 40, 1}});
+  const ProblemSpec in_groups = bf16_problem(latents(96, 32, 0), {{1, 500}, {2, 40, 1}});
   for (const int multiprocessors : {1, 13}) {
     const BackendPtr backend =
         must(emulator::open_backend(Family::nvidia, {"sm_90", multiprocessors, 227 << 10}));
     must(check_on(backend, long_one));
-    must(check_on(backend, in_gangs));
+    must(check_on(backend, in_groups));
     if (multiprocessors > 1) must(check_on(backend, many));
   }
 }

@@ -13,7 +13,7 @@ namespace latentkv::testing {
 namespace {
 
 using emulator::counts;
-using emulator::Experiment;
+using emulator::ScopedSettings;
 
 /// A planned call on the emulator, whose index arrays can be overwritten.
 struct Call {
@@ -57,7 +57,7 @@ bool is_untouched(const conformance::Outcome& outcome) {
 TEST_CASE("no device, or a wrong number, is a clear error") {
   const emulator::Chip chip = emulator::small_chip(Family::cdna);
   check_error(emulator::open_backend(Family::cdna, chip, 1), {"device is 1", "expected 0"});
-  const Experiment experiment({.devices = 0});
+  const ScopedSettings scoped({.devices = 0});
   check_error(emulator::open_backend(Family::cdna), {"no emulated device"});
 }
 
@@ -72,7 +72,7 @@ TEST_CASE("a failure of any call to the runtime is reported") {
   };
   int calls = 0;
   {
-    const Experiment experiment({.devices = 2});
+    const ScopedSettings scoped({.devices = 2});
     must(use_device(1));
     calls = counts().runtime_calls;
     int current = -1;
@@ -81,7 +81,7 @@ TEST_CASE("a failure of any call to the runtime is reported") {
   }
   REQUIRE(calls > 50);
   for (int failing = 0; failing < calls; ++failing) {
-    const Experiment experiment({.devices = 2, .failing_call = failing});
+    const ScopedSettings scoped({.devices = 2, .failing_call = failing});
     check_error(use_device(1), {"an injected fault"});
     emulator::settings() = {};
     emulator::Runtime::choose_device(0);
@@ -92,7 +92,7 @@ TEST_CASE("a failure of any call to the runtime is reported") {
 
 TEST_CASE("a call neither allocates nor waits, and an empty one launches nothing") {
   Call call(small_problem());
-  const Experiment experiment;
+  const ScopedSettings scoped;
   must(call.attend());
   CHECK(counts().launches == 3);
   CHECK(counts().allocations == 0);
@@ -107,7 +107,7 @@ TEST_CASE("host memory, missing mask data and phases are refused before any laun
   spec.mask = MaskKind::tree;
   const Call call(spec);
   const auto& [mirror, cache, args, host_args] = call.placed;
-  const Experiment experiment;
+  const ScopedSettings scoped;
   std::vector<std::byte> on_host(call.workspace.size);
   check_error(call.plan.attend(cache, args, on_host), {"workspace", "host memory"});
   AttentionArgs wrong = args;
@@ -131,7 +131,7 @@ TEST_CASE("a schedule serves later layers, and a workspace without one gives no 
   call.problem->prepare();
   must(call.placed.mirror.refresh());
   call.placed.args.reuse_schedule = true;
-  const Experiment experiment;
+  const ScopedSettings scoped;
   CHECK(call.outcome().output == scheduled.output);
   CHECK(counts().launches == 2);
 }
@@ -187,7 +187,7 @@ TEST_CASE("query offsets that fall or pass the plan's capacity leave the output 
 
 TEST_CASE("no length, page or slot leads outside its array, or into another sequence's result") {
   using Kind = PageTableView::Kind;
-  constexpr int kLargest = std::numeric_limits<std::int32_t>::max();
+  constexpr int kMaxInt = std::numeric_limits<std::int32_t>::max();
   for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::f32}) {
     for (const Kind table : {Kind::padded, Kind::compressed, Kind::contiguous}) {
       ProblemSpec spec = small_problem();
@@ -195,7 +195,7 @@ TEST_CASE("no length, page or slot leads outside its array, or into another sequ
       spec.table = table;
       spec.batch_invariant = true;
       const std::vector<float> intact = Call(spec).outcome().lse;
-      for (const int value : {-kLargest - 1, -2, 1000, kLargest}) {
+      for (const int value : {-kMaxInt - 1, -2, 1000, kMaxInt}) {
         const Call call(spec);
         const Batch& batch = call.placed.args.batch;
         call.overwrite(batch.kv_lengths, 0, value);
@@ -214,13 +214,13 @@ TEST_CASE("no length, page or slot leads outside its array, or into another sequ
   const Call call(sparse);
   call.overwrite(call.placed.args.mask.sparse_slots, 3, -1);
   const std::vector<float> skipped = call.outcome().output;
-  for (const int value : {-2, static_cast<int>(call.placed.cache.num_slots()), kLargest}) {
+  for (const int value : {-2, static_cast<int>(call.placed.cache.num_slots()), kMaxInt}) {
     call.overwrite(call.placed.args.mask.sparse_slots, 3, value);
     CHECK(call.outcome().output == skipped);
   }
 }
 
-TEST_CASE("the matrix kernel decodes every FP8 code as the reference does") {
+TEST_CASE("the MMA kernel dequantises every FP8 code as the reference does") {
   constexpr int kWidth = 256;
   for (const CacheFormat format : {CacheFormat::fp8, CacheFormat::fp8_fnuz}) {
     ProblemSpec spec = bf16_problem(latents(1, kWidth, 0), {{1, 1}});

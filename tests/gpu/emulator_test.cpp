@@ -7,7 +7,7 @@
 namespace latentkv::emulator {
 namespace {
 
-using detail::gpu::Unit;
+using detail::gpu::Vec16B;
 using testing::check_error;
 using testing::must;
 using Gpu = EmulatedGpu<Family::nvidia>;
@@ -35,7 +35,7 @@ Status run_warp(const Body& body) {
 /// Of one load in which lane l reads element l * stride.
 template <class T>
 std::int64_t conflicts_at(int stride) {
-  const Experiment experiment({.counts_accesses = true});
+  const ScopedSettings scoped({.counts_accesses = true});
   must(run_warp([stride](std::ptrdiff_t lane) {
     Gpu::load(reinterpret_cast<const T*>(Gpu::shared_memory()) + lane * stride);
   }));
@@ -49,14 +49,14 @@ TEST_CASE("the emulator counts bank conflicts") {
   CHECK(conflicts_at<float>(32) == 31);
   CHECK(conflicts_at<float>(33) == 0);
   CHECK(conflicts_at<std::uint16_t>(1) == 0);
-  CHECK(conflicts_at<Unit>(1) == 0);
-  CHECK(conflicts_at<Unit>(8) == 28);
-  CHECK(conflicts_at<Unit>(9) == 0);
+  CHECK(conflicts_at<Vec16B>(1) == 0);
+  CHECK(conflicts_at<Vec16B>(8) == 28);
+  CHECK(conflicts_at<Vec16B>(9) == 0);
 }
 
 TEST_CASE("the emulator counts whole sectors of global memory") {
   for (const auto& [stride, bytes] : {std::pair(0, 32), {1, 128}, {2, 256}, {16, 1024}}) {
-    const Experiment experiment({.counts_accesses = true});
+    const ScopedSettings scoped({.counts_accesses = true});
     const Buffer memory = must(open_device().allocate(4096));
     const auto* const values = reinterpret_cast<const float*>(memory.data.get());
     must(run_warp(
@@ -73,7 +73,7 @@ TEST_CASE("the emulator reports what hardware would trap or hang on") {
       run_warp([data](int lane) { Gpu::load(reinterpret_cast<const float*>(data) + lane); }),
       {"outside", "emulator_test.cpp"});
   check_error(run_warp([&on_host](int) { Gpu::load(&on_host); }), {"outside"});
-  check_error(run_warp([data](int) { Gpu::load(reinterpret_cast<const Unit*>(data + 8)); }),
+  check_error(run_warp([data](int) { Gpu::load(reinterpret_cast<const Vec16B*>(data + 8)); }),
               {"misaligned"});
   check_error(run_warp([](int lane) { lane == 3 ? void() : Gpu::barrier(); }), {"barrier"});
   check_error(run_warp([](int lane) { return lane == 3 ? 0 : Gpu::shuffle_xor(lane, 1); }),

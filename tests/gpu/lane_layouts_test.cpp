@@ -36,7 +36,7 @@ std::vector<Entry> read_table(const std::string& name) {
 
 /// The table has every register of an f16 and of a bf16 instruction.
 template <class Layout>
-void check_product(const std::string& name) {
+void check_mma(const std::string& name) {
   const std::vector<Entry> table = read_table(name);
   constexpr int kElements = Layout::kElementsA + Layout::kElementsB + Layout::kElementsC;
   CHECK(std::ssize(table) == std::ptrdiff_t{2} * Layout::kLanes * kElements);
@@ -48,11 +48,11 @@ void check_product(const std::string& name) {
   }
 }
 
-TEST_CASE("the emulator's matrix products follow the vendors' tables", "[data]") {
-  check_product<MmaLayout>("nvidia_mma_m16n8k16.csv");
-  check_product<MfmaLayout>("amd_cdna2_mfma_16x16x16.csv");
-  check_product<MfmaLayout>("amd_cdna3_mfma_16x16x16.csv");
-  check_product<WmmaLayout>("amd_rdna3_wmma_16x16x16_wave32.csv");
+TEST_CASE("the emulator's MMA layouts follow the vendors' tables", "[data]") {
+  check_mma<MmaLayout>("nvidia_mma_m16n8k16.csv");
+  check_mma<MfmaLayout>("amd_cdna2_mfma_16x16x16.csv");
+  check_mma<MfmaLayout>("amd_cdna3_mfma_16x16x16.csv");
+  check_mma<WmmaLayout>("amd_rdna3_wmma_16x16x16_wave32.csv");
 }
 
 TEST_CASE("the emulator's ldmatrix follows NVIDIA's table", "[data]") {

@@ -8,11 +8,11 @@
 namespace latentkv::testing {
 namespace {
 
-using emulator::Experiment;
+using emulator::ScopedSettings;
 using emulator::Site;
 
-/// Between them they pass every barrier: with direct and with converted rows, with queries in
-/// several rounds, in the plain kernel, and with several pieces to a block.
+/// Together these reach every barrier: with direct and with converted rows, with queries in
+/// several rounds, in the plain kernel, and with several KV splits to a block.
 std::vector<ProblemSpec> problems() {
   ProblemSpec direct = bf16_problem(latents(32, 64, 16), {{1, 100}, {1, 20, 1}});
   ProblemSpec converted = direct;
@@ -24,17 +24,17 @@ std::vector<ProblemSpec> problems() {
     crowded.sequences.push_back({id % 23 == 0 ? 1 : 0, 2, id});
   }
   ProblemSpec with_empty = bf16_problem(latents(16, 72, 0), {});
-  for (int id = 0; id < 14; ++id) {  // A piece without keys passes none of a step's barriers.
+  for (int id = 0; id < 14; ++id) {  // A split without keys skips the main loop's barriers.
     with_empty.sequences.push_back({1, id % 2 == 0 ? 9 : 0, id});
   }
   return {direct, converted, plain, crowded, with_empty};
 }
 
-/// The order of warps is drawn anew for each try, and a race needs an unlucky one.
+/// The order of warps is shuffled again on each try, and a race needs an unlucky one.
 bool is_caught(const BackendPtr& backend, const ProblemSpec& spec,
                const emulator::Settings& fault) {
   constexpr int kTries = 8;
-  const Experiment experiment(fault);
+  const ScopedSettings scoped(fault);
   for (int attempt = 0; attempt < kTries; ++attempt) {
     if (!check_on(backend, spec).ok()) return true;
   }
@@ -48,7 +48,7 @@ TEST_CASE("removing any one barrier or copy wait is caught") {
     std::set<Site> caught;
     std::size_t waits = 0;
     for (const ProblemSpec& spec : problems()) {
-      const Experiment unharmed;
+      const ScopedSettings baseline;
       must(check_on(backend, spec));
       std::set<Site> sites = emulator::counts().barriers;
       waits += emulator::counts().copy_waits.size();
@@ -68,7 +68,7 @@ TEST_CASE("removing any one barrier or copy wait is caught") {
   }
 }
 
-TEST_CASE("swapping two lanes of the matrix products is caught") {
+TEST_CASE("swapping two lanes of the MMA results is caught") {
   for (const Family family : emulator::kFamilies) {
     for (const std::pair<int, int>& lanes : {std::pair(0, 1), {2, 18}, {27, 31}}) {
       CHECK(is_caught(emulated(family), problems().front(), {.swapped_lanes = lanes}));

@@ -33,7 +33,7 @@ TEST_CASE("the operations agree with the reference under each lane layout") {
   constexpr int kCasesEach = 40;
   std::uint64_t seed = 0;
   for (const Family family : emulator::kFamilies) {
-    const emulator::Experiment experiment;
+    const emulator::ScopedSettings scoped;
     const BackendPtr backend = emulated(family);
     for (int index = 0; index < kCasesEach; ++index) {
       must(conformance::check_operations(seed++, backend));
@@ -42,7 +42,7 @@ TEST_CASE("the operations agree with the reference under each lane layout") {
   }
 }
 
-TEST_CASE("a block that takes many tiles of a product keeps them apart") {
+TEST_CASE("a block that takes many tiles of a matmul keeps them apart") {
   // Row r of the weights is all r, and there are five times as many tiles as blocks.
   constexpr int kRows = 10240;
   constexpr int kCols = 4;
@@ -190,7 +190,7 @@ TEST_CASE("empty work and an array in host memory launch nothing") {
   const CacheView cache = must(CacheView::packed(latent_layout(4, 0), memory.bytes(), 1));
   const OutputView view = rows_of(memory, 4);
   const WeightView weights = WeightView::dense(memory.data(), DType::f32, 2, 4);
-  const emulator::Experiment experiment;
+  const emulator::ScopedSettings scoped;
   must(backend->write_cache(cache, {}, {}));
   must(backend->write_latents(cache, {}, {}));
   must(backend->gather_cache(cache, {}, {}));

@@ -1,4 +1,4 @@
-// What the emulator counts of the matrix kernel's use of memory.
+// What the emulator counts of the MMA kernel's use of memory.
 #include <cstdint>
 #include <cstdio>
 #include <numeric>
@@ -12,13 +12,13 @@ namespace latentkv::testing {
 namespace {
 
 using emulator::counts;
-using emulator::Experiment;
+using emulator::ScopedSettings;
 
 #ifndef LATENTKV_SANITIZED  // It would take minutes, and count the same.
 
 constexpr int kPageSize = 64;
 
-/// Runs one decode step over shuffled pages, and returns its traffic over the least possible: the
+/// Runs one decode step over shuffled pages, and returns its traffic over the minimum: the
 /// cache, the queries and the output once each. No address depends on a value, so all are zero.
 double traffic_ratio(const BackendPtr& backend, int heads, int batch, int length) {
   const AttentionShape shape = latents(heads);
@@ -52,11 +52,11 @@ double traffic_ratio(const BackendPtr& backend, int heads, int batch, int length
          static_cast<double>(cache.size + queries.size + output.size);
 }
 
-TEST_CASE("16 heads, batch 64 and 4096 tokens: near the least traffic, and no bank conflict") {
-  const Experiment experiment({.counts_accesses = true});
+TEST_CASE("16 heads, batch 64 and 4096 tokens: near the minimum traffic, and no bank conflict") {
+  const ScopedSettings scoped({.counts_accesses = true});
   const BackendPtr h100 = must(emulator::open_backend(Family::nvidia, {"sm_90", 132, 227 << 10}));
   const double ratio = traffic_ratio(h100, 16, 64, 4096);
-  std::printf("traffic %.4f times the least; %.0f bank conflicts in %.0f shared instructions\n",
+  std::printf("traffic %.4f times the minimum; %.0f bank conflicts in %.0f shared instructions\n",
               ratio, static_cast<double>(counts().bank_conflicts),
               static_cast<double>(counts().shared_instructions));
   CHECK(ratio >= 1);
@@ -76,7 +76,7 @@ TEST_CASE("the other NVIDIA tilings, and FP8 rows, have no bank conflict either"
         bf16_problem(must(AttentionShape::grouped(4, 1, 128, 128, 0.09)), {{1, 100}}),
         bf16_problem(must(AttentionShape::grouped(4, 1, 256, 256, 0.06)), {{1, 100}}),
         bf16_problem(must(AttentionShape::expanded(1, 128, 64, 128, 0.07)), {{128, 128}}), fp8}) {
-    const Experiment experiment({.counts_accesses = true});
+    const ScopedSettings scoped({.counts_accesses = true});
     must(check_on(emulated(Family::nvidia), spec));
     INFO(spec.text());
     CHECK(counts().matrix_instructions > 0);

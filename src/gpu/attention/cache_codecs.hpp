@@ -1,4 +1,5 @@
-// Sixteen bytes of a cache row in any format and at any alignment, and their 16-bit values.
+// All that the MMA kernels know of the cache formats: how to load 16 bytes of a row at any
+// alignment, and how to dequantise them. The plain kernel uses the scalar codecs instead.
 #pragma once
 
 #include <cstddef>
@@ -10,12 +11,9 @@
 
 namespace latentkv::detail::gpu {
 
-/// The 16-bit values of one unit.
-inline constexpr int kOctet = 8;
-
 /// Whether code * scale has more digits than a 16-bit float. Rounding them away would be too coarse
 /// for large logits, so the keys then get a second tile with what the rounding left.
-constexpr bool has_remainder(CacheFormat format) {
+constexpr bool has_residual(CacheFormat format) {
   return format == CacheFormat::q8_0 || format == CacheFormat::q16;
 }
 
@@ -24,7 +22,7 @@ constexpr bool defers_scale(CacheFormat format) {
   return format == CacheFormat::fp8 || format == CacheFormat::fp8_fnuz;
 }
 
-/// Little-endian reads at any alignment, in as few accesses as it allows.
+/// Little-endian loads at any alignment, in as few accesses as the alignment allows.
 template <class Gpu>
 struct Unaligned {
   static LATENTKV_DEVICE std::uint32_t half(const std::byte* bytes) {
@@ -37,12 +35,12 @@ struct Unaligned {
     return half(bytes) | half(bytes + 2) << 16;
   }
 
-  static LATENTKV_DEVICE Unit unit(const std::byte* bytes) {
-    if (is_aligned(bytes, kUnitBytes)) return Gpu::load(reinterpret_cast<const Unit*>(bytes));
-    // A word at a time, shifted in: the loop unrolled would need many more registers.
-    Unit words{};
+  static LATENTKV_DEVICE Vec16B vec(const std::byte* bytes) {
+    if (is_aligned(bytes, kVecBytes)) return Gpu::load(reinterpret_cast<const Vec16B*>(bytes));
+    // One word at a time, shifted in. Unrolling this loop would need many more registers.
+    Vec16B words{};
     LATENTKV_GPU_NO_UNROLL
-    for (int offset = 0; offset < kUnitBytes; offset += 4) {
+    for (int offset = 0; offset < kVecBytes; offset += 4) {
       words = {{words[1], words[2], words[3], word(bytes + offset)}};
     }
     return words;
@@ -55,60 +53,61 @@ struct Unaligned {
   }
 };
 
-/// Sixteen stored bytes, and the bits of their scale. All zero, it decodes to zeros.
-struct StoredUnit {
-  Unit codes;
+/// Sixteen stored bytes, and the bits of their scale. An all-zero StoredVec dequantises to zeros.
+struct StoredVec {
+  Vec16B codes;
   std::uint32_t scale;
 
   /// Word `index` of the first or second half.
   constexpr std::uint32_t word(int half, int index) const {
-    // Choosing between addresses would move the codes out of their registers.
+    // Selects between values, because selecting between addresses would spill `codes`.
     const std::uint32_t first = codes[index];
     const std::uint32_t second = codes[index + 2];
     return half == 0 ? first : second;
   }
 };
 
-// A *codec* reads the unit that starts at value `first` of a part, whose width is a multiple of 16.
-// A quantised one also decodes the unit's octets.
+// A codec's `read` loads the 16 bytes that start at value `first` of a part, whose width is a
+// multiple of 16. They hold `kOutputVecs` times eight values. A quantised codec's `dequantise`
+// converts eight of those values to f32.
 
 template <class Gpu>
 struct HalfCodec {
-  static constexpr int kOctets = 1;
+  static constexpr int kOutputVecs = 1;
   static constexpr bool kIsQuantised = false;
 
-  static LATENTKV_DEVICE StoredUnit read(const CachePart& /*part*/, const std::byte* row,
-                                         int first) {
+  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, const std::byte* row,
+                                        int first) {
     const int offset = 2 * first;
-    return {Unaligned<Gpu>::unit(row + offset), 0};
+    return {Unaligned<Gpu>::vec(row + offset), 0};
   }
 };
 
 template <class Gpu>
 struct Fp8Codec {
-  static constexpr int kOctets = 2;
+  static constexpr int kOutputVecs = 2;
   static constexpr bool kIsQuantised = true;
-  static constexpr bool kHasRemainder = false;
+  static constexpr bool kHasResidual = false;
 
-  static LATENTKV_DEVICE StoredUnit read(const CachePart& part, const std::byte* row, int first) {
-    StoredUnit unit{Unaligned<Gpu>::unit(row + first), __builtin_bit_cast(std::uint32_t, 1.0F)};
+  static LATENTKV_DEVICE StoredVec read(const CachePart& part, const std::byte* row, int first) {
+    StoredVec vec{Unaligned<Gpu>::vec(row + first), __builtin_bit_cast(std::uint32_t, 1.0F)};
     const int scale_offset = part.width + first / kFp8BlockValues * 4;
-    if (!defers_scale(part.format)) unit.scale = Unaligned<Gpu>::word(row + scale_offset);
-    return unit;
+    if (!defers_scale(part.format)) vec.scale = Unaligned<Gpu>::word(row + scale_offset);
+    return vec;
   }
 
-  static LATENTKV_DEVICE void decode(const StoredUnit& unit, CacheFormat format, int octet,
-                                     float (&values)[kOctet]) {
-    const auto scale = __builtin_bit_cast(float, unit.scale);
-    decode_word(unit.word(octet, 0), format == CacheFormat::fp8_fnuz, scale, values);
-    decode_word(unit.word(octet, 1), format == CacheFormat::fp8_fnuz, scale, values + 4);
+  static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat format, int half,
+                                         float (&values)[kVecValues]) {
+    const auto scale = __builtin_bit_cast(float, vec.scale);
+    dequantise_word(vec.word(half, 0), format == CacheFormat::fp8_fnuz, scale, values);
+    dequantise_word(vec.word(half, 1), format == CacheFormat::fp8_fnuz, scale, values + 4);
   }
 
  private:
-  /// An E4M3 code's fields, moved into an f16's, give its value times 2^-8 (FNUZ: 2^-7), subnormals
-  /// included. A NaN spoils its whole word.
-  static LATENTKV_DEVICE void decode_word(std::uint32_t word, bool fnuz, float scale,
-                                          float* values) {
+  /// Shifting an E4M3 code's fields into those of an f16 gives its value times 2^-8 (FNUZ: 2^-7),
+  /// subnormals included. One NaN code makes all four values of its word NaN.
+  static LATENTKV_DEVICE void dequantise_word(std::uint32_t word, bool fnuz, float scale,
+                                              float* values) {
     constexpr std::uint32_t kOnes = 0x01010101;
     constexpr std::uint32_t kSigns = 0x80808080;
     const std::uint32_t zero_at_nan = fnuz ? word ^ kSigns : ~(word | kSigns);
@@ -126,59 +125,59 @@ struct Fp8Codec {
 
 template <class Gpu>
 struct Q8Codec {
-  static constexpr int kOctets = 2;
+  static constexpr int kOutputVecs = 2;
   static constexpr bool kIsQuantised = true;
-  static constexpr bool kHasRemainder = has_remainder(CacheFormat::q8_0);
+  static constexpr bool kHasResidual = has_residual(CacheFormat::q8_0);
 
-  static LATENTKV_DEVICE StoredUnit read(const CachePart& /*part*/, const std::byte* row,
-                                         int first) {
+  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, const std::byte* row,
+                                        int first) {
     const int block = first / kQ8BlockValues * kQ8BlockBytes;
     const int codes = block + kQ8ScaleBytes + first % kQ8BlockValues;
-    return {Unaligned<Gpu>::unit(row + codes), Unaligned<Gpu>::half(row + block)};
+    return {Unaligned<Gpu>::vec(row + codes), Unaligned<Gpu>::half(row + block)};
   }
 
-  static LATENTKV_DEVICE void decode(const StoredUnit& unit, CacheFormat /*format*/, int octet,
-                                     float (&values)[kOctet]) {
+  static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat /*format*/, int half,
+                                         float (&values)[kVecValues]) {
     LATENTKV_GPU_UNROLL
-    for (int value = 0; value < kOctet; ++value) {
-      const auto code = static_cast<std::int8_t>(unit.word(octet, value / 4) >> value % 4 * 8);
-      values[value] = static_cast<float>(code) * Gpu::widen_f16(unit.scale);
+    for (int value = 0; value < kVecValues; ++value) {
+      const auto code = static_cast<std::int8_t>(vec.word(half, value / 4) >> value % 4 * 8);
+      values[value] = static_cast<float>(code) * Gpu::f16_to_f32(vec.scale);
     }
   }
 };
 
 template <class Gpu>
 struct Q16Codec {
-  static constexpr int kOctets = 1;
+  static constexpr int kOutputVecs = 1;
   static constexpr bool kIsQuantised = true;
-  static constexpr bool kHasRemainder = has_remainder(CacheFormat::q16);
+  static constexpr bool kHasResidual = has_residual(CacheFormat::q16);
 
-  static LATENTKV_DEVICE StoredUnit read(const CachePart& /*part*/, const std::byte* row,
-                                         int first) {
+  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, const std::byte* row,
+                                        int first) {
     const int codes = kQ16ScaleBytes + 2 * first;
-    return {Unaligned<Gpu>::unit(row + codes), Unaligned<Gpu>::word(row)};
+    return {Unaligned<Gpu>::vec(row + codes), Unaligned<Gpu>::word(row)};
   }
 
-  static LATENTKV_DEVICE void decode(const StoredUnit& unit, CacheFormat /*format*/, int /*octet*/,
-                                     float (&values)[kOctet]) {
+  static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat /*format*/, int /*half*/,
+                                         float (&values)[kVecValues]) {
     LATENTKV_GPU_UNROLL
-    for (int value = 0; value < kOctet; ++value) {
-      const auto code = static_cast<std::int16_t>(unit.codes[value / 2] >> value % 2 * 16);
-      values[value] = static_cast<float>(code) * __builtin_bit_cast(float, unit.scale);
+    for (int value = 0; value < kVecValues; ++value) {
+      const auto code = static_cast<std::int16_t>(vec.codes[value / 2] >> value % 2 * 16);
+      values[value] = static_cast<float>(code) * __builtin_bit_cast(float, vec.scale);
     }
   }
 };
 
 /// Rounds eight values to `Type`.
 template <class Gpu, DType Type>
-LATENTKV_DEVICE Unit pack_octet(const float (&values)[kOctet]) {
-  Unit unit;
+LATENTKV_DEVICE Vec16B pack_vec(const float (&values)[kVecValues]) {
+  Vec16B vec;
   LATENTKV_GPU_UNROLL
   for (int word = 0; word < 4; ++word) {
     const int low = 2 * word;
-    unit[word] = Gpu::template pack<Type>(values[low], values[low + 1]);
+    vec[word] = Gpu::template pack<Type>(values[low], values[low + 1]);
   }
-  return unit;
+  return vec;
 }
 
 }  // namespace latentkv::detail::gpu

@@ -10,7 +10,7 @@
 
 namespace latentkv::detail::gpu {
 
-/// The kernels take logits, and keep log-sum-exps, in base 2.
+/// The kernels keep logits and log-sum-exps in base 2.
 inline constexpr float kLog2E = 1.44269504088896340736F;
 inline constexpr float kLn2 = 0.69314718055994530942F;
 
@@ -25,7 +25,7 @@ struct Call {
   int group;  ///< Query heads for each KV head.
   int value_dim;
   float logit_scale;   ///< Turns a dot product into a logit.
-  float output_scale;  ///< A factor of the values that the kernel leaves until the end.
+  float output_scale;  ///< The values' scale, where it is applied in the epilogue.
 
   int sequences;
   const std::int32_t* query_offsets;
@@ -34,7 +34,7 @@ struct Call {
   const std::int32_t* pages;
   std::int64_t page_entries;
   const std::int32_t* page_offsets;
-  Divisor keys_per_entry;  ///< Of the page table, or of the list of sparse slots.
+  Divisor keys_per_entry;  ///< Keys for each entry of the page table or sparse list.
   int pages_per_row;
 
   MaskKind mask;
@@ -55,20 +55,20 @@ struct QueryRow {
   int head;
 };
 
-/// Query rows of one sequence that are attended together. Rows run over the heads that share a KV
-/// head, then over tokens; under a sparse mask a tile keeps to one token.
+/// A Q tile: query rows of one sequence that one block attends together. Rows run over the heads
+/// that share a KV head, then over tokens. Under a sparse mask a tile has only one token.
 struct RowTile {
-  int table_row;  ///< The sequence; in a compressed page table, its first entry.
-  int token;      ///< Of the first row.
-  int member;     ///< The first row's place among the heads of its KV head.
+  int table_row;   ///< The sequence; in a compressed page table, its first entry.
+  int token;       ///< The first row's token.
+  int first_head;  ///< The first row's head, counted within its KV head's group.
   int rows;
-  /// Holds every key that a row sees; each has an entry in the page table.
+  /// The union of the rows' visible keys. Every key in it has a page table entry.
   KeyRange keys;
-  int causal_end;  ///< Where the keys end that the first token sees under the causal mask.
-  int prefix;      ///< The sequence's keys before its queries' own.
+  int causal_end;  ///< The end of the first token's keys under the causal mask.
+  int prefix;      ///< The number of cached keys before the sequence's query tokens.
 
   constexpr QueryRow row(int index, int kv_head, int group) const {
-    return {token + (member + index) / group, kv_head * group + (member + index) % group};
+    return {token + (first_head + index) / group, kv_head * group + (first_head + index) % group};
   }
 };
 
@@ -77,28 +77,28 @@ LATENTKV_DEVICE KeyRange load_range(const KeyRange* range) {
   return {Gpu::load(&range->begin), Gpu::load(&range->end)};
 }
 
-/// Loads a struct of 16-byte units, aligned to them.
+/// Loads a struct with 16-byte accesses. Its size and address must be multiples of 16.
 template <class Gpu, class Record>
 LATENTKV_DEVICE Record load_record(const Record* record) {
   struct {
-    Unit units[sizeof(Record) / kUnitBytes];
+    Vec16B vecs[sizeof(Record) / kVecBytes];
   } copy;
   LATENTKV_GPU_UNROLL
-  for (std::size_t index = 0; index < sizeof(Record) / kUnitBytes; ++index) {
-    copy.units[index] = Gpu::load(reinterpret_cast<const Unit*>(record) + index);
+  for (std::size_t index = 0; index < sizeof(Record) / kVecBytes; ++index) {
+    copy.vecs[index] = Gpu::load(reinterpret_cast<const Vec16B*>(record) + index);
   }
   return __builtin_bit_cast(Record, copy);
 }
 
 template <class Gpu, class Record>
 LATENTKV_DEVICE void store_record(Record* target, const Record& record) {
-  struct Units {
-    Unit units[sizeof(Record) / kUnitBytes];
+  struct Vecs {
+    Vec16B vecs[sizeof(Record) / kVecBytes];
   };
-  const auto copy = __builtin_bit_cast(Units, record);
+  const auto copy = __builtin_bit_cast(Vecs, record);
   LATENTKV_GPU_UNROLL
-  for (std::size_t index = 0; index < sizeof(Record) / kUnitBytes; ++index) {
-    Gpu::store(reinterpret_cast<Unit*>(target) + index, copy.units[index]);
+  for (std::size_t index = 0; index < sizeof(Record) / kVecBytes; ++index) {
+    Gpu::store(reinterpret_cast<Vec16B*>(target) + index, copy.vecs[index]);
   }
 }
 

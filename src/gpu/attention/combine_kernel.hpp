@@ -1,4 +1,4 @@
-// The last launch of a call: merges the partial states of row tiles that several blocks shared.
+// The last launch of a call: merges the partial outputs of row tiles that were split over keys.
 #pragma once
 
 #include <cstdint>
@@ -7,112 +7,113 @@
 
 namespace latentkv::detail::gpu {
 
-/// One block for each row of each attention block's `Split`.
+/// One block for each row of each attention block's SplitTile.
 template <class Gpu>
 struct CombineKernel {
   static constexpr int kThreads = 128;
-  // What a thread loads before it waits. One long sequence has a piece from every block.
-  static constexpr int kPiecesAtOnce = 8;
+  // Loads in flight for each thread. One long sequence has a split from every attention block.
+  static constexpr int kSplitsAtOnce = 8;
   static constexpr int kThreadColumns = 4;
 
   Call call;
   Schedule schedule;
 
   LATENTKV_DEVICE void operator()() const {
-    const Split split = load_record<Gpu>(schedule.splits + owner());
-    if (split.pieces == 0) return;
-    const RowTile tile = load_record<Gpu>(schedule.tiles + split.tile);
+    const SplitTile split_tile = load_record<Gpu>(schedule.split_tiles + owner());
+    if (split_tile.num_splits == 0) return;
+    const RowTile tile = load_record<Gpu>(schedule.tiles + split_tile.tile);
     if (row() >= tile.rows) return;
 
-    const QueryRow query = tile.row(row(), split.kv_head, call.group);
-    const Weights weights = weigh(split);
-    const bool is_empty = weights.total == 0;
-    const float lse = is_empty ? -kInfinity : weights.reference + Gpu::log2(weights.total);
-    const float share = conclude_row<Gpu>(call, query, lse, Gpu::thread() == 0);
-    const float factor = is_empty ? 0 : share / weights.total;
+    const QueryRow query = tile.row(row(), split_tile.kv_head, call.group);
+    const LseSum lses = reduce_lses(split_tile);
+    const bool is_empty = lses.sum == 0;
+    const float lse = is_empty ? -kInfinity : lses.max_lse + Gpu::log2(lses.sum);
+    const float sink_factor = row_epilogue<Gpu>(call, query, lse, Gpu::thread() == 0);
+    const float factor = is_empty ? 0 : sink_factor / lses.sum;
     void* const output = call.output.at(query.token, query.head);
 
     for (int first = Gpu::thread(); first < call.value_dim; first += kThreads * kThreadColumns) {
-      float sums[kThreadColumns] = {};
-      add_pieces(split, weights.reference, first, sums);
+      float acc[kThreadColumns] = {};
+      add_splits(split_tile, lses.max_lse, first, acc);
       LATENTKV_GPU_UNROLL
       for (int index = 0; index < kThreadColumns; ++index) {
         const int column = first + index * kThreads;
         if (column >= call.value_dim) break;
-        store_float<Gpu>(call.output.dtype, output, column, sums[index] * factor);
+        store_float<Gpu>(call.output.dtype, output, column, acc[index] * factor);
       }
     }
   }
 
  private:
-  /// A piece weighs 2^(its log-sum-exp - reference).
-  struct Weights {
-    float reference;
-    float total;
+  /// `sum` adds up 2^(lse - max_lse) over the splits.
+  struct LseSum {
+    float max_lse;
+    float sum;
   };
 
   LATENTKV_DEVICE int owner() const { return Gpu::block() / schedule.tile_rows; }
   LATENTKV_DEVICE int row() const { return Gpu::block() % schedule.tile_rows; }
 
-  LATENTKV_DEVICE std::int64_t partial_row(const Split& split, int piece) const {
-    return schedule.partial_row(owner() + piece * split.gang, piece == 0) + row();
+  LATENTKV_DEVICE std::int64_t partial_row(const SplitTile& split_tile, int split) const {
+    return schedule.partial_row(owner() + split * split_tile.group_blocks, split == 0) + row();
   }
 
-  LATENTKV_DEVICE float lse_of(const Split& split, int piece) const {
-    return Gpu::load(schedule.partial_lses + partial_row(split, piece));
+  LATENTKV_DEVICE float lse_of(const SplitTile& split_tile, int split) const {
+    return Gpu::load(schedule.partial_lses + partial_row(split_tile, split));
   }
 
-  /// Each warp finds them for itself.
-  LATENTKV_DEVICE Weights weigh(const Split& split) const {
+  /// Every warp computes the same result, which saves a barrier.
+  LATENTKV_DEVICE LseSum reduce_lses(const SplitTile& split_tile) const {
     const int lane = Gpu::thread() % Gpu::kLanes;
-    float largest = -kInfinity;
-    for (int piece = lane; piece < split.pieces; piece += Gpu::kLanes) {
-      largest = most(largest, lse_of(split, piece));
+    float max_lse = -kInfinity;
+    for (int split = lane; split < split_tile.num_splits; split += Gpu::kLanes) {
+      max_lse = max(max_lse, lse_of(split_tile, split));
     }
-    largest = largest_of_lanes<Gpu>(largest);
-    const float reference = largest == -kInfinity ? 0 : largest;
-    float total = 0;
-    for (int piece = lane; piece < split.pieces; piece += Gpu::kLanes) {
-      total += Gpu::exp2(lse_of(split, piece) - reference);
+    max_lse = warp_reduce_max<Gpu>(max_lse);
+    if (max_lse == -kInfinity) max_lse = 0;
+    float sum = 0;
+    for (int split = lane; split < split_tile.num_splits; split += Gpu::kLanes) {
+      sum += Gpu::exp2(lse_of(split_tile, split) - max_lse);
     }
-    return {reference, sum_of_lanes<Gpu>(total)};
+    return {max_lse, warp_reduce_sum<Gpu>(sum)};
   }
 
-  /// This thread's columns of one piece.
-  struct Loaded {
+  /// This thread's columns of one split's partial output.
+  struct Partial {
     float lse;
     float values[kThreadColumns];
   };
 
-  /// Beyond the last piece, one without weight.
-  LATENTKV_DEVICE Loaded load_part(const Split& split, int piece, int first_column) const {
-    Loaded part{-kInfinity, {}};
-    if (piece >= split.pieces) return part;
-    part.lse = lse_of(split, piece);
+  /// An index beyond the last split gives an empty split, with an LSE of -infinity.
+  LATENTKV_DEVICE Partial load_split(const SplitTile& split_tile, int split,
+                                     int first_column) const {
+    Partial partial{-kInfinity, {}};
+    if (split >= split_tile.num_splits) return partial;
+    partial.lse = lse_of(split_tile, split);
     const float* const values =
-        schedule.partial_outputs + partial_row(split, piece) * call.value_dim;
+        schedule.partial_outputs + partial_row(split_tile, split) * call.value_dim;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kThreadColumns; ++index) {
       const int column = first_column + index * kThreads;
-      if (column < call.value_dim) part.values[index] = Gpu::load(values + column);
+      if (column < call.value_dim) partial.values[index] = Gpu::load(values + column);
     }
-    return part;
+    return partial;
   }
 
-  LATENTKV_DEVICE void add_pieces(const Split& split, float reference, int first_column,
-                                  float (&sums)[kThreadColumns]) const {
-    for (int first = 0; first < split.pieces; first += kPiecesAtOnce) {
-      Loaded parts[kPiecesAtOnce];
+  LATENTKV_DEVICE void add_splits(const SplitTile& split_tile, float max_lse, int first_column,
+                                  float (&acc)[kThreadColumns]) const {
+    for (int first = 0; first < split_tile.num_splits; first += kSplitsAtOnce) {
+      Partial partials[kSplitsAtOnce];
       LATENTKV_GPU_UNROLL
-      for (int index = 0; index < kPiecesAtOnce; ++index) {
-        parts[index] = load_part(split, first + index, first_column);
+      for (int index = 0; index < kSplitsAtOnce; ++index) {
+        partials[index] = load_split(split_tile, first + index, first_column);
       }
       LATENTKV_GPU_UNROLL
-      for (const Loaded& part : parts) {
-        const float weight = Gpu::exp2(part.lse - reference);
+      for (const Partial& partial : partials) {
+        const float scale = Gpu::exp2(partial.lse - max_lse);
         LATENTKV_GPU_UNROLL
         for (int index = 0; index < kThreadColumns; ++index) {
-          sums[index] += weight * part.values[index];
+          acc[index] += scale * partial.values[index];
         }
       }
     }

@@ -19,12 +19,12 @@
 
 namespace latentkv::detail::gpu {
 
-/// The kernel that attends, as planned for one chip.
+/// The main attention kernel of a plan, prepared for one chip.
 struct MainKernel {
   std::string name;
-  int blocks;  ///< As many as the chip runs at once.
+  int blocks;  ///< The grid size: as many blocks as the chip runs at once.
   int tile_rows;
-  int step_keys;
+  int tile_keys;
   std::function<Status(const Call&, const Schedule&, Stream)> launch;
 };
 
@@ -36,7 +36,7 @@ class DeviceAttention final : public AttentionKernel {
                                                                const PlanOptions& options,
                                                                MainKernel main) {
     const auto kernel = std::make_shared<DeviceAttention>(device, shape, options, std::move(main));
-    if (kernel->most_tiles() <= kMaxCount) return {kernel};
+    if (kernel->max_tiles() <= kMaxCount) return {kernel};
     return unsupported("max_query_tokens is ", options.max_query_tokens, ", which at ",
                        shape.num_heads(), " heads makes more than 2^31 row tiles");
   }
@@ -49,7 +49,7 @@ class DeviceAttention final : public AttentionKernel {
 
   std::size_t workspace_bytes() const override {
     Arena arena;
-    carve(arena);
+    partition(arena);
     return arena.bytes();
   }
 
@@ -66,8 +66,8 @@ class DeviceAttention final : public AttentionKernel {
     const Call call = describe(request.cache, request.args);
     LATENTKV_TRY(check(request, call));
     Arena arena(request.workspace);
-    Schedule schedule = carve(arena);
-    schedule.stamp = stamp(call, tokens);
+    Schedule schedule = partition(arena);
+    schedule.fingerprint = fingerprint(call, tokens);
     if (!request.args.reuse_schedule) LATENTKV_TRY(write_schedule(call, schedule, tokens, stream));
     LATENTKV_TRY(main_.launch(call, schedule, stream));
     const int combined_rows = schedule.splits_keys ? main_.blocks * main_.tile_rows : 0;
@@ -77,7 +77,7 @@ class DeviceAttention final : public AttentionKernel {
  private:
   using Gpu = typename Api::Gpu;
 
-  std::int64_t most_tiles() const {
+  std::int64_t max_tiles() const {
     const std::int64_t tokens = options_.max_query_tokens;
     const int group = shape_.group_size();
     if (options_.mask == MaskKind::sparse) return tokens * ceil_div(group, main_.tile_rows);
@@ -85,28 +85,28 @@ class DeviceAttention final : public AttentionKernel {
            std::min<std::int64_t>(options_.max_sequences, tokens);
   }
 
-  Schedule carve(Arena& arena) const {
-    // A split's bits would depend on the batch.
+  Schedule partition(Arena& arena) const {
+    // Split points depend on the batch, and so would the result's rounding.
     const bool splits_keys = !options_.batch_invariant;
     const std::int64_t partial_rows =
         splits_keys ? std::int64_t{2} * main_.blocks * main_.tile_rows : 0;
-    return {.stamp = 0,
+    return {.fingerprint = 0,
             .blocks = main_.blocks,
             .tile_rows = main_.tile_rows,
-            .step_keys = main_.step_keys,
+            .tile_keys = main_.tile_keys,
             .splits_keys = splits_keys,
             .header = arena.take<ScheduleHeader>(1),
             .first_tiles = arena.take<std::int64_t>(options_.max_sequences + 1),
-            .tiles = arena.take<RowTile>(most_tiles()),
-            .item_starts = arena.take<std::int64_t>(most_tiles() + 1),
+            .tiles = arena.take<RowTile>(max_tiles()),
+            .item_starts = arena.take<std::int64_t>(max_tiles() + 1),
             .padded_starts = arena.take<std::int64_t>(main_.blocks + 1),
-            .splits = arena.take<Split>(main_.blocks),
+            .split_tiles = arena.take<SplitTile>(main_.blocks),
             .partial_outputs = arena.take<float>(partial_rows * shape_.value_dim()),
             .partial_lses = arena.take<float>(partial_rows)};
   }
 
-  /// An array that the plan does not read stays null. An absent part of a row takes the key's
-  /// address.
+  /// Arrays that the plan does not read stay null. A part that the row lacks gets the key's plane,
+  /// so that its address is always valid.
   Call describe(const CacheView& cache, const AttentionArgs& args) const {
     const bool is_sparse = options_.mask == MaskKind::sparse;
     const PageTableView table = is_sparse ? PageTableView() : args.batch.page_table;
@@ -146,7 +146,7 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   /// FNV-1a of the plan and of every size that a schedule's indices are checked against.
-  std::uint64_t stamp(const Call& call, int mask_tokens) const {
+  std::uint64_t fingerprint(const Call& call, int mask_tokens) const {
     constexpr std::uint64_t kPrime = 0x100000001B3;
     std::uint64_t hash = reinterpret_cast<std::uintptr_t>(this);
     for (const std::int64_t value : std::initializer_list<std::int64_t>{
@@ -157,7 +157,7 @@ class DeviceAttention final : public AttentionKernel {
     return hash;
   }
 
-  /// A later plan may have an earlier one's address.
+  /// Numbers the plans, because a new plan may be allocated at a destroyed plan's address.
   static std::int64_t next_number() {
     static std::atomic<std::int64_t> plans = 0;
     return ++plans;
@@ -174,36 +174,37 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   Status check(const AttentionCall& request, const Call& call) const {
-    // Only the device knows the token count; two are enough to show a stride that was left at 0.
+    // Only the device knows the token count. Checking two tokens catches a stride left at 0.
     const int tokens = std::min({call.sequences, options_.max_query_tokens, 2});
     LATENTKV_TRY(check_query_views(shape_, request.args, tokens));
-    return device_.check_reachable({{"workspace", request.workspace.data()},
-                                    {"cache.key", call.parts[key_part].plane.data},
-                                    {"cache.rope", call.parts[rope_part].plane.data},
-                                    {"cache.value", call.parts[value_part].plane.data},
-                                    {"query_offsets", call.query_offsets},
-                                    {"kv_lengths", call.kv_lengths},
-                                    {"page_table.pages", call.pages},
-                                    {"page_table.offsets", call.page_offsets},
-                                    {"mask.ranges", call.ranges},
-                                    {"mask.tree", call.tree},
-                                    {"mask.sparse_slots", call.sparse_slots},
-                                    {"query", call.query.data},
-                                    {"query_rope", call.query_rope.data},
-                                    {"output", call.output.data},
-                                    {"lse", call.lse.data},
-                                    {"sinks", call.sinks}});
+    return device_.check_accessible({{"workspace", request.workspace.data()},
+                                     {"cache.key", call.parts[key_part].plane.data},
+                                     {"cache.rope", call.parts[rope_part].plane.data},
+                                     {"cache.value", call.parts[value_part].plane.data},
+                                     {"query_offsets", call.query_offsets},
+                                     {"kv_lengths", call.kv_lengths},
+                                     {"page_table.pages", call.pages},
+                                     {"page_table.offsets", call.page_offsets},
+                                     {"mask.ranges", call.ranges},
+                                     {"mask.tree", call.tree},
+                                     {"mask.sparse_slots", call.sparse_slots},
+                                     {"query", call.query.data},
+                                     {"query_rope", call.query_rope.data},
+                                     {"output", call.output.data},
+                                     {"lse", call.lse.data},
+                                     {"sinks", call.sinks}});
   }
 
-  /// A gang should leave few blocks over, and span few tokens: under a causal mask its first blocks
-  /// idle while the last reach their own keys.
-  std::uint32_t gang_sizes() const {
-    constexpr int kMostTokens = 64;
-    constexpr int kBlocksPerIdleOne = 16;
+  /// The allowed sizes of a block group, as a bit set. A size must leave few blocks without a
+  /// group. It must also span few tokens, because under a causal mask a group's first blocks idle
+  /// while its last ones finish their longer key ranges.
+  std::uint32_t group_sizes() const {
+    constexpr int kMaxGroupTokens = 64;
+    constexpr int kBlocksPerIdleBlock = 16;
     std::uint32_t sizes = 1U << 1;
-    for (int size = 2; size <= kLargestGang; ++size) {
-      const bool few_tokens = size * main_.tile_rows <= kMostTokens * shape_.group_size();
-      const bool few_idle = main_.blocks % size * kBlocksPerIdleOne <= main_.blocks;
+    for (int size = 2; size <= kMaxGroupBlocks; ++size) {
+      const bool few_tokens = size * main_.tile_rows <= kMaxGroupTokens * shape_.group_size();
+      const bool few_idle = main_.blocks % size * kBlocksPerIdleBlock <= main_.blocks;
       if (few_tokens && few_idle) sizes |= 1U << size;
     }
     return sizes;
@@ -211,15 +212,15 @@ class DeviceAttention final : public AttentionKernel {
 
   Status write_schedule(const Call& call, const Schedule& schedule, int tokens,
                         Stream stream) const {
-    constexpr int kLeastPieceKeys = 128;
+    constexpr int kMinSplitKeys = 128;
     const ScheduleKernel<Gpu> kernel{
         .call = call,
         .schedule = schedule,
         .max_query_tokens = options_.max_query_tokens,
         .max_kv_length = options_.max_kv_length,
         .mask_tokens = tokens,
-        .gang_sizes = gang_sizes(),
-        .least_quota = kLeastPieceKeys / main_.step_keys + kItemOverhead};
+        .group_sizes = group_sizes(),
+        .min_work_per_group = kMinSplitKeys / main_.tile_keys + kWorkItemOverhead};
     return device_.launch(kernel, 1, sizeof(typename ScheduleKernel<Gpu>::Shared), stream);
   }
 

@@ -23,12 +23,12 @@ inline bool rows_are_aligned(const CachePart& part) {
   const CachePlane& plane = part.plane;
   const std::int64_t strides =
       plane.page_stride | plane.token_stride | (part.heads > 1 ? plane.head_stride : 0);
-  return is_aligned(plane.data, kUnitBytes) && strides % kUnitBytes == 0;
+  return is_aligned(plane.data, kVecBytes) && strides % kVecBytes == 0;
 }
 
 inline bool rows_are_aligned(const InputView& view, DType type) {
-  return view.dtype == type && is_aligned(view.data, kUnitBytes) &&
-         (view.token_stride | view.head_stride) % kOctet == 0;
+  return view.dtype == type && is_aligned(view.data, kVecBytes) &&
+         (view.token_stride | view.head_stride) % kVecValues == 0;
 }
 
 template <class Api>
@@ -43,21 +43,21 @@ Result<MainKernel> plan_plain_kernel(const Device<Api>& device) {
 }
 
 template <class Api, class Tiling>
-class MatrixLauncher {
+class MmaLauncher {
  public:
   static Result<MainKernel> plan(const Device<Api>& device, CacheFormat format) {
-    const int tiles = is_16_bit_float(format) ? Tiling::kStages : (has_remainder(format) ? 2 : 1);
+    const int tiles = is_16_bit_float(format) ? Tiling::kStages : (has_residual(format) ? 2 : 1);
     const int bytes = Tiling::shared_bytes(tiles);
     // The queries' type, which may decide, is known only at the call.
     LATENTKV_ASSIGN(const int f16_blocks,
-                    device.template prepare<Kernel<DType::f16>>(Tiling::kMostSharedBytes, bytes));
+                    device.template prepare<Kernel<DType::f16>>(Tiling::kMaxSharedBytes, bytes));
     LATENTKV_ASSIGN(const int bf16_blocks,
-                    device.template prepare<Kernel<DType::bf16>>(Tiling::kMostSharedBytes, bytes));
+                    device.template prepare<Kernel<DType::bf16>>(Tiling::kMaxSharedBytes, bytes));
     const std::string values = Tiling::kStoredValue > 0 ? concat("/", Tiling::kStoredValue) : "";
     return MainKernel{concat(instruction_name(Api::Gpu::kFamily), "-", Tiling::kKey, "+",
                              Tiling::kRope, values, "-", Tiling::kRows, "x", Tiling::kKeys),
                       std::min(f16_blocks, bf16_blocks), Tiling::kRows, Tiling::kKeys,
-                      MatrixLauncher(device, bytes)};
+                      MmaLauncher(device, bytes)};
   }
 
   Status operator()(Call call, const Schedule& schedule, Stream stream) const {
@@ -73,9 +73,9 @@ class MatrixLauncher {
 
  private:
   template <DType Type>
-  using Kernel = MatrixKernel<typename Api::Gpu, Tiling, Type>;
+  using Kernel = MmaKernel<typename Api::Gpu, Tiling, Type>;
 
-  MatrixLauncher(Device<Api> device, int shared_bytes)
+  MmaLauncher(Device<Api> device, int shared_bytes)
       : device_(std::move(device)), shared_bytes_(shared_bytes) {}
 
   template <DType Type>
@@ -119,8 +119,8 @@ Result<MainKernel> plan_main_kernel(const Device<Api>& device, const AttentionSh
     Result<MainKernel> (*plan)(const Device<Api>&, CacheFormat);
   };
   const Candidate candidates[] = {
-      {Members::holds(shape) && Members::kMostSharedBytes <= device.chip().shared_bytes,
-       Members::kKey, Members::kRows, &MatrixLauncher<Api, Members>::plan}...};
+      {Members::holds(shape) && Members::kMaxSharedBytes <= device.chip().shared_bytes,
+       Members::kKey, Members::kRows, &MmaLauncher<Api, Members>::plan}...};
   const Candidate* chosen = nullptr;
   for (const Candidate& candidate : candidates) {
     if (!candidate.is_usable) continue;

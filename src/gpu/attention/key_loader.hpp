@@ -1,4 +1,4 @@
-// Brings a piece's keys into shared memory, a step at a time and ahead of their use.
+// Loads a KV split's key tiles into shared memory, ahead of their use.
 #pragma once
 
 #include <cstddef>
@@ -10,37 +10,38 @@
 
 namespace latentkv::detail::gpu {
 
-/// Rows that need no conversion (`direct`) travel while earlier steps are computed: in a ring of
-/// asynchronous copies on NVIDIA, and through registers on AMD. Other rows are converted when their
-/// step comes, and meanwhile the next step's are drawn into L2.
+/// Rows that need no conversion (`direct`) are loaded while earlier tiles are computed: through a
+/// multi-stage cp.async pipeline on NVIDIA, and through registers on AMD. Other rows are converted
+/// just before their use, while the next tile's rows are prefetched into L2.
 template <class Gpu, class Tiling, DType Type>
-class KeyFeed {
+class KeyLoader {
  public:
-  /// The tiles must be free. A barrier must follow before the first `next`.
-  LATENTKV_DEVICE KeyFeed(const Call& call, const Piece& piece, bool direct)
+  /// No thread may still be reading the key tiles. A barrier must precede the first `next`.
+  LATENTKV_DEVICE KeyLoader(const Call& call, const KvSplit& split, bool direct)
       : call_(call),
         direct_(direct),
-        kv_head_(piece.kv_head),
-        position_(piece.first_key + Row().index()) {
-    KeyFinder finder = KeyFinder::of(call, piece.tile);
-    finder.keys.end = least(finder.keys.end, piece.end_key);
-    if (Gpu::thread() == 0) Gpu::store(&Tiling::shared().finder, finder);
-    entry_ = finder.entry<Gpu>(call, position_);
+        kv_head_(split.kv_head),
+        position_(split.first_key + Row().index()) {
+    KeyLookup lookup = KeyLookup::of(call, split.tile);
+    lookup.keys.end = min(lookup.keys.end, split.end_key);
+    if (Gpu::thread() == 0) Gpu::store(&Tiling::shared().lookup, lookup);
+    entry_ = lookup.entry<Gpu>(call, position_);
     if (!direct) return;
     if constexpr (kHasRing) {
       LATENTKV_GPU_NO_UNROLL
       for (int stage = 0; stage < Tiling::kStages - 1; ++stage) {
-        start_copies(finder, stage);
+        start_copies(lookup, stage);
       }
     } else {
-      start_loads(finder);
+      start_loads(lookup);
     }
   }
 
   /// The stage whose tile stays free until the first `next`.
   LATENTKV_DEVICE int spare_stage() const { return stage_; }
 
-  /// Returns the stage that holds the next step. Every thread has finished with the step before.
+  /// Returns the stage that holds the next key tile. Includes a barrier, after which no thread
+  /// reads the previous tile.
   LATENTKV_DEVICE int next() {
     if constexpr (kHasRing) {
       if (direct_) return next_in_ring();
@@ -49,33 +50,34 @@ class KeyFeed {
     if (kHasRing || !direct_) {
       convert();
     } else {
-      Row().template store<Tiling::kParts>(units_, Tiling::tile(0));
-      mark(0, units_exist_);
+      Row().template store<Tiling::kParts>(vecs_, Tiling::tile(0));
+      mark(0, key_exists_);
     }
     Gpu::barrier();
-    if (!kHasRing && direct_) start_loads(stored_finder());
+    if (!kHasRing && direct_) start_loads(stored_lookup());
     return 0;
   }
 
  private:
-  using Row = TileRow<Gpu, Tiling, Type>;
+  using Row = RowLoader<Gpu, Tiling, Type>;
   static constexpr bool kHasRing = Tiling::kStages > 1;
 
-  static LATENTKV_DEVICE KeyFinder stored_finder() { return Gpu::load(&Tiling::shared().finder); }
+  static LATENTKV_DEVICE KeyLookup stored_lookup() { return Gpu::load(&Tiling::shared().lookup); }
 
-  /// This thread's key in the next step that has not been started.
-  LATENTKV_DEVICE KeyPlace take_key(const KeyFinder& finder) {
-    const KeyPlace place = KeyPlace::of(call_, entry_, position_);
+  /// Returns the location of this thread's key in the next tile to load, and looks up the one
+  /// after.
+  LATENTKV_DEVICE KeyLocation take_key(const KeyLookup& lookup) {
+    const KeyLocation location = KeyLocation::of(call_, entry_, position_);
     position_ += Tiling::kKeys;
-    entry_ = finder.entry<Gpu>(call_, position_);
-    return place;
+    entry_ = lookup.entry<Gpu>(call_, position_);
+    return location;
   }
 
-  LATENTKV_DEVICE typename Row::Sources sources(KeyPlace place) const {
-    typename Row::Sources sources{.exist = place.exists()};
+  LATENTKV_DEVICE typename Row::Sources sources(KeyLocation location) const {
+    typename Row::Sources sources{.exist = location.exists()};
     LATENTKV_GPU_UNROLL
     for (int part = 0; part < Tiling::kParts; ++part) {
-      sources.rows[part] = place.address(call_, part, kv_head_);
+      sources.rows[part] = location.address(call_, part, kv_head_);
     }
     return sources;
   }
@@ -86,13 +88,13 @@ class KeyFeed {
       Gpu::store(&Tiling::shared().key_exists[stage][row.index()], exists ? 1 : 0);
   }
 
-  /// Beyond the last step the group is empty, which keeps the count that `wait_copies` relies on.
-  LATENTKV_DEVICE void start_copies(const KeyFinder& finder, int stage) {
+  /// Past the last tile an empty group is committed, as `wait_copies` counts groups.
+  LATENTKV_DEVICE void start_copies(const KeyLookup& lookup, int stage) {
     const int first_key = position_ / Tiling::kKeys * Tiling::kKeys;
-    if (first_key < finder.keys.end) {
-      const KeyPlace place = take_key(finder);
-      Row().copy_async(call_, sources(place), Tiling::tile(stage));
-      mark(stage, place.exists());
+    if (first_key < lookup.keys.end) {
+      const KeyLocation location = take_key(lookup);
+      Row().copy_async(call_, sources(location), Tiling::tile(stage));
+      mark(stage, location.exists());
     }
     Gpu::commit_copies();
   }
@@ -100,37 +102,37 @@ class KeyFeed {
   LATENTKV_DEVICE int next_in_ring() {
     Gpu::template wait_copies<Tiling::kStages - 2>();
     Gpu::barrier();
-    start_copies(stored_finder(), stage_);
+    start_copies(stored_lookup(), stage_);
     stage_ = stage_ == Tiling::kStages - 1 ? 0 : stage_ + 1;
     return stage_;
   }
 
-  LATENTKV_DEVICE void start_loads(const KeyFinder& finder) {
-    const KeyPlace place = take_key(finder);
-    Row().template load<Tiling::kParts>(call_, sources(place), units_);
-    units_exist_ = place.exists();
+  LATENTKV_DEVICE void start_loads(const KeyLookup& lookup) {
+    const KeyLocation location = take_key(lookup);
+    Row().template load<Tiling::kParts>(call_, sources(location), vecs_);
+    key_exists_ = location.exists();
   }
 
   LATENTKV_DEVICE void convert() {
-    const Call& call = Gpu::anew(call_);
-    const KeyPlace place = take_key(stored_finder());
-    mark(0, place.exists());
-    prefetch(call, KeyPlace::of(call, entry_, position_));
+    const Call& call = Gpu::reload(call_);
+    const KeyLocation location = take_key(stored_lookup());
+    mark(0, location.exists());
+    prefetch(call, KeyLocation::of(call, entry_, position_));
     LATENTKV_GPU_NO_UNROLL
     for (int part = 0; part < Tiling::kParts; ++part) {
-      Row().convert_key(call, place.row(call, part, kv_head_), part, Tiling::tile(0));
+      Row().convert_key(call, location.row(call, part, kv_head_), part, Tiling::tile(0));
     }
   }
 
-  LATENTKV_DEVICE void prefetch(const Call& call, KeyPlace place) const {
+  LATENTKV_DEVICE void prefetch(const Call& call, KeyLocation location) const {
     constexpr int kLineBytes = 128;
     LATENTKV_GPU_NO_UNROLL
-    for (int part = 0; part < Tiling::kParts && place.exists(); ++part) {
-      // A part need not start on a line, so its last byte may lie in one more.
+    for (int part = 0; part < Tiling::kParts && location.exists(); ++part) {
+      // A part may start anywhere in a cache line, so its last byte may lie in one more line.
       const int last = part_bytes(call.parts[part].format, call.parts[part].width) - 1;
       for (int byte = Row().lane() * kLineBytes; last >= 0 && byte < last + kLineBytes;
            byte += Row::kLanes * kLineBytes) {
-        Gpu::prefetch(place.address(call, part, kv_head_) + least(byte, last));
+        Gpu::prefetch(location.address(call, part, kv_head_) + min(byte, last));
       }
     }
   }
@@ -139,10 +141,10 @@ class KeyFeed {
   bool direct_;
   int kv_head_;
   int position_;
-  int entry_ = -1;                                 ///< Of `position_`.
-  int stage_ = direct_ ? Tiling::kStages - 1 : 0;  ///< The one in use.
-  typename Row::Units units_{};
-  bool units_exist_ = false;
+  int entry_ = -1;                                 ///< The table entry of `position_`.
+  int stage_ = direct_ ? Tiling::kStages - 1 : 0;  ///< The stage being computed on.
+  typename Row::Vecs vecs_{};
+  bool key_exists_ = false;
 };
 
 }  // namespace latentkv::detail::gpu

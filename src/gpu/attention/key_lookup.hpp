@@ -8,12 +8,12 @@
 
 namespace latentkv::detail::gpu {
 
-struct KeyPlace {
+struct KeyLocation {
   int page;  ///< Negative if there is no such key, or its index is bad.
   int token;
 
-  /// `entry` is KeyFinder's for the same position.
-  static constexpr KeyPlace of(const Call& call, int entry, int position) {
+  /// `entry` is what KeyLookup::entry returned for `position`.
+  static constexpr KeyLocation of(const Call& call, int entry, int position) {
     const bool is_sparse = call.mask == MaskKind::sparse;
     const bool is_paged = !is_sparse && call.table_kind != PageTableView::Kind::contiguous;
     const unsigned offset = (is_paged ? 0U : entry) + (is_sparse ? 0U : position);
@@ -25,9 +25,9 @@ struct KeyPlace {
 
   constexpr bool exists() const { return page >= 0; }
 
-  /// In page 0 if the key does not exist.
+  /// For a key that does not exist, this is an address in page 0, which must not be read.
   LATENTKV_DEVICE const std::byte* address(const Call& call, int part, int kv_head) const {
-    return call.parts[part].plane.at(most(page, 0), token, part == rope_part ? 0 : kv_head);
+    return call.parts[part].plane.at(max(page, 0), token, part == rope_part ? 0 : kv_head);
   }
 
   /// Null if the key does not exist.
@@ -36,12 +36,13 @@ struct KeyPlace {
   }
 };
 
-/// Gives `KeyPlace::of` its entries. A kernel can fetch one well before it needs the place.
-struct alignas(kUnitBytes) KeyFinder {
+/// Reads the page table or sparse list. This is a separate step from KeyLocation::of, so that a
+/// kernel can issue the load a tile ahead.
+struct alignas(kVecBytes) KeyLookup {
   const std::int32_t* entries;
   KeyRange keys;
 
-  static constexpr KeyFinder of(const Call& call, const RowTile& tile) {
+  static constexpr KeyLookup of(const Call& call, const RowTile& tile) {
     if (call.mask == MaskKind::sparse) {
       return {call.sparse_slots + std::int64_t{tile.token} * call.sparse_width, tile.keys};
     }

@@ -7,8 +7,8 @@
 
 namespace latentkv::detail::gpu {
 
-/// A row beyond its tile's last gets the first token's mask.
-struct alignas(kUnitBytes) RowMask {
+/// A padding row of the tile gets the mask of the tile's first token.
+struct alignas(kVecBytes) RowMask {
   KeyRange range;        ///< Under a tree mask, the keys before the drafts.
   std::uint64_t drafts;  ///< Bit j: whether the row also sees key `range.end + j`.
 
@@ -19,10 +19,10 @@ struct alignas(kUnitBytes) RowMask {
     if (call.mask == MaskKind::tree) return {{0, tile.prefix}, Gpu::load(call.tree + token)};
     if (call.mask != MaskKind::ranges) return {tile.keys, 0};
     const KeyRange range = load_range<Gpu>(call.ranges + token);
-    return {{most(range.begin, 0), most(range.end, 0)}, 0};
+    return {{max(range.begin, 0), max(range.end, 0)}, 0};
   }
 
-  /// Bit k says whether the mask lets the row see key `first_key + k`, which may not exist.
+  /// Bit k says whether the row may see key `first_key + k`. The caller checks that the key exists.
   constexpr std::uint32_t visible_keys(int first_key) const {
     const int before_end = range.end - first_key;
     const std::uint32_t in_range = low_bits(before_end) & ~low_bits(range.begin - first_key);
@@ -35,7 +35,7 @@ struct alignas(kUnitBytes) RowMask {
   static constexpr int kBits = 32;
 
   static constexpr std::uint32_t low_bits(int count) {
-    return count >= kBits ? ~0U : (1U << most(count, 0)) - 1;
+    return count >= kBits ? ~0U : (1U << max(count, 0)) - 1;
   }
 };
 

@@ -1,4 +1,4 @@
-// One query row's running softmax, and where its result goes.
+// The online softmax of one query row, and the row's epilogue.
 #pragma once
 
 #include <cstdint>
@@ -15,20 +15,20 @@ struct OutputRow {
   DType type;
 };
 
-/// In the caller's output, or in the block's partial state.
-LATENTKV_DEVICE OutputRow output_row(const Call& call, const Schedule& schedule, const Piece& piece,
-                                     int row) {
-  if (piece.partial_row >= 0) {
-    return {schedule.partial_outputs + (piece.partial_row + row) * call.value_dim, DType::f32};
+/// Where a row is stored: in the caller's output, or in the block's partial output.
+LATENTKV_DEVICE OutputRow output_row(const Call& call, const Schedule& schedule,
+                                     const KvSplit& split, int row) {
+  if (split.partial_row >= 0) {
+    return {schedule.partial_outputs + (split.partial_row + row) * call.value_dim, DType::f32};
   }
-  const QueryRow query = piece.tile.row(row, piece.kv_head, call.group);
+  const QueryRow query = split.tile.row(row, split.kv_head, call.group);
   return {call.output.at(query.token, query.head), call.output.dtype};
 }
 
-/// For a row that has seen all its keys: the share of the softmax that its sink leaves them. The
-/// thread with `stores` also writes the caller's log-sum-exp.
+/// For a row that has seen all its keys. Returns the factor by which the attention sink scales the
+/// output. The thread with `stores` also writes the log-sum-exp.
 template <class Gpu>
-LATENTKV_DEVICE float conclude_row(const Call& call, QueryRow query, float lse, bool stores) {
+LATENTKV_DEVICE float row_epilogue(const Call& call, QueryRow query, float lse, bool stores) {
   if (stores && call.lse.data != nullptr) {
     Gpu::store(static_cast<float*>(call.lse.at(query.token, query.head)), lse * kLn2);
   }
@@ -36,54 +36,54 @@ LATENTKV_DEVICE float conclude_row(const Call& call, QueryRow query, float lse, 
   return 1 / (1 + Gpu::exp2(Gpu::load(call.sinks + query.head) * kLog2E - lse));
 }
 
-/// Held by each of a row's `kLanesPerRow` lanes. Whole warps must call `advance` and `finish`.
+/// Each of a row's `kLanesPerRow` lanes holds one. Whole warps must call `advance` and `epilogue`.
 template <class Gpu>
 class alignas(8) RowSoftmax {
  public:
-  /// Turns this lane's logits, -infinity where masked, into weights of at most 2^`headroom`.
-  /// Returns the factor for what was summed before: exactly 1 if the row's maximum stays.
+  /// Replaces this lane's logits (-infinity where masked) with unnormalised probabilities of at
+  /// most 2^`max_offset`. Returns the factor that rescales the accumulator: exactly 1 if the row
+  /// max is unchanged.
   template <int Count>
-  LATENTKV_DEVICE float advance(float (&logits)[Count], float headroom) {
-    float largest = -kInfinity;
+  LATENTKV_DEVICE float advance(float (&logits)[Count], float max_offset) {
+    float tile_max = -kInfinity;
     LATENTKV_GPU_UNROLL
     for (const float logit : logits) {
-      largest = most(largest, logit);
+      tile_max = max(tile_max, logit);
     }
-    const float reference =
-        most(reference_, largest_of_lanes<Gpu, kLanesPerRow>(largest) - headroom);
-    const float decay = reference == reference_ ? 1 : Gpu::exp2(reference_ - reference);
-    reference_ = reference;
+    const float new_max = max(row_max_, warp_reduce_max<Gpu, kLanesPerRow>(tile_max) - max_offset);
+    const float rescale = new_max == row_max_ ? 1 : Gpu::exp2(row_max_ - new_max);
+    row_max_ = new_max;
 
-    const float finite_reference = reference == -kInfinity ? 0 : reference;
+    const float finite_max = new_max == -kInfinity ? 0 : new_max;
     float sum = 0;
     LATENTKV_GPU_UNROLL
     for (float& logit : logits) {
-      logit = Gpu::exp2(logit - finite_reference);
+      logit = Gpu::exp2(logit - finite_max);
       sum += logit;
     }
-    total_ = total_ * decay + sum;
-    return decay;
+    row_sum_ = row_sum_ * rescale + sum;
+    return rescale;
   }
 
-  /// Stores the row's log-sum-exp, and returns the factor that makes its sums the output.
-  LATENTKV_DEVICE float finish(const Call& call, const Schedule& schedule, const Piece& piece,
-                               int row) const {
-    const float total = sum_of_lanes<Gpu, kLanesPerRow>(total_);
-    if (row >= piece.tile.rows) return 0;
-    const float lse = total == 0 ? -kInfinity : reference_ + Gpu::log2(total);
-    const float factor = total == 0 ? 0 : call.output_scale / total;
+  /// Stores the row's log-sum-exp, and returns the factor that turns its accumulator into output.
+  LATENTKV_DEVICE float epilogue(const Call& call, const Schedule& schedule, const KvSplit& split,
+                                 int row) const {
+    const float row_sum = warp_reduce_sum<Gpu, kLanesPerRow>(row_sum_);
+    if (row >= split.tile.rows) return 0;
+    const float lse = row_sum == 0 ? -kInfinity : row_max_ + Gpu::log2(row_sum);
+    const float factor = row_sum == 0 ? 0 : call.output_scale / row_sum;
     const bool stores = Gpu::thread() % kLanesPerRow == 0;
-    if (piece.partial_row < 0) {
+    if (split.partial_row < 0) {
       return factor *
-             conclude_row<Gpu>(call, piece.tile.row(row, piece.kv_head, call.group), lse, stores);
+             row_epilogue<Gpu>(call, split.tile.row(row, split.kv_head, call.group), lse, stores);
     }
-    if (stores) Gpu::store(schedule.partial_lses + piece.partial_row + row, lse);
+    if (stores) Gpu::store(schedule.partial_lses + split.partial_row + row, lse);
     return factor;
   }
 
  private:
-  float reference_ = -kInfinity;  ///< A weight is 2^(logit - reference).
-  float total_ = 0;               ///< Of this lane's weights.
+  float row_max_ = -kInfinity;  ///< Less `max_offset`: P is 2^(logit - row_max_).
+  float row_sum_ = 0;           ///< The sum of this lane's P.
 };
 
 }  // namespace latentkv::detail::gpu

@@ -1,4 +1,4 @@
-// The sizes that the matrix kernel is compiled for, and what follows from them.
+// The compile-time tile sizes and shared memory layout of the MMA kernel.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +20,8 @@ struct Widths {
   static constexpr int kStoredValue = Value;
 
   static constexpr bool holds(const AttentionShape& shape) {
-    const bool whole_blocks = shape.key_dim() % kBlock == 0 && shape.rope_dim() % kBlock == 0 &&
-                              shape.value_dim() % kBlock == 0;
+    const bool whole_blocks = shape.key_dim() % kMmaSize == 0 && shape.rope_dim() % kMmaSize == 0 &&
+                              shape.value_dim() % kMmaSize == 0;
     const bool values_fit = shape.values_alias_keys() ? Value == 0 : shape.value_dim() <= Value;
     return whole_blocks && values_fit && shape.key_dim() <= kKey && shape.rope_dim() <= kRope;
   }
@@ -34,20 +34,20 @@ struct Tiling : PartWidths {
   using PartWidths::kStoredValue;
 
   static constexpr int kRows = Rows;
-  static constexpr int kWarpRows = WarpRows;  ///< A warp keeps their queries and sums in registers.
-  static constexpr int kSlices = Slices;  ///< Warps that share rows, each with some of the columns.
-  static constexpr int kKeys = Keys;      ///< In a step.
-  static constexpr int kStages = Stages;  ///< Key tiles in a ring. 1 without asynchronous copies.
+  static constexpr int kWarpRows = WarpRows;  ///< Rows of Q and O in one warp's registers.
+  static constexpr int kSlices = Slices;      ///< Warps that share rows and divide the columns.
+  static constexpr int kKeys = Keys;          ///< Keys in a key tile.
+  static constexpr int kStages = Stages;      ///< Pipeline stages. 1 without asynchronous copies.
   static constexpr int kThreads = Rows / WarpRows * Slices * Gpu::kLanes;
   static constexpr int kLanesPerKey = kThreads / Keys;
 
-  // A key tile's row, in 16-bit elements: key, rope, value, and a gap. Rows an odd number of
-  // 16-byte units apart start in different banks.
-  static constexpr int kGap = kUnitBytes / 2;
+  // A key tile's row, in 16-bit elements: key, rope, value and padding. The stride is an odd number
+  // of 16-byte vectors, so that neighbouring rows start in different banks.
+  static constexpr int kPad = kVecBytes / 2;
   static constexpr int kDepth = kKey + kRope;
   static constexpr int kValue = kStoredValue > 0 ? kStoredValue : kKey;
   static constexpr int kValueColumn = kStoredValue > 0 ? kDepth : 0;
-  static constexpr int kStride = kDepth + kStoredValue + kGap;
+  static constexpr int kStride = kDepth + kStoredValue + kPad;
   static constexpr int kParts = kStoredValue > 0 ? 3 : 2;
 
   static constexpr int first_column(int part) { return part == 0 ? 0 : kKey + (part - 1) * kRope; }
@@ -55,19 +55,19 @@ struct Tiling : PartWidths {
     return part == 0 ? kKey : (part == 1 ? kRope : kStoredValue);
   }
 
-  /// The key tiles follow it.
-  struct alignas(kUnitBytes) Shared {
-    /// Each slice's part of the dot products. A block's keys are in the order of Matrix positions.
-    float products[Slices][Keys / kBlock][Rows][kBlock];
-    std::uint16_t weights[Rows][Keys + kGap];
-    // These would fit registers, if there were any to spare.
-    KeyFinder finder;
+  /// The start of shared memory. The key tiles follow.
+  struct alignas(kVecBytes) Shared {
+    /// Each slice's partial logits. Keys are in WarpMma's lane order within each block of 16.
+    float logits[Slices][Keys / kMmaSize][Rows][kMmaSize];
+    std::uint16_t probs[Rows][Keys + kPad];
+    // Per-thread state, kept here to save registers.
+    KeyLookup lookup;
     RowMask masks[Rows];
     RowSoftmax<Gpu> softmaxes[Rows][kLanesPerRow];
 
-    float query_scales[Rows];  ///< Only where queries are enlarged.
-    float decays[Rows];
-    float factors[Rows];
+    float query_scales[Rows];  ///< Used only where f16 queries are scaled up.
+    float rescales[Rows];
+    float output_scales[Rows];
     std::int32_t key_exists[Stages][Keys];
   };
 
@@ -75,8 +75,8 @@ struct Tiling : PartWidths {
   static constexpr int shared_bytes(int tiles) {
     return static_cast<int>(sizeof(Shared)) + tiles * kTileElements * 2;
   }
-  /// A format with a remainder (stored_unit.hpp) takes two tiles.
-  static constexpr int kMostSharedBytes = shared_bytes(most(Stages, 2));
+  /// A format with a residual (cache_codecs.hpp) takes two tiles.
+  static constexpr int kMaxSharedBytes = shared_bytes(max(Stages, 2));
 
   static LATENTKV_DEVICE Shared& shared() {
     return *reinterpret_cast<Shared*>(Gpu::shared_memory());
@@ -90,14 +90,14 @@ struct Tiling : PartWidths {
     return tile + offset;
   }
 
-  static_assert(kDepth % (Slices * kBlock) == 0 && kValue % (Slices * kBlock) == 0);
+  static_assert(kDepth % (Slices * kMmaSize) == 0 && kValue % (Slices * kMmaSize) == 0);
   static_assert(Keys <= 32 && kLanesPerKey >= 8 && Rows % Keys == 0);
 };
 
-using WideLatents = Widths<512, 0>;
-using NarrowLatents = Widths<256, 0>;
-using NarrowHeads = Widths<128, 128>;
-using WideHeads = Widths<256, 256>;
+using Latent512 = Widths<512, 0>;
+using Latent256 = Widths<256, 0>;
+using Heads128 = Widths<128, 128>;
+using Heads256 = Widths<256, 256>;
 
 template <class... Members>
 struct TilingList {};
@@ -111,32 +111,32 @@ struct Tilings;
 template <class Gpu>
 struct Tilings<Gpu, Family::nvidia> : TilingList<
     //                       rows  warp rows  slices  keys  stages
-    Tiling<Gpu, NarrowLatents, 32,        32,      4,   16,      4>,
-    Tiling<Gpu, WideLatents,   16,        16,      4,   16,      4>,
-    Tiling<Gpu, WideLatents,   32,        32,      4,   16,      4>,
-    Tiling<Gpu, WideLatents,   64,        32,      4,   32,      3>,  // Not on chips with 99 KiB.
-    Tiling<Gpu, NarrowHeads,   16,        16,      4,   16,      4>,
-    Tiling<Gpu, NarrowHeads,  128,        32,      2,   32,      2>,
-    Tiling<Gpu, WideHeads,     32,        32,      4,   16,      4>> {};
+    Tiling<Gpu, Latent256, 32,        32,      4,   16,      4>,
+    Tiling<Gpu, Latent512,   16,        16,      4,   16,      4>,
+    Tiling<Gpu, Latent512,   32,        32,      4,   16,      4>,
+    Tiling<Gpu, Latent512,   64,        32,      4,   32,      3>,  // Not on chips with 99 KiB.
+    Tiling<Gpu, Heads128,   16,        16,      4,   16,      4>,
+    Tiling<Gpu, Heads128,  128,        32,      2,   32,      2>,
+    Tiling<Gpu, Heads256,     32,        32,      4,   16,      4>> {};
 
 template <class Gpu>
 struct Tilings<Gpu, Family::cdna> : TilingList<
-    Tiling<Gpu, NarrowLatents, 32,        32,      4,   16,      1>,
-    Tiling<Gpu, WideLatents,   16,        16,      4,   16,      1>,
-    Tiling<Gpu, WideLatents,   64,        32,      4,   16,      1>,
-    Tiling<Gpu, NarrowHeads,   16,        16,      4,   16,      1>,
-    Tiling<Gpu, NarrowHeads,  128,        64,      2,   16,      1>,
-    Tiling<Gpu, WideHeads,     32,        32,      4,   16,      1>> {};
+    Tiling<Gpu, Latent256, 32,        32,      4,   16,      1>,
+    Tiling<Gpu, Latent512,   16,        16,      4,   16,      1>,
+    Tiling<Gpu, Latent512,   64,        32,      4,   16,      1>,
+    Tiling<Gpu, Heads128,   16,        16,      4,   16,      1>,
+    Tiling<Gpu, Heads128,  128,        64,      2,   16,      1>,
+    Tiling<Gpu, Heads256,     32,        32,      4,   16,      1>> {};
 
 /// WMMA's operands take twice the registers, so a warp has 16 rows.
 template <class Gpu>
 struct Tilings<Gpu, Family::rdna3> : TilingList<
-    Tiling<Gpu, NarrowLatents, 32,        16,      4,   16,      1>,
-    Tiling<Gpu, WideLatents,   16,        16,      4,   16,      1>,
-    Tiling<Gpu, WideLatents,   32,        16,      4,   16,      1>,
-    Tiling<Gpu, NarrowHeads,   16,        16,      4,   16,      1>,
-    Tiling<Gpu, NarrowHeads,   64,        16,      2,   16,      1>,
-    Tiling<Gpu, WideHeads,     32,        16,      4,   16,      1>> {};
+    Tiling<Gpu, Latent256, 32,        16,      4,   16,      1>,
+    Tiling<Gpu, Latent512,   16,        16,      4,   16,      1>,
+    Tiling<Gpu, Latent512,   32,        16,      4,   16,      1>,
+    Tiling<Gpu, Heads128,   16,        16,      4,   16,      1>,
+    Tiling<Gpu, Heads128,   64,        16,      2,   16,      1>,
+    Tiling<Gpu, Heads256,     32,        16,      4,   16,      1>> {};
 // clang-format on
 
 }  // namespace latentkv::detail::gpu

@@ -22,7 +22,7 @@ struct TokenSetupKernel {
   }
 };
 
-/// A block for each token, as its rows are wide.
+/// Zeroes the rows of padding tokens and clamps the query offsets. One block for each token.
 template <class Gpu>
 struct PaddingKernel {
   static constexpr int kThreads = 256;
@@ -34,7 +34,7 @@ struct PaddingKernel {
     const auto entries = static_cast<std::int64_t>(args.query_offsets.size());
     for (std::int64_t entry = Gpu::thread(); Gpu::block() == 0 && entry < entries;
          entry += kThreads) {
-      args.bounded_offsets[entry] = least(most(offsets[entry], 0), args.tokens);
+      args.bounded_offsets[entry] = min(max(offsets[entry], 0), args.tokens);
     }
     for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
       if (token >= offsets[0] && token < offsets[entries - 1]) continue;
@@ -48,16 +48,16 @@ struct PaddingKernel {
 
 template <class Api>
 Status set_up_tokens(const Device<Api>& device, const TokenSetup& setup, Stream stream) {
-  LATENTKV_TRY(device.check_reachable({{"query_offsets", address_of(setup.batch.query_offsets)},
-                                       {"kv_lengths", address_of(setup.batch.kv_lengths)},
-                                       {"positions", address_of(setup.positions)},
-                                       {"prompt_lengths", address_of(setup.prompt_lengths)}}));
+  LATENTKV_TRY(device.check_accessible({{"query_offsets", address_of(setup.batch.query_offsets)},
+                                        {"kv_lengths", address_of(setup.batch.kv_lengths)},
+                                        {"positions", address_of(setup.positions)},
+                                        {"prompt_lengths", address_of(setup.prompt_lengths)}}));
   return launch_on_rows(device, TokenSetupKernel<typename Api::Gpu>{setup}, setup.tokens, stream);
 }
 
 template <class Api>
 Status pad_batch(const Device<Api>& device, const PaddingArgs& args, Stream stream) {
-  LATENTKV_TRY(device.check_reachable({{"query_offsets", address_of(args.query_offsets)}}));
+  LATENTKV_TRY(device.check_accessible({{"query_offsets", address_of(args.query_offsets)}}));
   const PaddingKernel<typename Api::Gpu> kernel{args};
   return device.launch(kernel, device.blocks_for(args.tokens), 0, stream);
 }

@@ -1,4 +1,4 @@
-// Backend::write_cache, write_latents and gather_cache on a GPU: a warp for each piece of a token.
+// Backend::write_cache, write_latents and gather_cache on a GPU: a warp for each row segment.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace latentkv::detail::gpu {
 
-/// A plain write is the fused one with no steps.
+/// Serves write_cache too, as the fused write with no norm and no RoPE.
 template <class Gpu>
 struct WriteKernel {
   static constexpr int kThreads = kRowThreads;
@@ -22,17 +22,17 @@ struct WriteKernel {
 
   LATENTKV_DEVICE void operator()() const {
     const auto warp = Warp<Gpu>::here();
-    const int pieces = cache.pieces();
-    for (std::int64_t row = warp.first_row; row < tokens * pieces; row += warp.row_step) {
-      const std::int64_t token = row / pieces;
+    const int segments = cache.segments();
+    for (std::int64_t row = warp.first_row; row < tokens * segments; row += warp.row_step) {
+      const std::int64_t token = row / segments;
       const std::int64_t slot = slots[token];
       const Rotation& rotation = sources[1].rotation;
       if (!cache.holds(slot) || table_row(rotation, token) < 0) continue;
 
-      const CacheParts::Piece piece = cache.piece(static_cast<int>(row % pieces));
-      const CachePart& part = cache.parts[piece.part];
-      const TransformedRow values(warp, sources[piece.part], token, piece.head);
-      encode_part(part.format, part.fp8_scale, values, part.width, cache.at(slot, piece), warp);
+      const CacheParts::Segment segment = cache.segment(static_cast<int>(row % segments));
+      const CachePart& part = cache.parts[segment.part];
+      const TransformedRow values(warp, sources[segment.part], token, segment.head);
+      encode_part(part.format, part.fp8_scale, values, part.width, cache.at(slot, segment), warp);
     }
   }
 };
@@ -48,14 +48,14 @@ struct GatherKernel {
 
   LATENTKV_DEVICE void operator()() const {
     const auto warp = Warp<Gpu>::here();
-    const int pieces = cache.pieces();
-    for (std::int64_t row = warp.first_row; row < tokens * pieces; row += warp.row_step) {
-      const std::int64_t token = row / pieces;
+    const int segments = cache.segments();
+    for (std::int64_t row = warp.first_row; row < tokens * segments; row += warp.row_step) {
+      const std::int64_t token = row / segments;
       const std::int64_t slot = slots[token];
-      const CacheParts::Piece piece = cache.piece(static_cast<int>(row % pieces));
-      const CachePart& part = cache.parts[piece.part];
-      const OutputView target = targets[piece.part].from(token, piece.head);
-      const std::byte* const stored = cache.holds(slot) ? cache.at(slot, piece) : nullptr;
+      const CacheParts::Segment segment = cache.segment(static_cast<int>(row % segments));
+      const CachePart& part = cache.parts[segment.part];
+      const OutputView target = targets[segment.part].from(token, segment.head);
+      const std::byte* const stored = cache.holds(slot) ? cache.at(slot, segment) : nullptr;
       for (int column = warp.rank(); column < part.width; column += warp.size()) {
         const float value = stored == nullptr ? 0
                                               : decode_value(part.format, part.fp8_scale, stored,
@@ -66,18 +66,18 @@ struct GatherKernel {
   }
 };
 
-/// Queues a WriteKernel or a GatherKernel, whose rows outside the cache are `rows`.
+/// Launches a WriteKernel or a GatherKernel. `rows` are its dense source or target.
 template <class Api, class Kernel, class View>
-Status launch_on_pieces(const Device<Api>& device, const Kernel& kernel,
-                        const TokenRows<View>& rows, Stream stream) {
+Status launch_on_segments(const Device<Api>& device, const Kernel& kernel,
+                          const TokenRows<View>& rows, Stream stream) {
   if (kernel.tokens == 0) return {};
   const CacheParts& cache = kernel.cache;
-  LATENTKV_TRY(cache.check_reachable(device));
-  LATENTKV_TRY(device.check_reachable({{"slots", kernel.slots},
-                                       {"the key or latent", rows.key.data},
-                                       {"rows.rope", cache.if_present(1, rows.rope)},
-                                       {"rows.value", cache.if_present(2, rows.value)}}));
-  return launch_on_rows(device, kernel, kernel.tokens * cache.pieces(), stream);
+  LATENTKV_TRY(cache.check_accessible(device));
+  LATENTKV_TRY(device.check_accessible({{"slots", kernel.slots},
+                                        {"the key or latent", rows.key.data},
+                                        {"rows.rope", cache.if_present(1, rows.rope)},
+                                        {"rows.value", cache.if_present(2, rows.value)}}));
+  return launch_on_rows(device, kernel, kernel.tokens * cache.segments(), stream);
 }
 
 template <class Api>
@@ -90,7 +90,7 @@ Status write_cache(const Device<Api>& device, const CacheView& cache,
       slots.data(),
       std::ssize(slots),
       {{.input = rows.key}, {.input = rows.rope}, {.input = rows.value}}};
-  return launch_on_pieces(device, kernel, rows, stream);
+  return launch_on_segments(device, kernel, rows, stream);
 }
 
 template <class Api>
@@ -98,13 +98,13 @@ Status write_latents(const Device<Api>& device, const CacheView& cache,
                      std::span<const std::int64_t> slots, const LatentRows& rows, Stream stream) {
   LATENTKV_TRY(check_latent_write(cache, std::ssize(slots), rows));
   if (slots.empty()) return {};
-  LATENTKV_TRY(check_reachable(device, rows.norm, rows.rotation));
+  LATENTKV_TRY(check_accessible(device, rows.norm, rows.rotation));
   const WriteKernel<typename Api::Gpu> kernel{
       CacheParts::of(cache),
       slots.data(),
       std::ssize(slots),
       {latent_steps(rows, cache.layout), rope_steps(rows, cache.layout), {}}};
-  return launch_on_pieces(device, kernel, TokenRows<InputView>{rows.latent, rows.rope}, stream);
+  return launch_on_segments(device, kernel, TokenRows<InputView>{rows.latent, rows.rope}, stream);
 }
 
 template <class Api>
@@ -114,7 +114,7 @@ Status gather_cache(const Device<Api>& device, const CacheView& cache,
   LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
   const GatherKernel<typename Api::Gpu> kernel{
       CacheParts::of(cache), slots.data(), std::ssize(slots), {rows.key, rows.rope, rows.value}};
-  return launch_on_pieces(device, kernel, rows, stream);
+  return launch_on_segments(device, kernel, rows, stream);
 }
 
 }  // namespace latentkv::detail::gpu

@@ -1,6 +1,6 @@
-// Backend::copy_cache on a GPU. Pairs must act as if copied one after another, and the host cannot
-// see whether one depends on another. So every block looks: independent pairs are shared out among
-// the blocks, and otherwise one block takes them all, in order.
+// Backend::copy_cache on a GPU. The pairs of slots must act as if copied one after another, and the
+// host cannot see whether one depends on another. So every block checks for that. Independent pairs
+// are divided among the blocks; otherwise one block copies them all in order.
 #pragma once
 
 #include <cstddef>
@@ -16,14 +16,14 @@ namespace latentkv::detail::gpu {
 template <class Gpu>
 struct CopyKernel {
   static constexpr int kThreads = 256;
-  static constexpr int kMostPairs = kThreads;
+  static constexpr int kMaxPairs = kThreads;
 
   struct Shared {
-    /// Each pair's first key, which tells rows apart within a cache and between two. Null if the
-    /// pair is skipped.
-    const std::byte* read[kMostPairs];
-    const std::byte* written[kMostPairs];
-    int of_warps[kThreads / Gpu::kLanes];
+    /// The address of each pair's source and target row, which also tells two caches apart. Null if
+    /// the pair is skipped.
+    const std::byte* read[kMaxPairs];
+    const std::byte* written[kMaxPairs];
+    int warp_sums[kThreads / Gpu::kLanes];
   };
 
   CacheParts source;
@@ -31,7 +31,7 @@ struct CopyKernel {
   const std::int64_t* from;
   const std::int64_t* to;
   int pairs;
-  int access_bytes;  ///< 16, 4 or 1: divides every piece's address and size.
+  int access_bytes;  ///< 16, 4 or 1: divides every segment's address and size.
 
   LATENTKV_DEVICE void operator()() const {
     Shared& shared = *reinterpret_cast<Shared*>(Gpu::shared_memory());
@@ -39,8 +39,8 @@ struct CopyKernel {
     if (in_order && Gpu::block() != 0) return;
     for (int pair = Gpu::block(); pair < pairs; pair += in_order ? 1 : Gpu::blocks()) {
       if (shared.read[pair] == nullptr) continue;
-      for (int index = 0; index < source.pieces(); ++index) {
-        copy_piece(pair, source.piece(index));
+      for (int index = 0; index < source.segments(); ++index) {
+        copy_segment(pair, source.segment(index));
       }
     }
   }
@@ -60,16 +60,16 @@ struct CopyKernel {
       const bool meets = shared.read[other] == written || shared.written[other] == written;
       if (meets && other != own) ++clashes;
     }
-    return sum_of_block<Gpu, kThreads>(clashes, shared.of_warps) > 0;
+    return block_reduce_sum<Gpu, kThreads>(clashes, shared.warp_sums) > 0;
   }
 
-  /// A thread has the same bytes of every row, so pairs in order need no barrier between them.
-  LATENTKV_DEVICE void copy_piece(int pair, CacheParts::Piece piece) const {
-    const CachePart& part = source.parts[piece.part];
+  /// A thread copies the same bytes of every row, so dependent pairs need no barrier.
+  LATENTKV_DEVICE void copy_segment(int pair, CacheParts::Segment segment) const {
+    const CachePart& part = source.parts[segment.part];
     const int bytes = part_bytes(part.format, part.width);
-    const std::byte* const read = source.at(from[pair], piece);
-    std::byte* const written = target.at(to[pair], piece);
-    if (access_bytes == kUnitBytes) return copy_as<Unit>(read, written, bytes);
+    const std::byte* const read = source.at(from[pair], segment);
+    std::byte* const written = target.at(to[pair], segment);
+    if (access_bytes == kVecBytes) return copy_as<Vec16B>(read, written, bytes);
     if (access_bytes == sizeof(std::uint32_t)) return copy_as<std::uint32_t>(read, written, bytes);
     copy_as<std::byte>(read, written, bytes);
   }
@@ -84,7 +84,7 @@ struct CopyKernel {
   }
 };
 
-/// The widest access that suits every piece of every token.
+/// The widest access for which every segment of every token is aligned.
 inline int widest_access(const CacheParts& cache) {
   std::uintptr_t bits = 0;
   for (const CachePart& part : cache.parts) {
@@ -93,7 +93,7 @@ inline int widest_access(const CacheParts& cache) {
     bits |= part_bytes(part.format, part.width) | (part.heads > 1 ? plane.head_stride : 0);
   }
   constexpr int kWordBytes = sizeof(std::uint32_t);
-  if (bits % kUnitBytes == 0) return kUnitBytes;
+  if (bits % kVecBytes == 0) return kVecBytes;
   return bits % kWordBytes == 0 ? kWordBytes : 1;
 }
 
@@ -105,17 +105,17 @@ Status copy_cache(const Device<Api>& device, const CacheView& source,
   LATENTKV_TRY(check_copy(source, from, target, to));
   if (from.empty()) return {};
   Kernel kernel{CacheParts::of(source), CacheParts::of(target)};
-  LATENTKV_TRY(kernel.source.check_reachable(device).with_context("source"));
-  LATENTKV_TRY(kernel.target.check_reachable(device).with_context("target"));
-  LATENTKV_TRY(device.check_reachable({{"from", from.data()}, {"to", to.data()}}));
-  kernel.access_bytes = least(widest_access(kernel.source), widest_access(kernel.target));
+  LATENTKV_TRY(kernel.source.check_accessible(device).with_context("source"));
+  LATENTKV_TRY(kernel.target.check_accessible(device).with_context("target"));
+  LATENTKV_TRY(device.check_accessible({{"from", from.data()}, {"to", to.data()}}));
+  kernel.access_bytes = min(widest_access(kernel.source), widest_access(kernel.target));
 
   // The stream keeps the launches in order.
   constexpr int kPairsPerBlock = 4;
-  for (std::size_t first = 0; first < from.size(); first += Kernel::kMostPairs) {
+  for (std::size_t first = 0; first < from.size(); first += Kernel::kMaxPairs) {
     kernel.from = from.data() + first;
     kernel.to = to.data() + first;
-    kernel.pairs = static_cast<int>(least<std::size_t>(from.size() - first, Kernel::kMostPairs));
+    kernel.pairs = static_cast<int>(min<std::size_t>(from.size() - first, Kernel::kMaxPairs));
     const int blocks = device.blocks_for(ceil_div(kernel.pairs, kPairsPerBlock));
     LATENTKV_TRY(device.launch(kernel, blocks, sizeof(typename Kernel::Shared), stream));
   }

@@ -9,11 +9,11 @@
 
 namespace latentkv::detail::gpu {
 
-/// A token's *pieces* are each head's key, the rope key, and each head's value.
+/// A token's row consists of segments: each head's key, the rope key, and each head's value.
 struct CacheParts {
   static constexpr int kCount = 3;
 
-  struct Piece {
+  struct Segment {
     int part;
     int head;
   };
@@ -28,25 +28,25 @@ struct CacheParts {
     return all;
   }
 
-  constexpr int pieces() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
+  constexpr int segments() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
 
-  constexpr Piece piece(int index) const {
+  constexpr Segment segment(int index) const {
     if (index < parts[0].heads) return {0, index};
     index -= parts[0].heads;
-    return index < parts[1].heads ? Piece{1, index} : Piece{2, index - parts[1].heads};
+    return index < parts[1].heads ? Segment{1, index} : Segment{2, index - parts[1].heads};
   }
 
   constexpr bool holds(std::int64_t slot) const { return slot >= 0 && slot < num_slots; }
 
-  LATENTKV_HOST_DEVICE std::byte* at(std::int64_t slot, Piece piece) const {
-    return parts[piece.part].at(slot, page_size, piece.head);
+  LATENTKV_HOST_DEVICE std::byte* at(std::int64_t slot, Segment segment) const {
+    return parts[segment.part].at(slot, page_size, segment.head);
   }
 
   template <class Api>
-  Status check_reachable(const Device<Api>& device) const {
-    return device.check_reachable({{"cache.key", parts[0].plane.data},
-                                   {"cache.rope", parts[1].plane.data},
-                                   {"cache.value", parts[2].plane.data}});
+  Status check_accessible(const Device<Api>& device) const {
+    return device.check_accessible({{"cache.key", parts[0].plane.data},
+                                    {"cache.rope", parts[1].plane.data},
+                                    {"cache.value", parts[2].plane.data}});
   }
 
   /// The address of `view`, or null if the layout lacks the part that it belongs to.

@@ -1,4 +1,4 @@
-// How the operations' threads work together: a warp on one row, or a block on one sum.
+// Warp-wide and block-wide cooperation for the operations' kernels.
 #pragma once
 
 #include <bit>
@@ -12,14 +12,15 @@ namespace latentkv::detail::gpu {
 /// The block size of a kernel that gives each row to a warp.
 inline constexpr int kRowThreads = 128;
 
-/// A warp as a team (core/team.hpp). The grid's warps stride over the rows.
+/// A warp as the cooperative group of the code that CPUs and GPUs share. The grid's warps stride
+/// over the rows.
 template <class Gpu>
 struct Warp {
   static constexpr int kInBlock = kRowThreads / Gpu::kLanes;
 
   constexpr int rank() const { return lane; }
   constexpr int size() const { return Gpu::kLanes; }
-  LATENTKV_DEVICE float max(float value) const { return largest_of_lanes<Gpu>(value); }
+  LATENTKV_DEVICE float max(float value) const { return warp_reduce_max<Gpu>(value); }
 
   LATENTKV_DEVICE double sum(double value) const {
     for (int mask = 1; mask < Gpu::kLanes; mask *= 2) {
@@ -50,16 +51,16 @@ Status launch_on_rows(const Device<Api>& device, const Kernel& kernel, std::int6
   return device.launch(kernel, blocks, 0, stream);
 }
 
-/// The sum over a block of `Threads`, for all of them. `of_warps` is shared memory with an entry
-/// for each warp, and is free again on return.
+/// The sum over a block of `Threads`, returned to every thread. `warp_sums` is shared memory with
+/// an entry for each warp, and may be reused on return.
 template <class Gpu, int Threads>
-LATENTKV_DEVICE int sum_of_block(int value, int* of_warps) {
-  value = sum_of_lanes<Gpu>(value);
-  if (Gpu::thread() % Gpu::kLanes == 0) of_warps[Gpu::thread() / Gpu::kLanes] = value;
+LATENTKV_DEVICE int block_reduce_sum(int value, int* warp_sums) {
+  value = warp_reduce_sum<Gpu>(value);
+  if (Gpu::thread() % Gpu::kLanes == 0) warp_sums[Gpu::thread() / Gpu::kLanes] = value;
   Gpu::barrier();
   int sum = 0;
   for (int warp = 0; warp < Threads / Gpu::kLanes; ++warp) {
-    sum += of_warps[warp];
+    sum += warp_sums[warp];
   }
   Gpu::barrier();
   return sum;

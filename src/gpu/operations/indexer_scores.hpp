@@ -24,7 +24,7 @@ constexpr std::int64_t slot_or_none(const PageTableView& table, const CacheView&
     const std::int64_t end = is_padded ? first + table.row_stride() : offsets[sequence + 1];
     const std::int64_t entry = first + position / cache.page_size;
     const auto entries = static_cast<std::int64_t>(table.pages().size());
-    if (entry < 0 || entry >= least(end, entries)) return -1;
+    if (entry < 0 || entry >= min(end, entries)) return -1;
     slot = std::int64_t{table.pages().data()[entry]} * cache.page_size + position % cache.page_size;
   }
   return slot >= 0 && slot < cache.num_slots() ? slot : -1;
@@ -40,16 +40,16 @@ class Candidate {
         first_row_(row_of(0)) {}
 
   LATENTKV_DEVICE float score(int token) const {
-    // So many heads share the decoding of each value.
+    // Each key value is dequantised once for this many heads.
     constexpr int kHeadsAtOnce = 16;
     const SelectionShape& shape = args_.shape;
     float score = 0;
     for (int first = 0; first < shape.heads; first += kHeadsAtOnce) {
-      const int heads = least(shape.heads - first, kHeadsAtOnce);
+      const int heads = min(shape.heads - first, kHeadsAtOnce);
       const std::int64_t first_row = std::int64_t{token} * shape.heads + first;
       float dots[kHeadsAtOnce] = {};
       for (int column = 0; column < shape.head_dim; ++column) {
-        const float key = shape.mixes_pools ? mixed(column) : value(first_row_, column);
+        const float key = shape.mixes_pools ? pooled(column) : value(first_row_, column);
         LATENTKV_GPU_UNROLL
         for (int head = 0; head < kHeadsAtOnce; ++head) {
           if (head < heads)
@@ -58,7 +58,7 @@ class Candidate {
       }
       LATENTKV_GPU_UNROLL
       for (int head = 0; head < kHeadsAtOnce; ++head) {
-        if (head < heads) score += args_.head_weights[first_row + head] * most(dots[head], 0.0F);
+        if (head < heads) score += args_.head_weights[first_row + head] * max(dots[head], 0.0F);
       }
     }
     return score;
@@ -78,24 +78,24 @@ class Candidate {
     return decode_value(keys.layout.format(), keys.fp8_scale, row, keys.layout.key_dim(), column);
   }
 
-  /// The pool's keys under this column's own softmax, in one pass with a running maximum.
-  LATENTKV_DEVICE float mixed(int column) const {
+  /// One column of the pooled key: the pool's keys averaged under that column's online softmax.
+  LATENTKV_DEVICE float pooled(int column) const {
     const int width = args_.shape.head_dim;
-    float largest = -kInfinity;
-    float total = 0;
+    float running_max = -kInfinity;
+    float denominator = 0;
     float sum = 0;
     for (int member = 0; member < args_.shape.pool; ++member) {
       const std::byte* const row = row_of(member);
       const float bias = args_.pool_bias[std::int64_t{member} * width + column];
       const float logit = value(row, width + column) + bias;
-      const float raised = most(largest, logit);
-      const float fade = std::exp(largest - raised);
-      const float share = std::exp(logit - raised);
-      total = total * fade + share;
-      sum = sum * fade + share * value(row, column);
-      largest = raised;
+      const float new_max = max(running_max, logit);
+      const float rescale = std::exp(running_max - new_max);
+      const float prob = std::exp(logit - new_max);
+      denominator = denominator * rescale + prob;
+      sum = sum * rescale + prob * value(row, column);
+      running_max = new_max;
     }
-    return sum / total;
+    return sum / denominator;
   }
 
   const SelectionArgs& args_;

@@ -9,24 +9,24 @@
 namespace latentkv::detail::gpu {
 
 template <class Kernel, class Api>
-Status launch_product(const Device<Api>& device, const ProductArgs& args, Stream stream) {
+Status launch_matmul(const Device<Api>& device, const ProductArgs& args, Stream stream) {
   const int blocks = device.blocks_for(Kernel::Tile::count(args));
   return device.launch(Kernel{args}, blocks, sizeof(typename Kernel::Shared), stream);
 }
 
 template <class Api>
 Status multiply(const Device<Api>& device, const ProductArgs& args, Stream stream) {
-  using OnCores = MatrixProductKernel<typename Api::Gpu>;
-  using Plain = PlainProductKernel<typename Api::Gpu>;
+  using OnMatrixCores = MmaMatmulKernel<typename Api::Gpu>;
+  using Plain = PlainMatmulKernel<typename Api::Gpu>;
   LATENTKV_TRY(check_product(args));
   if (args.tokens == 0) return {};
-  LATENTKV_TRY(device.check_reachable({{"weights", args.weights.data},
-                                       {"weights.scales", args.weights.scales},
-                                       {"input", args.input.data},
-                                       {"output", args.output.data},
-                                       {"bias", address_of(args.bias)}}));
-  return OnCores::suits(args) ? launch_product<OnCores>(device, args, stream)
-                              : launch_product<Plain>(device, args, stream);
+  LATENTKV_TRY(device.check_accessible({{"weights", args.weights.data},
+                                        {"weights.scales", args.weights.scales},
+                                        {"input", args.input.data},
+                                        {"output", args.output.data},
+                                        {"bias", address_of(args.bias)}}));
+  return OnMatrixCores::suits(args) ? launch_matmul<OnMatrixCores>(device, args, stream)
+                                    : launch_matmul<Plain>(device, args, stream);
 }
 
 }  // namespace latentkv::detail::gpu

@@ -1,4 +1,4 @@
-// How a weight product is cut into tiles of tokens and output columns, one for a block at a time.
+// How a matmul is cut into tiles of tokens and output columns. A block computes one at a time.
 #pragma once
 
 #include <cstdint>
@@ -9,12 +9,9 @@
 
 namespace latentkv::detail::gpu {
 
-/// A thread loads this many neighbouring values at once.
-inline constexpr int kRunValues = 8;
-
 template <int Tokens, int Columns>
-struct ProductTile {
-  WeightView weights;  ///< The head's.
+struct MatmulTile {
+  WeightView weights;  ///< The weights of `head`.
   int head;
   int first_token;
   int tokens;
@@ -25,20 +22,20 @@ struct ProductTile {
            args.heads;
   }
 
-  /// Tiles that share their weights are neighbours, so that they meet in the chip's cache.
-  static constexpr ProductTile at(const ProductArgs& args, std::int64_t index) {
+  /// Tiles that share weights get neighbouring indices, so that the weights hit in L2.
+  static constexpr MatmulTile at(const ProductArgs& args, std::int64_t index) {
     const int token_tiles = ceil_div(args.tokens, Tokens);
     const int column_tiles = ceil_div(args.output_width(), Columns);
     const auto first_token = static_cast<int>(index % token_tiles) * Tokens;
     const auto first_column = static_cast<int>(index / token_tiles % column_tiles) * Columns;
     const auto head = static_cast<int>(index / token_tiles / column_tiles);
     return {args.weights.row_window(head * args.head_row_step, args.weights.rows), head,
-            first_token, least(Tokens, args.tokens - first_token), first_column};
+            first_token, min(Tokens, args.tokens - first_token), first_column};
   }
 
-  /// Adds the bias to the sum of the tile's [token, column] and writes it, if the output has it.
+  /// Adds the bias and stores the tile's [token, column], unless that lies outside the output.
   template <class Gpu>
-  LATENTKV_DEVICE void finish(const ProductArgs& args, int token, int column, float sum) const {
+  LATENTKV_DEVICE void epilogue(const ProductArgs& args, int token, int column, float sum) const {
     const int width = args.output_width();
     if (token >= tokens || column >= width - first_column) return;
     column += first_column;

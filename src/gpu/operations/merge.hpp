@@ -12,8 +12,8 @@ namespace latentkv::detail::gpu {
 template <class Gpu>
 struct MergeKernel {
   static constexpr int kThreads = kRowThreads;
-  /// The states' views travel as the launch's arguments, of which there may be 4 KiB.
-  static constexpr int kMostStates = 48;
+  /// The states' views are passed as kernel arguments, which are limited to 4 KiB.
+  static constexpr int kMaxStates = 48;
 
   OutputView output;
   OutputView lse;
@@ -22,7 +22,7 @@ struct MergeKernel {
   int width;
   const float* sinks = nullptr;
   int count = 0;
-  AttentionState states[kMostStates];
+  AttentionState states[kMaxStates];
 
   LATENTKV_DEVICE void operator()() const {
     const auto warp = Warp<Gpu>::here();
@@ -39,16 +39,16 @@ struct MergeKernel {
   }
 
   LATENTKV_DEVICE void merge_row(const Warp<Gpu>& warp, std::int64_t token, int head) const {
-    float largest = -kInfinity;
+    float max_lse = -kInfinity;
     for (int state = 0; state < count; ++state) {
-      largest = most(largest, lse_of(state, token, head));
+      max_lse = max(max_lse, lse_of(state, token, head));
     }
     float total = 0;
     for (int state = 0; state < count; ++state) {
       const float own = lse_of(state, token, head);
-      if (own != -kInfinity) total += std::exp(own - largest);
+      if (own != -kInfinity) total += std::exp(own - max_lse);
     }
-    const float denominator = sinks == nullptr ? total : total + std::exp(sinks[head] - largest);
+    const float denominator = sinks == nullptr ? total : total + std::exp(sinks[head] - max_lse);
 
     for (int column = warp.rank(); column < width; column += warp.size()) {
       float sum = 0;
@@ -56,41 +56,41 @@ struct MergeKernel {
         const float own = lse_of(state, token, head);
         if (own == -kInfinity) continue;
         const InputView& view = states[state].output;
-        const float weight = std::exp(own - largest) / denominator;
-        sum += weight * load_float<Gpu>(view.dtype, view.at(token, head), column);
+        const float scale = std::exp(own - max_lse) / denominator;
+        sum += scale * load_float<Gpu>(view.dtype, view.at(token, head), column);
       }
       store_float<Gpu>(output.dtype, output.at(token, head), column, sum);
     }
 
     if (lse.data == nullptr) return;
-    // The result may overwrite a state's own, so the lanes meet here once they have read those.
-    const float merged = warp.max(largest) + std::log(total);
+    // The result may overwrite an input LSE. The reduction waits until every lane has read those.
+    const float merged = warp.max(max_lse) + std::log(total);
     if (warp.rank() == 0) store_float<Gpu>(DType::f32, lse.at(token, head), 0, merged);
   }
 };
 
 template <class Api>
-Status check_reachable(const Device<Api>& device, const MergeArgs& args) {
+Status check_accessible(const Device<Api>& device, const MergeArgs& args) {
   for (const AttentionState& state : args.states) {
-    LATENTKV_TRY(device.check_reachable(
+    LATENTKV_TRY(device.check_accessible(
         {{"a state's output", state.output.data}, {"a state's lse", state.lse.data}}));
   }
-  return device.check_reachable(
+  return device.check_accessible(
       {{"output", args.output.data}, {"lse", args.lse.data}, {"sinks", address_of(args.sinks)}});
 }
 
-/// More states than one launch takes are merged in rounds, through the result.
+/// More states than one launch takes are merged in rounds, with the output as the running state.
 template <class Api>
 Status merge_states(const Device<Api>& device, const MergeArgs& args, Stream stream) {
   using Kernel = MergeKernel<typename Api::Gpu>;
   LATENTKV_TRY(check_merge(args));
   if (args.tokens == 0) return {};
-  if (args.states.size() > Kernel::kMostStates && args.lse.data == nullptr) {
+  if (args.states.size() > Kernel::kMaxStates && args.lse.data == nullptr) {
     return unsupported("there are ", args.states.size(),
                        " states and no lse, which a GPU needs to ", "merge more than ",
-                       Kernel::kMostStates);
+                       Kernel::kMaxStates);
   }
-  LATENTKV_TRY(check_reachable(device, args));
+  LATENTKV_TRY(check_accessible(device, args));
 
   Kernel kernel{args.output, args.lse, std::int64_t{args.tokens} * args.heads, args.heads,
                 args.width};
@@ -100,7 +100,7 @@ Status merge_states(const Device<Api>& device, const MergeArgs& args, Stream str
       const bool is_result =
           state.output.data == args.output.data || state.lse.data == args.lse.data;
       if (is_result != overwritten) continue;
-      if (kernel.count == Kernel::kMostStates) {
+      if (kernel.count == Kernel::kMaxStates) {
         LATENTKV_TRY(launch_on_rows(device, kernel, kernel.rows, stream));
         kernel.states[0] = {args.output, args.lse};
         kernel.count = 1;

@@ -1,6 +1,6 @@
 // An indexer's exact top-k on a GPU: a block for each query, in memory that does not grow with the
-// context. The block appends a chunk of scored candidates to its list, cuts the list back to the
-// best, and goes on. The list stays in order of position throughout.
+// context. The block appends a chunk of scored candidates to its list, reduces the list to the top
+// k, and repeats. The list stays sorted by position.
 #pragma once
 
 #include <bit>
@@ -16,7 +16,7 @@
 namespace latentkv::detail::gpu {
 
 struct RankedCandidate {
-  std::uint32_t rank;  ///< Rises with the score.
+  std::uint32_t rank;  ///< The score as an integer that sorts the same way.
   std::int32_t index;
 };
 
@@ -27,17 +27,17 @@ constexpr std::uint32_t rank_of(float score) {
   return (bits & kSign) != 0 ? ~bits : bits | kSign;
 }
 
-/// The sizes of the workspace: for each block, two lists that take turns.
+/// The sizes of the workspace, which holds two ping-pong lists for each block.
 struct SelectionLists {
   int blocks;
-  int chunk;  ///< Candidates that are scored between two cuts.
+  int chunk;  ///< Candidates that are scored between two reductions.
   std::int64_t capacity;
 
   static constexpr SelectionLists of(const SelectionShape& shape) {
-    constexpr int kMostBlocks = 512;
-    constexpr int kSmallestChunk = 256;
-    const int chunk = most(shape.kept, kSmallestChunk);
-    return {least(shape.max_query_tokens, kMostBlocks), chunk, std::int64_t{shape.kept} + chunk};
+    constexpr int kMaxBlocks = 512;
+    constexpr int kMinChunk = 256;
+    const int chunk = max(shape.kept, kMinChunk);
+    return {min(shape.max_query_tokens, kMaxBlocks), chunk, std::int64_t{shape.kept} + chunk};
   }
 
   RankedCandidate* take(Arena& arena) const {
@@ -50,9 +50,9 @@ struct SelectionKernel {
   static constexpr int kThreads = 256;
 
   struct Shared {
-    int of_warps[kThreads / Gpu::kLanes];
-    int above[kThreads];  ///< In each thread's run of the list, the ranks above the threshold,
-    int tied[kThreads];   ///< and those equal to it.
+    int warp_sums[kThreads / Gpu::kLanes];
+    int above[kThreads];  ///< For each thread's part of the list: ranks above the threshold.
+    int tied[kThreads];   ///< Ranks equal to the threshold.
   };
 
   SelectionArgs args;
@@ -62,7 +62,7 @@ struct SelectionKernel {
   LATENTKV_DEVICE void operator()() const {
     for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
       TokenPlace place = place_of(args.batch, token);
-      place.visible = least(place.visible, args.shape.max_kv_length);
+      place.visible = min(place.visible, args.shape.max_kv_length);
       const int candidates = place.visible / args.shape.pool;
       const bool must_choose = candidates > args.shape.kept;
       write_selection(token, place,
@@ -76,13 +76,13 @@ struct SelectionKernel {
     return *reinterpret_cast<Shared*>(Gpu::shared_memory());
   }
 
-  /// Returns the list of the `kept` best.
+  /// Returns the list of the top `kept` candidates.
   LATENTKV_DEVICE const RankedCandidate* choose(int token, int sequence, int candidates) const {
     RankedCandidate* list = lists + 2 * sizes.capacity * Gpu::block();
     RankedCandidate* spare = list + sizes.capacity;
     int held = 0;
     for (int first = 0, count = 0; first < candidates; first += count) {
-      count = least(sizes.chunk, candidates - first);
+      count = min(sizes.chunk, candidates - first);
       for (int offset = Gpu::thread(); offset < count; offset += kThreads) {
         const float score = Candidate(args, sequence, first + offset).score(token);
         list[held + offset] = {rank_of(score), first + offset};
@@ -100,33 +100,33 @@ struct SelectionKernel {
     return list;
   }
 
-  /// A rank that at least `kept` of the list reach and at most `kept` exceed, found bit by bit.
+  /// Radix select: finds a rank that at least `kept` entries reach and at most `kept` exceed.
   LATENTKV_DEVICE std::uint32_t threshold(const RankedCandidate* list, int held) const {
     std::uint32_t found = 0;
     for (std::uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
-      int reaching = 0;
+      int not_below = 0;
       for (int entry = Gpu::thread(); entry < held; entry += kThreads) {
-        if (list[entry].rank >= (found | bit)) ++reaching;
+        if (list[entry].rank >= (found | bit)) ++not_below;
       }
-      reaching = sum_of_block<Gpu, kThreads>(reaching, shared().of_warps);
-      if (reaching >= args.shape.kept) found |= bit;
-      if (reaching == args.shape.kept) break;
+      not_below = block_reduce_sum<Gpu, kThreads>(not_below, shared().warp_sums);
+      if (not_below >= args.shape.kept) found |= bit;
+      if (not_below == args.shape.kept) break;
     }
     return found;
   }
 
-  /// Copies to `best`, in order, all that exceed `lowest` and the earliest that equal it.
-  LATENTKV_DEVICE void keep_best(const RankedCandidate* list, int held, std::uint32_t lowest,
+  /// Copies to `best`, in order, the entries above `cutoff` and then enough of the earliest ties.
+  LATENTKV_DEVICE void keep_best(const RankedCandidate* list, int held, std::uint32_t cutoff,
                                  RankedCandidate* best) const {
     const int own = Gpu::thread();
-    const int run = ceil_div(held, kThreads);
-    const int begin = least(own * run, held);
-    const int end = least(begin + run, held);
+    const int per_thread = ceil_div(held, kThreads);
+    const int begin = min(own * per_thread, held);
+    const int end = min(begin + per_thread, held);
     int above = 0;
     int tied = 0;
     for (int entry = begin; entry < end; ++entry) {
-      if (list[entry].rank > lowest) ++above;
-      if (list[entry].rank == lowest) ++tied;
+      if (list[entry].rank > cutoff) ++above;
+      if (list[entry].rank == cutoff) ++tied;
     }
     Shared& counts = shared();
     counts.above[own] = above;
@@ -136,16 +136,16 @@ struct SelectionKernel {
     int places_for_ties = args.shape.kept;
     int above_before = 0;
     int tied_before = 0;
-    for (int other = 0; begin < end && other * run < held; ++other) {
+    for (int other = 0; begin < end && other * per_thread < held; ++other) {
       places_for_ties -= counts.above[other];
       if (other < own) above_before += counts.above[other];
       if (other < own) tied_before += counts.tied[other];
     }
-    int next = above_before + least(tied_before, places_for_ties);
+    int next = above_before + min(tied_before, places_for_ties);
     for (int entry = begin; entry < end; ++entry) {
       const RankedCandidate candidate = list[entry];
-      const bool wins_tie = candidate.rank == lowest && tied_before++ < places_for_ties;
-      if (candidate.rank > lowest || wins_tie) best[next++] = candidate;
+      const bool wins_tie = candidate.rank == cutoff && tied_before++ < places_for_ties;
+      if (candidate.rank > cutoff || wins_tie) best[next++] = candidate;
     }
     Gpu::barrier();
   }
@@ -185,7 +185,7 @@ Status select_keys(const Device<Api>& device, const SelectionArgs& args,
   const SelectionLists sizes = SelectionLists::of(args.shape);
   Arena arena(workspace);
   const Kernel kernel{args, sizes, sizes.take(arena)};
-  const int blocks = device.blocks_for(least(args.tokens, sizes.blocks));
+  const int blocks = device.blocks_for(min(args.tokens, sizes.blocks));
   return device.launch(kernel, blocks, sizeof(typename Kernel::Shared), stream);
 }
 

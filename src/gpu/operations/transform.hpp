@@ -30,22 +30,22 @@ struct TransformKernel {
 };
 
 template <class Api>
-Status check_reachable(const Device<Api>& device, const RowNorm& norm, const Rotation& rotation) {
-  return device.check_reachable({{"norm.weight", norm.weight.data},
-                                 {"norm.bias", norm.bias.data},
-                                 {"rotation.cos_sin", rotation.cos_sin.data},
-                                 {"rotation.positions", address_of(rotation.positions)}});
+Status check_accessible(const Device<Api>& device, const RowNorm& norm, const Rotation& rotation) {
+  return device.check_accessible({{"norm.weight", norm.weight.data},
+                                  {"norm.bias", norm.bias.data},
+                                  {"rotation.cos_sin", rotation.cos_sin.data},
+                                  {"rotation.positions", address_of(rotation.positions)}});
 }
 
 template <class Api>
 Status transform_rows(const Device<Api>& device, const TransformArgs& args, Stream stream) {
   LATENTKV_TRY(check_transform(args));
   if (args.tokens == 0) return {};
-  LATENTKV_TRY(check_reachable(device, args.norm, args.rotation));
-  LATENTKV_TRY(device.check_reachable({{"input", args.input.data},
-                                       {"output", args.output.data},
-                                       {"token_scales", address_of(args.token_scales)},
-                                       {"gate", args.gate.data}}));
+  LATENTKV_TRY(check_accessible(device, args.norm, args.rotation));
+  LATENTKV_TRY(device.check_accessible({{"input", args.input.data},
+                                        {"output", args.output.data},
+                                        {"token_scales", address_of(args.token_scales)},
+                                        {"gate", args.gate.data}}));
   const TransformKernel<typename Api::Gpu> kernel{args};
   return launch_on_rows(device, kernel, kernel.rows(), stream);
 }

@@ -11,8 +11,8 @@
 
 namespace latentkv::emulator {
 
-/// Lanes run one after another here. Their n-th accesses from one line of source, since they last
-/// met, count as one instruction.
+/// Lanes run one after another here. Their n-th accesses from one line of source, since their last
+/// collective, count as one instruction.
 class AccessLog {
  public:
   void add(Site site, bool shared, int lane, const void* address, int bytes) {
@@ -42,19 +42,19 @@ class AccessLog {
   }
 
  private:
-  static constexpr int kMostLanes = 64;
+  static constexpr int kMaxLanes = 64;
   static constexpr int kSectorBytes = 32;
   static constexpr int kBanks = 32;
   static constexpr int kBankBytes = 4;
 
-  /// By lane; 0 for one that takes no part.
-  using Addresses = std::array<std::uintptr_t, kMostLanes>;
+  /// Each lane's address, or 0 if the lane is inactive.
+  using Addresses = std::array<std::uintptr_t, kMaxLanes>;
 
   struct Line {
     Site site;
     bool shared;
     int bytes;
-    std::array<std::uint16_t, kMostLanes> turns{};
+    std::array<std::uint16_t, kMaxLanes> turns{};
     std::vector<Addresses> instructions{};
   };
 
@@ -72,7 +72,7 @@ class AccessLog {
     const int width = std::max(bytes, kBankBytes);
     const int lanes_at_once = kBanks * kBankBytes / width;
     int extra_passes = 0;
-    for (int first = 0; first < kMostLanes; first += lanes_at_once) {
+    for (int first = 0; first < kMaxLanes; first += lanes_at_once) {
       std::array<int, kBanks> passes{};
       for (int lane = first; lane < first + lanes_at_once; ++lane) {
         if (addresses[lane] == 0) continue;

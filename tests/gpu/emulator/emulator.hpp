@@ -1,10 +1,10 @@
 // A GPU on the CPU, for tests: it runs the shipped kernels, with their own launch geometry, a fiber
-// for each thread. There is one, and it is not thread-safe.
+// for each thread. Its state is global, and it is not thread-safe.
 //
-// It is as hostile as the hardware may be. Warps run from barrier to barrier in shuffled order, and
-// so do the lanes of a warp between the instructions that they share. An asynchronous copy spoils
-// its target when it starts and lands only when it is waited for. Shared memory starts as NaN. The
-// host cannot touch device memory.
+// It takes every liberty that the hardware may take. Warps run from barrier to barrier in shuffled
+// order, and so do the lanes of a warp between the instructions that they share. An asynchronous
+// copy poisons its target when it starts and lands only when it is waited for. Shared memory starts
+// as NaN. The host cannot touch device memory.
 #pragma once
 
 #include <array>
@@ -53,14 +53,14 @@ struct Settings {
 
   // Faults, to show that the checks can fail.
   std::optional<Site> removed;                       ///< A barrier or a wait that does nothing.
-  std::optional<std::pair<int, int>> swapped_lanes;  ///< In the results of matrix products.
-  int failing_call = -1;                             ///< A value of `Counts::runtime_calls`.
+  std::optional<std::pair<int, int>> swapped_lanes;  ///< Two lanes swap their MMA results.
+  int failing_call = -1;                             ///< The index of the runtime call that fails.
 };
 
 struct Counts {
   int runtime_calls = 0;
   int allocations = 0;
-  int waits = 0;  ///< Of the host, for a stream.
+  int waits = 0;  ///< Stream synchronisations.
   int launches = 0;
   std::int64_t matrix_instructions = 0;
   std::set<Site> barriers;
@@ -76,15 +76,15 @@ Settings& settings();
 Counts& counts();
 
 /// Default settings and fresh counts while it lives.
-class Experiment {
+class ScopedSettings {
  public:
-  explicit Experiment(const Settings& chosen = {}) {
+  explicit ScopedSettings(const Settings& chosen = {}) {
     settings() = chosen;
     counts() = {};
   }
-  Experiment(const Experiment&) = delete;
-  Experiment& operator=(const Experiment&) = delete;
-  ~Experiment() { settings() = {}; }
+  ScopedSettings(const ScopedSettings&) = delete;
+  ScopedSettings& operator=(const ScopedSettings&) = delete;
+  ~ScopedSettings() { settings() = {}; }
 };
 
 /// A chip of the family with few multiprocessors, which still splits a short sequence.

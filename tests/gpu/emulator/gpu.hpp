@@ -30,19 +30,19 @@ struct EmulatedGpu {
   template <class T>
   static T shuffle_xor(T value, int mask, Site site = Site::here()) {
     ShuffleOperands operands{std::bit_cast<std::uint32_t>(value), mask};
-    grid::meet_warp(run_shuffle, &operands, site);
+    grid::run_collective(run_shuffle, &operands, site);
     return std::bit_cast<T>(operands.result);
   }
 
   template <class T>
   static T load(const T* address, Site site = Site::here()) {
-    static_assert(std::has_single_bit(sizeof(T)) && sizeof(T) <= detail::gpu::kUnitBytes);
+    static_assert(std::has_single_bit(sizeof(T)) && sizeof(T) <= detail::gpu::kVecBytes);
     return detail::read_unaligned<T>(grid::access(address, sizeof(T), site));
   }
 
   template <class T>
   static void store(T* address, T value, Site site = Site::here()) {
-    static_assert(std::has_single_bit(sizeof(T)) && sizeof(T) <= detail::gpu::kUnitBytes);
+    static_assert(std::has_single_bit(sizeof(T)) && sizeof(T) <= detail::gpu::kVecBytes);
     detail::write_unaligned(grid::access(address, sizeof(T), site), 0, value);
   }
 
@@ -58,10 +58,10 @@ struct EmulatedGpu {
     grid::access(address, 1, site);
   }
 
-  static void keep_order() {}
-  static int anew(int value) { return value; }
+  static void scheduling_barrier() {}
+  static int reload(int value) { return value; }
   template <class Arguments>
-  static const Arguments& anew(const Arguments& arguments) {
+  static const Arguments& reload(const Arguments& arguments) {
     return arguments;
   }
 
@@ -73,31 +73,31 @@ struct EmulatedGpu {
     const auto narrow = Type == DType::f16 ? detail::float_to_f16 : detail::float_to_bf16;
     return narrow(low) | std::uint32_t{narrow(high)} << 16;
   }
-  static float widen_f16(std::uint32_t bits) {
+  static float f16_to_f32(std::uint32_t bits) {
     return detail::f16_to_float(static_cast<std::uint16_t>(bits));
   }
 
   template <bool Transposed>
   static Operand<4> ldmatrix(const void* row, Site site = Site::here()) {
     Operand<4> result{};
-    LdmatrixOperands operands{grid::access(row, detail::gpu::kUnitBytes, site), Transposed,
+    LdmatrixOperands operands{grid::access(row, detail::gpu::kVecBytes, site), Transposed,
                               result.words};
-    grid::meet_warp(run_ldmatrix, &operands, site);
+    grid::run_collective(run_ldmatrix, &operands, site);
     return result;
   }
 
   template <DType Type>
   static Float4 mma(const Operand<4>& a, const Operand<2>& b, Float4 c, Site site = Site::here()) {
-    ProductOperands operands{Type, a.words, b.words, c.items, site};
-    grid::meet_warp(run_mma, &operands, site);
+    MmaOperands operands{Type, a.words, b.words, c.items, site};
+    grid::run_collective(run_mma, &operands, site);
     return c;
   }
 
-  template <DType Type, int Words, int Sums>
-  static void multiply_add(const Operand<Words>& a, const Operand<Words>& b, float (&c)[Sums],
-                           Site site = Site::here()) {
-    ProductOperands operands{Type, a.words, b.words, c, site};
-    grid::meet_warp(Kind == Family::cdna ? run_mfma : run_wmma, &operands, site);
+  template <DType Type, int Words, int Accumulator>
+  static void multiply_add(const Operand<Words>& a, const Operand<Words>& b,
+                           float (&c)[Accumulator], Site site = Site::here()) {
+    MmaOperands operands{Type, a.words, b.words, c, site};
+    grid::run_collective(Kind == Family::cdna ? run_mfma : run_wmma, &operands, site);
   }
 };
 

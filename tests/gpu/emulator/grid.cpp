@@ -15,17 +15,17 @@
 namespace latentkv::emulator::grid {
 namespace {
 
-using detail::gpu::kUnitBytes;
-using detail::gpu::Unit;
+using detail::gpu::kVecBytes;
+using detail::gpu::Vec16B;
 
-constexpr int kMostLanes = 64;
-constexpr int kSpoiled = 0xFF;
+constexpr int kMaxLanes = 64;
+constexpr int kPoison = 0xFF;
 
 enum class State { running, at_instruction, at_barrier, finished };
 
 struct PendingCopy {
   std::byte* target;
-  Unit bytes;
+  Vec16B bytes;
   int group;
 };
 
@@ -84,7 +84,7 @@ bool run_instruction(std::span<Thread* const> warp) {
   const auto first = std::find_if(warp.begin(), warp.end(), waits);
   if (first == warp.end()) return false;
   const Thread& leader = **first;
-  std::array<void*, kMostLanes> operands;
+  std::array<void*, kMaxLanes> operands;
   bool all_agree = true;
   for (std::size_t lane = 0; lane < warp.size(); ++lane) {
     all_agree = all_agree && waits(warp[lane]) && warp[lane]->site == leader.site;
@@ -99,12 +99,12 @@ bool run_instruction(std::span<Thread* const> warp) {
   return true;
 }
 
-/// Until each lane is at a barrier or has finished.
+/// Runs the warp until each lane is at a barrier or has finished.
 void run_warp(std::span<Thread* const> warp) {
   do {
     // The lane count is a power of two, so any odd step visits every lane.
     const std::size_t draw = order();
-    const std::size_t step = draw / kMostLanes | 1;
+    const std::size_t step = draw / kMaxLanes | 1;
     for (std::size_t turn = 0; turn < warp.size(); ++turn) {
       running.thread = warp[(draw + turn * step) & (warp.size() - 1)];
       if (running.thread->state == State::running) running.thread->fiber.resume();
@@ -113,7 +113,7 @@ void run_warp(std::span<Thread* const> warp) {
   } while (run_instruction(warp));
 }
 
-/// False if every thread has finished.
+/// Releases the block from its barrier. False if every thread has finished.
 bool pass_barrier(std::span<Thread* const> block) {
   const auto waits = [](const Thread* thread) { return thread->state == State::at_barrier; };
   const auto first = std::find_if(block.begin(), block.end(), waits);
@@ -131,7 +131,7 @@ bool pass_barrier(std::span<Thread* const> block) {
 
 void run_block(const Launch& launch) {
   const std::span block = threads(launch.threads);
-  std::fill(running.shared.begin(), running.shared.end(), std::byte{kSpoiled});
+  std::fill(running.shared.begin(), running.shared.end(), std::byte{kPoison});
   for (Thread* const thread : block) {
     thread->state = State::running;
     thread->copies.clear();
@@ -152,7 +152,7 @@ bool is_shared(const void* address, int bytes) {
   return offset < running.shared.size() && offset + bytes <= running.shared.size();
 }
 
-/// After a fault the kernel goes on over scrap memory, so that its fibers end in good order.
+/// After a fault the kernel continues on dummy memory, so that its fibers run to their end.
 std::byte* locate(const void* address, int bytes, Site site) {
   std::byte* const storage = is_shared(address, bytes)
                                  ? static_cast<std::byte*>(const_cast<void*>(address))
@@ -161,9 +161,9 @@ std::byte* locate(const void* address, int bytes, Site site) {
   if (storage != nullptr && aligned) return storage;
   report_fault(aligned ? "an access outside shared and device memory" : "a misaligned access",
                site);
-  static Unit scrap;
-  scrap = {};
-  return reinterpret_cast<std::byte*>(&scrap);
+  static Vec16B dummy;
+  dummy = {};
+  return reinterpret_cast<std::byte*>(&dummy);
 }
 
 }  // namespace
@@ -206,7 +206,7 @@ void barrier(Site site) {
   if (settings().removed != site) stop(State::at_barrier, site);
 }
 
-void meet_warp(WarpInstruction instruction, void* operands, Site site) {
+void run_collective(WarpInstruction instruction, void* operands, Site site) {
   running.thread->instruction = instruction;
   running.thread->operands = operands;
   stop(State::at_instruction, site);
@@ -220,10 +220,10 @@ std::byte* access(const void* address, int bytes, Site site) {
 }
 
 void copy_async(void* target, const void* source, Site site) {
-  if (!is_shared(target, kUnitBytes)) report_fault("a copy's target is not shared memory", site);
-  PendingCopy copy{access(target, kUnitBytes, site), {}, running.thread->open_group};
-  if (source != nullptr) std::memcpy(&copy.bytes, access(source, kUnitBytes, site), kUnitBytes);
-  std::memset(copy.target, kSpoiled, kUnitBytes);
+  if (!is_shared(target, kVecBytes)) report_fault("a copy's target is not shared memory", site);
+  PendingCopy copy{access(target, kVecBytes, site), {}, running.thread->open_group};
+  if (source != nullptr) std::memcpy(&copy.bytes, access(source, kVecBytes, site), kVecBytes);
+  std::memset(copy.target, kPoison, kVecBytes);
   running.thread->copies.push_back(copy);
 }
 
@@ -237,7 +237,7 @@ void wait_copies(int newest_groups, Site site) {
   std::vector<PendingCopy>& copies = running.thread->copies;
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group < running.thread->open_group - newest_groups; ++copy) {
-    std::memcpy(copy->target, &copy->bytes, kUnitBytes);
+    std::memcpy(copy->target, &copy->bytes, kVecBytes);
   }
   copies.erase(copies.begin(), copy);
 }

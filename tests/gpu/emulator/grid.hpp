@@ -18,7 +18,7 @@ struct Launch {
   int shared_bytes;
 };
 
-/// Returns what a thread did wrong, or nothing.
+/// Returns the first fault of any thread, or an empty string.
 std::string run(const Launch& launch);
 
 // For the running thread.
@@ -33,12 +33,12 @@ void barrier(Site site);
 
 /// An instruction that a whole warp shares. It gets each lane's operands, and writes its results.
 using WarpInstruction = void (*)(std::span<void* const> operands);
-void meet_warp(WarpInstruction instruction, void* operands, Site site);
+void run_collective(WarpInstruction instruction, void* operands, Site site);
 
 /// Where `bytes` at a shared or global address are kept. The address must be a multiple of `bytes`.
 std::byte* access(const void* address, int bytes, Site site);
 
-/// Zeros if `source` is null.
+/// Writes zeros if `source` is null.
 void copy_async(void* target, const void* source, Site site);
 void commit_copies();
 void wait_copies(int newest_groups, Site site);

@@ -26,16 +26,16 @@ float f16_without_subnormals(std::uint16_t code) {
 /// The float of every 16-bit code. gfx90a's MFMA takes subnormals as zero, which in bf16 lie below
 /// anything that matters.
 const float* values_of(DType type, bool flushes) {
-  const auto decode_all = [](float (*decode)(std::uint16_t)) {
+  const auto convert_all = [](float (*convert)(std::uint16_t)) {
     std::vector<float> values(1 << 16);
     for (std::size_t code = 0; code < values.size(); ++code) {
-      values[code] = decode(static_cast<std::uint16_t>(code));
+      values[code] = convert(static_cast<std::uint16_t>(code));
     }
     return values;
   };
-  static const std::vector<float> f16 = decode_all(detail::f16_to_float);
-  static const std::vector<float> bf16 = decode_all(detail::bf16_to_float);
-  static const std::vector<float> flushed_f16 = decode_all(f16_without_subnormals);
+  static const std::vector<float> f16 = convert_all(detail::f16_to_float);
+  static const std::vector<float> bf16 = convert_all(detail::bf16_to_float);
+  static const std::vector<float> flushed_f16 = convert_all(f16_without_subnormals);
   if (type == DType::bf16) return bf16.data();
   return flushes ? flushed_f16.data() : f16.data();
 }
@@ -44,24 +44,24 @@ const float* values_of(DType type, bool flushes) {
 void check_repeats(std::span<void* const> lanes) {
   constexpr std::size_t kBytes = WmmaLayout::kElementsA * sizeof(std::uint16_t);
   for (int lane = 0; lane < kSide; ++lane) {
-    const auto& lower = operands_of<ProductOperands>(lanes, lane);
-    const auto& upper = operands_of<ProductOperands>(lanes, lane + kSide);
+    const auto& lower = operands_of<MmaOperands>(lanes, lane);
+    const auto& upper = operands_of<MmaOperands>(lanes, lane + kSide);
     if (std::memcmp(lower.a, upper.a, kBytes) != 0 || std::memcmp(lower.b, upper.b, kBytes) != 0) {
       grid::report_fault("the halves of a warp give WMMA different operands", lower.site);
     }
   }
 }
 
-/// Sums in f32. Hardware rounds these sums in ways of its own.
+/// Accumulates in f32. Hardware rounds differently.
 template <class Layout>
-void run_product(std::span<void* const> lanes) {
+void run_matrix_instruction(std::span<void* const> lanes) {
   ++counts().matrix_instructions;
   const float* const value =
-      values_of(operands_of<ProductOperands>(lanes, 0).type, std::is_same_v<Layout, MfmaLayout>);
+      values_of(operands_of<MmaOperands>(lanes, 0).type, std::is_same_v<Layout, MfmaLayout>);
   float a[kSide][kSide];
   float b[kSide][Layout::kColumns];
   for (int lane = 0; lane < kSide * kSide / Layout::kElementsA; ++lane) {
-    const auto& operands = operands_of<ProductOperands>(lanes, lane);
+    const auto& operands = operands_of<MmaOperands>(lanes, lane);
     for (int element = 0; element < Layout::kElementsA; ++element) {
       const Cell cell = Layout::a(lane, element);
       a[cell.row][cell.col] = value[detail::read_unaligned<std::uint16_t>(operands.a, element)];
@@ -84,10 +84,10 @@ void run_product(std::span<void* const> lanes) {
   const auto [one, other] = settings().swapped_lanes.value_or(std::pair(0, 0));
   for (int lane = 0; lane < Layout::kLanes; ++lane) {
     const int receiver = lane == one || lane == other ? one + other - lane : lane;
-    float* const sums = operands_of<ProductOperands>(lanes, receiver).c;
+    float* const acc = operands_of<MmaOperands>(lanes, receiver).c;
     for (int element = 0; element < Layout::kElementsC; ++element) {
       const Cell cell = Layout::c(lane, element);
-      sums[element] += product[cell.row][cell.col];
+      acc[element] += product[cell.row][cell.col];
     }
   }
 }
@@ -114,16 +114,16 @@ void run_ldmatrix(std::span<void* const> lanes) {
 }
 
 void run_mma(std::span<void* const> lanes) {
-  run_product<MmaLayout>(lanes);
+  run_matrix_instruction<MmaLayout>(lanes);
 }
 
 void run_mfma(std::span<void* const> lanes) {
-  run_product<MfmaLayout>(lanes);
+  run_matrix_instruction<MfmaLayout>(lanes);
 }
 
 void run_wmma(std::span<void* const> lanes) {
   check_repeats(lanes);
-  run_product<WmmaLayout>(lanes);
+  run_matrix_instruction<WmmaLayout>(lanes);
 }
 
 }  // namespace latentkv::emulator

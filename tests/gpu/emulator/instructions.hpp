@@ -23,7 +23,7 @@ struct LdmatrixOperands {
 };
 void run_ldmatrix(std::span<void* const> lanes);
 
-struct ProductOperands {
+struct MmaOperands {
   DType type;
   const std::uint32_t* a;
   const std::uint32_t* b;

@@ -14,9 +14,9 @@ namespace latentkv::emulator::memory {
 namespace {
 
 constexpr std::size_t kAlignment = 256;  // As both vendors' allocators give.
-constexpr std::size_t kLargest = std::size_t{16} << 30;
+constexpr std::size_t kMaxBytes = std::size_t{16} << 30;
 /// Larger allocations are left as the system gives them: zero, and taking no memory until written.
-constexpr std::size_t kLargestFilled = std::size_t{384} << 20;
+constexpr std::size_t kMaxFilledBytes = std::size_t{384} << 20;
 
 /// A mapping of its own: a guard page, the pages that hold the bytes, and another guard page.
 struct Allocation {
@@ -49,7 +49,7 @@ void protect_all(int protection) {
 }  // namespace
 
 void* allocate(std::size_t bytes) {
-  if (bytes > kLargest) return nullptr;
+  if (bytes > kMaxBytes) return nullptr;
   const std::size_t page_bytes = detail::round_up(bytes, guard_bytes());
   void* const mapping = mmap(nullptr, page_bytes + 2 * guard_bytes(), PROT_NONE,
                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -62,13 +62,13 @@ void* allocate(std::size_t bytes) {
   ASAN_POISON_MEMORY_REGION(pages, data - pages);
   ASAN_POISON_MEMORY_REGION(data + bytes, pages + page_bytes - (data + bytes));
   const Unlocked unlocked;
-  if (bytes <= kLargestFilled) std::fill_n(storage, bytes, std::byte{0xFF});
+  if (bytes <= kMaxFilledBytes) std::fill_n(storage, bytes, std::byte{0xFF});
   return data;
 }
 
 void clear(void* address, std::size_t bytes) {
   const Unlocked unlocked;
-  if (bytes <= kLargestFilled) std::fill_n(find(address, bytes), bytes, std::byte{0});
+  if (bytes <= kMaxFilledBytes) std::fill_n(find(address, bytes), bytes, std::byte{0});
 }
 
 void release(void* address) {

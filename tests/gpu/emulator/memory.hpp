@@ -7,7 +7,7 @@ namespace latentkv::emulator::memory {
 
 /// Filled with 0xFF, which is NaN, unless it is huge. Null if there is no room.
 void* allocate(std::size_t bytes);
-/// Of a fresh allocation.
+/// Zeroes a fresh allocation.
 void clear(void* address, std::size_t bytes);
 void release(void* address);
 

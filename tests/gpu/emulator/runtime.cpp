@@ -10,7 +10,7 @@ namespace latentkv::emulator {
 namespace {
 
 constexpr int kFailure = 1;
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 
 Chip installed_chip;
 int current = 0;
@@ -145,14 +145,14 @@ int Runtime::synchronize(void* /*stream*/) {
   return enter_outside_capture();
 }
 
-int Runtime::reaches(const void* address, bool* reachable) {
-  *reachable = memory::find(address, 0) != nullptr;
+int Runtime::can_access(const void* address, bool* accessible) {
+  *accessible = memory::find(address, 0) != nullptr;
   return enter();
 }
 
 int Runtime::load_kernel(int& limit) {
-  constexpr int kUnaskedBytes = 48 << 10;
-  if (limit == kNotLoaded) limit = kUnaskedBytes;
+  constexpr int kDefaultSharedBytes = 48 << 10;
+  if (limit == kNotLoaded) limit = kDefaultSharedBytes;
   return enter_outside_capture();
 }
 
@@ -164,15 +164,15 @@ int Runtime::raise_limit(int bytes, int& limit) {
 
 /// Shared memory is the only limit that is modelled, with a few blocks at most.
 int Runtime::fit_blocks(int shared_bytes, int* blocks) {
-  constexpr int kMostBlocks = 3;
-  *blocks = std::min(installed_chip.shared_bytes / std::max(shared_bytes, 1), kMostBlocks);
+  constexpr int kMaxBlocks = 3;
+  *blocks = std::min(installed_chip.shared_bytes / std::max(shared_bytes, 1), kMaxBlocks);
   return enter();
 }
 
 int Runtime::start(grid::Launch launch, int shared_limit, void* stream) {
   if (const int error = enter(); error != 0) return error;
   if (shared_limit == kNotLoaded) return fail("a kernel would be loaded at its first launch");
-  if (launch.blocks < 1 || launch.threads > kMostThreads || launch.shared_bytes > shared_limit) {
+  if (launch.blocks < 1 || launch.threads > kMaxThreads || launch.shared_bytes > shared_limit) {
     return fail("an invalid launch geometry");
   }
   if (capturing == nullptr) return run_now(launch);

@@ -52,7 +52,7 @@ struct Runtime {
   static int clear(void* address, std::size_t bytes);
   static int copy(void* target, const void* source, std::size_t bytes, void* stream);
   static int synchronize(void* stream);
-  static int reaches(const void* address, bool* reachable);
+  static int can_access(const void* address, bool* accessible);
 
  protected:
   static constexpr int kNotLoaded = -1;
