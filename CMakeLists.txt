@@ -1,12 +1,12 @@
 cmake_minimum_required(VERSION 3.22)
-set(host_version "${CMAKE_PROJECT_VERSION}")
+set(parent_version "${CMAKE_PROJECT_VERSION}")
 project(
   latentkv
   VERSION 0.1.0
   DESCRIPTION "Multi-head Latent Attention kernels and a paged latent KV cache"
   LANGUAGES CXX)
-if(NOT PROJECT_IS_TOP_LEVEL AND host_version STREQUAL "")
-  # project() has just given our version to a host that states none.
+if(NOT PROJECT_IS_TOP_LEVEL AND parent_version STREQUAL "")
+  # project() has just given our version to a parent project that states none.
   foreach(part IN ITEMS "" _MAJOR _MINOR _PATCH _TWEAK)
     unset(CMAKE_PROJECT_VERSION${part} CACHE)
   endforeach()
@@ -18,6 +18,7 @@ option(LATENTKV_BUILD_TOOLS "Build the latentkv command and the examples" ${PROJ
 option(LATENTKV_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
 option(LATENTKV_OPENMP "Run the CPU back end on OpenMP where the compiler has it" ON)
 option(LATENTKV_AVX512 "Build the AVX-512 kernels on x86-64" ON)
+option(LATENTKV_NATIVE_ISA_ONLY "Build only the best CPU kernels that this machine runs" OFF)
 option(LATENTKV_FETCH_DEPENDENCIES "Download dependencies that the system lacks" OFF)
 option(LATENTKV_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(LATENTKV_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")

@@ -4,28 +4,55 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" LATENTKV_BUILD_X86)
 check_cxx_symbol_exists(__aarch64__ "" LATENTKV_BUILD_NEON)
 
-add_library(latentkv dispatch.cpp portable.cpp)
+# Slowest first.
+set(instruction_sets portable)
 if(LATENTKV_BUILD_X86)
-  target_sources(latentkv PRIVATE avx2.cpp)
-  target_compile_definitions(latentkv PRIVATE LATENTKV_BUILD_X86)
+  list(APPEND instruction_sets avx2)
   if(LATENTKV_AVX512)
-    target_sources(latentkv PRIVATE avx512.cpp avx512vnni.cpp)
-    target_compile_definitions(latentkv PRIVATE LATENTKV_BUILD_AVX512)
+    list(APPEND instruction_sets avx512 avx512vnni)
   endif()
 elseif(LATENTKV_BUILD_NEON)
-  target_sources(latentkv PRIVATE neon.cpp)
-  target_compile_definitions(latentkv PRIVATE LATENTKV_BUILD_NEON)
+  list(APPEND instruction_sets neon)
 endif()
+
+if(LATENTKV_NATIVE_ISA_ONLY)
+  # Under -march=native the compiler defines a macro for each feature of this machine. A set is
+  # usable if it has its own macros and those of the sets before it.
+  set(macros_avx2 __AVX2__ __FMA__ __F16C__)
+  set(macros_avx512 __AVX512F__ __AVX512BW__)
+  set(macros_avx512vnni __AVX512VNNI__)
+  set(CMAKE_REQUIRED_FLAGS -march=native)
+  set(usable ON)
+  foreach(name IN LISTS instruction_sets)
+    foreach(macro IN LISTS macros_${name})
+      check_cxx_symbol_exists(${macro} "" LATENTKV_NATIVE${macro})
+      if(NOT LATENTKV_NATIVE${macro})
+        set(usable OFF)
+      endif()
+    endforeach()
+    if(usable)
+      set(best ${name})
+    endif()
+  endforeach()
+  set(instruction_sets ${best})
+endif()
+
+add_library(latentkv dispatch.cpp)
+foreach(name IN LISTS instruction_sets)
+  string(TOUPPER ${name} macro)
+  target_sources(latentkv PRIVATE ${name}.cpp)
+  set_property(SOURCE dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS LATENTKV_BUILD_${macro})
+endforeach()
 
 target_link_libraries(latentkv PUBLIC latentkv::core)
 if(LATENTKV_OPENMP AND OpenMP_CXX_FOUND)
-  # latentkvConfig.cmake makes latentkv::openmp from whichever of C and C++ the host has enabled.
+  # latentkvConfig.cmake makes latentkv::openmp from whichever of C and C++ the consumer has enabled.
   target_link_libraries(latentkv PRIVATE $<BUILD_INTERFACE:OpenMP::OpenMP_CXX>
                                          $<INSTALL_INTERFACE:latentkv::openmp>)
 endif()
 
 # Batch invariance needs every tile size to round alike, so the compiler may not fuse or reorder
-# arithmetic, even under a host's flags.
+# arithmetic, even under a parent project's flags.
 target_compile_options(latentkv PRIVATE -fno-fast-math -ffp-contract=off)
 if(LATENTKV_SANITIZE)
   target_compile_definitions(latentkv PRIVATE LATENTKV_COMPACT_KERNELS)

@@ -8,7 +8,7 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
-#ifdef LATENTKV_BUILD_X86
+#ifdef __x86_64__
 #include <cpuid.h>
 #endif
 
@@ -25,7 +25,7 @@ struct InstructionSet {
   BackendPtr (*make_backend)(const Executor&);
 };
 
-#ifdef LATENTKV_BUILD_X86
+#ifdef __x86_64__
 /// Not every compiler's __builtin_cpu_supports knows F16C.
 bool has_f16c() {
   unsigned eax = 0;
@@ -34,30 +34,38 @@ bool has_f16c() {
   unsigned edx = 0;
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
 }
+
+/// The builtins also check that the operating system saves the wide registers.
+bool has_avx2() {
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+}
+
+[[maybe_unused]] bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+}
 #endif
 
-/// Fastest first.
+/// The sets that this build has and this CPU runs, fastest first.
 std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets;
-#ifdef LATENTKV_BUILD_X86
-  // These builtins also check that the operating system saves the wide registers.
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
-#ifdef LATENTKV_BUILD_AVX512
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
-      if (__builtin_cpu_supports("avx512vnni")) {
-        sets.push_back({"avx512vnni", detail::make_avx512vnni_backend});
-      }
-      sets.push_back({"avx512", detail::make_avx512_backend});
-    }
-#endif
-    sets.push_back({"avx2", detail::make_avx2_backend});
+#ifdef LATENTKV_BUILD_AVX512VNNI
+  if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
+    sets.push_back({"avx512vnni", detail::make_avx512vnni_backend});
   }
+#endif
+#ifdef LATENTKV_BUILD_AVX512
+  if (has_avx512()) sets.push_back({"avx512", detail::make_avx512_backend});
+#endif
+#ifdef LATENTKV_BUILD_AVX2
+  if (has_avx2()) sets.push_back({"avx2", detail::make_avx2_backend});
 #endif
 #ifdef LATENTKV_BUILD_NEON
   sets.push_back({"neon", detail::make_neon_backend});
 #endif
+#ifdef LATENTKV_BUILD_PORTABLE
   sets.push_back({"portable", detail::make_portable_backend});
+#endif
   return sets;
 }
 
@@ -80,7 +88,7 @@ Result<Executor> choose_executor(const CpuOptions& options) {
 #ifdef _OPENMP
   const int threads = options.threads > 0 ? options.threads : omp_get_max_threads();
   const Executor executor{.workers = std::min(threads, kMaxWorkers), .run = run_on_openmp};
-  // Starts the calling thread's team now, so that its first call need not.
+  // Starts the OpenMP threads now, so that the first call does not have to.
   detail::for_each_worker(executor, executor.workers, [](int /*worker*/) {});
   return executor;
 #else
@@ -114,6 +122,10 @@ Result<BackendPtr> cpu_backend(const CpuOptions& options) {
   for (const InstructionSet& set : detect_instruction_sets()) {
     if (wanted.empty() || wanted == set.name) return set.make_backend(executor);
     available += detail::concat(available.empty() ? "" : ", ", set.name);
+  }
+  if (available.empty()) {
+    return detail::unsupported("this CPU runs none of the kernels in this build: configure it ",
+                               "without LATENTKV_NATIVE_ISA_ONLY");
   }
   return detail::unsupported(source, " is '", wanted,
                              "', expected one that this CPU runs: ", available);
