@@ -20,7 +20,7 @@ TOOLS = Path(__file__).resolve().parent.parent / "build-gpu-tools/conda/bin"
 
 @dataclass(frozen=True)
 class Chip:
-    shared_bytes: int  # The most that one block can have.
+    shared_bytes: int  # The max for one block.
     family: int  # The value of `Family` in a kernel's name.
     instructions: tuple[str, ...]  # That every tuned kernel must hold.
 
@@ -78,8 +78,7 @@ def machine_code(listing: str, architecture: str) -> str:
     sys.exit(f"the library has no code for {architecture}")
 
 
-def nvidia_kernels(build: Path, architecture: str) -> list[Kernel]:
-    (objects,) = build.glob("cuda/**/backend.cu.o")
+def nvidia_kernels(objects: Path, architecture: str) -> list[Kernel]:
     usage = run("cuobjdump", "-arch", architecture, "-res-usage", objects)
     code = run("cuobjdump", "-arch", architecture, "-sass", objects)
     usage, code = machine_code(usage, architecture), machine_code(code, architecture)
@@ -94,8 +93,7 @@ def nvidia_kernels(build: Path, architecture: str) -> list[Kernel]:
     return kernels
 
 
-def amd_kernels(build: Path, architecture: str) -> list[Kernel]:
-    (objects,) = build.glob("hip/**/backend.hip.o")
+def amd_kernels(objects: Path, architecture: str) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run("llvm-objcopy-19", "--dump-section=.hip_fatbin=bundle", objects, "copy", folder=folder)
@@ -122,7 +120,7 @@ def amd_kernels(build: Path, architecture: str) -> list[Kernel]:
 def check(architecture: str, kernels: list[Kernel]) -> tuple[str, list[str]]:
     """A line of figures, and the faults."""
     chip = CHIPS[architecture]
-    tuned = [kernel for kernel in kernels if re.search(r"Matrix\w*Kernel<", kernel.name)]
+    tuned = [kernel for kernel in kernels if re.search(r"Mma\w*Kernel<", kernel.name)]
     faults = []
     fitting = []
     for kernel in tuned:
@@ -135,7 +133,7 @@ def check(architecture: str, kernels: list[Kernel]) -> tuple[str, list[str]]:
                 fitting.append(shared_bytes)
             elif (tiling[1], tiling[2]) != FOR_LARGE_CHIPS or chip.shared_bytes != 99 * KIB:
                 problems.append(f"needs {shared_bytes} bytes of shared memory")
-        elif "MatrixKernel<" in kernel.name:
+        elif "MmaKernel<" in kernel.name:
             problems.append("does not state its shared memory")
         faults += [f"{architecture}: {kernel.name} {problem}" for problem in problems]
     if not fitting:
@@ -154,8 +152,11 @@ def main() -> None:
     build = Path(sys.argv[1]).resolve()
 
     def inspect(architecture: str) -> tuple[str, list[str]]:
-        read = nvidia_kernels if architecture.startswith("sm_") else amd_kernels
-        return check(architecture, read(build, architecture))
+        vendor = "cuda" if architecture.startswith("sm_") else "hip"
+        read = nvidia_kernels if vendor == "cuda" else amd_kernels
+        files = build.glob(f"{vendor}/**/instantiations/*.o")
+        kernels = [kernel for file in files for kernel in read(file, architecture)]
+        return check(architecture, kernels)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         reports = list(pool.map(inspect, CHIPS))

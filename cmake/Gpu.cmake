@@ -6,7 +6,7 @@ set(LATENTKV_HIP AUTO CACHE STRING "Build latentkv::hip: AUTO, ON or OFF")
 set_property(CACHE LATENTKV_CUDA LATENTKV_HIP PROPERTY STRINGS AUTO ON OFF)
 
 # Sets LATENTKV_WITH_<language>. Enabling a language writes to the cache, so under AUTO a subproject
-# only follows a host that has enabled it.
+# only follows a parent project that has enabled it.
 macro(latentkv_enable_gpu_language language)
   if(NOT LATENTKV_${language} STREQUAL "AUTO")
     set(LATENTKV_WITH_${language} ${LATENTKV_${language}})
@@ -32,7 +32,7 @@ macro(latentkv_refuse_gpu language reason)
   set(LATENTKV_WITH_${language} OFF)
 endmacro()
 
-# What the user or the host asked for, before enable_language fills in the compiler's default. The
+# What the user or the parent project asked for, before enable_language fills in the compiler's default. The
 # cache keeps that default, so the first answer is kept beside it.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   set(cuda_architectures "$ENV{CUDAARCHS}")

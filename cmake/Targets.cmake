@@ -1,4 +1,4 @@
-# Settings for the project's own targets. None of them reaches a host's targets.
+# Settings for the project's own targets. None of them reaches a parent project's targets.
 
 # The one rule for optimisation levels. A target says where its time goes, and gets no more than
 # pays for its compile time:
@@ -90,7 +90,7 @@ function(latentkv_export target name)
                VISIBILITY_INLINES_HIDDEN ON
                DEFINE_SYMBOL "")
   if(NOT PROJECT_IS_TOP_LEVEL AND NOT LATENTKV_INSTALL)
-    # A host compiles only what it links.
+    # A parent project compiles only what it links.
     set_target_properties(${target} PROPERTIES EXCLUDE_FROM_ALL ON)
   endif()
   if(NOT type STREQUAL "SHARED_LIBRARY")

@@ -1,6 +1,6 @@
 # The back end for NVIDIA GPUs.
 
-# A host's list may hold chips without these matrix instructions.
+# A parent project's list may hold chips without these matrix instructions.
 set(architectures ${LATENTKV_CUDA_ARCHITECTURES})
 list(FILTER architectures EXCLUDE REGEX "^([1-7][0-9](-.*)?|all.*)$")
 set(code_flags "")
@@ -23,7 +23,17 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # Before CMake 3.25.2.
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-add_library(latentkv_cuda backend.cu)
+add_library(
+  latentkv_cuda
+  backend.cu
+  instantiations/mma_latent256.cu
+  instantiations/mma_latent512_few_rows.cu
+  instantiations/mma_latent512_many_rows.cu
+  instantiations/mma_heads128.cu
+  instantiations/mma_heads256.cu
+  instantiations/cache_operations.cu
+  instantiations/layer_operations.cu
+  instantiations/plain_attention.cu)
 set_target_properties(
   latentkv_cuda
   PROPERTIES CUDA_ARCHITECTURES "${architectures}"
@@ -31,7 +41,7 @@ set_target_properties(
              CUDA_SEPARABLE_COMPILATION OFF
              CUDA_RUNTIME_LIBRARY None
              LINKER_LANGUAGE CXX)
-# The runtime is linked by name, so that a host without the CUDA language gets it too.
+# The runtime is linked by name, so that a consumer without the CUDA language gets it too.
 string(TOLOWER "${CMAKE_CUDA_RUNTIME_LIBRARY}" runtime)
 if(runtime STREQUAL "shared")
   set(LATENTKV_CUDA_RUNTIME CUDA::cudart)
@@ -39,11 +49,11 @@ else()
   set(LATENTKV_CUDA_RUNTIME CUDA::cudart_static)
 endif()
 set(LATENTKV_CUDA_RUNTIME ${LATENTKV_CUDA_RUNTIME} PARENT_SCOPE)
-target_include_directories(latentkv_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(latentkv_cuda PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_cuda PUBLIC latentkv::core PRIVATE ${LATENTKV_CUDA_RUNTIME})
 
 # The kernels call the library's constexpr functions. The stored formats need exact division and
-# subnormals, whatever the host's flags.
+# subnormals, whatever the parent project's flags.
 target_compile_options(latentkv_cuda PRIVATE ${code_flags} --expt-relaxed-constexpr --threads=0 --ftz=false
                                              --prec-div=true --prec-sqrt=true
                                              -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)

@@ -2,6 +2,7 @@
 #include <string>
 
 #include "gpu/device_backend.hpp"
+#include "kernels.hpp"
 #include "latentkv/cuda.hpp"
 #include "runtime.cuh"
 
@@ -16,7 +17,7 @@ Result<BackendPtr> cuda_backend(int device) {
     return detail::unsupported("cuda device ", device, " is an ", chip, ", expected sm_",
                                kMinComputeCapability, " or later");
   }
-  return DeviceBackend<CudaApi>::open(device);
+  return DeviceBackend<CudaApi, CudaKernels<Nvidia>>::open(device);
 }
 
 }  // namespace latentkv

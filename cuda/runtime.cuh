@@ -12,12 +12,9 @@
 
 namespace latentkv::detail::gpu {
 
-/// As a grid constant the arguments are read in place, and never copied to a thread's stack.
+/// The __global__ function that runs `Kernel`. A file in instantiations/ must define it.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, 1)
-    run_kernel(const __grid_constant__ Kernel kernel) {
-  kernel();
-}
+const void* entry_point();
 
 struct CudaApi {
   using Gpu = Nvidia;
@@ -69,32 +66,26 @@ struct CudaApi {
   template <class Kernel>
   static int load() {
     cudaFuncAttributes attributes{};
-    return cudaFuncGetAttributes(&attributes, symbol<Kernel>());
+    return cudaFuncGetAttributes(&attributes, entry_point<Kernel>());
   }
 
   template <class Kernel>
   static int allow_shared(int bytes) {
-    return cudaFuncSetAttribute(symbol<Kernel>(), cudaFuncAttributeMaxDynamicSharedMemorySize,
+    return cudaFuncSetAttribute(entry_point<Kernel>(), cudaFuncAttributeMaxDynamicSharedMemorySize,
                                 bytes);
   }
 
   template <class Kernel>
   static int resident_blocks(int shared_bytes, int* blocks) {
-    return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, symbol<Kernel>(), Kernel::kThreads,
-                                                         shared_bytes);
+    return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, entry_point<Kernel>(),
+                                                         Kernel::kThreads, shared_bytes);
   }
 
   template <class Kernel>
   static int launch(Kernel kernel, int blocks, int shared_bytes, void* stream) {
     void* arguments[] = {&kernel};
-    return cudaLaunchKernel(symbol<Kernel>(), dim3(blocks), dim3(Kernel::kThreads), arguments,
+    return cudaLaunchKernel(entry_point<Kernel>(), dim3(blocks), dim3(Kernel::kThreads), arguments,
                             shared_bytes, static_cast<cudaStream_t>(stream));
-  }
-
- private:
-  template <class Kernel>
-  static const void* symbol() {
-    return reinterpret_cast<const void*>(run_kernel<Kernel>);
   }
 };
 

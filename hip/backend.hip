@@ -1,10 +1,20 @@
 #include <string_view>
 
 #include "gpu/device_backend.hpp"
+#include "kernels.hpp"
 #include "latentkv/hip.hpp"
 #include "runtime.hpp"
 
 namespace latentkv {
+namespace {
+
+template <detail::gpu::Family Kind>
+Result<BackendPtr> open_family(int device) {
+  using namespace detail::gpu;
+  return DeviceBackend<HipApi<Kind>, HipKernels<Amd<Kind>>>::open(device);
+}
+
+}  // namespace
 
 Result<BackendPtr> hip_backend(int device) {
   using namespace detail::gpu;
@@ -16,8 +26,8 @@ Result<BackendPtr> hip_backend(int device) {
     return detail::unsupported("hip device ", device, " is a ", chip,
                                ", expected one that this build has kernels for: ", kBuilt);
   }
-  if (chip.starts_with("gfx11")) return DeviceBackend<HipApi<Family::rdna3>>::open(device);
-  return DeviceBackend<HipApi<Family::cdna>>::open(device);
+  if (chip.starts_with("gfx11")) return open_family<Family::rdna3>(device);
+  return open_family<Family::cdna>(device);
 }
 
 }  // namespace latentkv

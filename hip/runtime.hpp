@@ -12,18 +12,9 @@
 
 namespace latentkv::detail::gpu {
 
-/// Each architecture's code object holds every family's kernels; those of other families are traps.
-/// The arguments are read in place, because taking the parameter's address would copy them to the
-/// thread's stack.
+/// The __global__ function that runs `Kernel`. A file in instantiations/ must define it.
 template <class Gpu, class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads)
-    run_kernel([[maybe_unused]] const Kernel kernel) {
-  if constexpr (Gpu::kIsCompiled) {
-    (*(const Kernel*)__builtin_amdgcn_kernarg_segment_ptr())();
-  } else {
-    __builtin_trap();
-  }
-}
+const void* entry_point();
 
 /// The runtime calls that do not depend on the chip family.
 struct HipRuntime {
@@ -108,7 +99,7 @@ struct HipApi : HipRuntime {
  private:
   template <class Kernel>
   static const void* symbol() {
-    return reinterpret_cast<const void*>(run_kernel<Gpu, Kernel>);
+    return entry_point<Gpu, Kernel>();
   }
 };
 

@@ -20,7 +20,7 @@ endif()
 math(EXPR version_number
      "${PROJECT_VERSION_MAJOR} * 1000000 + ${PROJECT_VERSION_MINOR} * 1000 + ${PROJECT_VERSION_PATCH}")
 target_compile_definitions(latentkv_c PRIVATE LATENTKV_PROJECT_VERSION_NUMBER=${version_number})
-# Whatever a host's flags: the boundary catches exceptions, and the reference needs IEEE arithmetic.
+# The boundary catches exceptions and the reference needs IEEE arithmetic, under any parent's flags.
 target_compile_options(latentkv_c PRIVATE -fexceptions -fno-fast-math)
 latentkv_configure(latentkv_c GLUE)
 # The soname stays at 1: structs and functions are only ever added to.

@@ -1,4 +1,5 @@
-// The Backend of every GPU. A vendor supplies its `Api` (device.hpp) and nothing else.
+// The Backend of every GPU. A vendor supplies its runtime as `Api` (device.hpp), and its attention
+// kernels as a KernelList (attention/kernel_list.hpp).
 #pragma once
 
 #include <cstddef>
@@ -9,7 +10,7 @@
 #include <string_view>
 #include <utility>
 
-#include "gpu/attention/kernel_list.hpp"
+#include "gpu/attention/device_attention.hpp"
 #include "gpu/device.hpp"
 #include "gpu/operations/batch_setup.hpp"
 #include "gpu/operations/cache_access.hpp"
@@ -23,7 +24,7 @@
 
 namespace latentkv::detail::gpu {
 
-template <class Api>
+template <class Api, class AttentionKernels>
 class DeviceBackend final : public Backend {
  public:
   static Result<BackendPtr> open(int ordinal) {
@@ -98,7 +99,9 @@ class DeviceBackend final : public Backend {
  private:
   Result<std::shared_ptr<const AttentionKernel>> make_kernel(
       const AttentionShape& shape, const PlanOptions& options) const override {
-    return choose_attention(device_, shape, options);
+    LATENTKV_ASSIGN(MainKernel main, make_main_kernel(device_, {device_.chip(), shape, options},
+                                                      AttentionKernels{}));
+    return DeviceAttention<Api>::create(device_, shape, options, std::move(main));
   }
 
   Status check_address(std::string_view name, const void* address) const override {

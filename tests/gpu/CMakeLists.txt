@@ -12,7 +12,7 @@ add_library(
                            emulator/runtime.cpp emulator/cdna.cpp emulator/nvidia.cpp
                            emulator/rdna3.cpp)
 target_include_directories(latentkv_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
-                                                    ${PROJECT_SOURCE_DIR}/src)
+                                                    ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_emulator PUBLIC latentkv::core PRIVATE Boost::context)
 latentkv_configure(latentkv_emulator CHECKS)
 

@@ -3,10 +3,11 @@
 #include <set>
 #include <vector>
 
+#include "cuda/kernels.hpp"
 #include "emulator/recorder.hpp"
-#include "gpu/attention/tiling.hpp"
 #include "gpu/divisor.hpp"
 #include "gpu/problems.hpp"
+#include "hip/kernels.hpp"
 
 namespace latentkv::testing {
 namespace {
@@ -19,13 +20,11 @@ constexpr int kSuiteCases = 24;
 constexpr int kSuiteCases = 56;
 #endif
 
-template <class... Members>
-constexpr std::size_t count_of(detail::gpu::TilingList<Members...> /*list*/) {
-  return sizeof...(Members);
+/// All but the plain kernel.
+template <class... Launchers>
+constexpr std::size_t count_tilings(detail::gpu::KernelList<Launchers...> /*list*/) {
+  return sizeof...(Launchers) - 1;
 }
-
-template <Family Kind>
-constexpr std::size_t kTilings = count_of(detail::gpu::Tilings<emulator::EmulatedGpu<Kind>>{});
 
 TEST_CASE("the conformance suite passes under each lane layout") {
   std::uint64_t first_seed = 2000;
@@ -44,8 +43,11 @@ TEST_CASE("every tiling is chosen for some shape, and agrees with the reference 
       bf16_problem(must(AttentionShape::grouped(8, 2, 128, 128, 0.09)), {{1, 90}}),
       bf16_problem(must(AttentionShape::expanded(1, 128, 64, 128, 0.07)), {{140, 150}}),
       bf16_problem(must(AttentionShape::expanded(1, 192, 64, 256, 0.06)), {{40, 70}})};
-  const std::array tilings = {kTilings<Family::nvidia>, kTilings<Family::cdna>,
-                              kTilings<Family::rdna3>};
+  using emulator::EmulatedGpu;
+  const std::array tilings = {
+      count_tilings(detail::gpu::CudaKernels<EmulatedGpu<Family::nvidia>>{}),
+      count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::cdna>>{}),
+      count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::rdna3>>{})};
   for (const Family family : emulator::kFamilies) {
     const BackendPtr backend = emulated(family);
     std::set<std::string> kernels;

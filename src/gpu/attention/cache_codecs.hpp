@@ -5,53 +5,75 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/compute_type.hpp"
-#include "gpu/primitives.hpp"
+#include "gpu/unaligned.hpp"
 #include "latentkv/detail/cache/part.hpp"
 
 namespace latentkv::detail::gpu {
 
-/// Whether code * scale has more digits than a 16-bit float. Rounding them away would be too coarse
-/// for large logits, so the keys then get a second tile with what the rounding left.
+/// Which of the codecs below reads a format. A format with none runs on the plain kernel.
+enum class Codec { none, half, fp8, q8, q16 };
+
+constexpr Codec codec_of(CacheFormat format) {
+  switch (format) {
+    case CacheFormat::f32: return Codec::none;
+    case CacheFormat::f16:
+    case CacheFormat::bf16: return Codec::half;
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz:
+    case CacheFormat::fp8_block: return Codec::fp8;
+    case CacheFormat::q8_0: return Codec::q8;
+    case CacheFormat::q16: return Codec::q16;
+  }
+  return Codec::none;
+}
+
+/// The 16-bit type of the MMA operands: the cache's own, where it stores one. Otherwise it is f16
+/// for f16 queries, and for other queries bf16, which cannot overflow.
+constexpr DType compute_type(CacheFormat format, DType queries) {
+  switch (format) {
+    case CacheFormat::f16: return DType::f16;
+    case CacheFormat::bf16:
+    case CacheFormat::fp8_block: return DType::bf16;
+    case CacheFormat::f32:
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz:
+    case CacheFormat::q8_0:
+    case CacheFormat::q16: break;
+  }
+  return queries == DType::f16 ? DType::f16 : DType::bf16;
+}
+
+/// Whether code * scale has more digits than a 16-bit float. Dropping them would be too coarse for
+/// large logits, so the keys get a second tile that holds the rounding residual.
 constexpr bool has_residual(CacheFormat format) {
-  return format == CacheFormat::q8_0 || format == CacheFormat::q16;
+  switch (format) {
+    case CacheFormat::q8_0:
+    case CacheFormat::q16: return true;
+    case CacheFormat::f32:
+    case CacheFormat::f16:
+    case CacheFormat::bf16:
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz:
+    case CacheFormat::fp8_block: break;
+  }
+  return false;
 }
 
-/// Formats whose one scale goes into the logits and the output, so that the tiles hold exact codes.
+/// Whether the format has one scale for the whole cache. That scale is applied to the logits and in
+/// the epilogue, so the tiles hold exact codes.
 constexpr bool defers_scale(CacheFormat format) {
-  return format == CacheFormat::fp8 || format == CacheFormat::fp8_fnuz;
+  switch (format) {
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz: return true;
+    case CacheFormat::f32:
+    case CacheFormat::f16:
+    case CacheFormat::bf16:
+    case CacheFormat::fp8_block:
+    case CacheFormat::q8_0:
+    case CacheFormat::q16: break;
+  }
+  return false;
 }
-
-/// Little-endian loads at any alignment, in as few accesses as the alignment allows.
-template <class Gpu>
-struct Unaligned {
-  static LATENTKV_DEVICE std::uint32_t half(const std::byte* bytes) {
-    if (is_aligned(bytes, 2)) return load_as<std::uint16_t>(bytes);
-    return load_as<std::uint8_t>(bytes) | load_as<std::uint8_t>(bytes + 1) << 8;
-  }
-
-  static LATENTKV_DEVICE std::uint32_t word(const std::byte* bytes) {
-    if (is_aligned(bytes, 4)) return load_as<std::uint32_t>(bytes);
-    return half(bytes) | half(bytes + 2) << 16;
-  }
-
-  static LATENTKV_DEVICE Vec16B vec(const std::byte* bytes) {
-    if (is_aligned(bytes, kVecBytes)) return Gpu::load(reinterpret_cast<const Vec16B*>(bytes));
-    // One word at a time, shifted in. Unrolling this loop would need many more registers.
-    Vec16B words{};
-    LATENTKV_GPU_NO_UNROLL
-    for (int offset = 0; offset < kVecBytes; offset += 4) {
-      words = {{words[1], words[2], words[3], word(bytes + offset)}};
-    }
-    return words;
-  }
-
- private:
-  template <class T>
-  static LATENTKV_DEVICE std::uint32_t load_as(const std::byte* bytes) {
-    return Gpu::load(reinterpret_cast<const T*>(bytes));
-  }
-};
 
 /// Sixteen stored bytes, and the bits of their scale. An all-zero StoredVec dequantises to zeros.
 struct StoredVec {
@@ -167,6 +189,18 @@ struct Q16Codec {
     }
   }
 };
+
+/// Calls `visit` with the format's codec. No MMA kernel is launched for a format that has none.
+template <class Gpu, class Visit>
+LATENTKV_DEVICE void with_codec(CacheFormat format, const Visit& visit) {
+  switch (codec_of(format)) {
+    case Codec::none: return;
+    case Codec::half: return visit(HalfCodec<Gpu>{});
+    case Codec::fp8: return visit(Fp8Codec<Gpu>{});
+    case Codec::q8: return visit(Q8Codec<Gpu>{});
+    case Codec::q16: return visit(Q16Codec<Gpu>{});
+  }
+}
 
 /// Rounds eight values to `Type`.
 template <class Gpu, DType Type>

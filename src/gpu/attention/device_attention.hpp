@@ -5,28 +5,19 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <initializer_list>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "gpu/attention/combine_kernel.hpp"
+#include "gpu/attention/kernel_list.hpp"
 #include "gpu/attention/schedule_kernel.hpp"
 #include "gpu/device.hpp"
 #include "latentkv/detail/attention/check_indices.hpp"
 #include "latentkv/detail/core/arena.hpp"
 
 namespace latentkv::detail::gpu {
-
-/// The main attention kernel of a plan, prepared for one chip.
-struct MainKernel {
-  std::string name;
-  int blocks;  ///< The grid size: as many blocks as the chip runs at once.
-  int tile_rows;
-  int tile_keys;
-  std::function<Status(const Call&, const Schedule&, Stream)> launch;
-};
 
 template <class Api>
 class DeviceAttention final : public AttentionKernel {

@@ -83,12 +83,8 @@ class RowLoader {
     const CachePart& stored = call.parts[part];
     Vec16B* const first = target(tile, part, 0);
     const int columns = Tiling::columns(part);
-    if (is_16_bit_float(stored.format)) return convert<HalfCodec<Gpu>>(stored, row, columns, first);
-    if (stored.format == CacheFormat::q8_0)
-      return convert<Q8Codec<Gpu>>(stored, row, columns, first);
-    if (stored.format == CacheFormat::q16)
-      return convert<Q16Codec<Gpu>>(stored, row, columns, first);
-    convert<Fp8Codec<Gpu>>(stored, row, columns, first);
+    with_codec<Gpu>(stored.format,
+                    [&](auto codec) { convert<decltype(codec)>(stored, row, columns, first); });
   }
 
   /// Multiplies a query row that has just been stored by the largest power of two that f16 allows,
@@ -148,28 +144,28 @@ class RowLoader {
     return reinterpret_cast<Vec16B*>(tile + offset);
   }
 
-  template <class Codec>
+  template <class RowCodec>
   LATENTKV_DEVICE void convert(const CachePart& stored, const std::byte* row, int columns,
                                Vec16B* targets) const {
     // FP8 rows are usually aligned, so two of their loads can be in flight at once.
-    constexpr int kLoadsAtOnce = std::is_same_v<Codec, Fp8Codec<Gpu>> ? 2 : 1;
-    constexpr int kPassColumns = kLanes * Codec::kOutputVecs * kVecValues;
+    constexpr int kLoadsAtOnce = std::is_same_v<RowCodec, Fp8Codec<Gpu>> ? 2 : 1;
+    constexpr int kPassColumns = kLanes * RowCodec::kOutputVecs * kVecValues;
     const int width = row == nullptr ? 0 : stored.width;
     LATENTKV_GPU_NO_UNROLL
-    for (int first = lane() * Codec::kOutputVecs * kVecValues; first < columns;
+    for (int first = lane() * RowCodec::kOutputVecs * kVecValues; first < columns;
          first += kLoadsAtOnce * kPassColumns) {
       StoredVec vecs[kLoadsAtOnce] = {};
       LATENTKV_GPU_UNROLL
       for (int pass = 0; pass < kLoadsAtOnce; ++pass) {
         const int column = first + pass * kPassColumns;
-        if (column < width) vecs[pass] = Codec::read(stored, row, column);
+        if (column < width) vecs[pass] = RowCodec::read(stored, row, column);
       }
       LATENTKV_GPU_UNROLL
       for (int pass = 0; pass < kLoadsAtOnce; ++pass) {
         const int column = first + pass * kPassColumns;
         if (column >= columns) continue;
-        if constexpr (Codec::kIsQuantised) {
-          store_dequantised<Codec>(vecs[pass], stored.format, targets + column / kVecValues);
+        if constexpr (RowCodec::kIsQuantised) {
+          store_dequantised<RowCodec>(vecs[pass], stored.format, targets + column / kVecValues);
         } else {
           Gpu::store(targets + column / kVecValues, vecs[pass].codes);
         }
@@ -177,18 +173,18 @@ class RowLoader {
     }
   }
 
-  template <class Codec>
+  template <class RowCodec>
   LATENTKV_DEVICE void store_dequantised(const StoredVec& vec, CacheFormat format,
                                          Vec16B* targets) const {
     LATENTKV_GPU_NO_UNROLL
-    for (int pass = 0; pass < Codec::kOutputVecs; ++pass) {
+    for (int pass = 0; pass < RowCodec::kOutputVecs; ++pass) {
       // Lanes four apart would conflict in a bank, so they store their halves in opposite order.
-      const int half = (pass + lane() / 4) % Codec::kOutputVecs;
+      const int half = (pass + lane() / 4) % RowCodec::kOutputVecs;
       float values[kVecValues];
-      Codec::dequantise(vec, format, half, values);
+      RowCodec::dequantise(vec, format, half, values);
       const Vec16B rounded = pack_vec<Gpu, Type>(values);
       Gpu::store(targets + half, rounded);
-      if constexpr (Codec::kHasResidual) {
+      if constexpr (RowCodec::kHasResidual) {
         LATENTKV_GPU_UNROLL
         for (int value = 0; value < kVecValues; ++value) {
           values[value] -= unpack<Gpu, Type>(rounded[value / 2], value % 2);

@@ -99,44 +99,4 @@ using Latent256 = Widths<256, 0>;
 using Heads128 = Widths<128, 128>;
 using Heads256 = Widths<256, 256>;
 
-template <class... Members>
-struct TilingList {};
-
-/// Narrower widths come first, and for the same widths fewer rows. Each costs compile time for two
-/// types and every architecture.
-template <class Gpu, Family = Gpu::kFamily>
-struct Tilings;
-
-// clang-format off
-template <class Gpu>
-struct Tilings<Gpu, Family::nvidia> : TilingList<
-    //                       rows  warp rows  slices  keys  stages
-    Tiling<Gpu, Latent256, 32,        32,      4,   16,      4>,
-    Tiling<Gpu, Latent512,   16,        16,      4,   16,      4>,
-    Tiling<Gpu, Latent512,   32,        32,      4,   16,      4>,
-    Tiling<Gpu, Latent512,   64,        32,      4,   32,      3>,  // Not on chips with 99 KiB.
-    Tiling<Gpu, Heads128,   16,        16,      4,   16,      4>,
-    Tiling<Gpu, Heads128,  128,        32,      2,   32,      2>,
-    Tiling<Gpu, Heads256,     32,        32,      4,   16,      4>> {};
-
-template <class Gpu>
-struct Tilings<Gpu, Family::cdna> : TilingList<
-    Tiling<Gpu, Latent256, 32,        32,      4,   16,      1>,
-    Tiling<Gpu, Latent512,   16,        16,      4,   16,      1>,
-    Tiling<Gpu, Latent512,   64,        32,      4,   16,      1>,
-    Tiling<Gpu, Heads128,   16,        16,      4,   16,      1>,
-    Tiling<Gpu, Heads128,  128,        64,      2,   16,      1>,
-    Tiling<Gpu, Heads256,     32,        32,      4,   16,      1>> {};
-
-/// WMMA's operands take twice the registers, so a warp has 16 rows.
-template <class Gpu>
-struct Tilings<Gpu, Family::rdna3> : TilingList<
-    Tiling<Gpu, Latent256, 32,        16,      4,   16,      1>,
-    Tiling<Gpu, Latent512,   16,        16,      4,   16,      1>,
-    Tiling<Gpu, Latent512,   32,        16,      4,   16,      1>,
-    Tiling<Gpu, Heads128,   16,        16,      4,   16,      1>,
-    Tiling<Gpu, Heads128,   64,        16,      2,   16,      1>,
-    Tiling<Gpu, Heads256,     32,        16,      4,   16,      1>> {};
-// clang-format on
-
 }  // namespace latentkv::detail::gpu

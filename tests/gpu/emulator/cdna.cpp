@@ -1,10 +1,12 @@
 #include "emulator/runtime.hpp"
 #include "gpu/device_backend.hpp"
+#include "hip/kernels.hpp"
 
 namespace latentkv::emulator {
 
 Result<BackendPtr> open_cdna(int device) {
-  return detail::gpu::DeviceBackend<Api<Family::cdna>>::open(device);
+  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Family::cdna>>;
+  return detail::gpu::DeviceBackend<Api<Family::cdna>, Kernels>::open(device);
 }
 
 }  // namespace latentkv::emulator

@@ -1,10 +1,12 @@
+#include "cuda/kernels.hpp"
 #include "emulator/runtime.hpp"
 #include "gpu/device_backend.hpp"
 
 namespace latentkv::emulator {
 
 Result<BackendPtr> open_nvidia(int device) {
-  return detail::gpu::DeviceBackend<Api<Family::nvidia>>::open(device);
+  using Kernels = detail::gpu::CudaKernels<EmulatedGpu<Family::nvidia>>;
+  return detail::gpu::DeviceBackend<Api<Family::nvidia>, Kernels>::open(device);
 }
 
 }  // namespace latentkv::emulator

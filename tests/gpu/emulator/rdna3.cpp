@@ -1,10 +1,12 @@
 #include "emulator/runtime.hpp"
 #include "gpu/device_backend.hpp"
+#include "hip/kernels.hpp"
 
 namespace latentkv::emulator {
 
 Result<BackendPtr> open_rdna3(int device) {
-  return detail::gpu::DeviceBackend<Api<Family::rdna3>>::open(device);
+  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Family::rdna3>>;
+  return detail::gpu::DeviceBackend<Api<Family::rdna3>, Kernels>::open(device);
 }
 
 }  // namespace latentkv::emulator

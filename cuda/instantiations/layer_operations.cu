@@ -1,0 +1,18 @@
+#include "gpu/operations/batch_setup.hpp"
+#include "gpu/operations/matmul.hpp"
+#include "gpu/operations/merge.hpp"
+#include "gpu/operations/top_k.hpp"
+#include "gpu/operations/transform.hpp"
+#include "instantiate.cuh"
+
+namespace latentkv::detail::gpu {
+
+LATENTKV_INSTANTIATE(MmaMatmulKernel);
+LATENTKV_INSTANTIATE(PlainMatmulKernel);
+LATENTKV_INSTANTIATE(MergeKernel);
+LATENTKV_INSTANTIATE(TransformKernel);
+LATENTKV_INSTANTIATE(TokenSetupKernel);
+LATENTKV_INSTANTIATE(PaddingKernel);
+LATENTKV_INSTANTIATE(SelectionKernel);
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,8 @@
+#include "instantiate.cuh"
+#include "kernels.hpp"
+
+namespace latentkv::detail::gpu {
+
+LATENTKV_INSTANTIATE_MMA(Latent256Rows32);
+
+}  // namespace latentkv::detail::gpu

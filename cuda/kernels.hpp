@@ -1,0 +1,37 @@
+// The attention kernels of NVIDIA GPUs, in order of preference. Each is compiled by a file in
+// instantiations/. `Gpu` is a parameter so that the tests' emulator runs this same list.
+#pragma once
+
+#include "gpu/attention/mma_launcher.hpp"
+#include "gpu/attention/plain_launcher.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// Each tiling costs compile time for two types and every architecture.
+template <class Gpu>
+struct CudaTilings {
+  // clang-format off
+  //                                            rows  warp rows  slices  keys  stages
+  using Latent256Rows32 = Tiling<Gpu, Latent256,  32,        32,      4,   16,      4>;
+  using Latent512Rows16 = Tiling<Gpu, Latent512,  16,        16,      4,   16,      4>;
+  using Latent512Rows32 = Tiling<Gpu, Latent512,  32,        32,      4,   16,      4>;
+  using Latent512Rows64 = Tiling<Gpu, Latent512,  64,        32,      4,   32,      3>;
+  using Heads128Rows16  = Tiling<Gpu, Heads128,   16,        16,      4,   16,      4>;
+  using Heads128Rows128 = Tiling<Gpu, Heads128,  128,        32,      2,   32,      2>;
+  using Heads256Rows32  = Tiling<Gpu, Heads256,   32,        32,      4,   16,      4>;
+  // clang-format on
+};
+
+/// Narrow widths come before wide ones, and within a width many rows before few.
+template <class Gpu, class Tilings = CudaTilings<Gpu>>
+using CudaKernels =
+    KernelList<MmaLauncher<typename Tilings::Latent256Rows32>,
+               MmaLauncher<typename Tilings::Latent512Rows64, /*AboveRows=*/32>,  // Needs over 99
+                                                                                  // KiB.
+               MmaLauncher<typename Tilings::Latent512Rows32, /*AboveRows=*/16>,
+               MmaLauncher<typename Tilings::Latent512Rows16>,
+               MmaLauncher<typename Tilings::Heads128Rows128, /*AboveRows=*/16>,
+               MmaLauncher<typename Tilings::Heads128Rows16>,
+               MmaLauncher<typename Tilings::Heads256Rows32>, PlainLauncher>;
+
+}  // namespace latentkv::detail::gpu

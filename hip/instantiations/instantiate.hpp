@@ -1,0 +1,47 @@
+// Compiles a kernel into the file that names it, so that the kernels build in parallel.
+#pragma once
+
+#include "primitives.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// Each architecture's code object holds every family's kernels; those of other families are traps.
+/// The arguments are read in place, because taking the parameter's address would copy them to the
+/// thread's stack.
+template <class Gpu, class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads)
+    run_kernel([[maybe_unused]] const Kernel kernel) {
+  if constexpr (Gpu::kIsCompiled) {
+    (*(const Kernel*)__builtin_amdgcn_kernarg_segment_ptr())();
+  } else {
+    __builtin_trap();
+  }
+}
+
+template <class Gpu, class Kernel>
+const void* entry_point() {
+  return reinterpret_cast<const void*>(run_kernel<Gpu, Kernel>);
+}
+
+using Cdna = Amd<Family::cdna>;
+using Rdna3 = Amd<Family::rdna3>;
+
+}  // namespace latentkv::detail::gpu
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
+
+/// Instantiates `Kernel<Gpu>` for every family.
+#define LATENTKV_INSTANTIATE(Kernel)                      \
+  template const void* entry_point<Cdna, Kernel<Cdna>>(); \
+  template const void* entry_point<Rdna3, Kernel<Rdna3>>()
+
+#define LATENTKV_INSTANTIATE_MMA_FOR(Gpu, tiling)                                               \
+  template const void* entry_point<Gpu, MmaKernel<Gpu, HipTilings<Gpu>::tiling, DType::f16>>(); \
+  template const void* entry_point<Gpu, MmaKernel<Gpu, HipTilings<Gpu>::tiling, DType::bf16>>()
+
+/// Instantiates the MMA kernel for a member of HipTilings, in f16 and bf16, for every family.
+#define LATENTKV_INSTANTIATE_MMA(tiling)      \
+  LATENTKV_INSTANTIATE_MMA_FOR(Cdna, tiling); \
+  LATENTKV_INSTANTIATE_MMA_FOR(Rdna3, tiling)
+
+// NOLINTEND(bugprone-macro-parentheses)

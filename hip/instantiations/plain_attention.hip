@@ -1,0 +1,12 @@
+#include "gpu/attention/combine_kernel.hpp"
+#include "gpu/attention/plain_kernel.hpp"
+#include "gpu/attention/schedule_kernel.hpp"
+#include "instantiate.hpp"
+
+namespace latentkv::detail::gpu {
+
+LATENTKV_INSTANTIATE(ScheduleKernel);
+LATENTKV_INSTANTIATE(PlainKernel);
+LATENTKV_INSTANTIATE(CombineKernel);
+
+}  // namespace latentkv::detail::gpu

@@ -1,0 +1,47 @@
+// The attention kernels of AMD GPUs, in order of preference. Each is compiled by a file in
+// instantiations/. `Gpu` is a parameter so that the tests' emulator runs this same list.
+#pragma once
+
+#include "gpu/attention/mma_launcher.hpp"
+#include "gpu/attention/plain_launcher.hpp"
+
+namespace latentkv::detail::gpu {
+
+/// Each tiling costs compile time for two types and every architecture.
+template <class Gpu, Family = Gpu::kFamily>
+struct HipTilings;
+
+// clang-format off
+template <class Gpu>
+struct HipTilings<Gpu, Family::cdna> {
+  //                                              rows  warp rows  slices  keys  stages
+  using Latent256AnyRows  = Tiling<Gpu, Latent256,  32,        32,      4,   16,      1>;
+  using Latent512FewRows  = Tiling<Gpu, Latent512,  16,        16,      4,   16,      1>;
+  using Latent512ManyRows = Tiling<Gpu, Latent512,  64,        32,      4,   16,      1>;
+  using Heads128FewRows   = Tiling<Gpu, Heads128,   16,        16,      4,   16,      1>;
+  using Heads128ManyRows  = Tiling<Gpu, Heads128,  128,        64,      2,   16,      1>;
+  using Heads256AnyRows   = Tiling<Gpu, Heads256,   32,        32,      4,   16,      1>;
+};
+
+/// WMMA's operands take twice the registers, so a warp has 16 rows.
+template <class Gpu>
+struct HipTilings<Gpu, Family::rdna3> {
+  using Latent256AnyRows  = Tiling<Gpu, Latent256,  32,        16,      4,   16,      1>;
+  using Latent512FewRows  = Tiling<Gpu, Latent512,  16,        16,      4,   16,      1>;
+  using Latent512ManyRows = Tiling<Gpu, Latent512,  32,        16,      4,   16,      1>;
+  using Heads128FewRows   = Tiling<Gpu, Heads128,   16,        16,      4,   16,      1>;
+  using Heads128ManyRows  = Tiling<Gpu, Heads128,   64,        16,      2,   16,      1>;
+  using Heads256AnyRows   = Tiling<Gpu, Heads256,   32,        16,      4,   16,      1>;
+};
+// clang-format on
+
+/// Narrow widths come before wide ones, and within a width many rows before few.
+template <class Gpu, class Tilings = HipTilings<Gpu>>
+using HipKernels = KernelList<MmaLauncher<typename Tilings::Latent256AnyRows>,
+                              MmaLauncher<typename Tilings::Latent512ManyRows, /*AboveRows=*/16>,
+                              MmaLauncher<typename Tilings::Latent512FewRows>,
+                              MmaLauncher<typename Tilings::Heads128ManyRows, /*AboveRows=*/16>,
+                              MmaLauncher<typename Tilings::Heads128FewRows>,
+                              MmaLauncher<typename Tilings::Heads256AnyRows>, PlainLauncher>;
+
+}  // namespace latentkv::detail::gpu

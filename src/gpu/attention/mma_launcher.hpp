@@ -1,0 +1,111 @@
+// The MMA kernel as an entry of a kernel list: what a tiling supports, and how a call reaches it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "gpu/attention/kernel_list.hpp"
+#include "gpu/attention/mma_kernel.hpp"
+#include "latentkv/detail/attention/check_indices.hpp"
+
+namespace latentkv::detail::gpu {
+
+constexpr std::string_view instruction_name(Family family) {
+  if (family == Family::nvidia) return "mma";
+  return family == Family::cdna ? "mfma" : "wmma";
+}
+
+inline bool rows_are_aligned(const CachePart& part) {
+  const CachePlane& plane = part.plane;
+  const std::int64_t strides =
+      plane.page_stride | plane.token_stride | (part.heads > 1 ? plane.head_stride : 0);
+  return is_aligned(plane.data, kVecBytes) && strides % kVecBytes == 0;
+}
+
+inline bool rows_are_aligned(const InputView& view, DType type) {
+  return view.dtype == type && is_aligned(view.data, kVecBytes) &&
+         (view.token_stride | view.head_stride) % kVecValues == 0;
+}
+
+/// Moves a per-cache scale into the logits and the epilogue, for a kernel that multiplies codes.
+inline Call with_deferred_scales(Call call) {
+  if (!defers_scale(call.parts[key_part].format)) return call;
+  const Part values = call.parts[value_part].width > 0 ? value_part : key_part;
+  call.logit_scale *= call.parts[key_part].fp8_scale;
+  call.output_scale = call.parts[values].fp8_scale;
+  return call;
+}
+
+/// How many query rows share a KV head in an average sequence of a full call. A batch-invariant
+/// plan's kernel must not depend on its capacities. The expanded shape is taken to be for prefill.
+inline std::int64_t expected_rows(const AttentionShape& shape, const PlanOptions& options) {
+  const bool is_expanded = !shape.values_alias_keys() && shape.rope_dim() > 0;
+  if (is_expanded && options.mask != MaskKind::sparse) {
+    return options.batch_invariant ? kMaxCount : options.max_query_tokens;
+  }
+  const bool one_token = options.batch_invariant || options.mask == MaskKind::sparse;
+  const std::int64_t tokens =
+      one_token ? 1 : ceil_div(options.max_query_tokens, options.max_sequences);
+  return tokens * shape.group_size();
+}
+
+/// A tiling with many rows wastes work on few, so it is used only for more than `AboveRows`.
+template <class Tiling, int AboveRows = 0>
+class MmaLauncher {
+ public:
+  static bool supports(const KernelRequest& request) {
+    return codec_of(request.options.cache_format) != Codec::none && Tiling::holds(request.shape) &&
+           Tiling::kMaxSharedBytes <= request.chip.shared_bytes &&
+           expected_rows(request.shape, request.options) > AboveRows;
+  }
+
+  template <class Api>
+  static Result<MainKernel> make(const Device<Api>& device, const KernelRequest& request) {
+    using F16Kernel = MmaKernel<typename Api::Gpu, Tiling, DType::f16>;
+    using Bf16Kernel = MmaKernel<typename Api::Gpu, Tiling, DType::bf16>;
+    const int bytes = Tiling::shared_bytes(key_tiles(request.options.cache_format));
+    // The compute type may depend on the queries' type, which is known only at the call.
+    LATENTKV_ASSIGN(const int f16_blocks,
+                    device.template prepare<F16Kernel>(Tiling::kMaxSharedBytes, bytes));
+    LATENTKV_ASSIGN(const int bf16_blocks,
+                    device.template prepare<Bf16Kernel>(Tiling::kMaxSharedBytes, bytes));
+    const auto launch = [device, bytes](const Call& call, const Schedule& schedule, Stream stream) {
+      return compute_type(call.parts[key_part].format, call.query.dtype) == DType::f16
+                 ? launch_as<DType::f16>(device, call, schedule, bytes, stream)
+                 : launch_as<DType::bf16>(device, call, schedule, bytes, stream);
+    };
+    return MainKernel{name(Api::Gpu::kFamily), std::min(f16_blocks, bf16_blocks), Tiling::kRows,
+                      Tiling::kKeys, launch};
+  }
+
+ private:
+  static std::string name(Family family) {
+    const std::string values = Tiling::kStoredValue > 0 ? concat("/", Tiling::kStoredValue) : "";
+    return concat(instruction_name(family), "-", Tiling::kKey, "+", Tiling::kRope, values, "-",
+                  Tiling::kRows, "x", Tiling::kKeys);
+  }
+
+  /// The key tiles in shared memory. Only rows that need no conversion are pipelined.
+  static int key_tiles(CacheFormat format) {
+    if (codec_of(format) == Codec::half) return Tiling::kStages;
+    return has_residual(format) ? 2 : 1;
+  }
+
+  template <DType Type, class Api>
+  static Status launch_as(const Device<Api>& device, const Call& call, const Schedule& schedule,
+                          int shared_bytes, Stream stream) {
+    bool direct_keys = codec_of(call.parts[key_part].format) == Codec::half;
+    for (const CachePart& part : call.parts) {
+      direct_keys = direct_keys && rows_are_aligned(part);
+    }
+    const bool direct_queries =
+        rows_are_aligned(call.query, Type) && rows_are_aligned(call.query_rope, Type);
+    const MmaKernel<typename Api::Gpu, Tiling, Type> kernel{with_deferred_scales(call), schedule,
+                                                            direct_keys, direct_queries};
+    return device.launch(kernel, schedule.blocks, shared_bytes, stream);
+  }
+};
+
+}  // namespace latentkv::detail::gpu
