@@ -4,10 +4,13 @@
 Usage: manual.py [PAGE...]. The default is every tracked page.
 
 A snippet with a `main` is compiled by itself. Any other has the library's headers and namespace,
-and unless it defines functions it is the body of one. Names that a snippet takes from its host are
-declared for the rest of the page in a comment, which readers do not see:
+and unless it defines functions it is the body of one. Names that a snippet takes from the engine
+are declared for the rest of the page in a comment, which readers do not see:
 
     <!-- given: const Plan plan; std::span<std::byte> workspace; -->
+
+Blocks labelled `cpp declarations` are not compiled. They may stand only in docs/api.md, where
+api_reference.py compares them with the headers.
 """
 
 import os
@@ -20,8 +23,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+API_PAGE = ROOT / "docs/api.md"
 # Any other label is refused, so that no snippet escapes under a new spelling or without one.
 UNCOMPILED_LABELS = {"sh", "cmake", "json", "python", "text"}
+DECLARATIONS_LABEL = "cpp declarations"
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", "-Wno-missing-field-initializers"]
 WARNINGS += ["-Wno-unused-variable", "-Wno-unused-but-set-variable", "-Wno-unused-function"]
 
@@ -127,6 +132,16 @@ def compile_faults(snippets: list[Snippet]) -> Iterator[str]:
             yield result.stderr
 
 
+def label_faults(blocks: list[Snippet]) -> Iterator[str]:
+    for block in blocks:
+        labels = sorted({*LANGUAGES, *UNCOMPILED_LABELS})
+        if block.page.resolve() == API_PAGE:
+            labels.append(DECLARATIONS_LABEL)
+        if block.label not in labels:
+            place = f"{block.page}:{block.line - 1}"
+            yield f"{place}: the label is '{block.label}', expected one of {labels}"
+
+
 def prose_of(page: Path) -> str:
     return FENCE.sub("", page.read_text(encoding="utf-8"))
 
@@ -157,12 +172,7 @@ def main() -> None:
         pages = [Path(line) for line in listing.splitlines()]
     blocks = [snippet for page in pages for snippet in snippets_of(page)]
     snippets = [block for block in blocks if block.label in LANGUAGES]
-    labels = sorted({*LANGUAGES, *UNCOMPILED_LABELS})
-    faults = [
-        f"{block.page}:{block.line - 1}: the label is '{block.label}', expected one of {labels}"
-        for block in blocks
-        if block.label not in labels
-    ]
+    faults = list(label_faults(blocks))
     faults += [fault for page in pages for fault in link_faults(page)]
     faults += compile_faults(snippets)
     if faults:
