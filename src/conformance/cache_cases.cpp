@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "conformance/random_steps.hpp"
+#include "conformance/random_norm_rope.hpp"
 #include "conformance/suite.hpp"
 #include "latentkv/kernels/reference.hpp"
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "conformance/cache_cases.hpp"
-#include "conformance/random_steps.hpp"
+#include "conformance/random_norm_rope.hpp"
 #include "conformance/suite.hpp"
 #include "latentkv/kernels/reference.hpp"
 

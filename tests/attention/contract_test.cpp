@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <functional>
 
-#include "attention/probe.hpp"
+#include "attention/one_hot_problem.hpp"
 #include "conformance/suite.hpp"
 
 namespace latentkv::testing {

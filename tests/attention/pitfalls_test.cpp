@@ -7,7 +7,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "attention/probe.hpp"
+#include "attention/one_hot_problem.hpp"
 #include "conformance/suite.hpp"
 
 namespace latentkv::testing {
