@@ -1,4 +1,4 @@
-"""Times latentkv beside ggml and PyTorch and beside the machine's limits. Started by bench/run."""
+"""Times latentkv against ggml, PyTorch and the machine's peak rates. Started by bench/run."""
 
 import argparse
 import ctypes
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from jobs import ERROR_BOUNDS, Job, Workload, load_library, median_seconds, time_once
-from peers import Form, ggml_forms, read_problem, torch_forms
+from peers import Variant, ggml_variants, read_problem, torch_variants
 from report import Comparison, Entry, Ratio, describe_machine, write_chart, write_tables
 
 GRID = [
@@ -17,11 +17,11 @@ GRID = [
     Workload(queries=4),
 ]
 PREFILL = Workload(prefill=2048)
-# A peer's result is wrong beyond this. ggml's flash attention sums in f16.
+# The max relative error of a peer. It is loose because ggml's flash attention accumulates in f16.
 PEER_ERROR_BOUND = 5e-2
-# A form that takes this many times as long as its library's best in a trial is not timed further.
-HOPELESS = 1.3
-# A form this slow gets fewer trials.
+# A variant is dropped if its trial takes this many times as long as its library's fastest.
+PRUNE_RATIO = 1.3
+# A variant this slow gets fewer trials.
 SLOW_SECONDS = 0.2
 
 
@@ -32,20 +32,24 @@ def checked_error(name: str, output: torch.Tensor, expected: torch.Tensor, bound
     return error
 
 
-def our_form(job: Job, workload: Workload) -> Form:
-    return Form(job.kernel(), job, lambda: read_problem(job, workload).our_output)
+def our_variant(job: Job, workload: Workload) -> Variant:
+    return Variant(job.kernel(), job, lambda: read_problem(job, workload).our_output)
 
 
-def promising(forms: Iterable[Form], expected: torch.Tensor) -> list[tuple[Form, float]]:
-    """The forms that may be their library's fastest, with their errors. All are checked."""
+def prune_variants(
+    variants: Iterable[Variant], expected: torch.Tensor
+) -> list[tuple[Variant, float]]:
+    """Checks every variant. Returns those that may be the library's fastest, with their errors."""
     trials = []
-    for form in forms:
-        seconds = time_once(form.run)
-        error = checked_error(form.name, form.output(), expected, PEER_ERROR_BOUND)
+    for variant in variants:
+        seconds = time_once(variant.run)
+        error = checked_error(variant.name, variant.output(), expected, PEER_ERROR_BOUND)
         repeats = 4 if seconds < SLOW_SECONDS else 1
-        trials.append((min(seconds, *(time_once(form.run) for _ in range(repeats))), form, error))
+        trials.append(
+            (min(seconds, *(time_once(variant.run) for _ in range(repeats))), variant, error)
+        )
     best = min(seconds for seconds, _, _ in trials)
-    return [(form, error) for seconds, form, error in trials if seconds < HOPELESS * best]
+    return [(variant, error) for seconds, variant, error in trials if seconds < PRUNE_RATIO * best]
 
 
 def compare(library: ctypes.CDLL, workload: Workload, rounds: int) -> Comparison:
@@ -56,43 +60,47 @@ def compare(library: ctypes.CDLL, workload: Workload, rounds: int) -> Comparison
     problem = read_problem(fast, workload)
     expected = problem.expected()
 
-    contenders = []
+    candidates = []
     for name, job, bound in (
         ("fast", fast, ERROR_BOUNDS[True]),
         ("exact", exact, ERROR_BOUNDS[False]),
     ):
-        form = our_form(job, workload)
-        contenders.append((name, form, checked_error(name, form.output(), expected, bound)))
+        variant = our_variant(job, workload)
+        candidates.append((name, variant, checked_error(name, variant.output(), expected, bound)))
     peers = {
-        "ggml flash": ggml_forms(library, problem, flash=True),
-        "ggml matmul": ggml_forms(library, problem, flash=False),
-        "PyTorch": torch_forms(problem),
+        "ggml flash": ggml_variants(library, problem, flash=True),
+        "ggml matmul": ggml_variants(library, problem, flash=False),
+        "PyTorch": torch_variants(problem),
     }
-    for name, forms in peers.items():
-        contenders += [(name, form, error) for form, error in promising(forms, expected)]
+    for name, variants in peers.items():
+        candidates += [
+            (name, variant, error) for variant, error in prune_variants(variants, expected)
+        ]
 
     fma = Job(library, library.fma_job())
-    fma_seconds, *times = median_seconds([fma, *(form.run for _, form, _ in contenders)], rounds)
+    fma_seconds, *times = median_seconds(
+        [fma, *(variant.run for _, variant, _ in candidates)], rounds
+    )
     entries: dict[str, Entry] = {}
-    for (name, form, error), seconds in zip(contenders, times, strict=True):
-        entry = Entry(fast.amount() / seconds / 1e9, form.name, error)
+    for (name, variant, error), seconds in zip(candidates, times, strict=True):
+        entry = Entry(fast.work() / seconds / 1e9, variant.name, error)
         if name not in entries or entry.gflops > entries[name].gflops:
             entries[name] = entry
-    return Comparison(workload, entries, fma.amount() / fma_seconds / 1e9)
+    return Comparison(workload, entries, fma.work() / fma_seconds / 1e9)
 
 
 def relative_speeds(
     library: ctypes.CDLL, base: Workload, others: dict[str, Workload], rounds: int
 ) -> list[Ratio]:
-    """Operations a second of each workload, over those of `base`."""
+    """Each workload's FLOP/s, relative to that of `base`."""
     print(f"timing {', '.join(others)}", file=sys.stderr)
     jobs = [Job.attention(library, workload) for workload in (base, *others.values())]
     times = median_seconds(jobs, rounds)
-    rates = [job.amount() / seconds for job, seconds in zip(jobs, times, strict=True)]
+    rates = [job.work() / seconds for job, seconds in zip(jobs, times, strict=True)]
     return [Ratio(name, rate / rates[0]) for name, rate in zip(others, rates[1:], strict=True)]
 
 
-def growth(library: ctypes.CDLL, name: str, short: Workload, rounds: int) -> Ratio:
+def context_scaling(library: ctypes.CDLL, name: str, short: Workload, rounds: int) -> Ratio:
     jobs = [
         Job.attention(library, replace(short, context=short.context * factor)) for factor in (1, 10)
     ]
@@ -105,12 +113,12 @@ def layer_bandwidth(library: ctypes.CDLL, threads: int, rounds: int) -> Ratio:
     layer.check(ERROR_BOUNDS[True])
     jobs = [layer, Job(library, library.memory_job(threads))]
     times = median_seconds(jobs, rounds)
-    ours, limit = (job.amount() / seconds / 1e9 for job, seconds in zip(jobs, times, strict=True))
+    ours, limit = (job.work() / seconds / 1e9 for job, seconds in zip(jobs, times, strict=True))
     name = f"DeepSeek-V3 layer's decode step over memory bandwidth, {threads} thread(s)"
     return Ratio(f"{name}: {ours:.1f} of {limit:.1f} GB/s", ours / limit)
 
 
-def own_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
+def latentkv_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
     variants = {
         **{
             f"{cache} cache": Workload(cache=cache.encode())
@@ -131,9 +139,9 @@ def own_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
         ratios += relative_speeds(
             library, Workload(context=32 * 4050, threads=threads), {name: ragged}, rounds
         )
-    ratios.append(growth(library, "dense", Workload(context=16384), rounds))
+    ratios.append(context_scaling(library, "dense", Workload(context=16384), rounds))
     ratios.append(
-        growth(library, "2048 sparse slots", Workload(context=16384, sparse=2048), rounds)
+        context_scaling(library, "2048 sparse slots", Workload(context=16384, sparse=2048), rounds)
     )
     return ratios + [layer_bandwidth(library, threads, rounds) for threads in (1, 2)]
 
@@ -142,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", type=Path, required=True, help="libcontenders.so")
     parser.add_argument("--out", type=Path, required=True, help="folder for the table and chart")
-    parser.add_argument("--rounds", type=int, default=11, help="turns that each contender gets")
+    parser.add_argument("--rounds", type=int, default=11, help="timing rounds for each variant")
     options = parser.parse_args()
 
     library = load_library(options.library)
@@ -154,7 +162,7 @@ def main() -> None:
             for threads in (1, 2)
             for workload in (*GRID, PREFILL)
         ]
-    ratios = own_ratios(library, options.rounds)
+    ratios = latentkv_ratios(library, options.rounds)
 
     versions = f"ggml {library.ggml_job_version().decode()}, PyTorch {torch.__version__}"
     tables = write_tables(f"{describe_machine()}; {versions}.", comparisons, ratios)

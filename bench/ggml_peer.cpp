@@ -1,5 +1,5 @@
-// Attention in ggml, as C functions. The peer gets every advantage that an engine could arrange
-// beforehand: unpaged keys, a ready mask, queries in its own order, and a planned graph.
+// Attention in ggml, as C functions. ggml gets everything that an engine could prepare in advance:
+// unpaged keys, a precomputed mask, queries in its own layout, and a planned graph.
 #include <ggml-alloc.h>
 #include <ggml-backend.h>
 #include <ggml-cpu.h>
@@ -19,8 +19,8 @@ namespace bench {
 struct GgmlProblem {
   const float* query;  ///< [heads, rows, key_width]
   const float* key;    ///< [kv_heads, keys, key_width]
-  /// For flash attention [kv_heads, keys, value_width], or null for the keys' first columns.
-  /// For the matmul form transposed: [kv_heads, value_width, keys].
+  /// For flash attention: [kv_heads, keys, value_width], or null to use the keys' first columns.
+  /// For the matmul variant: transposed, [kv_heads, value_width, keys].
   const float* value;
   const float* mask;  ///< Additive, [rows, keys]; or null.
   int heads;
@@ -29,7 +29,7 @@ struct GgmlProblem {
   int keys;
   int key_width;
   int value_width;
-  /// For causal prefill: the rows go in chunks of this many, each over the keys up to its end.
+  /// Rows per chunk in causal prefill. Each chunk attends only to the keys up to its last row.
   int chunk;
   int threads;
   float scale;
@@ -42,7 +42,7 @@ namespace {
 class GgmlJob final : public Job {
  public:
   explicit GgmlJob(const GgmlProblem& problem)
-      : problem_(problem), context_(ggml_init({kBookkeepingBytes, nullptr, true}), ggml_free) {
+      : problem_(problem), context_(ggml_init({kMetadataBytes, nullptr, true}), ggml_free) {
     const ggml_type type = problem.f16_cache ? GGML_TYPE_F16 : GGML_TYPE_F32;
     query_ = tensor(GGML_TYPE_F32, problem.query, problem.key_width, problem.rows, problem.heads);
     key_ = tensor(type, problem.key, problem.key_width, problem.keys, problem.kv_heads);
@@ -58,8 +58,7 @@ class GgmlJob final : public Job {
       outputs_.push_back(attend(first, std::min(problem.chunk, problem.rows - first)));
       ggml_build_forward_expand(graph_, outputs_.back());
     }
-    // A back-end buffer, as llama.cpp uses: a context's own memory is too loosely aligned for
-    // speed.
+    // Use a back-end buffer, as llama.cpp does. A context's own memory is less aligned, and slower.
     buffer_.reset(
         ggml_backend_alloc_ctx_tensors_from_buft(context_.get(), ggml_backend_cpu_buffer_type()));
     for (const Input& input : inputs_) {
@@ -72,9 +71,9 @@ class GgmlJob final : public Job {
 
   bool run() override { return ggml_graph_compute(graph_, &plan_) == GGML_STATUS_SUCCESS; }
 
-  /// [heads, rows, value_width]
+  /// Writes `output` [heads, rows, value_width].
   void copy_output(float* output) const {
-    // Flash attention returns [rows, heads, width], the matmul form [heads, rows, width].
+    // Flash attention returns [rows, heads, width], the matmul variant [heads, rows, width].
     const int row_axis = problem_.flash ? 2 : 1;
     for (int head = 0; head < problem_.heads; ++head) {
       for (int row = 0; row < problem_.rows; ++row, output += problem_.value_width) {
@@ -88,7 +87,7 @@ class GgmlJob final : public Job {
   }
 
  private:
-  static constexpr std::size_t kBookkeepingBytes = std::size_t{16} << 20;
+  static constexpr std::size_t kMetadataBytes = std::size_t{16} << 20;
 
   /// A tensor that is filled once it has memory. The rows of `values` lie `stride` apart.
   struct Input {
@@ -109,15 +108,15 @@ class GgmlJob final : public Job {
     }
   };
 
-  /// An input [planes, rows, width]. A `stride` of 0 means `width`.
+  /// Creates an input tensor [planes, rows, width]. A `stride` of 0 means `width`.
   ggml_tensor* tensor(ggml_type type, const float* values, int width, int rows, int planes,
                       int stride = 0) {
-    ggml_tensor* const made = ggml_new_tensor_3d(context_.get(), type, width, rows, planes);
-    inputs_.push_back({made, values, stride == 0 ? width : stride});
-    return made;
+    ggml_tensor* const result = ggml_new_tensor_3d(context_.get(), type, width, rows, planes);
+    inputs_.push_back({result, values, stride == 0 ? width : stride});
+    return result;
   }
 
-  ggml_tensor* window(ggml_tensor* whole, int width, int rows, int first_row = 0) const {
+  ggml_tensor* view(ggml_tensor* whole, int width, int rows, int first_row = 0) const {
     return ggml_view_3d(context_.get(), whole, width, rows, whole->ne[2], whole->nb[1],
                         whole->nb[2], first_row * whole->nb[1]);
   }
@@ -125,8 +124,8 @@ class GgmlJob final : public Job {
   ggml_tensor* attend(int first_row, int rows) {
     ggml_context* const context = context_.get();
     const int keys = problem_.keys - (problem_.rows - first_row - rows);
-    ggml_tensor* const query = window(query_, problem_.key_width, rows, first_row);
-    ggml_tensor* const key = window(key_, problem_.key_width, keys);
+    ggml_tensor* const query = view(query_, problem_.key_width, rows, first_row);
+    ggml_tensor* const key = view(key_, problem_.key_width, keys);
     ggml_tensor* mask = nullptr;
     if (problem_.mask != nullptr) {
       mask = tensor(problem_.flash ? GGML_TYPE_F16 : GGML_TYPE_F32,
@@ -134,14 +133,13 @@ class GgmlJob final : public Job {
                     problem_.keys);
     }
     if (problem_.flash) {
-      ggml_tensor* const value = window(value_, problem_.value_width, keys);
+      ggml_tensor* const value = view(value_, problem_.value_width, keys);
       return ggml_flash_attn_ext(context, query, key, value, mask, problem_.scale, 0, 0);
     }
     ggml_tensor* const logits =
         ggml_mul_mat(context, key, ggml_is_contiguous(query) ? query : ggml_cont(context, query));
-    ggml_tensor* const weights =
-        ggml_soft_max_ext_inplace(context, logits, mask, problem_.scale, 0);
-    return ggml_mul_mat(context, window(value_, keys, problem_.value_width), weights);
+    ggml_tensor* const probs = ggml_soft_max_ext_inplace(context, logits, mask, problem_.scale, 0);
+    return ggml_mul_mat(context, view(value_, keys, problem_.value_width), probs);
   }
 
   GgmlProblem problem_;
@@ -175,7 +173,7 @@ const char* ggml_job_version() {
   return ggml_version();
 }
 
-/// Whether ggml was built for a vector unit and with its fast matrix products.
+/// Whether ggml was built with SIMD and with the llamafile GEMM kernels.
 bool ggml_job_is_native() {
   return (ggml_cpu_has_avx2() != 0 || ggml_cpu_has_neon() != 0) && ggml_cpu_has_llamafile() != 0;
 }

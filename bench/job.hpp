@@ -1,4 +1,4 @@
-// Something that compare.py times. It holds jobs as opaque pointers.
+// The interface of everything that compare.py times. Python holds jobs as opaque pointers.
 #pragma once
 
 namespace bench {
@@ -7,10 +7,10 @@ class Job {
  public:
   virtual ~Job() = default;
 
-  /// False if it failed.
+  /// Returns false on failure.
   virtual bool run() = 0;
-  /// Operations or bytes of one run, where the job knows them.
-  virtual double amount() const { return 0; }
+  /// FLOPs or bytes of one run, or 0 if the job does not count them.
+  virtual double work() const { return 0; }
 };
 
 }  // namespace bench

@@ -12,7 +12,7 @@ import torch
 
 NOPE_DIM = 128
 VALUE_DIM = 128
-# The library's own bounds on ordinary inputs.
+# latentkv's error bounds on ordinary inputs, keyed by Workload.fast.
 ERROR_BOUNDS = {True: 2e-3, False: 1e-5}
 
 
@@ -41,7 +41,7 @@ def load_library(path: Path) -> ctypes.CDLL:
         getattr(library, name).restype = ctypes.c_void_p
     for name in ("job_run", "attention_arrays", "ggml_job_is_native"):
         getattr(library, name).restype = ctypes.c_bool
-    library.job_amount.restype = library.job_error.restype = ctypes.c_double
+    library.job_work.restype = library.job_error.restype = ctypes.c_double
     library.ggml_job_version.restype = ctypes.c_char_p
     return library
 
@@ -70,8 +70,8 @@ class Job:
         if not self.library.job_run(self.handle):
             raise RuntimeError("a job failed")
 
-    def amount(self) -> float:
-        return float(self.library.job_amount(self.handle))
+    def work(self) -> float:
+        return float(self.library.job_work(self.handle))
 
     def check(self, bound: float) -> None:
         self()
@@ -92,9 +92,9 @@ def time_once(run: Callable[[], object]) -> float:
 
 
 def median_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """Each one's median time. They take turns, so that noise touches all alike.
+    """Returns each callable's median time. They are interleaved, so noise affects all equally.
 
-    A turn begins with an untimed call, which brings that one's data back into the CPU's caches.
+    Each turn starts with an untimed warm-up call, which brings its data back into the CPU's caches.
     """
     turn_seconds = 0.02
     samples: list[list[float]] = [[] for _ in runs]

@@ -1,4 +1,4 @@
-// latentkv's side of the comparison and the machine's limits, as C functions. A function that fails
+// The latentkv jobs and the peak FMA and bandwidth jobs, as C functions. A function that fails
 // prints the reason and returns null, false or NaN.
 #include <algorithm>
 #include <cstdio>
@@ -26,7 +26,7 @@ bool succeeded(const Status& status) {
 
 class CheckedJob : public Job {
  public:
-  /// Of the last run, against the reference back end.
+  /// The last run's relative error against the reference back end.
   virtual Result<double> error() = 0;
 };
 
@@ -43,11 +43,11 @@ class AttentionJob final : public CheckedJob {
   }
 
   bool run() override { return succeeded(attention_.run()); }
-  double amount() const override { return attention_.operations(); }
+  double work() const override { return attention_.operations(); }
   Result<double> error() override { return attention_.sampled_error(); }
   const benchmark::TimedAttention& attention() const { return attention_; }
 
-  /// The first sequence's stored values, as dense f32 arrays [tokens, kv_heads, width].
+  /// Dequantises the first sequence's cache rows into dense f32 arrays [tokens, kv_heads, width].
   Status gather(float* key, float* rope, float* value) const {
     const AttentionShape& shape = attention_.plan().shape();
     const Batch& batch = attention_.args().batch;
@@ -92,8 +92,8 @@ class LayerJob final : public CheckedJob {
 
   bool run() override { return succeeded(step(layer_, output_, workspace_)); }
 
-  /// Bytes of the five matrices and of the cache.
-  double amount() const override {
+  /// Bytes of the five weight matrices and of the cache.
+  double work() const override {
     const double heads = kDims.num_heads;
     const double from_hidden = kDims.q_lora_rank + kDims.head_size() + heads * kDims.v_head_dim;
     const double weights = kDims.hidden_size * from_hidden +
@@ -103,11 +103,11 @@ class LayerJob final : public CheckedJob {
   }
 
   Result<double> error() override {
-    LATENTKV_ASSIGN(const MlaLayer plain,
+    LATENTKV_ASSIGN(const MlaLayer reference_layer,
                     MlaLayer::create(reference_backend(), weights_, {.plan = kPlan}));
-    std::vector<std::byte> workspace(plain.workspace_bytes());
+    std::vector<std::byte> workspace(reference_layer.workspace_bytes());
     std::vector<float> expected(output_.size());
-    LATENTKV_TRY(step(plain, expected, workspace));
+    LATENTKV_TRY(step(reference_layer, expected, workspace));
     return conformance::relative_error(output_, expected);
   }
 
@@ -139,7 +139,7 @@ class LayerJob final : public CheckedJob {
 
   MlaWeights weights_;
   MlaLayer layer_;
-  benchmark::TimedAttention context_;  ///< For its filled cache.
+  benchmark::TimedAttention context_;  ///< Supplies a filled cache.
   std::vector<std::byte> workspace_;
   std::vector<float> input_;
   std::vector<float> output_;
@@ -151,7 +151,7 @@ class FmaJob final : public Job {
     operations_ = benchmark::run_fma_loop();
     return true;
   }
-  double amount() const override { return operations_; }
+  double work() const override { return operations_; }
 
  private:
   double operations_ = 0;
@@ -161,17 +161,18 @@ class MemoryJob final : public Job {
  public:
   explicit MemoryJob(int threads) : threads_(threads), words_(kBytes / sizeof(std::uint64_t), 1) {}
 
-  /// An even number of ones has the exclusive or 0.
+  /// Each thread reads an even number of ones, so its XOR must be 0.
   bool run() override {
-    const std::size_t share = words_.size() / threads_ / 2 * 2;
+    const std::size_t words_per_thread = words_.size() / threads_ / 2 * 2;
     std::uint64_t all = 0;
 #pragma omp parallel for num_threads(threads_) reduction(| : all)
     for (int thread = 0; thread < threads_; ++thread) {
-      all |= benchmark::read_memory(std::span(words_).subspan(thread * share, share));
+      all |= benchmark::read_memory(
+          std::span(words_).subspan(thread * words_per_thread, words_per_thread));
     }
     return all == 0;
   }
-  double amount() const override {
+  double work() const override {
     return kBytes;
   }
 
@@ -220,14 +221,14 @@ Job* memory_job(int threads) {
 bool job_run(Job* job) {
   return job->run();
 }
-double job_amount(const Job* job) {
-  return job->amount();
+double job_work(const Job* job) {
+  return job->work();
 }
 void job_free(Job* job) {
   delete job;
 }
 
-/// For an attention or layer job.
+/// `job` must be an attention or layer job.
 double job_error(Job* job) {
   const Result<double> error = static_cast<CheckedJob*>(job)->error();
   return succeeded(error.status()) ? *error : detail::kNan;

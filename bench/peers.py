@@ -1,4 +1,4 @@
-"""Every form in which ggml and PyTorch can compute one of our workloads, on the same values."""
+"""The ggml and PyTorch implementations of a workload, all run on the same values as latentkv."""
 
 import ctypes
 import math
@@ -35,10 +35,10 @@ class Problem:
 
 
 @dataclass
-class Form:
+class Variant:
     name: str
     run: Callable[[], object]
-    output: Callable[[], torch.Tensor]  # After a run.
+    output: Callable[[], torch.Tensor]  # Valid after a run.
 
 
 def read_problem(job: Job, workload: Workload) -> Problem:
@@ -85,9 +85,9 @@ class GgmlProblem(ctypes.Structure):
     )
 
 
-def ggml_form(
+def ggml_variant(
     library: ctypes.CDLL, problem: Problem, flash: bool, f16: bool, heads: int, chunk: int | None
-) -> Form:
+) -> Variant:
     kv_heads, keys, key_width = problem.key.shape
     rows = problem.query.shape[1] * kv_heads // heads
     value: torch.Tensor | None = problem.value
@@ -109,27 +109,27 @@ def ggml_form(
 
     name = ("flash" if flash else "matmul") + (", f16" if f16 else ", f32")
     name += ", chunked" if chunk else ", by head" if heads > kv_heads else ""
-    return Form(name, job, output)
+    return Variant(name, job, output)
 
 
-def ggml_forms(library: ctypes.CDLL, problem: Problem, flash: bool) -> Iterator[Form]:
+def ggml_variants(library: ctypes.CDLL, problem: Problem, flash: bool) -> Iterator[Variant]:
     kv_heads = problem.key.shape[0]
     for f16 in (True, False):
-        yield ggml_form(library, problem, flash, f16, kv_heads, None)
+        yield ggml_variant(library, problem, flash, f16, kv_heads, None)
         if problem.workload.prefill:
-            yield ggml_form(library, problem, flash, f16, kv_heads, PREFILL_CHUNK)
+            yield ggml_variant(library, problem, flash, f16, kv_heads, PREFILL_CHUNK)
         elif flash:
-            yield ggml_form(library, problem, flash, f16, problem.workload.heads, None)
+            yield ggml_variant(library, problem, flash, f16, problem.workload.heads, None)
 
 
-def torch_forms(problem: Problem) -> Iterator[Form]:
+def torch_variants(problem: Problem) -> Iterator[Variant]:
     value_width = problem.value.shape[-1]
     causal = problem.workload.prefill > 0
 
     def matmul(
         query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, chunk: int
     ) -> torch.Tensor:
-        """Each chunk of rows meets the keys up to its own end only."""
+        """Each chunk of rows attends only to the keys up to its last row."""
         rows, outputs = query.shape[1], []
         for first in range(0, rows, chunk):
             end = min(first + chunk, rows)
@@ -153,15 +153,15 @@ def torch_forms(problem: Problem) -> Iterator[Form]:
         return functional.linear(logits.softmax(-1).to_mkldnn(), value).to_dense()[None]
 
     runs: dict[str, Callable[[], torch.Tensor]] = {}
-    # Without bf16 instructions PyTorch's 16-bit products take minutes at these sizes.
+    # Without bf16 instructions PyTorch's 16-bit matmuls take minutes at these sizes.
     has_bf16 = torch.backends.cpu.get_cpu_capability() != "AVX2"
     for name, dtype in [("f32", torch.float32), ("bf16", torch.bfloat16)][: 1 + has_bf16]:
         query, key = (problem.query * problem.scale).to(dtype), problem.key.to(dtype)
         value = problem.value.to(dtype) if causal else key[..., :value_width]
         runs[f"matmul, {name}"] = partial(matmul, query, key, value, query.shape[1])
         # The fused kernel needs values as wide as the keys.
-        wide = functional.pad(value, (0, key.shape[-1] - value_width)) if causal else key
-        runs[f"fused, {name}"] = partial(fused, query, key, wide)
+        padded = functional.pad(value, (0, key.shape[-1] - value_width)) if causal else key
+        runs[f"fused, {name}"] = partial(fused, query, key, padded)
         if causal:
             runs[f"matmul, {name}, chunked"] = partial(
                 matmul, query, key, value, PREFILL_CHUNK // 2
@@ -171,4 +171,4 @@ def torch_forms(problem: Problem) -> Iterator[Form]:
         scaled = problem.query[0] * problem.scale
         runs["oneDNN, f32"] = partial(onednn, scaled, problem.key[0].to_mkldnn(), transposed)
     for name, run in runs.items():
-        yield Form(name, run, run)
+        yield Variant(name, run, run)

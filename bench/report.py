@@ -20,7 +20,7 @@ COLOURS = ("#0b5cad", "#6fb1e8", "#d9d9d9", "#8c8c8c", "#e8a33d")
 @dataclass
 class Entry:
     gflops: float
-    form: str
+    variant: str
     error: float
 
 
@@ -40,7 +40,7 @@ class Comparison:
     def best_peer(self) -> str:
         return max(PEERS, key=lambda name: self.entries[name].gflops)
 
-    def lead(self) -> float:
+    def speedup(self) -> float:
         return self.entries["fast"].gflops / self.entries[self.best_peer()].gflops
 
 
@@ -68,8 +68,8 @@ def peers_table(threads: int, comparisons: Sequence[Comparison]) -> str:
         (
             each.label(),
             *(f"{each.entries[name].gflops:.0f}" for name in OURS + PEERS),
-            each.entries[each.best_peer()].form,
-            f"{each.lead():.2f}×",
+            each.entries[each.best_peer()].variant,
+            f"{each.speedup():.2f}×",
             " / ".join(
                 f"{each.entries[name].gflops / each.core_peak_gflops / threads:.0%}"
                 for name in OURS
@@ -78,17 +78,17 @@ def peers_table(threads: int, comparisons: Sequence[Comparison]) -> str:
         for each in comparisons
     ]
     header = ("Heads × tokens", *OURS, *PEERS, "Best peer's form", "fast over it", "Of FMA peak")
-    leads = [each.lead() for each in comparisons if not each.workload.prefill]
+    speedups = [each.speedup() for each in comparisons if not each.workload.prefill]
     return (
         f"### GFLOP/s on {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n"
-        f"Decode over the best peer: geometric mean {statistics.geometric_mean(leads):.2f}×, "
-        f"least {min(leads):.2f}×.\n"
+        f"Decode over the best peer: geometric mean {statistics.geometric_mean(speedups):.2f}×, "
+        f"least {min(speedups):.2f}×.\n"
     )
 
 
 def write_tables(setting: str, comparisons: Sequence[Comparison], ratios: Sequence[Ratio]) -> str:
     peak = statistics.median(each.core_peak_gflops for each in comparisons)
-    kernel = comparisons[0].entries["fast"].form
+    kernel = comparisons[0].entries["fast"].variant
     errors = ", ".join(
         f"{name} {max(each.entries[name].error for each in comparisons):.0e}"
         for name in OURS + PEERS
@@ -115,10 +115,14 @@ def write_chart(comparisons: Sequence[Comparison], path: Path) -> None:
     axes = figure.subplots()
     width = 0.16
     for index, (name, colour) in enumerate(zip(OURS + PEERS, COLOURS, strict=True)):
-        places = [place + (index - 2) * width for place in range(len(shown))]
+        positions = [position + (index - 2) * width for position in range(len(shown))]
         label = f"latentkv {name}" if name in OURS else name
         axes.bar(
-            places, [each.entries[name].gflops for each in shown], width, label=label, color=colour
+            positions,
+            [each.entries[name].gflops for each in shown],
+            width,
+            label=label,
+            color=colour,
         )
     peak = statistics.median(each.core_peak_gflops for each in shown)
     axes.axhline(peak, color="black", linestyle=":", linewidth=1, label="f32 FMA peak")

@@ -10,8 +10,8 @@
 namespace latentkv::conformance {
 namespace {
 
-/// Keeps the reference's time for one case to some hundredths of a second.
-constexpr double kProductsPerCase = 1.2e7;
+/// Multiply-adds in one case. Keeps the reference's time for a case to tens of milliseconds.
+constexpr double kMacsPerCase = 1.2e7;
 
 AttentionShape draw_shape(Random& random) {
   const int heads = random.pick({1, 2, 3, 4, 5, 8, 12, 16, 20, 33, 96, 128});
@@ -44,32 +44,34 @@ CacheFormat draw_format(Random& random, const AttentionShape& shape) {
   }
 }
 
-void draw_placement(Random& random, ProblemSpec& spec) {
+void draw_memory_layout(Random& random, ProblemSpec& spec) {
   using Kind = PageTableView::Kind;
   spec.page_size = random.pick({1, 2, 4, 7, 16, 64, 256});
   spec.table = random.pick({Kind::padded, Kind::compressed, Kind::contiguous});
-  spec.arrangement =
-      random.pick({Arrangement::packed, Arrangement::planar, Arrangement::head_major});
+  spec.memory_layout =
+      random.pick({MemoryLayout::packed, MemoryLayout::planar, MemoryLayout::head_major});
   spec.row_gap = random.pick({0, 0, 1, 5});
 }
 
-/// Decode, short chunks and prefill, with sequences that have no queries or no keys among them.
+/// Draws a mix of decode, short chunks and prefill. Some sequences have no queries or no keys.
 void draw_sequences(Random& random, ProblemSpec& spec) {
   const AttentionShape& shape = spec.shape;
   const int count = random.pick({1, 1, 2, 3, 6});
-  const double pair = shape.num_heads() * (shape.key_dim() + shape.rope_dim() + shape.value_dim());
-  const int pairs = static_cast<int>(std::max(kProductsPerCase / pair / count, 1.0));
+  const double macs_per_pair =
+      shape.num_heads() * (shape.key_dim() + shape.rope_dim() + shape.value_dim());
+  const int max_pairs = static_cast<int>(std::max(kMacsPerCase / macs_per_pair / count, 1.0));
   for (int id = 0; id < count; ++id) {
     int queries = random.pick({1, 1, 1, 2, 4, random.between(1, 64), random.between(1, 300)});
-    queries = std::min(queries, static_cast<int>(std::sqrt(pairs)));
-    const int longest = std::min(pairs / queries, 3000);
-    int length =
-        random.pick({queries, longest, random.between(0, longest), random.between(0, longest)});
+    queries = std::min(queries, static_cast<int>(std::sqrt(max_pairs)));
+    const int max_length = std::min(max_pairs / queries, 3000);
+    int length = random.pick(
+        {queries, max_length, random.between(0, max_length), random.between(0, max_length)});
     if (count > 1 && random.one_in(8)) length = 0;
     if (count > 1 && random.one_in(8)) queries = 0;
     if (spec.mask == MaskKind::tree) queries = std::min({queries, length, kMaxDraftTokens});
     spec.sequences.push_back({queries, length, id});
-    spec.sparse_width = std::min(random.between(1, longest), id == 0 ? longest : spec.sparse_width);
+    spec.sparse_width =
+        std::min(random.between(1, max_length), id == 0 ? max_length : spec.sparse_width);
   }
 }
 
@@ -98,18 +100,18 @@ Result<WorstErrors> check_backend(Problem& problem, const Outcome& expected,
   const int workers = random.pick({0, 1, 2, 3, 7, 16});
   LATENTKV_ASSIGN(const Outcome found, problem.run(backend, workers));
   const Errors errors = compare(found, expected);
-  LATENTKV_ASSIGN(const Arithmetic arithmetic, arithmetic_of(problem, backend));
-  LATENTKV_TRY(
-      check_bounds(errors, arithmetic.bounds).with_context(detail::concat(workers, " workers")));
-  const DType narrow = random.pick({DType::f16, DType::bf16});
-  LATENTKV_ASSIGN(const Outcome in_narrow, problem.run(backend, workers, narrow));
-  if (!same_bits(in_narrow.output, all_rounded(found.output, narrow))) {
-    return detail::invalid("the ", to_string(narrow), " output is not the f32 output, rounded");
+  LATENTKV_ASSIGN(const ComputeMode mode, compute_mode_of(problem, backend));
+  LATENTKV_TRY(check_bounds(errors, mode.bounds).with_context(detail::concat(workers, " workers")));
+  const DType output_type = random.pick({DType::f16, DType::bf16});
+  LATENTKV_ASSIGN(const Outcome found_16bit, problem.run(backend, workers, output_type));
+  if (!same_bits(found_16bit.output, all_rounded(found.output, output_type))) {
+    return detail::invalid("the ", to_string(output_type),
+                           " output is not the f32 output, rounded");
   }
-  return WorstErrors{{arithmetic.name, errors}};
+  return WorstErrors{{mode.name, errors}};
 }
 
-/// The rows of `count` tokens from `first`, followed by their log-sum-exps.
+/// Runs `spec`. Returns the output rows of `count` tokens from `first`, then their log-sum-exps.
 Result<std::vector<float>> run_tokens(const ProblemSpec& spec, const BackendPtr& backend,
                                       int workers, std::ptrdiff_t first, std::ptrdiff_t count) {
   LATENTKV_ASSIGN(const auto problem, Problem::create(spec));
@@ -125,7 +127,7 @@ Result<std::vector<float>> run_tokens(const ProblemSpec& spec, const BackendPtr&
 
 }  // namespace
 
-void Errors::include(const Errors& other) {
+void Errors::update_max(const Errors& other) {
   output = std::max(output, other.output);
   lse = std::max(lse, other.lse);
 }
@@ -146,20 +148,20 @@ Errors error_bounds(Precision precision, Profile profile) {
   return uneven ? Errors{.output = 6e-3, .lse = 6e-2} : Errors{.output = 2e-3, .lse = 2e-2};
 }
 
-Result<Arithmetic> arithmetic_of(const Problem& problem, const BackendPtr& backend) {
+Result<ComputeMode> compute_mode_of(const Problem& problem, const BackendPtr& backend) {
   const ProblemSpec& spec = problem.spec();
   if (!backend->is_device()) {
-    return Arithmetic{to_string(spec.precision), error_bounds(spec.precision, spec.profile)};
+    return ComputeMode{to_string(spec.precision), error_bounds(spec.precision, spec.profile)};
   }
   LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec.shape, problem.plan_options()));
   if (plan.kernel_name().starts_with("plain")) {
-    return Arithmetic{to_string(Precision::exact), error_bounds(Precision::exact, spec.profile)};
+    return ComputeMode{to_string(Precision::exact), error_bounds(Precision::exact, spec.profile)};
   }
   const DType type = detail::gpu::compute_type(spec.format, spec.query_type);
-  return Arithmetic{to_string(type), {.output = type == DType::f16 ? 2e-3 : 1e-2, .lse = 2e-3}};
+  return ComputeMode{to_string(type), {.output = type == DType::f16 ? 2e-3 : 1e-2, .lse = 2e-3}};
 }
 
-ProblemSpec for_matrix_cores(ProblemSpec spec) {
+ProblemSpec with_mma_queries(ProblemSpec spec) {
   if (spec.format != CacheFormat::f32) {
     spec.query_rounding = detail::gpu::compute_type(spec.format, spec.query_type);
   }
@@ -180,7 +182,7 @@ ProblemSpec draw_attention_case(std::uint64_t seed) {
                               Profile::outlier_keys, Profile::outlier_both, Profile::large_rope,
                               Profile::dominant_key});
   spec.logit_deviation = random.pick({0.1F, 1.0F, 3.0F, 10.0F});
-  draw_placement(random, spec);
+  draw_memory_layout(random, spec);
   draw_sequences(random, spec);
   return spec;
 }
@@ -189,7 +191,7 @@ Result<std::vector<WorstErrors>> check_attention(const ProblemSpec& spec,
                                                  std::span<const BackendPtr> backends) {
   const bool has_gpu = std::any_of(backends.begin(), backends.end(),
                                    [](const BackendPtr& backend) { return backend->is_device(); });
-  LATENTKV_ASSIGN(const auto problem, Problem::create(has_gpu ? for_matrix_cores(spec) : spec));
+  LATENTKV_ASSIGN(const auto problem, Problem::create(has_gpu ? with_mma_queries(spec) : spec));
   LATENTKV_ASSIGN(const Outcome expected, problem->run(reference_backend()));
   std::vector<WorstErrors> all;
   for (const BackendPtr& backend : backends) {
@@ -209,34 +211,35 @@ Status check_invariance(std::uint64_t seed, const BackendPtr& backend) {
   alone.mask =
       random.pick({MaskKind::causal, MaskKind::causal, MaskKind::ranges, MaskKind::sparse});
   alone.sparse_width = random.between(1, 1500);
-  // Long enough for several splits, and with narrow rows for splits that have begun to grow.
-  const bool narrow = alone.shape.num_heads() * alone.shape.value_dim() < 512;
-  const int length = random.between(1, narrow ? 12000 : 1500);
+  // Long enough for several KV splits. Small rows are cheap, so they get lengths at which the split
+  // size starts to grow.
+  const bool small_rows = alone.shape.num_heads() * alone.shape.value_dim() < 512;
+  const int length = random.between(1, small_rows ? 12000 : 1500);
   const int queries = random.between(1, 3);
   alone.sequences = {{queries, length + queries, 0}};
   LATENTKV_ASSIGN(const auto expected, run_tokens(alone, backend, 1, 0, queries));
 
-  // The same tokens in the middle of a longer chunk, between other sequences, on other pages.
-  ProblemSpec crowded = alone;
-  draw_placement(random, crowded);
+  // Run the same tokens in the middle of a longer chunk, between other sequences, on other pages.
+  ProblemSpec batched = alone;
+  draw_memory_layout(random, batched);
   const int before = random.between(0, std::min(length, 4));
   const int after = random.between(0, 4);
   const SequenceSpec earlier{random.between(0, 2), random.between(0, 600), 1};
-  crowded.sequences = {
+  batched.sequences = {
       earlier, {before + queries + after, length + queries + after, 0}, {1, 100, 2}};
   const int workers = random.pick({0, 2, 3, 7, 16});
   LATENTKV_ASSIGN(const auto found,
-                  run_tokens(crowded, backend, workers, earlier.queries + before, queries));
+                  run_tokens(batched, backend, workers, earlier.queries + before, queries));
   if (same_bits(found, expected)) return {};
   return detail::invalid(backend->name(), " (", alone.text(), "): the bits changed with ", workers,
-                         " workers in (", crowded.text(), ")");
+                         " workers in (", batched.text(), ")");
 }
 
 Status check_replay(std::uint64_t seed, const BackendPtr& backend, Recorder& recorder) {
-  const ProblemSpec spec = for_matrix_cores(draw_attention_case(seed));
+  const ProblemSpec spec = with_mma_queries(draw_attention_case(seed));
   LATENTKV_ASSIGN(const auto problem, Problem::create(spec));
   if (problem->tokens() == 0) return {};
-  LATENTKV_ASSIGN(const Arithmetic arithmetic, arithmetic_of(*problem, backend));
+  LATENTKV_ASSIGN(const ComputeMode mode, compute_mode_of(*problem, backend));
   LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec.shape, problem->plan_options()));
   LATENTKV_ASSIGN(const Buffer workspace, backend->allocate(plan.workspace_bytes()));
   LATENTKV_ASSIGN(const PlacedCall call, problem->place(backend));
@@ -252,36 +255,36 @@ Status check_replay(std::uint64_t seed, const BackendPtr& backend, Recorder& rec
     LATENTKV_TRY(call.mirror.fetch());
     LATENTKV_ASSIGN(const Outcome found, problem->outcome());
     LATENTKV_TRY(
-        check_bounds(compare(found, expected), arithmetic.bounds)
+        check_bounds(compare(found, expected), mode.bounds)
             .with_context(detail::concat("a replay with ", lengths, " (", spec.text(), ")")));
     std::vector<int> shorter;
     for (const SequenceSpec& sequence : spec.sequences) {
       shorter.push_back(
           random.between(std::min(sequence.queries, sequence.length), sequence.length));
     }
-    problem->shorten(shorter);
+    problem->truncate(shorter);
   }
   return {};
 }
 
 Result<std::vector<WorstErrors>> run_suite(std::uint64_t first_seed, int cases,
                                            std::span<const BackendPtr> backends) {
-  // The cases of the other two checks are larger, and there are fewer kinds of them.
+  // The operation and invariance checks cost more and have fewer variants, so most seeds skip them.
   constexpr int kOperationsEvery = 2;
   constexpr int kInvarianceEvery = 8;
-  std::vector<WorstErrors> worst(backends.size());
+  std::vector<WorstErrors> max_errors(backends.size());
   for (std::uint64_t seed = first_seed; seed < first_seed + cases; ++seed) {
     const ProblemSpec spec = draw_attention_case(seed);
     LATENTKV_ASSIGN(const std::vector<WorstErrors> errors, check_attention(spec, backends));
     for (std::size_t index = 0; index < backends.size(); ++index) {
-      for (const auto& [arithmetic, found] : errors[index]) {
-        worst[index][arithmetic].include(found);
+      for (const auto& [mode, found] : errors[index]) {
+        max_errors[index][mode].update_max(found);
       }
       if (seed % kOperationsEvery == 0) LATENTKV_TRY(check_operations(seed, backends[index]));
       if (seed % kInvarianceEvery == 0) LATENTKV_TRY(check_invariance(seed, backends[index]));
     }
   }
-  return worst;
+  return max_errors;
 }
 
 }  // namespace latentkv::conformance

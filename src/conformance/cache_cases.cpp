@@ -14,40 +14,42 @@ namespace {
 constexpr int kTokens = 4;
 using Slots = std::vector<std::int64_t>;
 
-/// Twelve slots that start as NaN, `shift` bytes past an aligned address.
+/// A cache of twelve slots, filled with 0xFF, that starts `misalignment` bytes past an aligned
+/// address.
 class SmallCache {
  public:
-  SmallCache(const RowLayout& layout, int shift)
+  SmallCache(const RowLayout& layout, int misalignment)
       : layout_(layout),
-        shift_(shift),
-        memory_(shift + layout.row_bytes() * kSlots, std::byte{0xFF}) {}
+        misalignment_(misalignment),
+        memory_(misalignment + layout.row_bytes() * kSlots, std::byte{0xFF}) {}
 
   std::span<std::byte> bytes() { return memory_; }
 
-  Result<CacheView> view(const Mirror& place) {
-    LATENTKV_ASSIGN(CacheView cache, CacheView::packed(layout_, bytes().subspan(shift_), 3));
+  Result<CacheView> view(const Mirror& mirror) {
+    LATENTKV_ASSIGN(CacheView cache, CacheView::packed(layout_, bytes().subspan(misalignment_), 3));
     cache.fp8_scale = 0.3F;
     cache.fp8_value_scale = 0.02F;
-    return place(cache);
+    return mirror(cache);
   }
 
  private:
   static constexpr int kSlots = 12;
 
   RowLayout layout_;
-  int shift_;
+  int misalignment_;
   std::vector<std::byte> memory_;
 };
 
-int draw_shift(Random& random) {
+int draw_misalignment(Random& random) {
   return random.pick({0, 0, 1, 2, 4});
 }
 
-/// Returns the bytes of the cache and of the gathered tokens.
+/// Writes, copies and gathers tokens. Returns the bytes of the cache and of the gathered tokens.
 Result<std::vector<std::byte>> round_trip(Random random, const RowLayout& layout,
                                           const BackendPtr& backend) {
   const Slots written = {7, -1, 0, 4};
-  // In the second list, a pair reads what an earlier one wrote, and one is then overwritten.
+  // With the second list, one copy reads a slot that an earlier copy wrote, and another overwrites
+  // a slot that an earlier copy read.
   const Slots copied = random.pick({Slots{11, 2, -1, 5}, Slots{0, 2, 5, 7}});
   const Slots read = {5, 0, -1, copied[0]};
   const auto draw = [&](int heads, int width) {
@@ -56,18 +58,18 @@ Result<std::vector<std::byte>> round_trip(Random random, const RowLayout& layout
   RandomArray key = draw(layout.num_kv_heads(), layout.key_dim());
   RandomArray rope = draw(1, layout.rope_dim());
   RandomArray value = draw(layout.num_kv_heads(), layout.stored_value_dim());
-  SmallCache memory(layout, draw_shift(random));
+  SmallCache memory(layout, draw_misalignment(random));
 
-  Mirror place(backend);
-  LATENTKV_TRY(add_all(place, key.bytes(), rope.bytes(), value.bytes(), memory.bytes(),
+  Mirror mirror(backend);
+  LATENTKV_TRY(add_all(mirror, key.bytes(), rope.bytes(), value.bytes(), memory.bytes(),
                        std::span(written), std::span(copied), std::span(read)));
-  const auto slots = [&](const Slots& list) { return place(std::span(list)); };
-  LATENTKV_ASSIGN(const CacheView cache, memory.view(place));
-  const TokenRows<OutputView> rows{place(key.view()), place(rope.view()), place(value.view())};
+  const auto slots = [&](const Slots& list) { return mirror(std::span(list)); };
+  LATENTKV_ASSIGN(const CacheView cache, memory.view(mirror));
+  const TokenRows<OutputView> rows{mirror(key.view()), mirror(rope.view()), mirror(value.view())};
   LATENTKV_TRY(backend->write_cache(cache, slots(written), {rows.key, rows.rope, rows.value}));
   LATENTKV_TRY(backend->copy_cache(cache, slots(written), cache, slots(copied)));
   LATENTKV_TRY(backend->gather_cache(cache, slots(read), rows));
-  LATENTKV_TRY(place.fetch());
+  LATENTKV_TRY(mirror.fetch());
 
   std::vector<std::byte> bytes;
   for (const std::span part : {memory.bytes(), key.bytes(), rope.bytes(), value.bytes()}) {
@@ -76,45 +78,45 @@ Result<std::vector<std::byte>> round_trip(Random random, const RowLayout& layout
   return bytes;
 }
 
-/// MLA's new tokens, each a latent followed by a rope key.
+/// The inputs of `write_latents`: for each token, a latent followed by a rope key.
 struct NewLatents {
   RowLayout layout;
   RandomArray projected;
-  RandomSteps steps;
+  RandomNormRope norm_rope;
   float scale;
-  int shift;
+  int misalignment;
 
   int rank() const { return layout.key_dim(); }
 
-  /// The reference's steps one at a time, in f32 and with no cache.
+  /// The unfused result: the reference applies the norm and RoPE separately, in f32, with no cache.
   Result<RandomArray> transformed() {
     const BackendPtr reference = reference_backend();
     const Mirror host(reference);
-    RandomArray result = projected.widened();
+    RandomArray result = projected.to_f32();
     const OutputView rope = result.view().from(0, 0, rank());
     LATENTKV_TRY(reference->transform_rows(
-        {result.input(), result.view(), kTokens, 1, rank(), steps.norm(host), {}, scale}));
+        {result.input(), result.view(), kTokens, 1, rank(), norm_rope.norm(host), {}, scale}));
     if (layout.rope_dim() == 0) return result;
     LATENTKV_TRY(reference->transform_rows(
-        {rope, rope, kTokens, 1, layout.rope_dim(), {}, steps.rotation(host)}));
+        {rope, rope, kTokens, 1, layout.rope_dim(), {}, norm_rope.rotation(host)}));
     return result;
   }
 
-  /// Writes them on `backend`, and decodes them with the reference.
+  /// Writes the tokens on `backend`, then gathers and dequantises them with the reference.
   Result<RandomArray> written_by(const BackendPtr& backend, std::span<const std::int64_t> slots) {
-    SmallCache memory(layout, shift);
-    Mirror place(backend);
-    LATENTKV_TRY(add_all(place, projected.bytes(), memory.bytes(), slots));
-    LATENTKV_TRY(steps.add_to(place));
-    LATENTKV_ASSIGN(const CacheView cache, memory.view(place));
-    const InputView input = place(projected.input());
-    LATENTKV_TRY(backend->write_latents(
-        cache, place(slots),
-        {input, input.from(0, 0, rank()), steps.norm(place), steps.rotation(place), scale}));
-    LATENTKV_TRY(place.fetch());
+    SmallCache memory(layout, misalignment);
+    Mirror mirror(backend);
+    LATENTKV_TRY(add_all(mirror, projected.bytes(), memory.bytes(), slots));
+    LATENTKV_TRY(norm_rope.add_to(mirror));
+    LATENTKV_ASSIGN(const CacheView cache, memory.view(mirror));
+    const InputView input = mirror(projected.input());
+    LATENTKV_TRY(backend->write_latents(cache, mirror(slots),
+                                        {input, input.from(0, 0, rank()), norm_rope.norm(mirror),
+                                         norm_rope.rotation(mirror), scale}));
+    LATENTKV_TRY(mirror.fetch());
 
     const BackendPtr reference = reference_backend();
-    RandomArray result = projected.widened();
+    RandomArray result = projected.to_f32();
     LATENTKV_ASSIGN(const CacheView fetched, memory.view(Mirror(reference)));
     LATENTKV_TRY(
         reference->gather_cache(fetched, slots, {result.view(), result.view().from(0, 0, rank())}));
@@ -140,20 +142,20 @@ Status check_latent_write(Random& random, const BackendPtr& backend) {
   const int rope = whole_blocks ? random.pick({0, 64}) : random.pick({0, 6, 64});
   LATENTKV_ASSIGN(const AttentionShape shape, AttentionShape::absorbed(1, rank, rope, 1));
   LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, format));
-  const TypeDrawer draw_type(random);
+  const DTypeSampler draw_type(random);
   NewLatents latents{layout, RandomArray(random, draw_type(), kTokens, 1, rank + rope),
-                     RandomSteps(random, draw_type, kTokens, rank, rope), random.pick({1.0F, 1.5F}),
-                     draw_shift(random)};
+                     RandomNormRope(random, draw_type, kTokens, rank, rope),
+                     random.pick({1.0F, 1.5F}), draw_misalignment(random)};
   const Slots slots = {7, 11, 0, 4};
   LATENTKV_ASSIGN(const RandomArray exact, latents.transformed());
   LATENTKV_ASSIGN(const RandomArray expected, latents.written_by(reference_backend(), slots));
   LATENTKV_ASSIGN(const RandomArray found, latents.written_by(backend, slots));
 
-  // A last bit of the steps can send a code or a block's scale the other way, so the bytes may
-  // differ. The distance from the exact values hardly does.
-  constexpr double kOtherRoundings = 1.1;
-  const double of_format = relative_error(expected.values(), exact.values());
-  return check_close(found, exact, kOtherRoundings * of_format + kOperationBound)
+  // A last-bit difference in the norm or RoPE can round a code or a block scale the other way, so
+  // the bytes may differ. The error against the exact values barely changes, so compare that.
+  constexpr double kRoundingSlack = 1.1;
+  const double quantisation_error = relative_error(expected.values(), exact.values());
+  return check_close(found, exact, kRoundingSlack * quantisation_error + kOperationTolerance)
       .with_context(to_string(format));
 }
 

@@ -1,4 +1,4 @@
-// The part of `check_operations` that touches a cache.
+// The cache checks of `check_operations`.
 #pragma once
 
 #include "conformance/random.hpp"
@@ -6,10 +6,11 @@
 
 namespace latentkv::conformance {
 
-/// Writes, copies and gathers some tokens. Every byte must be the reference's.
+/// Writes, copies and gathers a few tokens. Every byte must equal the reference's.
 Status check_round_trip(Random& random, const BackendPtr& backend);
 
-/// The fused write must store what its steps give, as closely as the format allows.
+/// Checks the fused `write_latents` against a separate norm and RoPE, within the format's
+/// quantisation error.
 Status check_latent_write(Random& random, const BackendPtr& backend);
 
 }  // namespace latentkv::conformance

@@ -1,4 +1,4 @@
-// Puts a problem's host arrays where a back end can use them.
+// Copies a problem's host arrays to the device, and translates pointers to them.
 #pragma once
 
 #include <cstddef>
@@ -12,26 +12,28 @@
 
 namespace latentkv::conformance {
 
-/// A device gets a copy of each array, as badly aligned as the original and not a byte longer. A
-/// host back end uses the originals. The arrays must outlive the mirror.
+/// For a GPU back end, holds a device copy of each array, with the same misalignment as the
+/// original and no padding after it. A CPU back end uses the originals. The arrays must outlive the
+/// mirror.
 class Mirror {
  public:
   explicit Mirror(BackendPtr backend) : backend_(std::move(backend)) {}
 
-  /// `fetch` brings back an array whose elements are not const.
+  /// Uploads `array`. If its elements are not const it is an output, which `fetch` downloads.
   template <class T>
   Status add(std::span<T> array) {
     if (!backend_->is_device() || array.empty()) return {};
     const std::span host = std::as_bytes(array);
-    const std::size_t shift = reinterpret_cast<std::uintptr_t>(host.data()) % kKeptAlignment;
-    LATENTKV_ASSIGN(Buffer memory, backend_->allocate(shift + host.size()));
-    const std::span device = memory.span().subspan(shift);
+    const std::size_t misalignment = reinterpret_cast<std::uintptr_t>(host.data()) % kMaxAlignment;
+    LATENTKV_ASSIGN(Buffer memory, backend_->allocate(misalignment + host.size()));
+    const std::span device = memory.span().subspan(misalignment);
     LATENTKV_TRY(backend_->upload(host, device));
     copies_.push_back({host, device, std::move(memory), !std::is_const_v<T>});
     return {};
   }
 
-  /// The back end's address for one within an added array. Any other stays as it is.
+  /// Translates a pointer into an added array to the back end's address. Other pointers are
+  /// returned unchanged.
   template <class T>
   T* operator()(T* address) const {
     for (const Copy& copy : copies_) {
@@ -71,18 +73,18 @@ class Mirror {
   }
 
   AttentionArgs operator()(const AttentionArgs& args) const {
-    const Mirror& place = *this;
+    const Mirror& mirror = *this;
     const MaskData& mask = args.mask;
-    return {
-        .batch = {place(args.batch.query_offsets), place(args.batch.kv_lengths),
-                  place(args.batch.page_table)},
-        .mask = {place(mask.ranges), place(mask.tree), place(mask.sparse_slots), mask.sparse_width},
-        .query = place(args.query),
-        .query_rope = place(args.query_rope),
-        .output = place(args.output),
-        .lse = place(args.lse),
-        .sinks = place(args.sinks),
-        .reuse_schedule = args.reuse_schedule};
+    return {.batch = {mirror(args.batch.query_offsets), mirror(args.batch.kv_lengths),
+                      mirror(args.batch.page_table)},
+            .mask = {mirror(mask.ranges), mirror(mask.tree), mirror(mask.sparse_slots),
+                     mask.sparse_width},
+            .query = mirror(args.query),
+            .query_rope = mirror(args.query_rope),
+            .output = mirror(args.output),
+            .lse = mirror(args.lse),
+            .sinks = mirror(args.sinks),
+            .reuse_schedule = args.reuse_schedule};
   }
 
   /// Uploads every array again, to the same addresses.
@@ -93,9 +95,10 @@ class Mirror {
     return {};
   }
 
+  /// Downloads every output array.
   Status fetch(Stream stream = {}) const {
     for (const Copy& copy : copies_) {
-      if (!copy.is_written) continue;
+      if (!copy.is_output) continue;
       const std::span host(const_cast<std::byte*>(copy.host.data()), copy.host.size());
       LATENTKV_TRY(backend_->download(copy.device, host, stream));
     }
@@ -103,21 +106,21 @@ class Mirror {
   }
 
  private:
-  /// No kernel's widest access is wider.
-  static constexpr std::size_t kKeptAlignment = 16;
+  /// The widest load or store of any kernel, in bytes.
+  static constexpr std::size_t kMaxAlignment = 16;
 
   struct Copy {
     std::span<const std::byte> host;
     std::span<std::byte> device;
     Buffer memory;
-    bool is_written;
+    bool is_output;
   };
 
   BackendPtr backend_;
   std::vector<Copy> copies_;
 };
 
-/// Adds each of `arrays`, which are spans.
+/// Adds each span in `arrays`, and stops at the first failure.
 template <class... Arrays>
 Status add_all(Mirror& mirror, Arrays... arrays) {
   Status status;

@@ -8,20 +8,20 @@
 namespace latentkv::conformance {
 namespace {
 
-/// A product's last token, computed alone, must have the bits it has in the batch.
-Status check_product_invariance(ProductArgs args, const Mirror& place, const RandomArray& found,
-                                const BackendPtr& backend) {
+/// The last token of a matmul must have the same bits alone as in its batch.
+Status check_matmul_invariance(ProductArgs args, const Mirror& mirror, const RandomArray& found,
+                               const BackendPtr& backend) {
   const std::vector<float> in_batch = found.values();
   args.input = args.input.from(args.tokens - 1);
   args.output = args.output.from(args.tokens - 1);
   args.tokens = 1;
   LATENTKV_TRY(backend->multiply(args));
-  LATENTKV_TRY(place.fetch());
+  LATENTKV_TRY(mirror.fetch());
   if (found.values() == in_batch) return {};
   return detail::invalid("a token alone differs from the same token in its batch");
 }
 
-/// Gives `weights` block scales, and returns those.
+/// Draws a block size for `weights`, and returns random block scales.
 std::vector<float> draw_scales(Random& random, int stored_rows, WeightView& weights) {
   weights.block_rows = random.pick({1, 7, 128});
   weights.block_cols = random.pick({5, 32, 128});
@@ -31,17 +31,17 @@ std::vector<float> draw_scales(Random& random, int stored_rows, WeightView& weig
   return scales;
 }
 
-Status check_product(Random& random, const BackendPtr& backend) {
-  // Weights and inputs of one 16-bit type, without scales, are what matrix cores take.
-  const bool suits_cores = random.one_in(3);
-  const DType type = suits_cores ? random.pick({DType::f16, DType::bf16})
-                                 : random.pick({DType::f32, DType::f16, DType::bf16,
-                                                DType::fp8_e4m3, DType::fp8_e4m3fnuz});
-  const TypeDrawer draw_type(random);
+Status check_matmul(Random& random, const BackendPtr& backend) {
+  // The MMA kernel needs weights and inputs of the same 16-bit type, without scales.
+  const bool mma_eligible = random.one_in(3);
+  const DType type = mma_eligible ? random.pick({DType::f16, DType::bf16})
+                                  : random.pick({DType::f32, DType::f16, DType::bf16,
+                                                 DType::fp8_e4m3, DType::fp8_e4m3fnuz});
+  const DTypeSampler draw_type(random);
   const int tokens = random.pick({1, 1, 2, 3, 7, 12, 29, 150});
-  const int largest = tokens > 100 ? 70 : (tokens == 2 ? 700 : 330);
-  const int rows = random.between(3, largest);
-  const int cols = random.between(3, largest);
+  const int max_dim = tokens > 100 ? 70 : (tokens == 2 ? 700 : 330);
+  const int rows = random.between(3, max_dim);
+  const int cols = random.between(3, max_dim);
   ProductArgs args{.tokens = tokens, .heads = random.between(1, tokens == 2 ? 1 : 3)};
   args.head_row_step = rows + random.between(0, 5);
   args.transposed = random.one_in(2);
@@ -54,7 +54,7 @@ Status check_product(Random& random, const BackendPtr& backend) {
   args.weights = {stored.view().data, type,     stored.view().token_stride, rows, cols,
                   first_row,          first_col};
   std::vector<float> scales;
-  if (!suits_cores && random.one_in(2)) {
+  if (!mma_eligible && random.one_in(2)) {
     scales = draw_scales(random, stored_rows, args.weights);
     args.weights.scales = scales.data();
   }
@@ -62,26 +62,26 @@ Status check_product(Random& random, const BackendPtr& backend) {
   std::generate(bias.begin(), bias.end(), [&] { return random.normal(); });
   args.bias = bias;
 
-  RandomArray input(random, suits_cores ? type : draw_type(), tokens, args.heads,
+  RandomArray input(random, mma_eligible ? type : draw_type(), tokens, args.heads,
                     args.input_width());
   RandomArray found(random, draw_type(), tokens, args.heads, args.output_width());
-  RandomArray expected = found.widened();
+  RandomArray expected = found.to_f32();
   args.input = input.input();
   args.output = expected.view();
   LATENTKV_TRY(reference_backend()->multiply(args));
 
-  Mirror place(backend);
-  LATENTKV_TRY(add_all(place, stored.bytes(), std::span(scales), std::span(bias), input.bytes(),
+  Mirror mirror(backend);
+  LATENTKV_TRY(add_all(mirror, stored.bytes(), std::span(scales), std::span(bias), input.bytes(),
                        found.bytes()));
-  args.weights.data = place(stored.view().data);
-  if (!scales.empty()) args.weights.scales = place(scales.data());
-  args.bias = place(std::span(bias));
-  args.input = place(args.input);
-  args.output = place(found.view());
+  args.weights.data = mirror(stored.view().data);
+  if (!scales.empty()) args.weights.scales = mirror(scales.data());
+  args.bias = mirror(std::span(bias));
+  args.input = mirror(args.input);
+  args.output = mirror(found.view());
   LATENTKV_TRY(backend->multiply(args));
-  LATENTKV_TRY(place.fetch());
+  LATENTKV_TRY(mirror.fetch());
   LATENTKV_TRY(check_close(found, expected, found.bound()));
-  return args.batch_invariant ? check_product_invariance(args, place, found, backend) : Status();
+  return args.batch_invariant ? check_matmul_invariance(args, mirror, found, backend) : Status();
 }
 
 Status check_merge(Random& random, const BackendPtr& backend) {
@@ -116,19 +116,19 @@ Status check_merge(Random& random, const BackendPtr& backend) {
   args.lse = expected_lse.view();
   LATENTKV_TRY(reference_backend()->merge_states(args));
 
-  Mirror place(backend);
-  LATENTKV_TRY(add_all(place, found.bytes(), std::span(sinks)));
+  Mirror mirror(backend);
+  LATENTKV_TRY(add_all(mirror, found.bytes(), std::span(sinks)));
   for (int index = 0; index < count; ++index) {
-    LATENTKV_TRY(add_all(place, outputs[index].bytes(), lses[index].bytes()));
-    states[index] = {place(states[index].output), place(states[index].lse)};
+    LATENTKV_TRY(add_all(mirror, outputs[index].bytes(), lses[index].bytes()));
+    states[index] = {mirror(states[index].output), mirror(states[index].lse)};
   }
-  args.sinks = place(std::span(sinks));
-  args.output = place(found.view());
-  args.lse = place(lses.back().view());  // In place.
+  args.sinks = mirror(std::span(sinks));
+  args.output = mirror(found.view());
+  args.lse = mirror(lses.back().view());  // In place.
   LATENTKV_TRY(backend->merge_states(args));
-  LATENTKV_TRY(place.fetch());
-  LATENTKV_TRY(check_close(found, expected, kOperationBound));
-  return check_close(lses.back(), expected_lse, kOperationBound);
+  LATENTKV_TRY(mirror.fetch());
+  LATENTKV_TRY(check_close(found, expected, kOperationTolerance));
+  return check_close(lses.back(), expected_lse, kOperationTolerance);
 }
 
 Status check_transform(Random& random, const BackendPtr& backend) {
@@ -136,33 +136,33 @@ Status check_transform(Random& random, const BackendPtr& backend) {
   args.width = random.pick({7, 64, 192, 531});
   args.scale = random.pick({1.0F, 0.3F});
   args.gate_per_head = random.one_in(2);
-  const TypeDrawer draw_type(random);
+  const DTypeSampler draw_type(random);
   const auto draw = [&](int tokens, int width) {
     return RandomArray(random, draw_type(), tokens, args.heads, width);
   };
   RandomArray input = draw(args.tokens, args.width);
-  RandomArray apart = draw(args.tokens, args.width);
+  RandomArray separate_output = draw(args.tokens, args.width);
   RandomArray gate = draw(random.one_in(2) ? args.tokens : 0, args.gate_per_head ? 1 : args.width);
-  RandomSteps steps(random, draw_type, args.tokens, args.width, args.width);
+  RandomNormRope norm_rope(random, draw_type, args.tokens, args.width, args.width);
   std::vector<float> token_scales(random.one_in(2) ? args.tokens : 0);
   std::generate(token_scales.begin(), token_scales.end(), [&] { return 1 + random.uniform(); });
 
   const auto run = [&](const BackendPtr& runner, RandomArray& output) {
-    Mirror place(runner);
-    LATENTKV_TRY(add_all(place, input.bytes(), gate.bytes(), std::span(token_scales)));
-    if (&output != &input) LATENTKV_TRY(place.add(output.bytes()));
-    LATENTKV_TRY(steps.add_to(place));
-    args.input = place(input.input());
-    args.output = place(output.view());
-    args.norm = steps.norm(place);
-    args.rotation = steps.rotation(place);
-    args.token_scales = place(std::span(token_scales));
-    args.gate = place(gate.input());
+    Mirror mirror(runner);
+    LATENTKV_TRY(add_all(mirror, input.bytes(), gate.bytes(), std::span(token_scales)));
+    if (&output != &input) LATENTKV_TRY(mirror.add(output.bytes()));
+    LATENTKV_TRY(norm_rope.add_to(mirror));
+    args.input = mirror(input.input());
+    args.output = mirror(output.view());
+    args.norm = norm_rope.norm(mirror);
+    args.rotation = norm_rope.rotation(mirror);
+    args.token_scales = mirror(std::span(token_scales));
+    args.gate = mirror(gate.input());
     LATENTKV_TRY(runner->transform_rows(args));
-    return place.fetch();
+    return mirror.fetch();
   };
-  RandomArray& found = random.one_in(2) ? input : apart;
-  RandomArray expected = found.widened();
+  RandomArray& found = random.one_in(2) ? input : separate_output;
+  RandomArray expected = found.to_f32();
   LATENTKV_TRY(run(reference_backend(), expected));
   LATENTKV_TRY(run(backend, found));
   return check_close(found, expected, found.bound());
@@ -172,7 +172,7 @@ Status check_transform(Random& random, const BackendPtr& backend) {
 
 Status check_operations(std::uint64_t seed, const BackendPtr& backend) {
   Random random = Random::at({static_cast<std::int64_t>(seed), 2});
-  Status status = check_product(random, backend).with_context("multiply");
+  Status status = check_matmul(random, backend).with_context("multiply");
   if (status.ok()) status = check_merge(random, backend).with_context("merge_states");
   if (status.ok()) status = check_transform(random, backend).with_context("transform_rows");
   if (status.ok()) status = check_latent_write(random, backend).with_context("write_latents");

@@ -16,7 +16,7 @@ constexpr int kSparePages = 2;
 constexpr float kOutlierFactor = 30.0F;
 constexpr int kOutlierPeriod = 64;
 
-enum Purpose : std::int64_t { pages, keys, queries, masks, sinks };
+enum RngStream : std::int64_t { pages, keys, queries, masks, sinks };
 
 /// NaN in every element type, and as a scale.
 std::byte poison(CacheFormat format) {
@@ -28,7 +28,7 @@ struct ChannelScale {
   float query = 1.0F;
 };
 
-/// For each column of key and rope.
+/// Returns the scale of each column of the key, then of the rope part.
 std::vector<ChannelScale> channel_scales(const ProblemSpec& spec) {
   std::vector<ChannelScale> scales(spec.shape.key_dim() + spec.shape.rope_dim());
   const ChannelScale balanced{kOutlierFactor, 1 / kOutlierFactor};
@@ -43,14 +43,14 @@ std::vector<ChannelScale> channel_scales(const ProblemSpec& spec) {
   return scales;
 }
 
-/// The dominant key is short but for column 0, where it and all queries hold this.
+/// Column 0 of the dominant key holds this value. Its other columns are small.
 constexpr float kDominantValue = 6.0F;
 constexpr float kSinkLogit = 20.0F;
 
 /// Draws one token: [kv_heads, key_dim], [rope_dim] and [kv_heads, value_dim], one after another.
 void draw_token(const ProblemSpec& spec, const RowLayout& layout,
                 std::span<const ChannelScale> channels, int id, int position, float* values) {
-  Random random = Random::at({static_cast<std::int64_t>(spec.seed), Purpose::keys, id, position});
+  Random random = Random::at({static_cast<std::int64_t>(spec.seed), RngStream::keys, id, position});
   const bool dominant = spec.profile == Profile::dominant_key && position == 0;
   float norm = dominant ? 0.1F : 1.0F;
   if (spec.profile == Profile::spread_norms) norm = std::pow(0.01F, random.uniform());
@@ -102,7 +102,7 @@ Result<std::unique_ptr<Problem>> Problem::create(const ProblemSpec& spec) {
   LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(spec.shape, spec.format));
   std::unique_ptr<Problem> problem(new Problem(spec, layout));
   problem->assign_pages();
-  LATENTKV_TRY(problem->place_cache());
+  LATENTKV_TRY(problem->allocate_cache());
   LATENTKV_TRY(problem->fill_cache());
   problem->fill_queries();
   problem->fill_mask();
@@ -139,7 +139,7 @@ void Problem::assign_pages() {
   }
   std::vector<std::int32_t> order(cache_.num_pages);
   std::iota(order.begin(), order.end(), 0);
-  Random::at({static_cast<std::int64_t>(spec_.seed), Purpose::pages, cache_.num_pages})
+  Random::at({static_cast<std::int64_t>(spec_.seed), RngStream::pages, cache_.num_pages})
       .shuffle(order);
   if (spec_.table == PageTableView::Kind::compressed) {
     pages_ = order;
@@ -160,17 +160,17 @@ PageTableView Problem::page_table() const {
   return PageTableView::compressed(pages_, page_offsets_);
 }
 
-Status Problem::place_cache() {
+Status Problem::allocate_cache() {
   const RowLayout layout = cache_.layout;
   const int page_size = spec_.page_size;
   const std::int64_t slots = cache_.num_pages * page_size;
   const int heads = layout.num_kv_heads();
-  const int gap = spec_.arrangement == Arrangement::head_major ? 3 : 0;
+  const int gap = spec_.memory_layout == MemoryLayout::head_major ? 3 : 0;
   const std::int64_t bytes = slots * (layout.row_bytes() + std::int64_t{gap} * (2 * heads + 1));
   cache_memory_.assign(bytes + detail::kCacheLineBytes, poison(spec_.format));
   std::byte* next = detail::Arena(cache_memory_).take<std::byte>(0);
 
-  if (spec_.arrangement == Arrangement::packed) {
+  if (spec_.memory_layout == MemoryLayout::packed) {
     LATENTKV_ASSIGN(cache_, CacheView::packed(layout, std::span(next, bytes), page_size));
   } else {
     const auto take = [&](int part_heads, std::int64_t part_bytes) {
@@ -187,7 +187,7 @@ Status Problem::place_cache() {
       const std::int64_t token = part_bytes + gap;
       return CachePlane{memory.data(), part_heads * token * page_size, token, token * page_size};
     };
-    if (spec_.arrangement == Arrangement::head_major) {
+    if (spec_.memory_layout == MemoryLayout::head_major) {
       cache_.num_pages = pages;
       cache_.key = head_major(key, heads, layout.key_bytes());
       cache_.rope = head_major(rope, 1, layout.rope_bytes());
@@ -227,7 +227,7 @@ void Problem::fill_queries() {
   for (const ChannelScale channel : channels) {
     variance += std::pow(channel.key * channel.query, 2);
   }
-  const auto size =
+  const auto query_deviation =
       static_cast<float>(spec_.logit_deviation / shape.softmax_scale() / std::sqrt(variance));
   const std::int64_t row_stride = std::ssize(channels) + spec_.row_gap;
   queries_.assign(row_stride * tokens() * shape.num_heads() * dtype_bytes(spec_.query_type),
@@ -238,12 +238,12 @@ void Problem::fill_queries() {
     for (int position = sequence.length - sequence.queries; position < sequence.length;
          ++position) {
       Random random = Random::at(
-          {static_cast<std::int64_t>(spec_.seed), Purpose::queries, sequence.id, position});
+          {static_cast<std::int64_t>(spec_.seed), RngStream::queries, sequence.id, position});
       for (int head = 0; head < shape.num_heads(); ++head, ++row) {
         for (int column = 0; column < std::ssize(channels); ++column) {
-          float value = random.normal() * size * channels[column].query;
+          float value = random.normal() * query_deviation * channels[column].query;
           if (spec_.profile == Profile::dominant_key && column == 0) {
-            // Gives key 0 a logit of six deviations.
+            // Gives key 0 a logit of six standard deviations.
             value = spec_.logit_deviation / static_cast<float>(shape.softmax_scale());
           }
           if (spec_.profile == Profile::sink_key && column == 0) {
@@ -255,7 +255,7 @@ void Problem::fill_queries() {
       }
     }
   }
-  Random random = Random::at({static_cast<std::int64_t>(spec_.seed), Purpose::sinks});
+  Random random = Random::at({static_cast<std::int64_t>(spec_.seed), RngStream::sinks});
   for (int head = 0; spec_.sinks && head < shape.num_heads(); ++head) {
     sinks_.push_back((random.normal() + 1) * spec_.logit_deviation);
   }
@@ -268,8 +268,9 @@ void Problem::fill_mask() {
     for (int position = sequence.length - sequence.queries; position < sequence.length;
          ++position) {
       Random random = Random::at(
-          {static_cast<std::int64_t>(spec_.seed), Purpose::masks, sequence.id, position});
-      // Windows that end at the query, and now and then an empty range or one beyond both ends.
+          {static_cast<std::int64_t>(spec_.seed), RngStream::masks, sequence.id, position});
+      // Most ranges are windows that end at the query. Some are empty, and some reach past an end
+      // of the sequence.
       if (spec_.mask == MaskKind::ranges) {
         const KeyRange window{position - random.between(0, std::max(position, 0)), position + 1};
         ranges_.push_back(random.pick<KeyRange>(
@@ -289,14 +290,14 @@ void Problem::fill_mask() {
 }
 
 PlanOptions Problem::plan_options(int workers) const {
-  const int longest = std::accumulate(lengths_.begin(), lengths_.end(), 1, std::ranges::max);
+  const int max_length = std::accumulate(lengths_.begin(), lengths_.end(), 1, std::ranges::max);
   return {.cache_format = spec_.format,
           .mask = spec_.mask,
           .precision = spec_.precision,
           .batch_invariant = spec_.batch_invariant,
           .max_sequences = std::max(static_cast<int>(lengths_.size()), 1),
           .max_query_tokens = std::max(tokens(), 1),
-          .max_kv_length = spec_.mask == MaskKind::sparse ? spec_.sparse_width : longest,
+          .max_kv_length = spec_.mask == MaskKind::sparse ? spec_.sparse_width : max_length,
           .max_workers = workers};
 }
 
@@ -321,7 +322,8 @@ AttentionArgs Problem::prepare(DType output_type) {
 
 Result<PlacedCall> Problem::place(const BackendPtr& backend, DType output_type) {
   AttentionArgs args = prepare(output_type);
-  // A GPU cannot know that no sequence has queries, and would refuse the empty arrays.
+  // A GPU back end cannot see from the host that no sequence has queries, and would refuse the
+  // empty arrays.
   if (backend->is_device() && tokens() == 0) args.batch = {};
   Mirror mirror(backend);
   const auto add_inputs = [&](const auto&... arrays) {
@@ -333,7 +335,7 @@ Result<PlacedCall> Problem::place(const BackendPtr& backend, DType output_type) 
   return PlacedCall{mirror, mirror(cache_), mirror(args), args};
 }
 
-void Problem::shorten(std::span<const int> lengths) {
+void Problem::truncate(std::span<const int> lengths) {
   std::copy(lengths.begin(), lengths.end(), lengths_.begin());
 }
 
@@ -357,7 +359,7 @@ Result<Outcome> Problem::outcome() const {
 Result<Outcome> Problem::run(const BackendPtr& backend, int workers, DType output_type) {
   LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec_.shape, plan_options(workers)));
   std::vector<std::byte> memory(plan.workspace_bytes() + 1, std::byte{0xFF});
-  const std::span workspace = std::span(memory).subspan(1);  // Misaligned, and not a byte too long.
+  const std::span workspace = std::span(memory).subspan(1);  // Misaligned, with no spare bytes.
   LATENTKV_ASSIGN(PlacedCall call, place(backend, output_type));
   if (workers == 0 || backend->is_device()) {
     LATENTKV_TRY(call.mirror.add(std::span<const std::byte>(workspace)));

@@ -15,26 +15,26 @@
 
 namespace latentkv::conformance {
 
-/// Inputs that are hard in different ways for quantised arithmetic.
+/// Input distributions that stress quantised arithmetic in different ways.
 enum class Profile {
   plain,
   spread_norms,      ///< Key norms differ 100-fold.
   outlier_keys,      ///< Every 64th channel of the keys is 30 times larger.
-  outlier_both,      ///< The same in the queries.
-  outlier_balanced,  ///< The same in the keys, and 30 times smaller in the queries.
+  outlier_both,      ///< As `outlier_keys`, in the queries too.
+  outlier_balanced,  ///< As `outlier_keys`, with those query channels 30 times smaller.
   large_rope,        ///< Rope keys are 30 times larger, rope queries 30 times smaller.
-  dominant_key,      ///< Key 0 takes nearly all attention, and is short.
-  sink_key,          ///< Key 0 alone has a column 0, which raises its logit by 20.
+  dominant_key,      ///< Key 0 takes nearly all attention, and has a small norm.
+  sink_key,          ///< Column 0 is nonzero only in key 0, whose logit it raises by 20.
 };
 
-enum class Arrangement {
+enum class MemoryLayout {
   packed,      ///< [pages, tokens, row]
   planar,      ///< An array for each part.
   head_major,  ///< [pages, heads, tokens, width] for each part, with gaps, and misaligned.
 };
 
-/// Keys, queries and masks are drawn from `id` and positions alone. So the same sequence can be put
-/// in another batch, other pages or other chunks.
+/// Keys, queries and masks depend only on the seed, `id` and the position, so the same sequence can
+/// be placed in another batch, on other pages or in other chunks.
 struct SequenceSpec {
   int queries = 1;
   int length = 0;
@@ -52,7 +52,7 @@ struct ProblemSpec {
   bool sparse_gaps = true;  ///< Whether some sparse slots are -1.
   int page_size = 64;
   PageTableView::Kind table = PageTableView::Kind::padded;
-  Arrangement arrangement = Arrangement::packed;
+  MemoryLayout memory_layout = MemoryLayout::packed;
   DType query_type = DType::f32;
   DType query_rounding = DType::f32;  ///< Queries are rounded to this type first.
   int row_gap = 0;                    ///< Unused elements after each row of queries and outputs.
@@ -70,7 +70,7 @@ struct Outcome {
   std::vector<float> lse;
 };
 
-/// A call's arguments in one back end's memory.
+/// A call's arguments in a back end's memory. `host_args` points to the host originals.
 struct PlacedCall {
   Mirror mirror;
   CacheView cache;
@@ -81,11 +81,12 @@ struct PlacedCall {
 /// `value`, rounded to `type`.
 float rounded(float value, DType type);
 
-/// Every byte that a correct kernel does not use holds NaN, and pages lie in shuffled order.
+/// Owns the memory of one problem. Every byte that a correct kernel does not use holds NaN, and the
+/// pages are shuffled.
 class Problem {
  public:
   static Result<std::unique_ptr<Problem>> create(const ProblemSpec& spec);
-  /// About what `create` and one run take.
+  /// An estimate of the bytes that `create` and one run allocate.
   static double memory_needed(const ProblemSpec& spec);
 
   const ProblemSpec& spec() const { return spec_; }
@@ -93,24 +94,25 @@ class Problem {
   int tokens() const { return query_offsets_.back(); }
 
   PlanOptions plan_options(int workers = 0) const;
-  /// Arguments whose outputs are the problem's own, which this call fills with NaN.
+  /// Fills the problem's output buffers with NaN, and returns arguments that point to host memory.
   AttentionArgs prepare(DType output_type = DType::f32);
-  /// `prepare`, for any back end. Fetch the mirror before asking for the outcome.
+  /// Calls `prepare` and mirrors the arrays to `backend`. Call the mirror's `fetch` before
+  /// `outcome`.
   Result<PlacedCall> place(const BackendPtr& backend, DType output_type = DType::f32);
-  /// Gives each sequence only its first `lengths[s]` keys, in place.
-  void shorten(std::span<const int> lengths);
-  /// What was written since `prepare`. Fails if a byte between the rows was.
+  /// Truncates sequence s to its first `lengths[s]` keys, in place.
+  void truncate(std::span<const int> lengths);
+  /// Returns the outputs written since `prepare`. Fails if a gap between rows was overwritten.
   Result<Outcome> outcome() const;
 
-  /// On a GPU, or with `workers` 0, through `attend`; otherwise through the phases, the workers
-  /// taking turns in shuffled order.
+  /// Calls `attend` on a GPU or when `workers` is 0. Otherwise runs each phase on the calling
+  /// thread, one worker after another in shuffled order.
   Result<Outcome> run(const BackendPtr& backend, int workers = 0, DType output_type = DType::f32);
 
  private:
   Problem(const ProblemSpec& spec, const RowLayout& layout);
 
   void assign_pages();
-  Status place_cache();
+  Status allocate_cache();
   PageTableView page_table() const;
   Status fill_cache();
   void fill_queries();

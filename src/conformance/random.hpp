@@ -15,7 +15,7 @@ class Random {
  public:
   explicit Random(std::uint64_t seed) : seed_(seed) {}
 
-  /// An independent generator for each list of coordinates.
+  /// Returns an independent generator for each list of coordinates.
   static Random at(std::initializer_list<std::int64_t> coordinates) {
     Random random(0);
     for (const std::int64_t coordinate : coordinates) {
@@ -26,13 +26,13 @@ class Random {
 
   std::uint64_t bits() { return detail::random_bits(seed_, drawn_++); }
 
-  /// Both ends included.
+  /// Uniform in [low, high].
   int between(int low, int high) { return low + static_cast<int>(bits() % (high - low + 1)); }
   bool one_in(int count) { return bits() % count == 0; }
-  /// In [0, 1).
+  /// Uniform in [0, 1).
   float uniform() { return static_cast<float>(bits() >> 40) * 0x1p-24F; }
 
-  /// Bell-shaped with mean 0 and variance 1: the sum of four 16-bit uniform numbers.
+  /// Approximately normal, with mean 0 and variance 1: the sum of four 16-bit uniform numbers.
   float normal() {
     constexpr int kMean = 2 * 0xFFFF;
     constexpr float kDeviation = 37837.2F;  // 65536 / sqrt(3)

@@ -1,4 +1,4 @@
-// The arrays that the cases of the operations read and write.
+// Random input and output arrays for the checks of `check_operations`.
 #pragma once
 
 #include <cmath>
@@ -13,17 +13,17 @@
 
 namespace latentkv::conformance {
 
-/// The relative error of f32 arithmetic that an operation may have.
-inline constexpr double kOperationBound = 1e-5;
+/// The relative error allowed for an operation that computes in f32.
+inline constexpr double kOperationTolerance = 1e-5;
 
 inline DType draw_activation_type(Random& random) {
   return random.pick({DType::f32, DType::f16, DType::bf16});
 }
 
 /// Draws the types of a case's arrays. In half the cases all are f32, as in the layers.
-class TypeDrawer {
+class DTypeSampler {
  public:
-  explicit TypeDrawer(Random& random) : random_(random), all_f32_(random.one_in(2)) {}
+  explicit DTypeSampler(Random& random) : random_(random), all_f32_(random.one_in(2)) {}
 
   DType operator()() const { return all_f32_ ? DType::f32 : draw_activation_type(random_); }
 
@@ -48,8 +48,8 @@ class RandomArray {
     }
   }
 
-  /// The same values and gaps in f32.
-  RandomArray widened() const {
+  /// Returns a copy in f32, with the same values and gaps.
+  RandomArray to_f32() const {
     RandomArray wide = *this;
     wide.type_ = DType::f32;
     wide.bytes_.resize(rows_ * stride_ * sizeof(float));
@@ -64,7 +64,8 @@ class RandomArray {
   InputView input() { return view(); }
   std::span<std::byte> bytes() { return bytes_; }
 
-  /// The elements, and for each gap whether it is still NaN.
+  /// Returns the elements, with 0 for each gap element that is still NaN and infinity for one that
+  /// was overwritten.
   std::vector<float> values() const {
     std::vector<float> values;
     for (std::int64_t index = 0; index < rows_ * stride_; ++index) {
@@ -75,14 +76,14 @@ class RandomArray {
     return values;
   }
 
-  /// kOperationBound, and for a 16-bit type one rounding to nearest.
+  /// The allowed relative error: kOperationTolerance, plus one rounding for a 16-bit type.
   double bound() const {
-    if (type_ == DType::f32) return kOperationBound;
-    return kOperationBound + (type_ == DType::f16 ? 0x1p-11 : 0x1p-8);
+    if (type_ == DType::f32) return kOperationTolerance;
+    return kOperationTolerance + (type_ == DType::f16 ? 0x1p-11 : 0x1p-8);
   }
 
  private:
-  /// Some arrays have aligned rows, for the kernels' widest loads.
+  /// A third of the arrays get aligned rows, to exercise the kernels' widest loads.
   static int draw_stride(Random& random, int width) {
     return random.one_in(3) ? detail::round_up(width, 16) : width + random.between(0, 3);
   }

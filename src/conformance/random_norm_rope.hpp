@@ -1,4 +1,4 @@
-// A drawn norm and rotation, with the arrays that they name.
+// A random norm and RoPE rotation, with the arrays that they point to.
 #pragma once
 
 #include <cstdint>
@@ -8,18 +8,18 @@
 
 namespace latentkv::conformance {
 
-class RandomSteps {
+class RandomNormRope {
  public:
-  /// The norm is for rows of `norm_width`, and the rotation for rows of `turned_width`.
-  RandomSteps(Random& random, const TypeDrawer& draw_type, int tokens, int norm_width,
-              int turned_width)
+  /// The norm is for rows of `norm_width`, and the rotation for rows of `rope_width`.
+  RandomNormRope(Random& random, const DTypeSampler& draw_type, int tokens, int norm_width,
+                 int rope_width)
       : weight_(random, draw_type(), 1, 1, norm_width),
         has_bias_(random.one_in(2)),
         bias_(random, draw_type(), has_bias_ ? 1 : 0, 1, norm_width),
         kind_(random.pick({NormKind::none, NormKind::rms, NormKind::rms, NormKind::layer})),
         layout_(random.pick({RopeLayout::none, RopeLayout::interleaved, RopeLayout::half_split})),
-        width_(turned_width < 2 ? 0 : 2 * random.between(1, turned_width / 2)),
-        first_column_(random.between(0, turned_width - width_)),
+        width_(rope_width < 2 ? 0 : 2 * random.between(1, rope_width / 2)),
+        first_column_(random.between(0, rope_width - width_)),
         table_rows_(tokens + 2),
         table_(random, draw_type(), table_rows_, 1, width_),
         positions_(random.one_in(3) ? 0 : tokens) {
@@ -32,15 +32,15 @@ class RandomSteps {
     return add_all(mirror, weight_.bytes(), bias_.bytes(), table_.bytes(), std::span(positions_));
   }
 
-  RowNorm norm(const Mirror& place) {
-    constexpr float kEpsilon = 0.1F;  // Large enough to show if it is left out.
+  RowNorm norm(const Mirror& mirror) {
+    constexpr float kEpsilon = 0.1F;  // Large enough that omitting it fails the check.
     if (kind_ == NormKind::none) return {};
-    return {kind_, place(weight_.input()), place(bias_.input()), kEpsilon};
+    return {kind_, mirror(weight_.input()), mirror(bias_.input()), kEpsilon};
   }
 
-  Rotation rotation(const Mirror& place) {
+  Rotation rotation(const Mirror& mirror) {
     if (layout_ == RopeLayout::none || width_ == 0) return {};
-    return {layout_, place(table_.input()), table_rows_, place(std::span(positions_)),
+    return {layout_, mirror(table_.input()), table_rows_, mirror(std::span(positions_)),
             width_,  first_column_};
   }
 

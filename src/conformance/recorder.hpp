@@ -1,4 +1,5 @@
-// What a host does with a GPU's own runtime, and the library does not: streams and graphs.
+// Streams and graph capture, which an engine does with the GPU vendor's runtime and the library
+// never does.
 #pragma once
 
 #include <functional>
@@ -17,15 +18,15 @@ class Recorder {
 
   /// Replaces the graph with what `work` queues on the stream.
   virtual Status capture(const Work& work) = 0;
-  /// Launches the graph `times` times, and waits.
+  /// Launches the graph `times` times and synchronises.
   virtual Status replay(int times) = 0;
-  /// Runs the runtime's own copy within the device `times` times, and waits.
+  /// Runs the runtime's device-to-device memcpy `times` times and synchronises.
   virtual Status copy(const Buffer& source, const Buffer& target, int times) = 0;
 };
 
 using RecorderPtr = std::shared_ptr<Recorder>;
 
-// Each is defined only in a build with its back end.
+// Each factory is defined only when its back end is built.
 Result<RecorderPtr> make_cuda_recorder();
 Result<RecorderPtr> make_hip_recorder();
 

@@ -1,4 +1,4 @@
-// The measure in which errors against the reference are stated.
+// The metric for errors against the reference.
 #pragma once
 
 #include <cmath>
@@ -12,14 +12,14 @@ namespace latentkv::conformance {
 /// |found - expected| / |expected| in the L2 norm. NaN if either holds one; 0 if both are all zero.
 inline double relative_error(std::span<const float> found, std::span<const float> expected) {
   if (found.size() != expected.size()) return detail::kNan;
-  double difference = 0;
-  double size = 0;
+  double squared_error = 0;
+  double squared_norm = 0;
   for (std::size_t index = 0; index < found.size(); ++index) {
     const double value = expected[index];
-    difference += (found[index] - value) * (found[index] - value);
-    size += value * value;
+    squared_error += (found[index] - value) * (found[index] - value);
+    squared_norm += value * value;
   }
-  return difference == 0 ? 0 : std::sqrt(difference / size);
+  return squared_error == 0 ? 0 : std::sqrt(squared_error / squared_norm);
 }
 
 }  // namespace latentkv::conformance

@@ -14,29 +14,30 @@ namespace latentkv::conformance {
 
 struct Errors {
   double output = 0;  ///< Relative, in the L2 norm.
-  double lse = 0;     ///< The largest absolute difference.
+  double lse = 0;     ///< Max absolute difference.
 
-  void include(const Errors& other);
+  /// Raises each error to that of `other`, if it is larger.
+  void update_max(const Errors& other);
 };
 
 /// A row that is empty in one outcome and not in the other counts as an infinite error.
 Errors compare(const Outcome& found, const Outcome& expected);
 
-/// The bounds that a CPU back end keeps, for logits of standard deviation up to 10.
+/// The error bounds of a CPU back end, for logits of standard deviation up to 10.
 Errors error_bounds(Precision precision, Profile profile);
 
-/// How a back end computes one problem, and the errors that this allows.
-struct Arithmetic {
-  std::string_view name;  ///< "exact" or "fast", or on matrix cores "f16" or "bf16".
+/// The precision or MMA type in which a back end computes a problem, and its error bounds.
+struct ComputeMode {
+  std::string_view name;  ///< "exact" or "fast"; "f16" or "bf16" for an MMA kernel.
   Errors bounds;
 };
 
-Result<Arithmetic> arithmetic_of(const Problem& problem, const BackendPtr& backend);
+Result<ComputeMode> compute_mode_of(const Problem& problem, const BackendPtr& backend);
 
-/// Rounds the queries to the type that matrix cores compute in, as a GPU's bounds assume.
-ProblemSpec for_matrix_cores(ProblemSpec spec);
+/// Returns `spec` with its queries rounded to the MMA input type, as the GPU error bounds assume.
+ProblemSpec with_mma_queries(ProblemSpec spec);
 
-/// The largest errors in each arithmetic, by its name.
+/// The max errors for each `ComputeMode::name`.
 using WorstErrors = std::map<std::string_view, Errors>;
 
 /// Draws a shape, format, mask, precision, batch, paging and memory layout.
@@ -47,16 +48,19 @@ ProblemSpec draw_attention_case(std::uint64_t seed);
 Result<std::vector<WorstErrors>> check_attention(const ProblemSpec& spec,
                                                  std::span<const BackendPtr> backends);
 
-/// Checks that a batch-invariant row keeps its bits when everything around it changes.
+/// Checks that in batch-invariant mode a row's bits do not depend on the batch, chunking, pages or
+/// worker count.
 Status check_invariance(std::uint64_t seed, const BackendPtr& backend);
 
-/// Checks a weight product, a state merge, row steps and cache accesses drawn from `seed`.
+/// Checks a matmul, a state merge, a row transform and the cache operations, drawn from `seed`.
 Status check_operations(std::uint64_t seed, const BackendPtr& backend);
 
-/// Captures one call in a graph, and checks its replays: with the same lengths, and with others.
+/// Captures one call in a graph, and checks replays with the captured lengths and with shorter
+/// ones.
 Status check_replay(std::uint64_t seed, const BackendPtr& backend, Recorder& recorder);
 
-/// All three checks on `cases` seeds from `first_seed`. Returns each back end's largest errors.
+/// Runs `check_attention`, `check_operations` and `check_invariance` over `cases` seeds from
+/// `first_seed`. Returns each back end's max errors.
 Result<std::vector<WorstErrors>> run_suite(std::uint64_t first_seed, int cases,
                                            std::span<const BackendPtr> backends);
 

@@ -1,5 +1,5 @@
-// A Recorder on CUDA's or HIP's runtime, whose calls differ in their prefix alone. Include the
-// runtime's header and define LATENTKV_VENDOR(name) first.
+// Implements Recorder on the CUDA or HIP runtime, whose calls differ only in their prefix. Include
+// the runtime's header and define LATENTKV_VENDOR(name) first.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,7 @@
 
 namespace latentkv::conformance {
 
-/// `VendorStream` tells the two vendors' classes apart.
+/// The `VendorStream` parameter makes the CUDA and HIP classes distinct types.
 template <class VendorStream = LATENTKV_VENDOR(Stream_t)>
 class VendorRecorder final : public Recorder {
  public:
@@ -28,15 +28,16 @@ class VendorRecorder final : public Recorder {
   VendorRecorder(const VendorRecorder&) = delete;
   VendorRecorder& operator=(const VendorRecorder&) = delete;
 
-  /// There is nobody to tell of a failure here.
+  /// A destructor cannot report a failure, so errors are ignored.
   ~VendorRecorder() override {
-    static_cast<void>(drop_graph());
+    static_cast<void>(destroy_graph());
     if (stream_ != nullptr) static_cast<void>(LATENTKV_VENDOR(StreamDestroy)(stream_));
   }
 
-  /// In global mode the runtime fails the capture if anything allocates or waits.
+  /// Captures in global mode, where the runtime fails the capture if anything allocates or
+  /// synchronises.
   Status capture(const Work& work) override {
-    LATENTKV_TRY(drop_graph());
+    LATENTKV_TRY(destroy_graph());
     LATENTKV_VENDOR_TRY(StreamBeginCapture, stream_, LATENTKV_VENDOR(StreamCaptureModeGlobal));
     const Status queued = work({stream_});
     const Status ended =
@@ -71,7 +72,7 @@ class VendorRecorder final : public Recorder {
                   detail::concat(call, " failed: ", LATENTKV_VENDOR(GetErrorString)(error)));
   }
 
-  Status drop_graph() {
+  Status destroy_graph() {
     if (executable_ != nullptr)
       LATENTKV_VENDOR_TRY(GraphExecDestroy, std::exchange(executable_, nullptr));
     if (graph_ != nullptr) LATENTKV_VENDOR_TRY(GraphDestroy, std::exchange(graph_, nullptr));

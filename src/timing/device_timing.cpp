@@ -9,25 +9,25 @@ namespace {
 
 /// Far more than any L2 cache holds.
 constexpr std::size_t kCopyBytes = std::size_t{512} << 20;
-/// Long enough to hide the host's wait at its end.
+/// A round is long enough to amortise the stream synchronisation at its end.
 constexpr double kRoundSeconds = 0.01;
-constexpr int kFewestRounds = 3;
+constexpr int kMinRounds = 3;
 
-/// Work that is timed in rounds of several runs.
+/// Times `run` in rounds of several runs each.
 template <class Run>
-struct Rounds {
+struct RoundTimer {
   Run run;
-  int runs = 1;  ///< In the next round.
+  int runs = 1;  ///< Runs in the next round.
   int total_runs = 0;
-  std::vector<double> seconds_each{};
+  std::vector<double> seconds_per_run{};
 
-  Status time_one() {
-    constexpr double kMostRuns = 1000;
+  Status time_round() {
+    constexpr double kMaxRuns = 1000;
     const double start = now();
     LATENTKV_TRY(run(runs));
-    seconds_each.push_back((now() - start) / runs);
+    seconds_per_run.push_back((now() - start) / runs);
     total_runs += runs;
-    runs = static_cast<int>(std::clamp(kRoundSeconds / seconds_each.back(), 1.0, kMostRuns));
+    runs = static_cast<int>(std::clamp(kRoundSeconds / seconds_per_run.back(), 1.0, kMaxRuns));
     return {};
   }
 };
@@ -41,15 +41,15 @@ Result<DeviceTiming> time_on_device(TimedAttention& attention, const Backend& ba
   LATENTKV_TRY(recorder.capture([&](Stream stream) { return attention.run(stream); }));
   const auto replay = [&](int runs) { return recorder.replay(runs); };
   const auto copy = [&](int runs) { return recorder.copy(source, target, runs); };
-  Rounds<decltype(replay)> calls{replay};
-  Rounds<decltype(copy)> copies{copy};
+  RoundTimer<decltype(replay)> calls{replay};
+  RoundTimer<decltype(copy)> copies{copy};
   for (const double end = now() + seconds;
-       now() < end || calls.seconds_each.size() < kFewestRounds;) {
-    LATENTKV_TRY(calls.time_one());
-    LATENTKV_TRY(copies.time_one());
+       now() < end || calls.seconds_per_run.size() < kMinRounds;) {
+    LATENTKV_TRY(calls.time_round());
+    LATENTKV_TRY(copies.time_round());
   }
-  return DeviceTiming{median(calls.seconds_each), 2.0 * kCopyBytes / median(copies.seconds_each),
-                      calls.total_runs};
+  return DeviceTiming{median(calls.seconds_per_run),
+                      2.0 * kCopyBytes / median(copies.seconds_per_run), calls.total_runs};
 }
 
 }  // namespace latentkv::benchmark

@@ -1,4 +1,4 @@
-// Times attention on a GPU, beside the bandwidth of the runtime's own copy.
+// Times attention on a GPU, and measures device-to-device memcpy bandwidth for comparison.
 #pragma once
 
 #include "conformance/recorder.hpp"
@@ -12,7 +12,7 @@ struct DeviceTiming {
   int calls;
 };
 
-/// Replays of the call's graph and copies take turns for about `seconds`. Gives their medians.
+/// Alternates replays of the call's graph with copies for about `seconds`. Returns the medians.
 Result<DeviceTiming> time_on_device(TimedAttention& attention, const Backend& backend,
                                     conformance::Recorder& recorder, double seconds);
 

@@ -10,52 +10,53 @@ namespace {
 using F32x4 = float __attribute__((vector_size(16)));
 using F32x8 = float __attribute__((vector_size(32)));
 using F32x16 = float __attribute__((vector_size(64)));
-using Line = std::uint64_t __attribute__((vector_size(64)));
+using CacheLine = std::uint64_t __attribute__((vector_size(64)));
 
 // Read and written at run time, so that the compiler can neither fold nor drop the loops.
 volatile float operand = 1e-3F;
 volatile float result = 0;
 
-/// `Sums` must cover an FMA's latency on every pipe. This unit is built with -ffp-contract=fast.
-template <class Vector, int Sums>
+/// `Accumulators` must be enough to hide the FMA latency on every pipe. This file is built with
+/// -ffp-contract=fast.
+template <class Vector, int Accumulators>
 [[gnu::always_inline]] inline double fma_loop() {
-  constexpr int kSteps = 500'000;
+  constexpr int kIterations = 500'000;
   const Vector factor = Vector{} + operand;
-  Vector sums[Sums];
+  Vector accs[Accumulators];
 #pragma GCC unroll 24
-  for (Vector& sum : sums) {
-    sum = Vector{} + operand;
+  for (Vector& acc : accs) {
+    acc = Vector{} + operand;
   }
-  for (int step = 0; step < kSteps; ++step) {
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
 #pragma GCC unroll 24
-    for (Vector& sum : sums) {
-      sum = sum * factor + factor;
+    for (Vector& acc : accs) {
+      acc = acc * factor + factor;
     }
   }
   Vector total{};
 #pragma GCC unroll 24
-  for (const Vector& sum : sums) {
-    total += sum;
+  for (const Vector& acc : accs) {
+    total += acc;
   }
   constexpr int kLanes = sizeof(Vector) / sizeof(float);
   for (int lane = 0; lane < kLanes; ++lane) {
     result = total[lane];
   }
-  return 2.0 * kSteps * Sums * kLanes;
+  return 2.0 * kIterations * Accumulators * kLanes;
 }
 
 /// Several streams with prefetches keep more misses in flight than one plain loop does.
 [[gnu::always_inline]] inline std::uint64_t read_loop(std::span<const std::uint64_t> words) {
   constexpr std::size_t kStreams = 4;
-  constexpr std::size_t kLineWords = sizeof(Line) / sizeof(std::uint64_t);
-  constexpr std::size_t kAheadWords = 32 * kLineWords;
+  constexpr std::size_t kLineWords = sizeof(CacheLine) / sizeof(std::uint64_t);
+  constexpr std::size_t kPrefetchWords = 32 * kLineWords;
   const std::size_t stream_words = words.size() / kStreams / kLineWords * kLineWords;
-  Line lines{};
+  CacheLine lines{};
   for (std::size_t index = 0; index < stream_words; index += kLineWords) {
-    const std::size_t ahead = std::min(index + kAheadWords, stream_words - 1);
+    const std::size_t ahead = std::min(index + kPrefetchWords, stream_words - 1);
 #pragma GCC unroll 4
     for (std::size_t stream = 0; stream < kStreams; ++stream) {
-      Line line;
+      CacheLine line;
       __builtin_prefetch(&words[stream * stream_words + ahead]);
       std::memcpy(&line, &words[stream * stream_words + index], sizeof(line));
       lines ^= line;

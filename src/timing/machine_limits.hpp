@@ -1,4 +1,4 @@
-// What the hardware allows, to set a kernel's speed against.
+// Microbenchmarks for the CPU's peak FMA rate and memory bandwidth, to compare a kernel with.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@ namespace latentkv::benchmark {
 /// calling thread. Returns the number of floating-point operations done.
 double run_fma_loop();
 
-/// Reads all of `words` on the calling thread as fast as it can. Returns their exclusive or.
+/// Reads all of `words` on the calling thread as fast as possible. Returns their XOR.
 std::uint64_t read_memory(std::span<const std::uint64_t> words);
 
 }  // namespace latentkv::benchmark

@@ -26,14 +26,14 @@ Result<conformance::ProblemSpec> describe(const Workload& workload) {
       is_prefill
           ? AttentionShape::expanded(workload.heads, kNopeDim, workload.rope, kValueDim, scale)
           : AttentionShape::absorbed(workload.heads, workload.latent, workload.rope, scale));
-  const int longest = is_prefill ? workload.prefill : workload.context;
-  const int shortest = workload.min_context > 0 ? workload.min_context : longest;
-  const int queries = is_prefill ? longest : workload.queries;
-  LATENTKV_TRY(detail::check_range("the shortest context", shortest, 1, longest));
-  LATENTKV_TRY(
-      detail::check_range("the query count (a sequence's length bounds it)", queries, 1, shortest));
+  const int max_length = is_prefill ? workload.prefill : workload.context;
+  const int min_length = workload.min_context > 0 ? workload.min_context : max_length;
+  const int queries = is_prefill ? max_length : workload.queries;
+  LATENTKV_TRY(detail::check_range("the shortest context", min_length, 1, max_length));
+  LATENTKV_TRY(detail::check_range("the query count (a sequence's length bounds it)", queries, 1,
+                                   min_length));
   LATENTKV_TRY(detail::check_range("the batch's token count",
-                                   std::int64_t{longest} * workload.batch, 1, kMaxKvLength));
+                                   std::int64_t{max_length} * workload.batch, 1, kMaxKvLength));
 
   conformance::ProblemSpec spec{.shape = shape,
                                 .format = workload.format,
@@ -44,9 +44,9 @@ Result<conformance::ProblemSpec> describe(const Workload& workload) {
                                 .sparse_gaps = false,
                                 .page_size = workload.page_size};
   for (int id = 0; id < workload.batch; ++id) {
-    const std::int64_t shorter =
-        std::int64_t{longest - shortest} * id / std::max(workload.batch - 1, 1);
-    spec.sequences.push_back({queries, longest - static_cast<int>(shorter), id});
+    const std::int64_t reduction =
+        std::int64_t{max_length - min_length} * id / std::max(workload.batch - 1, 1);
+    spec.sequences.push_back({queries, max_length - static_cast<int>(reduction), id});
   }
   conformance::Random(0).shuffle(spec.sequences);
   return spec;
@@ -61,7 +61,7 @@ TimedAttention::TimedAttention(std::unique_ptr<conformance::Problem> problem, Pl
 
 Result<TimedAttention> TimedAttention::create(conformance::ProblemSpec spec,
                                               const BackendPtr& backend) {
-  if (backend->is_device()) spec.query_type = conformance::for_matrix_cores(spec).query_rounding;
+  if (backend->is_device()) spec.query_type = conformance::with_mma_queries(spec).query_rounding;
   LATENTKV_ASSIGN(auto problem, conformance::Problem::create(spec));
   LATENTKV_ASSIGN(Plan plan, Plan::create(backend, spec.shape, problem->plan_options()));
   LATENTKV_ASSIGN(conformance::PlacedCall call, problem->place(backend, spec.query_type));
@@ -86,8 +86,8 @@ double TimedAttention::cache_bytes() const {
   const conformance::ProblemSpec& spec = problem_->spec();
   double keys = 0;
   for (const conformance::SequenceSpec& sequence : spec.sequences) {
-    const double listed = static_cast<double>(sequence.queries) * spec.sparse_width;
-    keys += spec.mask == MaskKind::sparse ? listed : sequence.length;
+    const double sparse_keys = static_cast<double>(sequence.queries) * spec.sparse_width;
+    keys += spec.mask == MaskKind::sparse ? sparse_keys : sequence.length;
   }
   return keys * static_cast<double>(cache().layout.row_bytes());
 }

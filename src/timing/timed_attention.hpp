@@ -1,4 +1,4 @@
-// One attention call, ready to be timed again and again, and then checked.
+// One attention call, set up to be timed repeatedly and then checked.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace latentkv::benchmark {
 
-/// DeepSeek's widths unless said otherwise.
+/// The sizes of a benchmark. The default widths are DeepSeek's.
 struct Workload {
   int heads = 16;
   int context = 4096;
@@ -33,19 +33,19 @@ Result<conformance::ProblemSpec> describe(const Workload& workload);
 
 class TimedAttention {
  public:
-  /// On a GPU, queries and output are of the type that it computes in.
+  /// On a GPU, the queries and the output have the kernel's compute type.
   static Result<TimedAttention> create(conformance::ProblemSpec spec, const BackendPtr& backend);
 
   const Plan& plan() const { return plan_; }
-  /// In the back end's memory.
+  /// The cache and the arguments point into the back end's memory.
   const CacheView& cache() const { return call_.cache; }
   const AttentionArgs& args() const { return call_.args; }
-  /// Floating-point operations of one call: two for each product of a query row and a key.
+  /// FLOPs of one call: two for each multiply-add of QK and PV.
   double operations() const;
   /// Bytes of cache that one call has to read.
   double cache_bytes() const;
 
-  /// One whole call, with its checks and its schedule.
+  /// Runs one whole call, including validation and scheduling.
   Status run(Stream stream = {}) {
     return plan_.attend(cache(), args(), workspace_.span(), stream);
   }
@@ -64,7 +64,7 @@ class TimedAttention {
   Buffer workspace_;
 };
 
-/// `values` is not empty.
+/// `values` must not be empty.
 double median(std::vector<double> values);
 
 /// Seconds on a steady clock.

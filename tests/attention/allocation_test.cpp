@@ -11,7 +11,7 @@ namespace {
 using conformance::Problem;
 
 TEST_CASE("nothing allocates after planning") {
-  // With four threads, small and large jobs use different numbers of them.
+  // With four threads available, small and large calls use different thread counts.
   const Result<BackendPtr> four_threads = cpu_backend({.threads = 4});
   const BackendPtr cpu = four_threads.ok() ? *four_threads : must(cpu_backend());
   for (const BackendPtr& backend : {cpu, reference_backend()}) {
@@ -28,7 +28,7 @@ TEST_CASE("nothing allocates after planning") {
       const std::array<std::int64_t, 1> slot = {0};
       std::vector<float> token(4096);
       const OutputView row{token.data(), DType::f32, 0, 512};
-      const OutputView product = row.from(0, 4);
+      const OutputView matmul_output = row.from(0, 4);
 
       const std::int64_t before = allocation_count();
       const std::array statuses = {
@@ -45,7 +45,7 @@ TEST_CASE("nothing allocates after planning") {
           backend->gather_cache(cache, slot, {row, row, row}),
           backend->copy_cache(cache, slot, cache, slot),
           backend->multiply(
-              {WeightView::dense(token.data(), DType::bf16, 20, 20), row, product, 1})};
+              {WeightView::dense(token.data(), DType::bf16, 20, 20), row, matmul_output, 1})};
       const std::int64_t allocated = allocation_count() - before;
       CHECK(allocated == 0);
       for (const Status& status : statuses) {

@@ -15,7 +15,7 @@ AttentionShape deepseek(int heads) {
 }
 
 TEST_CASE("every kernel agrees with the reference on seeded random problems") {
-  // `latentkv selftest` starts at seed 0, so these are other cases than a user's.
+  // `latentkv selftest` starts at seed 0, so this covers different cases.
   must(conformance::run_suite(1000, 400, cpu_backends()));
 }
 
@@ -50,7 +50,7 @@ TEST_CASE("both precisions keep their bounds over 128k tokens") {
   }
 }
 
-TEST_CASE("exact precision keeps the weight of 128k faint keys beside a dominant one") {
+TEST_CASE("exact precision keeps the small probabilities of 128k keys beside a dominant key") {
   for (const int heads : {1, 6}) {
     ProblemSpec spec{.shape = must(AttentionShape::absorbed(heads, 32, 0, 1)),
                      .sequences = {{1, 131072}}};
@@ -67,7 +67,7 @@ TEST_CASE("fast precision keeps its bound on a case with few rows and large logi
   }
 }
 
-TEST_CASE("invariant bits hold for any number of workers, also when partial states run out") {
+TEST_CASE("batch-invariant bits hold for any worker count, even when split-KV partials run out") {
   ProblemSpec spec{.shape = must(AttentionShape::absorbed(5, 32, 2, 0.2))};
   spec.batch_invariant = true;
   spec.precision = Precision::fast;
@@ -86,13 +86,13 @@ TEST_CASE("invariant bits hold for any number of workers, also when partial stat
   }
 }
 
-TEST_CASE("the suite's comparison sees a wrong value, a NaN and a wrongly empty row") {
-  const conformance::Outcome right{{3, 4}, {1}};
-  CHECK(conformance::compare({{3, 4.5F}, {1}}, right).output == 0.1);
-  CHECK_FALSE(conformance::compare({{3, detail::kNan}, {1}}, right).output <= 1);
-  CHECK_FALSE(conformance::compare({{3, 4}, {detail::kNan}}, right).lse <= 1);
-  CHECK_FALSE(conformance::compare({{3, 4}, {-detail::kInfinity}}, right).lse <= 1);
-  CHECK_FALSE(conformance::compare(right, {{0, 0}, {1}}).output <= 1);
+TEST_CASE("the suite's comparison detects a wrong value, a NaN and a wrongly empty row") {
+  const conformance::Outcome expected{{3, 4}, {1}};
+  CHECK(conformance::compare({{3, 4.5F}, {1}}, expected).output == 0.1);
+  CHECK_FALSE(conformance::compare({{3, detail::kNan}, {1}}, expected).output <= 1);
+  CHECK_FALSE(conformance::compare({{3, 4}, {detail::kNan}}, expected).lse <= 1);
+  CHECK_FALSE(conformance::compare({{3, 4}, {-detail::kInfinity}}, expected).lse <= 1);
+  CHECK_FALSE(conformance::compare(expected, {{0, 0}, {1}}).output <= 1);
 }
 
 }  // namespace

@@ -12,42 +12,42 @@ namespace {
 
 using Indices = std::vector<std::int32_t>;
 
-TEST_CASE("the causal mask aligns to the end, and no mask shows all") {
-  Probe({0, 2, 2, 5}, {5, 9, 2}).check_sees({"0123", "01234", "", "0", "01"});
-  Probe({0, 2}, {3}, MaskKind::none).check_sees({"012", "012"});
+TEST_CASE("the causal mask aligns to the end, and without a mask every key is visible") {
+  OneHotProblem({0, 2, 2, 5}, {5, 9, 2}).check_attends_to({"0123", "01234", "", "0", "01"});
+  OneHotProblem({0, 2}, {3}, MaskKind::none).check_attends_to({"012", "012"});
 }
 
 TEST_CASE("ranges are clipped to the sequence, and pages outside them need not exist") {
-  Probe probe({0, 4}, {11}, MaskKind::ranges);
+  OneHotProblem problem({0, 4}, {11}, MaskKind::ranges);
   const std::array<KeyRange, 4> ranges = {{{5, 8}, {9, 1000}, {2, 2}, {7, 3}}};
   const Indices pages = {-1, 1, 2};
-  probe.args.mask.ranges = ranges;
-  probe.args.batch.page_table = PageTableView::padded(pages, 3);
-  probe.check_sees({"567", "9a", "", ""});
+  problem.args.mask.ranges = ranges;
+  problem.args.batch.page_table = PageTableView::padded(pages, 3);
+  problem.check_attends_to({"567", "9a", "", ""});
 }
 
-TEST_CASE("a draft token sees the prefix and the drafts that its bits name") {
-  Probe probe({0, 4}, {6}, MaskKind::tree);
+TEST_CASE("a draft token attends to the prefix and to the drafts in its tree mask") {
+  OneHotProblem problem({0, 4}, {6}, MaskKind::tree);
   const std::array<std::uint64_t, 4> tree = {0b0001, 0b0011, 0b0101, 0b1011};
-  probe.args.mask.tree = tree;
-  probe.check_sees({"012", "0123", "0124", "01235"});
+  problem.args.mask.tree = tree;
+  problem.check_attends_to({"012", "0123", "0124", "01235"});
 }
 
 TEST_CASE("sparse slots skip -1 and need neither lengths nor pages") {
-  Probe probe({0, 3}, {}, MaskKind::sparse);
+  OneHotProblem problem({0, 3}, {}, MaskKind::sparse);
   const Indices slots = {15, -1, 3, -1, -1, -1, 0, 1, 10};
-  probe.args.mask = {.sparse_slots = slots, .sparse_width = 3};
-  probe.args.batch.page_table = {};
-  probe.check_sees({"3f", "", "01a"});
+  problem.args.mask = {.sparse_slots = slots, .sparse_width = 3};
+  problem.args.batch.page_table = {};
+  problem.check_attends_to({"3f", "", "01a"});
 }
 
-TEST_CASE("a sink joins the denominator and not the log-sum-exp, in attend and in merge alike") {
-  const std::vector<float> sinks(Probe::kHeads, std::log(2.0F));
+TEST_CASE("a sink enters the softmax denominator but not the log-sum-exp, in attend and merge") {
+  const std::vector<float> sinks(OneHotProblem::kHeads, std::log(2.0F));
   for (const BackendPtr& backend : all_backends()) {
-    Probe direct({0, 1}, {3});
+    OneHotProblem direct({0, 1}, {3});
     direct.args.sinks = sinks;
     must(direct.attend(backend));
-    Probe merged({0, 1}, {3});
+    OneHotProblem merged({0, 1}, {3});
     must(merged.attend(backend));
     const AttentionState state{merged.args.output, merged.args.lse};
     must(backend->merge_states({{&state, 1},
@@ -55,30 +55,31 @@ TEST_CASE("a sink joins the denominator and not the log-sum-exp, in attend and i
                                 merged.args.lse,
                                 sinks,
                                 1,
-                                Probe::kHeads,
-                                Probe::kSlots}));
-    for (const Probe* probe : {&direct, &merged}) {
-      CHECK(near(probe->output[0], 0.2));
-      CHECK(near(probe->lse[0], std::log(3.0)));
+                                OneHotProblem::kHeads,
+                                OneHotProblem::kSlots}));
+    for (const OneHotProblem* problem : {&direct, &merged}) {
+      CHECK(near(problem->output[0], 0.2));
+      CHECK(near(problem->lse[0], std::log(3.0)));
     }
   }
 }
 
-TEST_CASE("fast precision copes with rows of zeros and of extreme size") {
+TEST_CASE("fast precision handles zero rows and rows of extreme magnitude") {
   for (const BackendPtr& backend : cpu_backends()) {
     for (const float size : {1e-25F, 1e25F}) {
-      Probe probe({0, 1}, {2});
-      probe.options.precision = Precision::fast;
-      probe.latents[0] = size;
-      probe.latents[Probe::kSlots + 1] = 0;
-      probe.queries[0] = std::log(3.0F) / size;
-      must(probe.attend(backend));
-      CHECK(std::abs(probe.output[0] / size - 0.75F) < 1e-4F);
+      OneHotProblem problem({0, 1}, {2});
+      problem.options.precision = Precision::fast;
+      problem.latents[0] = size;
+      problem.latents[OneHotProblem::kSlots + 1] = 0;
+      problem.queries[0] = std::log(3.0F) / size;
+      must(problem.attend(backend));
+      CHECK(std::abs(problem.output[0] / size - 0.75F) < 1e-4F);
     }
   }
 }
 
-/// Attends, with zero queries, to token 1 of page 2 and returns column 1 of each head's output.
+/// Attends only to token 1 of page 2. Returns column 1 of each head's output, and sets `logit` to
+/// the rounded logit of head 1.
 std::vector<float> read_in_place(const AttentionShape& shape, const CacheView& cache,
                                  float& logit) {
   const Plan plan = must(Plan::create(
@@ -145,19 +146,20 @@ TEST_CASE("other libraries' caches are read in place") {
   }
 }
 
-/// Spoils a valid call, which `validate` and `attend` must then both refuse without writing.
-void check_refused(const std::function<void(Probe&)>& spoil,
+/// Corrupts a valid call. `validate` and `attend` must both refuse it and write nothing.
+void check_refused(const std::function<void(OneHotProblem&)>& corrupt,
                    std::initializer_list<std::string_view> words) {
-  Probe probe({0, 1, 3}, {2, 7});
+  OneHotProblem problem({0, 1, 3}, {2, 7});
   const Indices pages = {0, -1, 1, 2};
-  probe.args.batch.page_table = PageTableView::padded(pages, 2);
+  problem.args.batch.page_table = PageTableView::padded(pages, 2);
   const BackendPtr backend = must(cpu_backend());
-  must(must(Plan::create(backend, probe.shape, probe.options)).validate(probe.cache, probe.args));
-  spoil(probe);
-  const Plan plan = must(Plan::create(backend, probe.shape, probe.options));
-  check_error(plan.validate(probe.cache, probe.args), words);
-  check_error(probe.attend(backend), words);
-  CHECK(std::ranges::all_of(probe.output, [](float value) { return std::isnan(value); }));
+  must(must(Plan::create(backend, problem.shape, problem.options))
+           .validate(problem.cache, problem.args));
+  corrupt(problem);
+  const Plan plan = must(Plan::create(backend, problem.shape, problem.options));
+  check_error(plan.validate(problem.cache, problem.args), words);
+  check_error(problem.attend(backend), words);
+  CHECK(std::ranges::all_of(problem.output, [](float value) { return std::isnan(value); }));
 }
 
 TEST_CASE("validation names a bad length, offset or page") {
@@ -166,17 +168,21 @@ TEST_CASE("validation names a bad length, offset or page") {
   const Indices beyond = {0, 1, 4};
   const Indices starts = {0, 10};
   const auto table = [](PageTableView view) {
-    return [view](Probe& probe) { probe.args.batch.page_table = view; };
+    return [view](OneHotProblem& problem) { problem.args.batch.page_table = view; };
   };
-  check_refused([](Probe& probe) { probe.lengths[1] = -1; }, {"kv_lengths[1] is -1"});
-  check_refused([](Probe& probe) { probe.lengths[1] = 101; }, {"kv_lengths[1] is 101", "100"});
-  check_refused([](Probe& probe) { probe.lengths[1] = 9; },
+  check_refused([](OneHotProblem& problem) { problem.lengths[1] = -1; }, {"kv_lengths[1] is -1"});
+  check_refused([](OneHotProblem& problem) { problem.lengths[1] = 101; },
+                {"kv_lengths[1] is 101", "100"});
+  check_refused([](OneHotProblem& problem) { problem.lengths[1] = 9; },
                 {"sequence 1", "2 pages", "expected 3"});
-  check_refused([](Probe& probe) { probe.lengths[0] = 5; }, {"sequence 0", "pages[1] is -1"});
-  check_refused([](Probe& probe) { probe.offsets[2] = 0; }, {"query_offsets[2] is 0"});
-  check_refused([](Probe& probe) { probe.args.batch.kv_lengths = {}; }, {"kv_lengths has 0"});
-  check_refused([](Probe& probe) { probe.options.max_sequences = 1; }, {"max_sequences", "is 2"});
-  check_refused([](Probe& probe) { probe.options.max_query_tokens = 2; },
+  check_refused([](OneHotProblem& problem) { problem.lengths[0] = 5; },
+                {"sequence 0", "pages[1] is -1"});
+  check_refused([](OneHotProblem& problem) { problem.offsets[2] = 0; }, {"query_offsets[2] is 0"});
+  check_refused([](OneHotProblem& problem) { problem.args.batch.kv_lengths = {}; },
+                {"kv_lengths has 0"});
+  check_refused([](OneHotProblem& problem) { problem.options.max_sequences = 1; },
+                {"max_sequences", "is 2"});
+  check_refused([](OneHotProblem& problem) { problem.options.max_query_tokens = 2; },
                 {"max_query_tokens", "is 3"});
   check_refused(table(PageTableView::padded(pages, 2)), {"pages has 3", "4"});
   check_refused(table(PageTableView::compressed(pages, offsets)), {"pages[2] is 4", "0 to 3"});
@@ -188,32 +194,36 @@ TEST_CASE("validation names a bad view, cache or mask") {
   const std::array<float, 2> sinks{};
   const Indices slots = {0, 16, 1};
   const std::array<std::uint64_t, 3> tree{};
-  check_refused([](Probe& probe) { probe.args.query.data = nullptr; }, {"query.data is null"});
-  check_refused([](Probe& probe) { probe.args.query.dtype = DType::fp8_e4m3; }, {"query.dtype"});
-  check_refused([](Probe& probe) { probe.args.output.head_stride = 15; },
+  check_refused([](OneHotProblem& problem) { problem.args.query.data = nullptr; },
+                {"query.data is null"});
+  check_refused([](OneHotProblem& problem) { problem.args.query.dtype = DType::fp8_e4m3; },
+                {"query.dtype"});
+  check_refused([](OneHotProblem& problem) { problem.args.output.head_stride = 15; },
                 {"output.head_stride is 15"});
-  check_refused([](Probe& probe) { probe.args.output.token_stride = 95; },
+  check_refused([](OneHotProblem& problem) { problem.args.output.token_stride = 95; },
                 {"output.token_stride is 95", "96"});
-  check_refused([](Probe& probe) { probe.args.lse.dtype = DType::f16; }, {"lse.dtype is f16"});
-  check_refused([&](Probe& probe) { probe.args.sinks = sinks; }, {"sinks has 2", "6"});
-  check_refused([](Probe& probe) { probe.options.cache_format = CacheFormat::f16; },
+  check_refused([](OneHotProblem& problem) { problem.args.lse.dtype = DType::f16; },
+                {"lse.dtype is f16"});
+  check_refused([&](OneHotProblem& problem) { problem.args.sinks = sinks; }, {"sinks has 2", "6"});
+  check_refused([](OneHotProblem& problem) { problem.options.cache_format = CacheFormat::f16; },
                 {"cache.layout is f32", "f16"});
-  check_refused([](Probe& probe) { probe.cache.page_size = 0; }, {"page_size is 0"});
-  check_refused([](Probe& probe) { probe.cache.key.token_stride = 16; },
+  check_refused([](OneHotProblem& problem) { problem.cache.page_size = 0; }, {"page_size is 0"});
+  check_refused([](OneHotProblem& problem) { problem.cache.key.token_stride = 16; },
                 {"cache.key.token_stride is 16", "64"});
-  check_refused([](Probe& probe) { probe.cache.fp8_scale = 0; }, {"fp8_scale is 0"});
-  check_refused([](Probe& probe) { probe.options.mask = MaskKind::ranges; }, {"mask.ranges has 0"});
+  check_refused([](OneHotProblem& problem) { problem.cache.fp8_scale = 0; }, {"fp8_scale is 0"});
+  check_refused([](OneHotProblem& problem) { problem.options.mask = MaskKind::ranges; },
+                {"mask.ranges has 0"});
   check_refused(
-      [&](Probe& probe) {
-        probe.options.mask = MaskKind::sparse;
-        probe.args.mask = {.sparse_slots = slots, .sparse_width = 1};
+      [&](OneHotProblem& problem) {
+        problem.options.mask = MaskKind::sparse;
+        problem.args.mask = {.sparse_slots = slots, .sparse_width = 1};
       },
       {"sparse_slots[1] is 16"});
   check_refused(
-      [&](Probe& probe) {
-        probe.options.mask = MaskKind::tree;
-        probe.args.mask.tree = tree;
-        probe.lengths[1] = 1;
+      [&](OneHotProblem& problem) {
+        problem.options.mask = MaskKind::tree;
+        problem.args.mask.tree = tree;
+        problem.lengths[1] = 1;
       },
       {"sequence 1", "2 draft tokens"});
 }
@@ -234,14 +244,14 @@ TEST_CASE("shapes, plans and back ends name a bad option") {
   check_error(AttentionShape::absorbed(16, 512, 64, 0), {"softmax_scale is 0"});
   check_error(AttentionShape::grouped(10, 10, 0, 0, 1), {"head_dim is 0"});
   check_error(AttentionShape::grouped(10, 4, 64, 64, 1), {"num_kv_heads is 4", "10"});
-  const Probe probe({0, 1}, {1});
-  check_error(Plan::create(nullptr, probe.shape, {}), {"backend"});
-  check_error(Plan::create(reference_backend(), probe.shape, {.max_sequences = 0}),
+  const OneHotProblem problem({0, 1}, {1});
+  check_error(Plan::create(nullptr, problem.shape, {}), {"backend"});
+  check_error(Plan::create(reference_backend(), problem.shape, {.max_sequences = 0}),
               {"max_sequences"});
-  check_error(Plan::create(reference_backend(), probe.shape, {.precision = Precision{2}}),
+  check_error(Plan::create(reference_backend(), problem.shape, {.precision = Precision{2}}),
               {"precision is 2"});
-  check_error(must(Plan::create(must(cpu_backend()), probe.shape, probe.options))
-                  .attend(probe.cache, probe.args, {}),
+  check_error(must(Plan::create(must(cpu_backend()), problem.shape, problem.options))
+                  .attend(problem.cache, problem.args, {}),
               {"workspace has 0 bytes"});
   check_error(cpu_backend({.instruction_set = "mmx"}), {"mmx", "portable"});
 }
@@ -256,7 +266,7 @@ TEST_CASE("the environment can force an instruction set") {
   setenv("LATENTKV_CPU_ISA", restored.c_str(), 1);
 }
 
-TEST_CASE("a schedule serves later layers, and never other lengths") {
+TEST_CASE("a schedule can be reused by later layers, but not with other lengths") {
   const auto problem =
       must(conformance::Problem::create({.shape = must(AttentionShape::absorbed(16, 64, 16, 0.1)),
                                          .sequences = {{1, 3000}, {2, 10}}}));

@@ -1,4 +1,4 @@
-// A tiny attention call whose output can be read by eye, so expected values need no code.
+// A tiny attention call with one-hot latents, so that expected outputs can be written as literals.
 #pragma once
 
 #include <cstddef>
@@ -11,14 +11,16 @@
 
 namespace latentkv::testing {
 
-/// The latent in slot s is the unit vector s, so column s of an output is that slot's probability.
-/// Queries start as zeros, which makes all visible slots equally likely. The softmax scale is 1.
-struct Probe {
+/// The latent in slot s is one-hot at column s, so column s of an output is that slot's
+/// probability. Queries start as zeros, which gives all visible slots the same probability. The
+/// softmax scale is 1.
+struct OneHotProblem {
   static constexpr int kSlots = 16;
-  static constexpr int kHeads = 6;  // Enough rows for the kernel that has them across its lanes.
+  /// Enough query rows to select the CPU kernel that vectorises across rows.
+  static constexpr int kHeads = 6;
 
-  Probe(std::vector<std::int32_t> query_offsets, std::vector<std::int32_t> kv_lengths,
-        MaskKind mask = MaskKind::causal, int page_size = 4)
+  OneHotProblem(std::vector<std::int32_t> query_offsets, std::vector<std::int32_t> kv_lengths,
+                MaskKind mask = MaskKind::causal, int page_size = 4)
       : offsets(std::move(query_offsets)),
         lengths(std::move(kv_lengths)),
         first_slots(lengths.size()),
@@ -48,8 +50,8 @@ struct Probe {
     return plan.attend(cache, args, workspace);
   }
 
-  /// For each token, the slots that its last head saw, in hexadecimal; '?' for a NaN.
-  std::vector<std::string> seen(const BackendPtr& backend) const {
+  /// For each token, the slots that its last head attended to, one hex digit each; '?' for a NaN.
+  std::vector<std::string> attended_slots(const BackendPtr& backend) const {
     must(attend(backend));
     std::vector<std::string> tokens(offsets.back());
     for (std::size_t token = 0; token < tokens.size(); ++token) {
@@ -61,15 +63,15 @@ struct Probe {
     return tokens;
   }
 
-  /// Checks `seen` on every back end, in both precisions.
-  void check_sees(const std::vector<std::string>& expected) {
+  /// Checks `attended_slots` on every back end, in both precisions.
+  void check_attends_to(const std::vector<std::string>& expected) {
     for (const BackendPtr& backend : all_backends()) {
       for (const Precision precision : {Precision::fast, Precision::exact}) {
         INFO(backend->name() << ", " << to_string(precision));
         options.precision = precision;
         output.assign(output.size(), detail::kNan);
         lse.assign(lse.size(), detail::kNan);
-        CHECK(seen(backend) == expected);
+        CHECK(attended_slots(backend) == expected);
         for (std::size_t token = 0; token < expected.size(); ++token) {
           CHECK(expected[token].empty() == (lse[token * kHeads] == -detail::kInfinity));
         }

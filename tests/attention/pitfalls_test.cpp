@@ -1,4 +1,4 @@
-// Faults that other MLA kernels and caches have shipped, each on the smallest input that shows it.
+// Bugs that other MLA kernels and caches have shipped, each on the smallest input that shows it.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -20,7 +20,7 @@ void check_runs(const Result<AttentionShape>& shape) {
   }
 }
 
-/// One query of zeros over the first `length` tokens of a page: the mean of their values.
+/// Attends with a zero query to the first `length` tokens of a page, which averages their values.
 std::vector<float> mean_of_page(const BackendPtr& backend, const AttentionShape& shape,
                                 const CacheView& cache, std::int32_t page, std::int32_t length) {
   const Plan plan = must(Plan::create(backend, shape, {.cache_format = cache.layout.format()}));
@@ -37,7 +37,7 @@ std::vector<float> mean_of_page(const BackendPtr& backend, const AttentionShape&
   return output;
 }
 
-/// Address space that faults when touched, except where it has been opened.
+/// Address space that faults when touched, except where it has been committed.
 class Reservation {
  public:
   explicit Reservation(std::size_t bytes)
@@ -52,9 +52,9 @@ class Reservation {
 
   std::span<std::byte> memory() const { return memory_; }
 
-  void open(std::int64_t offset, std::int64_t bytes) const {
-    constexpr std::int64_t kLargestPage = 65536;
-    const std::int64_t start = offset / kLargestPage * kLargestPage;
+  void commit(std::int64_t offset, std::int64_t bytes) const {
+    constexpr std::int64_t kMaxOsPageBytes = 65536;
+    const std::int64_t start = offset / kMaxOsPageBytes * kMaxOsPageBytes;
     REQUIRE(mprotect(memory_.data() + start, offset + bytes - start, PROT_READ | PROT_WRITE) == 0);
   }
 
@@ -62,8 +62,7 @@ class Reservation {
   std::span<std::byte> memory_;
 };
 
-/// Writes two rows to one page of a 9 GiB pool, all other pages of which fault, and attends to
-/// them.
+/// Writes two rows to one page of a 9 GiB pool and attends to them. Touching any other page faults.
 void check_page_of_huge_pool(std::int32_t page) {
   constexpr int kPageSize = 64;
   const AttentionShape shape = must(AttentionShape::absorbed(1, 512, 64, 1));
@@ -71,7 +70,7 @@ void check_page_of_huge_pool(std::int32_t page) {
   for (const BackendPtr& backend : all_backends()) {
     const Reservation pool(std::size_t{9} << 30);
     const CacheView cache = must(CacheView::packed(layout, pool.memory(), kPageSize));
-    pool.open(page * cache.key.page_stride, cache.key.page_stride);
+    pool.commit(page * cache.key.page_stride, cache.key.page_stride);
     std::vector<float> rows(1024, 1.0F);
     std::fill_n(rows.begin(), 512, 4.0F);
     const InputView view{rows.data(), DType::f32, 512};
@@ -95,22 +94,22 @@ TEST_CASE("pitfall: rank 512 with rope 0 runs, and so does qk 256 with v 256") {
 
 TEST_CASE("pitfall: an FP8 latent has one scale, as key and as value") {
   for (const BackendPtr& backend : all_backends()) {
-    Probe probe({0, 1}, {2});
+    OneHotProblem problem({0, 1}, {2});
     std::array<std::uint8_t, 32> codes{};
     codes[0] = codes[17] = 0x38;  // 1.0
-    probe.options.cache_format = CacheFormat::fp8;
-    probe.cache = must(CacheView::packed(must(RowLayout::create(probe.shape, CacheFormat::fp8)),
-                                         std::as_writable_bytes(std::span(codes)), 2));
-    probe.cache.fp8_scale = 2;
-    probe.cache.fp8_value_scale = 100;
-    probe.queries[0] = std::log(3.0F) / 2;  // Odds of 3 to 1, if the key is scaled by 2.
-    must(probe.attend(backend));
-    CHECK(near(probe.output[0], 0.75 * 2));
-    CHECK(near(probe.output[1], 0.25 * 2));
+    problem.options.cache_format = CacheFormat::fp8;
+    problem.cache = must(CacheView::packed(must(RowLayout::create(problem.shape, CacheFormat::fp8)),
+                                           std::as_writable_bytes(std::span(codes)), 2));
+    problem.cache.fp8_scale = 2;
+    problem.cache.fp8_value_scale = 100;
+    problem.queries[0] = std::log(3.0F) / 2;  // Odds of 3 to 1, if the key is scaled by 2.
+    must(problem.attend(backend));
+    CHECK(near(problem.output[0], 0.75 * 2));
+    CHECK(near(problem.output[1], 0.25 * 2));
   }
 }
 
-TEST_CASE("pitfall: the reader of a 656-byte row uses the stored scale as it is") {
+TEST_CASE("pitfall: dequantising a 656-byte row uses the stored scale unchanged") {
   const AttentionShape shape = must(AttentionShape::absorbed(1, 512, 64, 1));
   std::array<std::byte, 656> row{};
   std::fill_n(row.begin(), 512, std::byte{0x40});  // 2.0
@@ -135,16 +134,16 @@ TEST_CASE("pitfall: a row beyond 4 GiB and beyond 2^32 elements gives the answer
 }
 
 TEST_CASE("pitfall: NaN in the spare slots of the last page has no effect") {
-  Probe probe({0, 1}, {13});
-  std::fill(probe.latents.begin() + std::ptrdiff_t{13} * Probe::kSlots, probe.latents.end(),
-            detail::kNan);
+  OneHotProblem problem({0, 1}, {13});
+  std::fill(problem.latents.begin() + std::ptrdiff_t{13} * OneHotProblem::kSlots,
+            problem.latents.end(), detail::kNan);
   const std::array<std::int32_t, 4> pages = {0, 1, 2, 3};
-  probe.args.batch.page_table = PageTableView::padded(pages, 4);
-  probe.check_sees({"0123456789abc"});
+  problem.args.batch.page_table = PageTableView::padded(pages, 4);
+  problem.check_attends_to({"0123456789abc"});
 }
 
 TEST_CASE("pitfall: an empty sequence overwrites its NaN with zeros and -infinity") {
-  Probe({0, 1, 2}, {1, 0}).check_sees({"0", ""});
+  OneHotProblem({0, 1, 2}, {1, 0}).check_attends_to({"0", ""});
 }
 
 TEST_CASE("pitfall: merging two empty states gives zeros and -infinity") {
@@ -167,25 +166,30 @@ TEST_CASE("pitfall: merging two empty states gives zeros and -infinity") {
 
 TEST_CASE("pitfall: two shards with unequal log-sum-exps merge to unsharded attention") {
   for (const BackendPtr& backend : all_backends()) {
-    Probe first({0, 1}, {1});
-    Probe second({0, 1}, {2});
+    OneHotProblem first({0, 1}, {1});
+    OneHotProblem second({0, 1}, {2});
     second.first_slots = {1};
-    for (Probe* shard : {&first, &second}) {
+    for (OneHotProblem* shard : {&first, &second}) {
       shard->queries[0] = std::log(6.0F);  // The three keys' odds are 6 : 1 : 1.
       must(shard->attend(backend));
     }
     const std::array<AttentionState, 2> states = {
         {{first.args.output, first.args.lse}, {second.args.output, second.args.lse}}};
-    must(backend->merge_states(
-        {states, first.args.output, first.args.lse, {}, 1, Probe::kHeads, Probe::kSlots}));
+    must(backend->merge_states({states,
+                                first.args.output,
+                                first.args.lse,
+                                {},
+                                1,
+                                OneHotProblem::kHeads,
+                                OneHotProblem::kSlots}));
     CHECK(near(first.output[0], 0.75));
     CHECK(near(first.output[2], 0.125));
     CHECK(near(first.lse[0], std::log(8.0)));
   }
 }
 
-TEST_CASE("pitfall: of 2 causal queries over 2 keys, query 0 sees key 0 only") {
-  Probe({0, 2}, {2}).check_sees({"0", "01"});
+TEST_CASE("pitfall: with 2 causal queries over 2 keys, query 0 attends to key 0 only") {
+  OneHotProblem({0, 2}, {2}).check_attends_to({"0", "01"});
 }
 
 TEST_CASE("pitfall: the page table of 256 sequences of 3 queries is indexed by sequence") {
@@ -198,16 +202,16 @@ TEST_CASE("pitfall: the page table of 256 sequences of 3 queries is indexed by s
     const std::string page = std::array{"012", "456", "89a", "cde"}[sequence % 4];
     expected.insert(expected.end(), {page.substr(0, 1), page.substr(0, 2), page});
   }
-  Probe probe(offsets, std::vector<std::int32_t>(256, 3));
-  probe.args.batch.page_table = PageTableView::padded(pages, 1);
-  probe.check_sees(expected);
+  OneHotProblem problem(offsets, std::vector<std::int32_t>(256, 3));
+  problem.args.batch.page_table = PageTableView::padded(pages, 1);
+  problem.check_attends_to(expected);
 }
 
 TEST_CASE("pitfall: page size 1 works") {
-  Probe probe({0, 2}, {3}, MaskKind::causal, 1);
+  OneHotProblem problem({0, 2}, {3}, MaskKind::causal, 1);
   const std::array<std::int32_t, 3> pages = {9, 2, 14};
-  probe.args.batch.page_table = PageTableView::padded(pages, 3);
-  probe.check_sees({"29", "29e"});
+  problem.args.batch.page_table = PageTableView::padded(pages, 3);
+  problem.check_attends_to({"29", "29e"});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Head and context shards, against lists of owners that are dealt out one item at a time.
+// Head and context shards, checked against explicit lists of the rank that owns each index.
 #include "latentkv/attention/sharding.hpp"
 
 #include <algorithm>
@@ -10,39 +10,40 @@
 namespace latentkv::testing {
 namespace {
 
-constexpr int kLongest = 40;
+constexpr int kMaxLength = 40;
 
-/// The rank of each of `count` items in runs, whose sizes come from dealing the items like cards.
-std::vector<int> owners_in_runs(int count, int ranks) {
+/// The owning rank of each of `count` indices in a contiguous split. Each rank gets as many indices
+/// as it would get round-robin.
+std::vector<int> contiguous_owners(int count, int ranks) {
   std::vector<int> owners(count);
-  for (int item = 0; item < count; ++item) {
-    owners[item] = item % ranks;
+  for (int index = 0; index < count; ++index) {
+    owners[index] = index % ranks;
   }
   std::sort(owners.begin(), owners.end());
   return owners;
 }
 
-std::vector<int> owners_in_turns(int ranks, int block_size) {
+std::vector<int> interleaved_owners(int ranks, int block_size) {
   std::vector<int> owners;
-  for (int rank = 0; owners.size() < kLongest; rank = (rank + 1) % ranks) {
+  for (int rank = 0; owners.size() < kMaxLength; rank = (rank + 1) % ranks) {
     owners.insert(owners.end(), block_size, rank);
   }
-  owners.resize(kLongest);
+  owners.resize(kMaxLength);
   return owners;
 }
 
-/// The items in [begin, end) that `rank` owns.
+/// The indices in [begin, end) that `rank` owns.
 std::vector<int> owned(const std::vector<int>& owners, int rank, int begin, int end) {
-  std::vector<int> items;
-  for (int item = begin; item < end; ++item) {
-    if (owners[item] == rank) items.push_back(item);
+  std::vector<int> indices;
+  for (int index = begin; index < end; ++index) {
+    if (owners[index] == rank) indices.push_back(index);
   }
-  return items;
+  return indices;
 }
 
 void check_shard(const ContextShard& shard, int rank, const std::vector<int>& owners) {
-  const std::vector<int> cached = owned(owners, rank, 0, kLongest);
-  for (int position = 0; position < kLongest; ++position) {
+  const std::vector<int> cached = owned(owners, rank, 0, kMaxLength);
+  for (int position = 0; position < kMaxLength; ++position) {
     CAPTURE(rank, position);
     REQUIRE(shard.holds(position) == (owners[position] == rank));
     REQUIRE(shard.local_length(position) == std::ssize(owned(owners, rank, 0, position)));
@@ -50,16 +51,17 @@ void check_shard(const ContextShard& shard, int rank, const std::vector<int>& ow
     for (const int begin : {0, std::max(position - 6, 0)}) {
       const KeyRange local = shard.local_range({begin, position + 1});
       REQUIRE(local.end <= std::ssize(cached));
-      const std::vector<int> seen(cached.begin() + local.begin, cached.begin() + local.end);
-      REQUIRE(seen == owned(owners, rank, begin, position + 1));
+      const std::vector<int> visible(cached.begin() + local.begin, cached.begin() + local.end);
+      REQUIRE(visible == owned(owners, rank, begin, position + 1));
     }
   }
 }
 
-TEST_CASE("head shards are runs that cover the heads, uneven and empty ones included") {
+TEST_CASE(
+    "head shards are contiguous ranges that cover the heads, uneven and empty ones included") {
   const int heads = GENERATE(1, 3, 10, 96);
   const int ranks = GENERATE(1, 2, 3, 4, 7);
-  const std::vector<int> owners = owners_in_runs(heads, ranks);
+  const std::vector<int> owners = contiguous_owners(heads, ranks);
   int next_head = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     const HeadShard shard = must(HeadShard::create(rank, ranks, heads));
@@ -72,31 +74,31 @@ TEST_CASE("head shards are runs that cover the heads, uneven and empty ones incl
 TEST_CASE("contiguous shards split a prompt, and the last rank takes what follows") {
   const int length = GENERATE(0, 1, 3, 10, 33);
   const int ranks = GENERATE(1, 2, 3, 4, 7);
-  std::vector<int> owners = owners_in_runs(length, ranks);
-  owners.resize(kLongest, ranks - 1);
+  std::vector<int> owners = contiguous_owners(length, ranks);
+  owners.resize(kMaxLength, ranks - 1);
   for (int rank = 0; rank < ranks; ++rank) {
     check_shard(must(ContextShard::contiguous(rank, ranks, length)), rank, owners);
   }
 }
 
-TEST_CASE("interleaved shards take blocks in turn") {
+TEST_CASE("interleaved shards take blocks round-robin") {
   const int block_size = GENERATE(1, 3, 16, 64);
   const int ranks = GENERATE(1, 2, 3, 4, 7);
   for (int rank = 0; rank < ranks; ++rank) {
     check_shard(must(ContextShard::interleaved(rank, ranks, block_size)), rank,
-                owners_in_turns(ranks, block_size));
+                interleaved_owners(ranks, block_size));
   }
 }
 
 TEST_CASE("context shards take ranges that reach beyond any sequence") {
-  constexpr int kLeast = std::numeric_limits<int>::min();
-  constexpr int kMost = std::numeric_limits<int>::max();
+  constexpr int kMin = std::numeric_limits<int>::min();
+  constexpr int kMax = std::numeric_limits<int>::max();
   const ContextShard odd = must(ContextShard::interleaved(1, 2, 1));
   CHECK_FALSE(odd.holds(-1));
-  CHECK(odd.local_range({kLeast, kMost}).begin == 0);
-  CHECK(odd.local_range({kLeast, kMost}).end == kMost / 2);
-  CHECK(must(ContextShard::interleaved(5, 8, kMaxKvLength)).local_length(kMost) == 0);
-  CHECK(must(ContextShard::contiguous(1, 2, 10)).local_length(kMost) == kMost - 5);
+  CHECK(odd.local_range({kMin, kMax}).begin == 0);
+  CHECK(odd.local_range({kMin, kMax}).end == kMax / 2);
+  CHECK(must(ContextShard::interleaved(5, 8, kMaxKvLength)).local_length(kMax) == 0);
+  CHECK(must(ContextShard::contiguous(1, 2, 10)).local_length(kMax) == kMax - 5);
 }
 
 TEST_CASE("shards refuse a bad rank or size by name") {

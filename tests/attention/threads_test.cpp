@@ -21,14 +21,14 @@ conformance::ProblemSpec mixed_batch(bool invariant) {
           .batch_invariant = invariant};
 }
 
-void check_right(Problem& problem) {
+void check_against_reference(Problem& problem) {
   const conformance::Outcome found = must(problem.outcome());
   const conformance::Errors errors =
       conformance::compare(found, must(problem.run(reference_backend())));
   CHECK(errors.output <= conformance::error_bounds(Precision::fast, problem.spec().profile).output);
 }
 
-TEST_CASE("several host pools share one plan and one cache, each around its own barrier") {
+TEST_CASE("several engine thread pools share one plan and one cache, each with its own barrier") {
   constexpr int kPools = 3;
   constexpr int kWorkers = 4;
   const conformance::ProblemSpec spec = mixed_batch(GENERATE(false, true));
@@ -66,11 +66,11 @@ TEST_CASE("several host pools share one plan and one cache, each around its own 
   threads.clear();
   CHECK(failures == 0);
   for (Pool& pool : pools) {
-    check_right(*pool.problem);
+    check_against_reference(*pool.problem);
   }
 }
 
-TEST_CASE("one long sequence needs every worker") {
+TEST_CASE("one long sequence is split across every worker") {
   constexpr int kWorkers = 5;
   conformance::ProblemSpec spec = mixed_batch(GENERATE(false, true));
   spec.sequences.resize(1);
@@ -90,8 +90,8 @@ TEST_CASE("one long sequence needs every worker") {
   }
 }
 
-TEST_CASE("a host's executor runs attention and the other operations") {
-  int forks = 0;
+TEST_CASE("an engine's executor runs attention and the other operations") {
+  int parallel_regions = 0;
   const auto run = [](void* pool, int count, Executor::Task task, const void* context) {
     ++*static_cast<int*>(pool);
     std::vector<std::jthread> threads(count);
@@ -100,13 +100,13 @@ TEST_CASE("a host's executor runs attention and the other operations") {
     }
   };
   const BackendPtr backend =
-      must(cpu_backend({.executor = {.workers = 5, .run = run, .pool = &forks}}));
+      must(cpu_backend({.executor = {.workers = 5, .run = run, .pool = &parallel_regions}}));
   conformance::ProblemSpec spec = mixed_batch(false);
   spec.sequences.resize(1);
   const auto problem = must(Problem::create(spec));
   must(problem->run(backend));
-  CHECK(forks == 2);  // To attend, and to join.
-  check_right(*problem);
+  CHECK(parallel_regions == 2);  // One to attend, and one to merge the KV splits.
+  check_against_reference(*problem);
   for (std::uint64_t seed = 0; seed < 10; ++seed) {
     must(conformance::check_operations(seed, backend));
   }

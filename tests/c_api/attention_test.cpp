@@ -1,4 +1,4 @@
-// Attention through the C interface, against the same problem stated in C++ for the reference.
+// Attention through the C interface, checked against the same problem on the C++ reference.
 #include <array>
 #include <barrier>
 #include <numeric>
@@ -17,7 +17,7 @@ constexpr int kPageSize = 4;
 constexpr int kPages = 8;
 constexpr int kSlots = kPages * kPageSize;
 constexpr int kTokens = 4;
-constexpr int kWidest = 96;  ///< Every array's rows are this wide, and a part uses its start.
+constexpr int kRowStride = 96;  ///< Shared by all arrays. Narrower parts use a row's start.
 constexpr std::array<std::int32_t, 3> kQueryOffsets = {0, 3, 4};
 constexpr std::array<std::int32_t, 2> kLengths = {10, 5};
 constexpr std::array<std::int32_t, 6> kPaddedPages = {5, 0, 7, 2, 6, -9};
@@ -29,8 +29,8 @@ constexpr std::array<KeyRange, kTokens> kRanges = {{{0, 2}, {3, 9}, {8, 10}, {1,
 constexpr std::array<std::uint64_t, kTokens> kTree = {0b001, 0b011, 0b101, 0b1};
 constexpr std::array<std::int32_t, 8> kSparseSlots = {31, 4, -1, 9, 0, 22, 13, 14};
 
-/// One problem's choices, in both languages.
-struct Choices {
+/// The options of one problem, as C and as C++ values.
+struct ProblemOptions {
   latentkv_shape c_shape = {0, LATENTKV_SHAPE_ABSORBED, kHeads, 0, 96, 32, 0, 0.3};
   AttentionShape shape = *AttentionShape::absorbed(kHeads, 96, 32, 0.3);
   latentkv_cache_format c_format = LATENTKV_CACHE_BF16;
@@ -42,15 +42,15 @@ struct Choices {
 };
 
 struct Results {
-  std::vector<float> output = std::vector<float>(std::size_t{kTokens} * kHeads * kWidest);
+  std::vector<float> output = std::vector<float>(std::size_t{kTokens} * kHeads * kRowStride);
   std::vector<float> lse = std::vector<float>(std::size_t{kTokens} * kHeads);
 };
 
 struct Inputs {
-  std::vector<float> key = draw_values(std::size_t{kSlots} * kHeads * kWidest, 1);
+  std::vector<float> key = draw_values(std::size_t{kSlots} * kHeads * kRowStride, 1);
   std::vector<float> rope = draw_values(key.size(), 2);
   std::vector<float> value = draw_values(key.size(), 3);
-  std::vector<float> query = draw_values(std::size_t{kTokens} * kHeads * kWidest, 4);
+  std::vector<float> query = draw_values(std::size_t{kTokens} * kHeads * kRowStride, 4);
   std::vector<float> query_rope = draw_values(query.size(), 5);
   std::vector<float> sinks = draw_values(kHeads, 6);
   std::array<std::int64_t, kSlots> slots{};
@@ -58,15 +58,15 @@ struct Inputs {
   Inputs() { std::iota(slots.begin(), slots.end(), 0); }
 };
 
-Results attend_in_cpp(const Choices& choices) {
+Results attend_in_cpp(const ProblemOptions& setup) {
   const Inputs inputs;
   const auto view = [](const std::vector<float>& values) {
-    return InputView::dense(values.data(), DType::f32, kHeads, kWidest);
+    return InputView::dense(values.data(), DType::f32, kHeads, kRowStride);
   };
   const BackendPtr backend = reference_backend();
-  const Plan plan = must(Plan::create(backend, choices.shape,
-                                      {.cache_format = choices.format,
-                                       .mask = choices.mask,
+  const Plan plan = must(Plan::create(backend, setup.shape,
+                                      {.cache_format = setup.format,
+                                       .mask = setup.mask,
                                        .max_sequences = 2,
                                        .max_query_tokens = kTokens}));
   std::vector<std::byte> memory(plan.layout().row_bytes() * kSlots);
@@ -75,15 +75,16 @@ Results attend_in_cpp(const Choices& choices) {
                             {view(inputs.key), view(inputs.rope), view(inputs.value)}));
   Results results;
   std::vector<std::byte> workspace(plan.workspace_bytes());
-  must(plan.attend(cache,
-                   {.batch = {kQueryOffsets, kLengths, choices.page_table},
-                    .mask = {kRanges, kTree, kSparseSlots, 2},
-                    .query = view(inputs.query),
-                    .query_rope = view(inputs.query_rope),
-                    .output = OutputView::dense(results.output.data(), DType::f32, kHeads, kWidest),
-                    .lse = OutputView::dense(results.lse.data(), DType::f32, kHeads, 1),
-                    .sinks = inputs.sinks},
-                   workspace));
+  must(plan.attend(
+      cache,
+      {.batch = {kQueryOffsets, kLengths, setup.page_table},
+       .mask = {kRanges, kTree, kSparseSlots, 2},
+       .query = view(inputs.query),
+       .query_rope = view(inputs.query_rope),
+       .output = OutputView::dense(results.output.data(), DType::f32, kHeads, kRowStride),
+       .lse = OutputView::dense(results.lse.data(), DType::f32, kHeads, 1),
+       .sinks = inputs.sinks},
+      workspace));
   return results;
 }
 
@@ -99,21 +100,21 @@ struct CProblem {
   latentkv_batch batch{};
   latentkv_attention_args args{};
 
-  CProblem(const latentkv_backend* backend, const Choices& choices,
+  CProblem(const latentkv_backend* backend, const ProblemOptions& setup,
            latentkv_plan_options options = {}) {
-    const latentkv_shape shape = sized(choices.c_shape);
+    const latentkv_shape shape = sized(setup.c_shape);
     options = sized(options);
-    options.cache_format = choices.c_format;
-    options.mask = choices.c_mask;
+    options.cache_format = setup.c_format;
+    options.mask = setup.c_mask;
     options.max_sequences = 2;
     options.max_query_tokens = kTokens;
-    latentkv_plan* made = nullptr;
-    ok(latentkv_plan_create(backend, &shape, &options, &made));
-    plan.reset(made);
-    ok(latentkv_plan_get_info(made, &info));
+    latentkv_plan* created = nullptr;
+    ok(latentkv_plan_create(backend, &shape, &options, &created));
+    plan.reset(created);
+    ok(latentkv_plan_get_info(created, &info));
     workspace.resize(info.workspace_bytes);
-    write_cache(backend, shape, choices.c_format);
-    describe_call(choices.paging);
+    write_cache(backend, shape, setup.c_format);
+    describe_call(setup.paging);
   }
 
   void write_cache(const latentkv_backend* backend, const latentkv_shape& shape,
@@ -125,9 +126,9 @@ struct CProblem {
     const auto write =
         sized<latentkv_write_args>({.tokens = kSlots,
                                     .slots = inputs.slots.data(),
-                                    .key = c_input(inputs.key, kHeads, kWidest),
-                                    .rope = c_input(inputs.rope, kHeads, kWidest),
-                                    .value = c_input(inputs.value, kHeads, kWidest)});
+                                    .key = c_input(inputs.key, kHeads, kRowStride),
+                                    .rope = c_input(inputs.rope, kHeads, kRowStride),
+                                    .value = c_input(inputs.value, kHeads, kRowStride)});
     ok(latentkv_write_cache(backend, &cache, &write, nullptr));
   }
 
@@ -144,17 +145,17 @@ struct CProblem {
                                .num_page_entries = kCompressedPages.size(),
                                .page_offsets = kPageOffsets.data(),
                                .first_slots = kFirstSlots.data()});
-    args =
-        sized<latentkv_attention_args>({.batch = &batch,
-                                        .query = c_input(inputs.query, kHeads, kWidest),
-                                        .query_rope = c_input(inputs.query_rope, kHeads, kWidest),
-                                        .output = c_output(results.output, kHeads, kWidest),
-                                        .lse = c_output(results.lse, kHeads, 1),
-                                        .sinks = inputs.sinks.data(),
-                                        .ranges = kCRanges.data(),
-                                        .tree = kTree.data(),
-                                        .sparse_slots = kSparseSlots.data(),
-                                        .sparse_width = 2});
+    args = sized<latentkv_attention_args>(
+        {.batch = &batch,
+         .query = c_input(inputs.query, kHeads, kRowStride),
+         .query_rope = c_input(inputs.query_rope, kHeads, kRowStride),
+         .output = c_output(results.output, kHeads, kRowStride),
+         .lse = c_output(results.lse, kHeads, 1),
+         .sinks = inputs.sinks.data(),
+         .ranges = kCRanges.data(),
+         .tree = kTree.data(),
+         .sparse_slots = kSparseSlots.data(),
+         .sparse_width = 2});
   }
 
   latentkv_status attend() {
@@ -162,19 +163,19 @@ struct CProblem {
                                 nullptr);
   }
 
-  void check_against_cpp(const Choices& choices) const {
-    const Results expected = attend_in_cpp(choices);
-    CHECK(relative_error(results.output, expected.output) <= kExact);
-    CHECK(relative_error(results.lse, expected.lse) <= kExact);
+  void check_against_cpp(const ProblemOptions& setup) const {
+    const Results expected = attend_in_cpp(setup);
+    CHECK(relative_error(results.output, expected.output) <= kExactTolerance);
+    CHECK(relative_error(results.lse, expected.lse) <= kExactTolerance);
   }
 };
 
-void check_problem(const Choices& choices) {
-  // The back end's handle is gone before the plan is used.
-  CProblem problem(c_cpu_backend().get(), choices);
+void check_problem(const ProblemOptions& setup) {
+  // The back end's handle is destroyed before the plan is used.
+  CProblem problem(c_cpu_backend().get(), setup);
   ok(latentkv_plan_validate(problem.plan.get(), &problem.cache, &problem.args));
   ok(problem.attend());
-  problem.check_against_cpp(choices);
+  problem.check_against_cpp(setup);
 }
 
 TEST_CASE("C: every shape") {
@@ -208,7 +209,7 @@ TEST_CASE("C: every mask and kind of paging") {
       {.paging = LATENTKV_PAGING_CONTIGUOUS, .page_table = PageTableView::contiguous(kFirstSlots)});
 }
 
-TEST_CASE("C: the reference back end gives the bits of C++'s") {
+TEST_CASE("C: the reference back end gives the same bits as through C++") {
   latentkv_backend* backend = nullptr;
   ok(latentkv_backend_create_reference(&backend));
   CProblem problem(backend, {});
@@ -223,7 +224,7 @@ TEST_CASE("C: fast precision keeps its bound") {
   CHECK(relative_error(problem.results.output, attend_in_cpp({}).output) <= 2e-3);
 }
 
-TEST_CASE("C: in batch-invariant mode a sequence has the same bits without its batch mate") {
+TEST_CASE("C: in batch-invariant mode a sequence has the same bits alone as in a batch") {
   const auto backend = c_cpu_backend();
   CProblem both(backend.get(), {}, {.batch_invariant = 1});
   CProblem first(backend.get(), {}, {.batch_invariant = 1});
@@ -231,13 +232,13 @@ TEST_CASE("C: in batch-invariant mode a sequence has the same bits without its b
   ok(both.attend());
   ok(first.attend());
   both.check_against_cpp({});
-  const int values = kQueryOffsets[1] * kHeads * kWidest;
+  const int values = kQueryOffsets[1] * kHeads * kRowStride;
   both.results.output.resize(values);
   first.results.output.resize(values);
   CHECK(first.results.output == both.results.output);
 }
 
-TEST_CASE("C: phases on the host's own threads") {
+TEST_CASE("C: phases on the engine's own threads") {
   constexpr int kWorkers = 3;
   CProblem problem(c_cpu_backend().get(), {}, {.max_workers = kWorkers});
   CHECK(problem.info.max_workers == kWorkers);
@@ -282,9 +283,10 @@ TEST_CASE("C: attending allocates nothing, and may reuse its schedule") {
 
 TEST_CASE("C: a bad attention call is named, and writes nothing") {
   const auto backend = c_cpu_backend();
-  const auto check = [&](const Choices& choices, std::string_view words, void (*spoil)(CProblem&)) {
-    CProblem problem(backend.get(), choices);
-    spoil(problem);
+  const auto check = [&](const ProblemOptions& setup, std::string_view words,
+                         void (*corrupt)(CProblem&)) {
+    CProblem problem(backend.get(), setup);
+    corrupt(problem);
     refused(latentkv_plan_validate(problem.plan.get(), &problem.cache, &problem.args), words);
     refused(problem.attend(), words);
     CHECK(problem.results.output == Results().output);

@@ -1,4 +1,4 @@
-// What holds for every C function: struct sizes, null pointers and error messages.
+// Rules common to every C function: struct sizes, null pointers and error messages.
 #include <array>
 #include <cstddef>
 #include <thread>
@@ -170,7 +170,7 @@ TEST_CASE("C: a GPU that does not exist is refused, whether or not its back end 
   }
 }
 
-TEST_CASE("C: each thread has its own message, and a long one is cut") {
+TEST_CASE("C: each thread has its own message, and a long one is truncated") {
   const std::string name(5000, 'x');
   const auto options = sized<latentkv_cpu_options>({.instruction_set = name.c_str()});
   latentkv_backend* backend = nullptr;

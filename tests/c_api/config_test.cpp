@@ -102,8 +102,8 @@ void check_rope(const latentkv_rope_fields& c_rope, const RopeConfig& rope) {
   fields.qk_rope_head_dim = 8;
   fields.rope = &block;
   const auto config = c_config(fields);
-  const auto twin = must(AttentionConfig::create({{7168, 96, 1536, 512, 128, 8, 120}, rope}));
-  CHECK(first_attention(config).softmax_scale == twin.softmax_scale());
+  const auto cpp_config = must(AttentionConfig::create({{7168, 96, 1536, 512, 128, 8, 120}, rope}));
+  CHECK(first_attention(config).softmax_scale == cpp_config.softmax_scale());
   CHECK(first_attention(config).rope_layout == c_rope.layout);
 
   const std::array<std::int32_t, 2> positions = {77, 9000};
@@ -112,8 +112,8 @@ void check_rope(const latentkv_rope_fields& c_rope, const RopeConfig& rope) {
     std::vector<float> expected(16);
     ok(latentkv_config_get_cos_sin(config.get(), 0, positions.data(), 2, prompt_length,
                                    found.data()));
-    RopeTable(twin).fill(positions[0], prompt_length, expected.data());
-    RopeTable(twin).fill(positions[1], prompt_length, expected.data() + 8);
+    RopeTable(cpp_config).fill(positions[0], prompt_length, expected.data());
+    RopeTable(cpp_config).fill(positions[1], prompt_length, expected.data() + 8);
     CHECK(relative_error(found, expected) <= 1e-7);
   }
 }
@@ -146,18 +146,18 @@ TEST_CASE("C: every RoPE field reaches the table") {
               .mscale = 0.9,
               .mscale_all_dim = 0.7,
               .attn_factor = 1.1});
-  const std::vector<double> near = {1, 2, 3, 4};
-  const std::vector<double> far = {5, 6, 7, 8};
+  const std::vector<double> short_factor = {1, 2, 3, 4};
+  const std::vector<double> long_factor = {5, 6, 7, 8};
   check_rope({.scaling = LATENTKV_SCALING_LONGROPE,
               .original_max_position_embeddings = 4096,
-              .short_factor = near.data(),
-              .long_factor = far.data(),
+              .short_factor = short_factor.data(),
+              .long_factor = long_factor.data(),
               .num_factors = 4,
               .attention_factor = 1.3},
              {.scaling = RopeScaling::longrope,
               .original_max_position_embeddings = 4096,
-              .short_factor = near,
-              .long_factor = far,
+              .short_factor = short_factor,
+              .long_factor = long_factor,
               .attention_factor = 1.3});
   check_rope({.scaling = LATENTKV_SCALING_LLAMA3,
               .factor = 8,
@@ -171,7 +171,7 @@ TEST_CASE("C: every RoPE field reaches the table") {
               .high_freq_factor = 9});
 }
 
-TEST_CASE("C: query scales by position, in a model that rotates nothing") {
+TEST_CASE("C: query scales by position, in a model without RoPE") {
   const auto rope = sized<latentkv_rope_fields>({.layout = LATENTKV_ROPE_NONE,
                                                  .original_max_position_embeddings = 100,
                                                  .llama_4_scaling_beta = 0.5});

@@ -15,15 +15,15 @@ namespace latentkv::testing {
 template <class T>
 using Handle = std::unique_ptr<T, void (*)(T*)>;
 
-/// The bound of `exact` precision.
-inline constexpr double kExact = 1e-5;
+/// The error bound of `exact` precision.
+inline constexpr double kExactTolerance = 1e-5;
 
 inline void ok(latentkv_status status) {
   INFO(latentkv_last_error());
   REQUIRE(status == LATENTKV_OK);
 }
 
-/// Checks that the call failed with `code`, and with a message that holds `words`.
+/// Checks that the call failed with `code`, and with a message that contains `words`.
 inline void refused(latentkv_status status, std::string_view words,
                     latentkv_status code = LATENTKV_ERROR_INVALID_ARGUMENT) {
   const std::string message = latentkv_last_error();
@@ -32,7 +32,7 @@ inline void refused(latentkv_status status, std::string_view words,
   CHECK(message.find(words) != std::string::npos);
 }
 
-/// `fields`, with its size set.
+/// Returns `fields` with `struct_size` set.
 template <class T>
 T sized(T fields = {}) {
   fields.struct_size = sizeof(T);

@@ -1,4 +1,4 @@
-// Memory, cache access, merging, products and row steps through the C interface.
+// Memory, cache access, state merges, matmuls and row transforms through the C interface.
 #include <array>
 #include <stdexcept>
 
@@ -19,10 +19,10 @@ OutputView cpp_output(std::vector<float>& values, int heads, int width) {
 
 TEST_CASE("C: a buffer is zeroed and aligned, and outlives its back end's handle") {
   auto backend = c_cpu_backend();
-  latentkv_buffer* made = nullptr;
-  ok(latentkv_buffer_create(backend.get(), 6, &made));
-  const Handle<latentkv_buffer> buffer(made, latentkv_buffer_destroy);
-  char* const data = static_cast<char*>(latentkv_buffer_data(made));
+  latentkv_buffer* created = nullptr;
+  ok(latentkv_buffer_create(backend.get(), 6, &created));
+  const Handle<latentkv_buffer> buffer(created, latentkv_buffer_destroy);
+  char* const data = static_cast<char*>(latentkv_buffer_data(created));
   CHECK(reinterpret_cast<std::uintptr_t>(data) % 64 == 0);
 
   std::string text = "??????";
@@ -31,7 +31,7 @@ TEST_CASE("C: a buffer is zeroed and aligned, and outlives its back end's handle
   CHECK(text == std::string("\0abc\0?", 6));
   refused(latentkv_upload(backend.get(), nullptr, data, 3, nullptr), "host is null");
   refused(latentkv_download(backend.get(), nullptr, data, 3, nullptr), "source is null");
-  refused(latentkv_buffer_create(backend.get(), SIZE_MAX, &made), "could not allocate",
+  refused(latentkv_buffer_create(backend.get(), SIZE_MAX, &created), "could not allocate",
           LATENTKV_ERROR_OUT_OF_MEMORY);
   backend.reset();
   CHECK(data[1] == 'a');
@@ -51,7 +51,7 @@ TEST_CASE("C: the row sizes of FlashMLA's FP8 cache, and of a grouped one") {
           LATENTKV_ERROR_UNSUPPORTED);
 }
 
-TEST_CASE("C: rows are written, copied and gathered in the host's own planes") {
+TEST_CASE("C: rows are written, copied and gathered in the engine's own planes") {
   const auto backend = c_cpu_backend();
   const auto shape = sized<latentkv_shape>({0, LATENTKV_SHAPE_EXPANDED, 1, 0, 2, 1, 1, 1});
   std::vector<float> keys(8);
@@ -148,8 +148,8 @@ TEST_CASE("C: merging few states and many") {
   const bool allocated = allocation_count() > before;
   ok(status);
   CHECK(allocated == (count > 64));
-  CHECK(relative_error(outputs[0], expected) <= kExact);
-  CHECK(relative_error(lses[0], expected_lse) <= kExact);
+  CHECK(relative_error(outputs[0], expected) <= kExactTolerance);
+  CHECK(relative_error(lses[0], expected_lse) <= kExactTolerance);
 
   c_states[1].lse.dtype = -1;
   refused(latentkv_merge_states(backend.get(), &args, nullptr), "states[1]: lse: dtype is -1");
@@ -157,7 +157,7 @@ TEST_CASE("C: merging few states and many") {
   refused(latentkv_merge_states(backend.get(), &args, nullptr), "states is null");
 }
 
-TEST_CASE("C: products with windows of block-scaled weights") {
+TEST_CASE("C: matmuls with submatrices of block-scaled weights") {
   const bool transposed = GENERATE(false, true);
   const int inputs = transposed ? 3 : 5;
   const int outputs = transposed ? 5 : 3;
@@ -197,7 +197,7 @@ TEST_CASE("C: products with windows of block-scaled weights") {
                                             .transposed = transposed});
   const auto backend = c_cpu_backend();
   ok(latentkv_multiply(backend.get(), &args, nullptr));
-  CHECK(relative_error(found, expected) <= kExact);
+  CHECK(relative_error(found, expected) <= kExactTolerance);
   args.heads = -2;
   refused(latentkv_multiply(backend.get(), &args, nullptr), "heads is -2");
   args.weights = nullptr;
@@ -216,17 +216,17 @@ latentkv_status multiply_ones(const latentkv_backend* backend, std::vector<float
   return latentkv_multiply(backend, &args, nullptr);
 }
 
-TEST_CASE("C: the host's executor runs the work") {
+TEST_CASE("C: the engine's executor runs the work") {
   int tasks = 0;
-  const latentkv_executor in_turn = [](void* pool, int count, latentkv_task task,
-                                       const void* context) {
+  const latentkv_executor run_serially = [](void* pool, int count, latentkv_task task,
+                                            const void* context) {
     for (int worker = 0; worker < count; ++worker) {
       ++*static_cast<int*>(pool);
       task(context, worker);
     }
   };
   const auto options = sized<latentkv_cpu_options>(
-      {.threads = 3, .executor = in_turn, .pool = &tasks, .instruction_set = "portable"});
+      {.threads = 3, .executor = run_serially, .pool = &tasks, .instruction_set = "portable"});
   const auto backend = c_cpu_backend(&options);
   auto info = sized<latentkv_backend_info>();
   ok(latentkv_backend_get_info(backend.get(), &info));
@@ -255,7 +255,7 @@ TEST_CASE("C: what an executor throws becomes a status") {
   }
 }
 
-TEST_CASE("C: every step of a row transform") {
+TEST_CASE("C: a row transform with a norm, RoPE, scales and a gate") {
   const bool per_head = GENERATE(false, true);
   const std::vector<float> input = draw_values(48, 1);  // [3, 2, 8]
   const std::vector<float> weight = draw_values(8, 2);
@@ -301,10 +301,10 @@ TEST_CASE("C: every step of a row transform") {
                                                     .gate = c_input(gate, 2, 8),
                                                     .gate_per_head = per_head});
   ok(latentkv_transform_rows(c_cpu_backend().get(), &args, nullptr));
-  CHECK(relative_error(found, expected) <= kExact);
+  CHECK(relative_error(found, expected) <= kExactTolerance);
 }
 
-TEST_CASE("C: a latent is normed and its rope key turned on the way into the cache") {
+TEST_CASE("C: a latent is normalised and its rope key rotated as they are written to the cache") {
   const auto shape = sized<latentkv_shape>({0, LATENTKV_SHAPE_ABSORBED, 1, 0, 2, 2, 0, 1});
   std::vector<float> memory(8);
   auto cache = sized<latentkv_cache_view>();
@@ -327,7 +327,7 @@ TEST_CASE("C: a latent is normed and its rope key turned on the way into the cac
   args.rotation = &rotation;
   args.scale = 2;
   ok(latentkv_write_latents(backend.get(), &cache, &args, nullptr));
-  CHECK(relative_error(memory, std::vector<float>{0, 0, 0, 0, 4, 14, -4, 3}) <= kExact);
+  CHECK(relative_error(memory, std::vector<float>{0, 0, 0, 0, 4, 14, -4, 3}) <= kExactTolerance);
 }
 
 }  // namespace

@@ -57,7 +57,7 @@ TEST_CASE_METHOD(SixTokens, "C: a fork copies its shared last page when it grows
   const std::array<std::int32_t, 2> queries = {2, 1};
   auto batch = sized<latentkv_batch>();
   ok(latentkv_page_table_get_batch(table, ids.data(), queries.data(), 2, &batch));
-  // Neither a failure nor another kind of call disturbs the arrays that were handed out.
+  // Neither a failed call nor a call to another function invalidates the returned arrays.
   refused(append(id, 3), "out of pages", LATENTKV_ERROR_OUT_OF_MEMORY);
   ok(latentkv_page_table_release(table, child));
   refused(latentkv_page_table_get_batch(table, ids.data(), queries.data(), 2, &batch), "released");

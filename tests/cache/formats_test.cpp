@@ -74,7 +74,7 @@ TEST_CASE("stored rows are byte for byte PyTorch's, FlashMLA's and ggml's") {
   }
 }
 
-TEST_CASE("every 8-bit and 16-bit code decodes as the reference decodes it, NaN included") {
+TEST_CASE("every 8-bit and 16-bit code dequantises as in the reference, NaN included") {
   for (const CacheFormat format :
        {CacheFormat::fp8, CacheFormat::fp8_fnuz, CacheFormat::f16, CacheFormat::bf16}) {
     Rows rows(format, 256, 0, 256);

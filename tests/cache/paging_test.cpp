@@ -17,9 +17,9 @@ namespace {
 
 constexpr int kPages = 40;
 
-/// A page table beside a model that knows nothing of pages' numbers or counts: each sequence is a
-/// list of tokens, with a name for each of its pages. Two sequences share a page if they have the
-/// same name for it, and writing to a shared page renames it.
+/// Runs a page table beside a simple model that has no page numbers or reference counts. In the
+/// model a sequence is a list of tokens, with a tag for each of its pages. Sequences with the same
+/// tag share that page, and a write gives the page a new tag.
 class ModelledTable {
  public:
   explicit ModelledTable(int page_size)
@@ -29,7 +29,7 @@ class ModelledTable {
 
   int refusals() const { return refusals_; }
 
-  /// One random operation. False if the table and the model then disagree.
+  /// Applies one random operation. Returns false if the table and the model then disagree.
   bool step(conformance::Random& random) {
     if (model_.empty() || random.one_in(25)) {
       model_[table_.add_sequence()] = {};
@@ -38,22 +38,22 @@ class ModelledTable {
     const SequenceId id = any_sequence(random);
     const int length = static_cast<int>(model_[id].tokens.size());
     const int choice = random.between(0, 19);
-    bool right = true;
+    bool correct = true;
     if (choice < 9) {
-      right = append(random, id);
+      correct = append(random, id);
     } else if (choice < 11 && model_.size() < 12) {
       model_[*table_.fork(id)] = model_[id];
     } else if (choice < 13) {
       const int kept = random.between(0, length);
-      right = table_.truncate(id, kept).ok();
+      correct = table_.truncate(id, kept).ok();
       shrink(model_[id], kept);
     } else if (choice < 17) {
-      right = commit(random, id, random.between(0, std::min(length, 12)));
+      correct = commit(random, id, random.between(0, std::min(length, 12)));
     } else {
-      right = table_.release(id).ok() && !table_.length(id).ok();
+      correct = table_.release(id).ok() && !table_.length(id).ok();
       model_.erase(id);
     }
-    return right && agrees();
+    return correct && agrees();
   }
 
   int free_pages_after_releasing_all() {
@@ -66,7 +66,7 @@ class ModelledTable {
  private:
   struct Sequence {
     std::vector<int> tokens;
-    std::vector<int> page_names;
+    std::vector<int> page_tags;
   };
   using Model = std::map<SequenceId, Sequence>;
 
@@ -75,23 +75,23 @@ class ModelledTable {
   }
 
   static int pages_in(const Model& model) {
-    std::set<int> names;
+    std::set<int> tags;
     for (const auto& [id, sequence] : model) {
-      names.insert(sequence.page_names.begin(), sequence.page_names.end());
+      tags.insert(sequence.page_tags.begin(), sequence.page_tags.end());
     }
-    return static_cast<int>(names.size());
+    return static_cast<int>(tags.size());
   }
 
   void put(Sequence& sequence, std::size_t position, int token) {
     sequence.tokens.resize(std::max(sequence.tokens.size(), position + 1));
     sequence.tokens[position] = token;
-    sequence.page_names.resize(detail::ceil_div(sequence.tokens.size(), page_size_));
-    sequence.page_names[position / page_size_] = ++counter_;
+    sequence.page_tags.resize(detail::ceil_div(sequence.tokens.size(), page_size_));
+    sequence.page_tags[position / page_size_] = ++counter_;
   }
 
   void shrink(Sequence& sequence, int length) const {
     sequence.tokens.resize(length);
-    sequence.page_names.resize(detail::ceil_div(length, page_size_));
+    sequence.page_tags.resize(detail::ceil_div(length, page_size_));
   }
 
   void copy(const SlotCopies& copies) {
@@ -136,8 +136,8 @@ class ModelledTable {
     std::vector<int> accepted;
     for (int draft = 0; draft < drafts; ++draft) {
       if (random.one_in(3)) continue;
-      const int place = static_cast<int>(accepted.size());
-      if (place != draft) put(sequence, prefix + place, sequence.tokens[prefix + draft]);
+      const int target = static_cast<int>(accepted.size());
+      if (target != draft) put(sequence, prefix + target, sequence.tokens[prefix + draft]);
       accepted.push_back(draft);
     }
     // The rejected tokens' pages are freed only after the accepted ones have been read from them.
@@ -151,17 +151,17 @@ class ModelledTable {
   }
 
   bool agrees() const {
-    bool right = table_.free_pages() == kPages - pages_in(model_) &&
-                 table_.num_sequences() == std::ssize(model_);
+    bool correct = table_.free_pages() == kPages - pages_in(model_) &&
+                   table_.num_sequences() == std::ssize(model_);
     for (const auto& [id, sequence] : model_) {
       const BatchPages pages = *table_.batch(std::array{id});
-      right = right && pages.kv_lengths[0] == std::ssize(sequence.tokens);
-      for (int position = 0; right && position < pages.kv_lengths[0]; ++position) {
-        right = memory_.at(pages.page_table().slot(0, position, page_size_)) ==
-                sequence.tokens[position];
+      correct = correct && pages.kv_lengths[0] == std::ssize(sequence.tokens);
+      for (int position = 0; correct && position < pages.kv_lengths[0]; ++position) {
+        correct = memory_.at(pages.page_table().slot(0, position, page_size_)) ==
+                  sequence.tokens[position];
       }
     }
-    return right;
+    return correct;
   }
 
   int page_size_;

@@ -1,4 +1,4 @@
-// The derivation from plain fields: no JSON and no reader.
+// Configs derived from plain fields, without JSON or a file reader.
 #include <cmath>
 #include <cstdint>
 #include <random>
@@ -97,7 +97,7 @@ TEST_CASE("an indexer's keys need a norm") {
               {"key_norm", "rms or layer"});
 }
 
-TEST_CASE("layers that differ have no common value, and the widest head size") {
+TEST_CASE("layers that differ have no common value, and the max head size") {
   AttentionDims wide = k96Heads;
   wide.kv_lora_rank = 1024;
   const ModelArchConfig model = must(
@@ -154,7 +154,7 @@ TEST_CASE("a cache size that overflows or cannot be derived is not given") {
   check_error(CacheFootprint::create(model, CacheFormat::bf16), {"cannot be derived: why"});
 }
 
-class Draws {
+class RandomDims {
  public:
   int between(int low, int high) { return low + static_cast<int>(engine_() % (high - low + 1)); }
 
@@ -174,13 +174,13 @@ class Draws {
 
 constexpr int kTrials = 300;
 
-TEST_CASE("property: MLA ignores head_dim and num_key_value_heads, and its matrices chain") {
-  Draws draws;
+TEST_CASE("property: MLA ignores head_dim and num_key_value_heads, and its weight shapes agree") {
+  RandomDims random;
   for (int trial = 0; trial < kTrials; ++trial) {
-    const AttentionDims dims = draws.mla_dims();
+    const AttentionDims dims = random.mla_dims();
     AttentionDims noisy = dims;
-    noisy.head_dim = draws.between(0, 600);
-    noisy.num_key_value_heads = draws.between(0, 200);
+    noisy.head_dim = random.between(0, 600);
+    noisy.num_key_value_heads = random.between(0, 200);
     const AttentionConfig config = attention({.dims = noisy});
     REQUIRE(config == attention({.dims = dims}));
     REQUIRE(config == attention(config.fields()));
@@ -201,10 +201,10 @@ TEST_CASE("property: MLA ignores head_dim and num_key_value_heads, and its matri
 }
 
 TEST_CASE("property: a split exists when the ranks divide the heads, and the shards add up") {
-  Draws draws;
+  RandomDims random;
   for (int trial = 0; trial < kTrials; ++trial) {
-    const AttentionConfig whole = attention({.dims = draws.mla_dims()});
-    const int ranks = draws.between(1, 8);
+    const AttentionConfig whole = attention({.dims = random.mla_dims()});
+    const int ranks = random.between(1, 8);
     const Result<AttentionConfig> part = whole.shard(ranks);
     REQUIRE(part.ok() == (whole.dims().num_heads % ranks == 0));
     if (!part.ok()) continue;
@@ -216,13 +216,13 @@ TEST_CASE("property: a split exists when the ranks divide the heads, and the sha
 }
 
 TEST_CASE("property: the tokens that fit do fit, and one more does not") {
-  Draws draws;
+  RandomDims random;
   for (int trial = 0; trial < kTrials; ++trial) {
-    const AttentionDims dims = draws.mla_dims();
-    const int window = draws.between(1, 500);
+    const AttentionDims dims = random.mla_dims();
+    const int window = random.between(1, 500);
     const ModelArchConfig model = must(ModelArchConfig::create(
         {{attention({.dims = dims})}, {}, {attention({.dims = dims, .sliding_window = window})}}));
-    const std::int64_t budget = draws.between(0, 4'000'000);
+    const std::int64_t budget = random.between(0, 4'000'000);
     const std::int64_t tokens =
         must(CacheFootprint::create(model, CacheFormat::f32)).tokens_that_fit(budget).value_or(-1);
     const auto bytes = [&](std::int64_t count) {
@@ -234,23 +234,23 @@ TEST_CASE("property: the tokens that fit do fit, and one more does not") {
   }
 }
 
-TEST_CASE("property: YaRN slows each pair by between 1 and its factor, slower pairs by more") {
-  Draws draws;
+TEST_CASE("property: YaRN divides each frequency by between 1 and its factor, lower ones by more") {
+  RandomDims random;
   for (int trial = 0; trial < kTrials; ++trial) {
-    const int width = 2 * draws.between(1, 64);
-    const RopeConfig plain = {.theta = 1000.0 * draws.between(1, 1000)};
+    const int width = 2 * random.between(1, 64);
+    const RopeConfig plain = {.theta = 1000.0 * random.between(1, 1000)};
     RopeConfig yarn = plain;
     yarn.scaling = RopeScaling::yarn;
-    yarn.factor = draws.between(1, 128);
-    yarn.original_max_position_embeddings = draws.between(256, 65536);
-    yarn.truncate = draws.between(0, 1) == 1;
+    yarn.factor = random.between(1, 128);
+    yarn.original_max_position_embeddings = random.between(256, 65536);
+    yarn.truncate = random.between(0, 1) == 1;
     const std::vector<double> before = plain.inverse_frequencies(width, 1);
     const std::vector<double> after = yarn.inverse_frequencies(width, 1);
-    double least = 1;
+    double min_slowdown = 1;
     for (int i = 0; i < width / 2; ++i) {
       const double slowdown = before[i] / after[i];
-      REQUIRE((slowdown > least - 1e-9 && slowdown < yarn.factor + 1e-9));
-      least = slowdown;
+      REQUIRE((slowdown > min_slowdown - 1e-9 && slowdown < yarn.factor + 1e-9));
+      min_slowdown = slowdown;
     }
   }
 }

@@ -33,7 +33,7 @@ TEST_CASE("size products report overflow") {
   CHECK_FALSE(detail::checked_product({4, -1}).has_value());
 }
 
-TEST_CASE("narrow floats decode to the values their definitions give") {
+TEST_CASE("f16, bf16 and FP8 codes convert to the values that their formats define") {
   CHECK(detail::f16_to_float(0x3C00) == 1.0F);
   CHECK(detail::f16_to_float(0xFBFF) == -65504.0F);
   CHECK(detail::f16_to_float(0x0001) == std::ldexp(1.0F, -24));
@@ -46,28 +46,28 @@ TEST_CASE("narrow floats decode to the values their definitions give") {
   CHECK(std::isnan(detail::e4m3fnuz_to_float(0x80)));
 }
 
-TEST_CASE("every narrow float rounds to nearest, ties to even") {
+TEST_CASE("conversion to f16, bf16 and FP8 rounds to nearest, ties to even") {
   struct Type {
     DType dtype;
-    std::uint16_t largest_code;
+    std::uint16_t max_code;
   };
   for (const Type type : {Type{DType::f16, 0x7BFF}, Type{DType::bf16, 0x7F7F},
                           Type{DType::fp8_e4m3, 0x7E}, Type{DType::fp8_e4m3fnuz, 0x7F}}) {
-    const auto encode = [&](float value) {
+    const auto quantise = [&](float value) {
       std::uint16_t code = 0;
       store_element(type.dtype, &code, 0, value);
       return code;
     };
     int wrong = 0;
-    for (std::uint16_t code = 0; code < type.largest_code; ++code) {
+    for (std::uint16_t code = 0; code < type.max_code; ++code) {
       const std::uint16_t next = code + 1;
       const float low = load_element(type.dtype, &code, 0);
       const float high = load_element(type.dtype, &next, 0);
       const float middle = low + (high - low) / 2;
-      const bool right = encode(low) == code && encode(std::nextafter(middle, low)) == code &&
-                         encode(middle) == (code % 2 == 0 ? code : next) &&
-                         encode(std::nextafter(middle, high)) == next;
-      wrong += right ? 0 : 1;
+      const bool correct = quantise(low) == code && quantise(std::nextafter(middle, low)) == code &&
+                           quantise(middle) == (code % 2 == 0 ? code : next) &&
+                           quantise(std::nextafter(middle, high)) == next;
+      wrong += correct ? 0 : 1;
     }
     INFO(to_string(type.dtype));
     CHECK(wrong == 0);

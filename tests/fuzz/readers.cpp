@@ -1,6 +1,5 @@
-// One libFuzzer entry point for each reader; the linker picks one for each program. Besides what
-// the sanitizers catch, an input fails if it gives unprintable text or a config that cannot be
-// used.
+// One libFuzzer entry point for each reader; the linker selects one per program. An input fails if
+// a sanitizer fires, or if it yields unprintable text or an unusable config.
 #include <cmath>
 #include <cstddef>
 #include <cstdint>

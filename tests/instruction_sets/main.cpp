@@ -11,10 +11,11 @@ namespace {
 latentkv::Status run() {
   constexpr int kCases = 160;
   LATENTKV_ASSIGN(const latentkv::BackendPtr backend, backend_under_test());
-  LATENTKV_ASSIGN(const auto worst, latentkv::conformance::run_suite(0, kCases, {&backend, 1}));
+  LATENTKV_ASSIGN(const auto max_errors,
+                  latentkv::conformance::run_suite(0, kCases, {&backend, 1}));
   std::printf("%s: %d cases; largest errors:", std::string(backend->name()).c_str(), kCases);
-  for (const auto& [arithmetic, errors] : worst[0]) {
-    std::printf(" %s %.2g", std::string(arithmetic).c_str(), errors.output);
+  for (const auto& [mode, errors] : max_errors[0]) {
+    std::printf(" %s %.2g", std::string(mode).c_str(), errors.output);
   }
   std::printf("\n");
   return {};

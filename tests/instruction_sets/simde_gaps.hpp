@@ -1,4 +1,4 @@
-// SIMDe's AVX-512, and the intrinsics that its version 0.7 lacks, each as two AVX2 halves.
+// Includes SIMDe's AVX-512, and emulates the intrinsics that SIMDe 0.7 lacks with two AVX2 halves.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -16,7 +16,7 @@ std::array<Half, 2> halves(const Whole& whole) {
   return std::bit_cast<std::array<Half, 2>>(whole);
 }
 
-// Wrapped, since a template argument drops a vector type's attributes.
+// The vector types are wrapped because a template argument drops their attributes.
 struct Int128 {
   __m128i value;
 };
@@ -99,6 +99,6 @@ inline float reduce_add_ps(const simde__m512& values) {
 #define _mm512_cmpeq_epi16_mask simde_gaps::cmpeq_epi16_mask
 #define _mm512_reduce_add_ps simde_gaps::reduce_add_ps
 
-// SIMDe 0.7 has this one, but gives its alias the wrong arguments.
+// SIMDe 0.7 has _mm512_madd_epi16, but its alias takes the wrong arguments.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -1,4 +1,4 @@
-// The files that a config comes in: encodings, folders, faults, limits and GGUF.
+// Config file formats: text encodings, folders, malformed input, limits and GGUF.
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -17,7 +17,7 @@ std::string utf16(std::u16string_view start, std::string_view ascii, bool big_en
   return bytes;
 }
 
-TEST_CASE("files as people save them give the clean file's result") {
+TEST_CASE("BOMs, UTF-16, comments and other JSON quirks give the clean file's result") {
   const std::string clean = mla_json();
   const ModelArchConfig expected = config(clean).arch;
   for (const std::string& saved :

@@ -246,7 +246,8 @@ TEST_CASE("what is not understood is reported, unless it is a key outside the Ro
   CHECK(joined(first(config(gqa_json(R"("alibi": false)"))).fields().undescribed).empty());
 }
 
-TEST_CASE("overrides reach the text config, beat every other source, and show in origins") {
+TEST_CASE(
+    "overrides reach the text config, take precedence over other sources, and show in origins") {
   const std::string json = concat(R"({"vocab_size": 9, "text_config": )",
                                   mla_json(R"("model_type": "deepseek_v2")"), "}");
   const ConfigFile file =
@@ -267,7 +268,7 @@ TEST_CASE("overrides reach the text config, beat every other source, and show in
               {"text_config.hidden_size is \"big\""});
 }
 
-TEST_CASE("an override finds the RoPE block under either name, and a losing block is reported") {
+TEST_CASE("an override finds the RoPE block under either name, and an ignored block is reported") {
   const std::string json =
       mla_json(R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500})");
   const RopeConfig rope = first(config(json, {"rope_scaling.factor=8", "rope_theta=900"})).rope();
@@ -310,7 +311,7 @@ TEST_CASE("no RoPE type or key is dropped without a warning") {
   CHECK(warnings(R"("rope_scaling": {"type": "mrope", "rope_type": "default"})").empty());
 }
 
-TEST_CASE("an override beats the keys that say the same in other words") {
+TEST_CASE("an override takes precedence over aliases of its key") {
   const ConfigFile plain = config(
       mla_json(R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500})"),
       {"rope_scaling=null"});

@@ -1,4 +1,4 @@
-// Making and examining configs in tests.
+// Helpers that build and examine configs in tests.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +27,7 @@ inline std::string gqa_json(std::string_view more) {
                 "}");
 }
 
-/// `block` is added to a YaRN block of factor 40.
+/// An MLA config with a YaRN block of factor 40, to which the keys in `block` are added.
 inline std::string yarn_json(std::string_view block) {
   return mla_json(concat(R"("rope_scaling": {"type": "yarn", "factor": 40,
                             "original_max_position_embeddings": 4096, )",
@@ -58,8 +58,8 @@ inline ValueOrigin origin(const ConfigFile& file, std::string_view value) {
   return {};
 }
 
-/// One letter for each layer: '-' no cache, 'W' window, 'S' shared selection, 'I' indexer, else
-/// 'A'.
+/// One letter per layer: '-' no cache, 'W' sliding window, 'S' shared selection, 'I' indexer, 'A'
+/// any other attention.
 inline std::string layer_letters(const ConfigFile& file) {
   std::string letters;
   for (const ModelArchConfig::Layer& layer : file.arch.layers()) {

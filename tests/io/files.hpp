@@ -16,7 +16,8 @@ namespace latentkv::testing {
 
 using detail::concat;
 
-/// A new folder whose name has a space and an accent, removed with all it holds at the end.
+/// A temporary folder with a space and an accent in its name. The destructor removes it
+/// recursively.
 class ScratchFolder {
  public:
   ScratchFolder() : path_(std::filesystem::temp_directory_path() / "latentkv modèle XXXXXX") {

@@ -33,7 +33,7 @@ TEST_CASE("inspect gives sizes, shapes, shards and cache memory as JSON") {
   CHECK(must(json.get_string("origins.head_size")) == "kv_lora_rank + qk_rope_head_dim");
 }
 
-TEST_CASE("inspect gives null where no single value answers or none can be derived") {
+TEST_CASE("inspect gives null where layers differ or a value cannot be derived") {
   const ScratchFolder folder;
   const std::string path = folder.write("a.json", mla_json(R"("sliding_window": 8,
       "sliding_window_pattern": 2, "swa_kv_lora_rank": 1024, "rope_scaling": {"type": "spiral"})"));
@@ -50,7 +50,7 @@ TEST_CASE("inspect gives null where no single value answers or none can be deriv
   check_has(run.err, {"warning", "spiral"});
 }
 
-TEST_CASE("inspect shows people each value with its origin, and the saving") {
+TEST_CASE("inspect prints each value with its origin, and the cache saving") {
   const ScratchFolder folder;
   check_has(inspect(folder.write("a.json", mla_json())).out,
             {"576          kv_lora_rank + qk_rope_head_dim", "4.5 KiB", "53.3 times"});
@@ -70,7 +70,7 @@ TEST_CASE("inspect exits with 2 on bad usage and 1 on bad input, after one line"
   CHECK(inspect(path, "--help").exit_code == 0);
 }
 
-TEST_CASE("text from a file reaches no terminal as control characters") {
+TEST_CASE("control characters from a file are escaped in the output") {
   const ScratchFolder folder;
   const std::string path =
       folder.write("a\x1b.json", mla_json(R"("model_type": "\u001b[2J\u009b\"\u007f",
@@ -135,7 +135,7 @@ TEST_CASE("inspect tells faulty weights from weights that were never downloaded"
   CHECK(must(inspect_json(folder.path()).get_strings("checkpoint.unchecked")).size() == 1);
 }
 
-TEST_CASE("inspect implies nothing from a part of a module") {
+TEST_CASE("inspect infers nothing from an incomplete module") {
   const ScratchFolder folder;
   write_small_checkpoint(folder, "kv_a_layernorm");
   const Run run = inspect(folder.path(), "--set kv_lora_rank=null --set head_dim=2");
@@ -163,7 +163,7 @@ TEST_CASE("inspect lists the tensors that the config does not explain") {
             {"not explained by the config: indexer.wk.weight"});
 }
 
-TEST_CASE("inspect names the tensors that it cannot check, and does not fault them") {
+TEST_CASE("inspect names the tensors that it cannot check, and does not fail on them") {
   const ScratchFolder folder;
   write_small_checkpoint(folder);
   const auto check_skipped = [&](std::string_view tensor, std::string_view reason) {

@@ -27,13 +27,14 @@ inline constexpr double kExactTolerance = 1e-5;
 inline BackendPtr cpu(int threads = 1) {
   const Result<BackendPtr> on_openmp = cpu_backend({.threads = threads});
   if (on_openmp.ok()) return *on_openmp;
-  // Without OpenMP the work is cut the same way, and the parts run in turn.
-  const auto in_turn = [](void* /*pool*/, int count, Executor::Task task, const void* context) {
+  // Without OpenMP the work is partitioned the same way, and the parts run serially.
+  const auto run_serially = [](void* /*pool*/, int count, Executor::Task task,
+                               const void* context) {
     for (int worker = 0; worker < count; ++worker) {
       task(context, worker);
     }
   };
-  return must(cpu_backend({.executor = {.workers = threads, .run = in_turn}}));
+  return must(cpu_backend({.executor = {.workers = threads, .run = run_serially}}));
 }
 
 inline Floats random_floats(std::size_t count, unsigned seed) {
@@ -93,7 +94,7 @@ inline AttentionFields gqa_fields() {
           .sinks = true};
 }
 
-inline MlaOptions roomy_options() {
+inline MlaOptions default_options() {
   return {.plan = {.cache_format = CacheFormat::f32,
                    .max_sequences = 4,
                    .max_query_tokens = 400,
@@ -102,13 +103,13 @@ inline MlaOptions roomy_options() {
 }
 
 struct Setup {
-  MlaOptions options = roomy_options();
+  MlaOptions options = default_options();
   BackendPtr backend = cpu();
   int page_size = 4;
   WeightOptions weights;
 };
 
-/// One step's arrays, and arguments that point into them.
+/// The arrays of one forward step, and the arguments that point into them.
 struct Step {
   std::vector<std::int32_t> offsets{0};
   std::vector<std::int32_t> positions;
@@ -134,13 +135,14 @@ struct Harness {
   explicit Harness(const AttentionFields& fields, const Setup& setup = {},
                    const TensorSource& source = DummyWeights())
       : layer(make_layer(must(AttentionConfig::create(fields)), setup, source)),
-        cache(must(PagedCache::create(setup.backend, must(ModelArchConfig::create({{cached()}})),
+        cache(must(PagedCache::create(setup.backend,
+                                      must(ModelArchConfig::create({{cache_config()}})),
                                       {.cache_format = setup.options.plan.cache_format,
                                        .page_size = setup.page_size,
                                        .max_tokens = 1024}))),
         workspace(layer.workspace_bytes(), std::byte{0xFF}) {}
 
-  /// Makes room for `tokens[i]` more tokens in `ids[i]`.
+  /// Appends `tokens[i]` slots to sequence `ids[i]`, and returns the step that fills them.
   Step begin(const std::vector<SequenceId>& ids, const std::vector<int>& tokens,
              const Floats& input) {
     Step step{.input = input, .output = Floats(input.size(), detail::kNan)};
@@ -174,7 +176,7 @@ struct Harness {
     return run({id}, {tokens}, input);
   }
 
-  /// A new sequence, in one step.
+  /// Prefills a new sequence in one step.
   Floats prefill(const Floats& input) { return extend(cache.add_sequence(), input); }
 
   Layer layer;
@@ -193,8 +195,9 @@ struct Harness {
     }
   }
 
-  /// A module that shares a selection cannot be a model's first, and caches no indexer keys.
-  AttentionConfig cached() const {
+  /// The config that sizes the cache. A module that shares a selection caches no indexer keys and
+  /// cannot be a model's first, so its indexer is dropped.
+  AttentionConfig cache_config() const {
     AttentionFields fields = layer.config().fields();
     if (fields.indexer && fields.indexer->shared) fields.indexer.reset();
     return must(AttentionConfig::create(fields));

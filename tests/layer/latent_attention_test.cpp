@@ -24,7 +24,7 @@ struct Outputs {
   Floats lse;
 };
 
-/// A ragged batch on shuffled pages, with NaN in every slot that no sequence has.
+/// A ragged batch on shuffled pages, with NaN in every unused slot.
 class Problem {
  public:
   Problem(const std::vector<int>& queries, std::vector<std::int32_t> lengths)
@@ -52,7 +52,7 @@ class Problem {
   }
 
   static MlaOptions options(MaskKind mask, MlaForm form) {
-    MlaOptions options = roomy_options();
+    MlaOptions options = default_options();
     options.plan.mask = mask;
     options.plan.max_sequences = 8;
     options.form = form;
@@ -169,13 +169,14 @@ TEST_CASE("each form gives plain attention's output and log-sum-exp on a mixed b
   const MaskKind mask = GENERATE(MaskKind::causal, MaskKind::none, MaskKind::ranges);
   const MlaForm form = GENERATE(MlaForm::automatic, MlaForm::absorbed, MlaForm::expanded);
   CAPTURE(to_string(mask), static_cast<int>(form));
-  // Decode, a prefill, no query, a chunk over a prefix, no key, more queries than keys, decode.
+  // The sequences are: decode, prefill, no queries, a chunk over a prefix, no keys, more queries
+  // than keys, decode.
   Problem problem({1, 40, 0, 9, 2, 5, 1}, {30, 40, 6, 47, 0, 3, 1});
   const MlaOptions options = Problem::options(mask, form);
   check_agrees(problem.attend(options), problem.expected(options.plan));
 }
 
-TEST_CASE("tree and sparse masks are reached, in the absorbed form") {
+TEST_CASE("tree and sparse masks run in the absorbed form only") {
   const MaskKind mask = GENERATE(MaskKind::tree, MaskKind::sparse);
   Problem problem({1, 40, 0, 9}, {30, 40, 6, 47});
   const MlaOptions options = Problem::options(mask, MlaForm::automatic);

@@ -28,9 +28,9 @@ void for_each_kind(const Check& check) {
   }
 }
 
-/// The outputs of `input`, fed in uneven steps between two other sequences.
+/// Runs `input` in uneven chunks, batched between two other sequences, and returns its outputs.
 template <class Layer>
-Floats run_in_company(Harness<Layer>& harness, const Floats& input) {
+Floats run_in_ragged_batches(Harness<Layer>& harness, const Floats& input) {
   PagedCache& cache = harness.cache;
   const std::vector ids = {cache.add_sequence(), cache.add_sequence(), cache.add_sequence()};
   const int length = static_cast<int>(input.size()) / kHidden;
@@ -55,17 +55,18 @@ TEST_CASE("regression: a model without MLA and with head_dim 0 runs its first re
         kExactTolerance);
 }
 
-TEST_CASE("a sequence in a ragged batch gets what the reference gives it alone") {
+TEST_CASE("a sequence in a ragged batch matches the reference run on it alone") {
   const Floats input = random_tokens(70, 1);
   for_each_kind([&](auto type, const AttentionFields& fields) {
-    using Subject = typename decltype(type)::type;
-    Subject batched(fields, {.backend = cpu(2)});
-    Subject alone(fields, {.backend = reference_backend()});
-    CHECK(relative_error(run_in_company(batched, input), alone.prefill(input)) < kExactTolerance);
+    using LayerHarness = typename decltype(type)::type;
+    LayerHarness batched(fields, {.backend = cpu(2)});
+    LayerHarness alone(fields, {.backend = reference_backend()});
+    CHECK(relative_error(run_in_ragged_batches(batched, input), alone.prefill(input)) <
+          kExactTolerance);
   });
 }
 
-TEST_CASE("in invariant mode no bit depends on batch mates, chunks, pages, threads or capacities") {
+TEST_CASE("batch-invariant bits do not depend on the batch, chunks, pages, threads or capacities") {
   const Floats input = random_tokens(300, 1);
   Setup first;
   first.options.plan.batch_invariant = true;
@@ -74,9 +75,10 @@ TEST_CASE("in invariant mode no bit depends on batch mates, chunks, pages, threa
   Setup second{first.options, cpu(3), 7};
   second.options.plan.max_kv_length = 100000;
   for_each_kind([&](auto type, const AttentionFields& fields) {
-    using Subject = typename decltype(type)::type;
-    Subject batched(fields, second);
-    const bool same_bits = run_in_company(batched, input) == Subject(fields, first).prefill(input);
+    using LayerHarness = typename decltype(type)::type;
+    LayerHarness batched(fields, second);
+    const bool same_bits =
+        run_in_ragged_batches(batched, input) == LayerHarness(fields, first).prefill(input);
     CHECK(same_bits);
   });
 }
@@ -127,7 +129,7 @@ TEST_CASE("the owning cache takes the bytes that the footprint states, indexer k
   CHECK(cache.index_views()[0].value().key.data != cache.index_views()[2].value().key.data);
 }
 
-TEST_CASE("a sliding window forgets what lies before it, and nothing within it") {
+TEST_CASE("a sliding window ignores the tokens before it, and none within it") {
   const auto last_output = [](std::size_t changed_token) {
     Floats input = random_tokens(30, 1);
     input[changed_token * kHidden] += 5;
@@ -137,7 +139,7 @@ TEST_CASE("a sliding window forgets what lies before it, and nothing within it")
   CHECK(relative_error(last_output(21), last_output(0)) > 1e-3);
 }
 
-TEST_CASE("each branch of a draft tree gets what it would get as a sequence") {
+TEST_CASE("each branch of a draft tree matches the same tokens run as a sequence") {
   const Floats prefix = random_tokens(6, 1);
   const Floats drafts = random_tokens(3, 2);  // A root and its two children.
   Setup setup;
@@ -212,7 +214,7 @@ TEST_CASE("16-bit hidden states with gaps give the f32 result, rounded once, in 
   constexpr int kStride = kHidden + 3;
   const DType stored = GENERATE(DType::f16, DType::bf16);
   for_each_kind([&](auto type, const AttentionFields& fields) {
-    const auto encode = [&](const Floats& values) {
+    const auto to_16bit = [&](const Floats& values) {
       std::vector<std::uint16_t> codes(std::size_t{kTokens} * kStride);
       for (int index = 0; index < kTokens * kHidden; ++index) {
         store_element(stored, codes.data(), index / kHidden * kStride + index % kHidden,
@@ -221,7 +223,7 @@ TEST_CASE("16-bit hidden states with gaps give the f32 result, rounded once, in 
       return codes;
     };
     Floats input = random_tokens(kTokens, 1);
-    std::vector<std::uint16_t> states = encode(input);
+    std::vector<std::uint16_t> states = to_16bit(input);
     for (int index = 0; index < kTokens * kHidden; ++index) {
       input[index] =
           load_element(stored, states.data(), index / kHidden * kStride + index % kHidden);
@@ -233,7 +235,7 @@ TEST_CASE("16-bit hidden states with gaps give the f32 result, rounded once, in 
     LayerArgs args = step.args();
     args.input = args.output = OutputView::dense(states.data(), stored, 1, kStride);
     must(harness.forward(args));
-    CHECK(states == encode(harness.prefill(input)));
+    CHECK(states == to_16bit(harness.prefill(input)));
   });
 }
 
@@ -241,9 +243,9 @@ TEST_CASE("a failed forward names its cause and writes neither cache nor output"
   for_each_kind([&](auto type, const AttentionFields& fields) {
     typename decltype(type)::type harness(fields);
     const Step good = harness.begin({harness.cache.add_sequence()}, {8}, random_tokens(8, 1));
-    const auto check_refused = [&](std::string_view words, void (*spoil)(Step&)) {
+    const auto check_refused = [&](std::string_view words, void (*corrupt)(Step&)) {
       Step step = good;
-      spoil(step);
+      corrupt(step);
       check_error(harness.forward(step.args()), {words});
       CHECK(is_untouched(harness.cache.views().front()));
       CHECK((!good.index_cache || is_untouched(*good.index_cache)));

@@ -1,5 +1,5 @@
-// Norms, rotation, gates, the fused cache write and 16-bit products, against plain expected
-// values. The conformance suite holds the other back ends to these.
+// Norms, RoPE, gates, the fused cache write and 16-bit matmuls, against literal expected values.
+// The conformance suite checks the other back ends against the reference.
 #include <array>
 #include <cmath>
 
@@ -16,8 +16,8 @@ InputView view_of(const Floats& values, int width = 0) {
   return InputView::dense(values.data(), DType::f32, 1, width);
 }
 
-/// Two positions of two pairs. Position 0 turns nothing; position 1 turns the first pair by 90
-/// degrees, and the second by the angle of a 3-4-5 triangle.
+/// A RoPE table of two positions and two pairs. Position 0 is the identity. Position 1 rotates the
+/// first pair by 90 degrees, and the second by the angle of a 3-4-5 triangle.
 Rotation rotation(RopeLayout layout, std::span<const std::int32_t> positions) {
   static const Floats table = {1, 1, 0, 0, 0, 0.6F, 1, 0.8F};
   return {layout, view_of(table, 4), 2, positions, 4};
@@ -36,10 +36,10 @@ void check_transform(const Floats& values, TransformArgs args, const Floats& exp
   }
 }
 
-TEST_CASE("transform_rows norms a row") {
+TEST_CASE("transform_rows normalises a row") {
   const Floats weight = {1, 2, 3, 4};
   const Floats bias = {10, 20, 30, 40};
-  // The mean square is 9, and with epsilon 16.
+  // The mean square is 9, or 16 with epsilon added.
   check_transform({1, -3, 5, 1}, {.width = 4, .norm = {NormKind::rms, view_of(weight), {}, 7}},
                   {0.25F, -1.5F, 3.75F, 1});
   // The mean is 5 and the variance 4.
@@ -48,7 +48,7 @@ TEST_CASE("transform_rows norms a row") {
                   {9, 22, 33, 36});
 }
 
-TEST_CASE("transform_rows turns the columns of each layout by each token's row of the table") {
+TEST_CASE("transform_rows rotates the columns of each layout by each token's row of the table") {
   const std::array<std::int32_t, 2> positions = {1, 0};
   const Floats values = {9, 1, 2, 5, 10, 8, 9, 1, 2, 5, 10, 8};
   TransformArgs args{.width = 6, .rotation = rotation(RopeLayout::interleaved, positions)};
@@ -71,7 +71,7 @@ TEST_CASE("transform_rows scales and gates") {
                   {2, 2, 6, 6});
 }
 
-TEST_CASE("write_latents norms the latent, turns the rope key and skips slot -1") {
+TEST_CASE("write_latents normalises the latent, rotates the rope key and skips slot -1") {
   const AttentionShape shape = must(AttentionShape::absorbed(1, 4, 4, 1));
   const RowLayout layout = must(RowLayout::create(shape, CacheFormat::bf16));
   std::vector<std::uint16_t> memory(16);
@@ -115,10 +115,10 @@ TEST_CASE("transform_rows names a bad argument and writes nothing") {
   const Floats before = values;
   const std::array<std::int32_t, 3> positions = {1, 1, -1};
   const OutputView view = OutputView::dense(values.data(), DType::f32, 1, 4);
-  const auto check_refused = [&](std::string_view words, const auto& spoil) {
+  const auto check_refused = [&](std::string_view words, const auto& corrupt) {
     TransformArgs args{view, view, 2, 1, 4};
     args.rotation = rotation(RopeLayout::half_split, positions);
-    spoil(args);
+    corrupt(args);
     check_error(cpu()->transform_rows(args), {words});
     CHECK(values == before);
   };

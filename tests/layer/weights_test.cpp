@@ -1,4 +1,4 @@
-// Where weights come from, their types and their shards; and the RoPE table.
+// Weight sources, types and shards, and the RoPE table.
 #include <algorithm>
 #include <functional>
 #include <numeric>
@@ -88,12 +88,12 @@ TEST_CASE("regression: a quantised kv_b_proj is absorbed by its values, not by i
         codes.data);
 }
 
-TEST_CASE("dummy weights of every type repeat for a seed and keep activations at their size") {
+TEST_CASE("dummy weights of every type are reproducible and preserve the scale of activations") {
   const DType type =
       GENERATE(DType::f32, DType::f16, DType::bf16, DType::fp8_e4m3, DType::fp8_e4m3fnuz);
   constexpr int kOutputs = 1001;
   const int inputs = GENERATE(3, 2001);
-  const auto product = [&](const char* name, std::uint64_t seed) {
+  const auto matmul = [&](const char* name, std::uint64_t seed) {
     const Floats input(inputs, 1);
     Floats output(kOutputs);
     const Linear linear = must(Linear::load(DummyWeights(type, seed), name, kOutputs, inputs));
@@ -101,12 +101,12 @@ TEST_CASE("dummy weights of every type repeat for a seed and keep activations at
     must(cpu()->multiply(linear.product({input.data()}, {output.data()}, 1)));
     return output;
   };
-  const Floats output = product("a", 1);
+  const Floats output = matmul("a", 1);
   const double power = std::inner_product(output.begin(), output.end(), output.begin(), 0.0);
   CHECK(std::abs(std::log(power / kOutputs)) < 0.5);
-  CHECK(output == product("a", 1));
-  CHECK(relative_error(product("b", 1), output) > 1);
-  CHECK(relative_error(product("a", 2), output) > 1);
+  CHECK(output == matmul("a", 1));
+  CHECK(relative_error(matmul("b", 1), output) > 1);
+  CHECK(relative_error(matmul("a", 2), output) > 1);
   check_error(DummyWeights().get("huge.weight", {1LL << 40, 1LL << 40}), {"huge.weight"});
 }
 
@@ -152,7 +152,7 @@ TEST_CASE("a gate for each head equals a gate for each value with the head's row
                        Harness<>(mla_fields()).prefill(input)) < kExactTolerance);
 }
 
-TEST_CASE("weights that cannot be complete are refused by name") {
+TEST_CASE("incomplete or unsupported weights are refused by name") {
   AttentionFields fields = mla_fields();
   TensorMap tensors = own_tensors(fields);
   const Tensor other = must(DummyWeights().get("other", {3, 4}));

@@ -48,7 +48,7 @@ extern "C" void* memalign(std::size_t alignment, std::size_t bytes) noexcept {
 }
 #endif
 
-// A sanitizer's runtime has its own version of each form, so each is replaced.
+// A sanitizer's runtime defines every overload of new and delete, so all of them are replaced.
 void* operator new(std::size_t bytes) {
   void* const memory = allocate(bytes);
   if (memory == nullptr) throw std::bad_alloc();

@@ -5,7 +5,7 @@
 
 namespace latentkv::testing {
 
-/// How often any thread has called operator new or, with glibc and no sanitizer, malloc.
+/// The number of calls, on any thread, to operator new and (with glibc and no sanitizer) to malloc.
 std::int64_t allocation_count();
 
 /// Makes operator new throw once, after `successes` more calls. A negative count cancels that.

@@ -1,4 +1,4 @@
-// Every back end that this machine runs.
+// The CPU and reference back ends that tests loop over.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@
 
 namespace latentkv::testing {
 
-/// One for each instruction set.
+/// Returns one back end for each instruction set that this CPU supports.
 inline std::vector<BackendPtr> cpu_backends() {
   std::vector<BackendPtr> backends;
   for (const std::string& name : cpu_instruction_sets()) {

@@ -1,4 +1,4 @@
-// The measure in which tolerances are stated.
+// The metric in which tolerances are stated.
 #pragma once
 
 #include <cmath>
@@ -8,7 +8,8 @@
 
 namespace latentkv::testing {
 
-/// Relative L2 error. NaN, which no bound admits, if the sizes differ or nothing is expected.
+/// Relative L2 error. Returns NaN, which fails every bound, if the sizes differ or both are all
+/// zero.
 inline double relative_error(std::span<const float> found, std::span<const float> expected) {
   if (found.size() != expected.size()) return std::numeric_limits<double>::quiet_NaN();
   double error = 0;

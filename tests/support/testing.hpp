@@ -30,7 +30,7 @@ T must(Result<T> result) {
   return *std::move(result);
 }
 
-/// Checks that the call failed with one line that holds each of `words`.
+/// Checks that the call failed with a one-line message that contains each of `words`.
 inline void check_error(const Status& status, std::initializer_list<std::string_view> words) {
   INFO("message: " << status.message());
   CHECK_FALSE(status.ok());
