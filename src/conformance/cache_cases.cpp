@@ -78,6 +78,23 @@ Result<std::vector<std::byte>> round_trip(Random random, const RowLayout& layout
   return bytes;
 }
 
+Result<RowLayout> latent_layout(CacheFormat format, int rank, int rope) {
+  LATENTKV_ASSIGN(const AttentionShape shape, AttentionShape::absorbed(1, rank, rope, 1));
+  return RowLayout::create(shape, format);
+}
+
+/// Draws widths that `format` accepts, odd ones included if it allows them. `format` must accept
+/// rank 512 with rope 0 or 64.
+RowLayout draw_latent_layout(Random& random, CacheFormat format) {
+  const bool any_width = latent_layout(format, 21, 6).ok();
+  while (true) {
+    const int rank = any_width ? random.pick({21, 131, 512}) : random.pick({32, 512});
+    const int rope = any_width ? random.pick({0, 6, 64}) : random.pick({0, 64});
+    const Result<RowLayout> layout = latent_layout(format, rank, rope);
+    if (layout.ok()) return *layout;
+  }
+}
+
 /// The inputs of `write_latents`: for each token, a latent followed by a rope key.
 struct NewLatents {
   RowLayout layout;
@@ -137,11 +154,11 @@ Status check_round_trip(Random& random, const BackendPtr& backend) {
 
 Status check_latent_write(Random& random, const BackendPtr& backend) {
   const CacheFormat format = kCacheFormats[random.bits() % kCacheFormats.size()];
-  const bool whole_blocks = format == CacheFormat::q8_0 || format == CacheFormat::q16;
-  const int rank = whole_blocks ? random.pick({32, 512}) : random.pick({21, 131, 512});
-  const int rope = whole_blocks ? random.pick({0, 64}) : random.pick({0, 6, 64});
-  LATENTKV_ASSIGN(const AttentionShape shape, AttentionShape::absorbed(1, rank, rope, 1));
-  LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, format));
+  // A format that cannot hold a latent has no fused write to check.
+  if (!latent_layout(format, 512, 0).ok() && !latent_layout(format, 512, 64).ok()) return {};
+  const RowLayout layout = draw_latent_layout(random, format);
+  const int rank = layout.key_dim();
+  const int rope = layout.rope_dim();
   const DTypeSampler draw_type(random);
   NewLatents latents{layout, RandomArray(random, draw_type(), kTokens, 1, rank + rope),
                      RandomNormRope(random, draw_type, kTokens, rank, rope),

@@ -18,9 +18,27 @@ constexpr int kOutlierPeriod = 64;
 
 enum RngStream : std::int64_t { pages, keys, queries, masks, sinks };
 
-/// NaN in every element type, and as a scale.
-std::byte poison(CacheFormat format) {
-  return format == CacheFormat::fp8_fnuz ? std::byte{0x80} : std::byte{0xFF};
+/// Returns a byte such that a row filled with it dequantises to NaN, as a code or as a scale. The
+/// byte is 0xFF for most formats, which is also the fallback for a format that has none.
+Result<std::byte> find_poison_byte(const RowLayout& layout) {
+  const int heads = layout.num_kv_heads();
+  std::vector<float> key(std::int64_t{heads} * layout.key_dim());
+  std::vector<float> rope(layout.rope_dim());
+  std::vector<float> value(std::int64_t{heads} * layout.stored_value_dim());
+  const TokenRows<OutputView> rows{
+      .key = OutputView::dense(key.data(), DType::f32, heads, layout.key_dim()),
+      .rope = OutputView::dense(rope.data(), DType::f32, 1, layout.rope_dim()),
+      .value = OutputView::dense(value.data(), DType::f32, heads, layout.stored_value_dim())};
+  std::vector<std::byte> row(layout.row_bytes());
+  LATENTKV_ASSIGN(const CacheView cache, CacheView::packed(layout, row, 1));
+  const BackendPtr reference = reference_backend();
+  const std::int64_t slot = 0;
+  for (int candidate = 0xFF; candidate >= 0; --candidate) {
+    std::fill(row.begin(), row.end(), static_cast<std::byte>(candidate));
+    LATENTKV_TRY(reference->gather_cache(cache, std::span(&slot, 1), rows));
+    if (std::all_of(key.begin(), key.end(), detail::is_nan)) return row.front();
+  }
+  return std::byte{0xFF};
 }
 
 struct ChannelScale {
@@ -167,7 +185,8 @@ Status Problem::allocate_cache() {
   const int heads = layout.num_kv_heads();
   const int gap = spec_.memory_layout == MemoryLayout::head_major ? 3 : 0;
   const std::int64_t bytes = slots * (layout.row_bytes() + std::int64_t{gap} * (2 * heads + 1));
-  cache_memory_.assign(bytes + detail::kCacheLineBytes, poison(spec_.format));
+  LATENTKV_ASSIGN(const std::byte poison, find_poison_byte(layout));
+  cache_memory_.assign(bytes + detail::kCacheLineBytes, poison);
   std::byte* next = detail::Arena(cache_memory_).take<std::byte>(0);
 
   if (spec_.memory_layout == MemoryLayout::packed) {
