@@ -6,9 +6,9 @@
 #include <memory>
 #include <string_view>
 
-#include "latentkv/detail/cpu/engine.hpp"
-#include "latentkv/detail/cpu/f32_rows.hpp"
-#include "latentkv/detail/cpu/weight_products.hpp"
+#include "latentkv/detail/cpu/f32_transform.hpp"
+#include "latentkv/detail/cpu/simd_tile_ops.hpp"
+#include "latentkv/detail/cpu/weight_matmul.hpp"
 #include "latentkv/detail/kernels/host_backend.hpp"
 #include "latentkv/detail/kernels/merge_weights.hpp"
 

@@ -11,7 +11,7 @@
 #include <limits>
 #include <numbers>
 
-#include "latentkv/detail/cpu/geometry.hpp"
+#include "latentkv/detail/cpu/kernel_traits.hpp"
 #include "latentkv/detail/cpu/tiled_kernel.hpp"
 #include "latentkv/detail/kernels/merge_weights.hpp"
 

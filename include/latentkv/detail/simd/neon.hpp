@@ -11,7 +11,7 @@
 #include <cstdint>
 
 #include "latentkv/core/dtype.hpp"
-#include "latentkv/detail/simd/fp8_fields.hpp"
+#include "latentkv/detail/simd/fp8_to_f16.hpp"
 
 // A widening int16 product does four lanes, as an f32 FMA does, so it would gain nothing.
 #define LATENTKV_HAS_INT16_PRODUCTS 0

@@ -18,7 +18,7 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "latentkv/detail/cpu/geometry.hpp"
+#include "latentkv/detail/cpu/kernel_traits.hpp"
 #include "latentkv/detail/cpu/key_block.hpp"
 #include "latentkv/detail/cpu/softmax.hpp"
 

@@ -1,5 +1,5 @@
 // The two products of attention in int16: `fast` precision. One instruction multiplies twice as
-// many int16 as f32 values. tile_algorithm.hpp says what a class of products provides.
+// many int16 as f32 values. mainloop.hpp says what a class of products provides.
 //
 // Every scale belongs to one key or to one query row, so rows stay independent of each other. The
 // key and rope parts are scaled apart, since models give them very different magnitudes.
@@ -11,8 +11,8 @@
 #include <limits>
 #include <string_view>
 
-#include "latentkv/detail/cpu/geometry.hpp"
-#include "latentkv/detail/cpu/int16_loading.hpp"
+#include "latentkv/detail/cpu/int16_loader.hpp"
+#include "latentkv/detail/cpu/kernel_traits.hpp"
 
 #if LATENTKV_HAS_INT16_PRODUCTS
 

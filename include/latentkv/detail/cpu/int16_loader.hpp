@@ -9,8 +9,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "latentkv/detail/cpu/geometry.hpp"
-#include "latentkv/detail/cpu/row_scales.hpp"
+#include "latentkv/detail/cpu/int16_scales.hpp"
+#include "latentkv/detail/cpu/kernel_traits.hpp"
 
 #if LATENTKV_HAS_INT16_PRODUCTS
 

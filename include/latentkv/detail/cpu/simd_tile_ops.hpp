@@ -7,9 +7,9 @@
 #include <string>
 #include <string_view>
 
-#include "latentkv/detail/cpu/f32_products.hpp"
-#include "latentkv/detail/cpu/int16_products.hpp"
-#include "latentkv/detail/cpu/tile_algorithm.hpp"
+#include "latentkv/detail/cpu/f32_gemms.hpp"
+#include "latentkv/detail/cpu/int16_gemms.hpp"
+#include "latentkv/detail/cpu/mainloop.hpp"
 #include "latentkv/detail/cpu/tiled_kernel.hpp"
 
 LATENTKV_BEGIN_TARGET

@@ -1,4 +1,4 @@
-// The two products of attention in f32: `exact` precision. tile_algorithm.hpp says what a class of
+// The two products of attention in f32: `exact` precision. mainloop.hpp says what a class of
 // products provides.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "latentkv/detail/cpu/geometry.hpp"
+#include "latentkv/detail/cpu/kernel_traits.hpp"
 #include "latentkv/detail/cpu/tiled_kernel.hpp"
 
 LATENTKV_BEGIN_TARGET

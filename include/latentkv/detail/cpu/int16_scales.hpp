@@ -11,7 +11,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "latentkv/detail/cpu/row_readers.hpp"
+#include "latentkv/detail/cpu/int16_readers.hpp"
 
 #if LATENTKV_HAS_INT16_PRODUCTS
 

@@ -8,8 +8,8 @@
 #include <cstdint>
 
 #include "latentkv/attention/operations.hpp"
-#include "latentkv/detail/cpu/direct_products.hpp"
-#include "latentkv/detail/cpu/panel_product.hpp"
+#include "latentkv/detail/cpu/gemv.hpp"
+#include "latentkv/detail/cpu/packed_gemm.hpp"
 #include "latentkv/detail/kernels/host_backend.hpp"
 
 LATENTKV_BEGIN_TARGET

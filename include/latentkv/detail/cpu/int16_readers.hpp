@@ -14,7 +14,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "latentkv/detail/cpu/rows.hpp"
+#include "latentkv/detail/cpu/row_io.hpp"
 
 #if LATENTKV_HAS_INT16_PRODUCTS
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "latentkv/detail/cpu/matmul_slice.hpp"
 #include "latentkv/detail/cpu/prefetch.hpp"
-#include "latentkv/detail/cpu/product_part.hpp"
 #include "latentkv/detail/cpu/register_tile.hpp"
 
 LATENTKV_BEGIN_TARGET

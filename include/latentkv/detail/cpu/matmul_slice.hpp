@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include "latentkv/core/views.hpp"
-#include "latentkv/detail/cpu/rows.hpp"
+#include "latentkv/detail/cpu/row_io.hpp"
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {

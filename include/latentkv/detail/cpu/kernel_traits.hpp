@@ -10,7 +10,7 @@
 #include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/cpu/key_block.hpp"
 #include "latentkv/detail/cpu/register_tile.hpp"
-#include "latentkv/detail/cpu/rows.hpp"
+#include "latentkv/detail/cpu/row_io.hpp"
 #include "latentkv/detail/cpu/tiles.hpp"
 
 LATENTKV_BEGIN_TARGET
