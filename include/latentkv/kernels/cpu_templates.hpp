@@ -1,5 +1,5 @@
-// The CPU back end as templates, for a host that builds it with its own flags and widths and links
-// nothing. simd/target.hpp says how the instruction set is chosen.
+// The CPU back end as templates, for an engine that builds it with its own flags and widths and
+// links nothing. detail/simd/target.hpp says how the instruction set is chosen.
 #pragma once
 
 #include <algorithm>
@@ -18,9 +18,9 @@ namespace detail {
 inline namespace LATENTKV_ISA {
 
 template <class... Widths>
-class VectorBackend final : public HostBackend {
+class SimdBackend final : public HostBackend {
  public:
-  explicit VectorBackend(const Executor& executor) : HostBackend(executor) {}
+  explicit SimdBackend(const Executor& executor) : HostBackend(executor) {}
 
   std::string_view name() const override { return "cpu-" LATENTKV_STRING(LATENTKV_ISA); }
 
@@ -28,62 +28,62 @@ class VectorBackend final : public HostBackend {
   Result<std::shared_ptr<const AttentionKernel>> make_kernel(
       const AttentionShape& shape, const PlanOptions& options) const override {
     return {std::make_shared<TiledKernel>(shape, options, executor(),
-                                          make_engine<Widths...>(shape, options))};
+                                          make_tile_ops<Widths...>(shape, options))};
   }
 
   void decode(const CachePart& part, const std::byte* stored, OutputView row) const override {
     RowWriter writer(row.data, row.dtype, part.width);
-    read_row({stored, part.format, part.fp8_scale, part.width}, writer);
+    dequantise_row({stored, part.format, part.fp8_scale, part.width}, writer);
   }
 
   void transform_row(const TransformArgs& args, std::int64_t token, int head) const override {
-    if (args.output.dtype != DType::f32 || !reads_only_f32(args)) {
+    if (args.output.dtype != DType::f32 || !inputs_are_f32(args)) {
       return HostBackend::transform_row(args, token, head);
     }
-    transform_floats(args, token, head, static_cast<float*>(args.output.at(token, head)));
+    transform_f32(args, token, head, static_cast<float*>(args.output.at(token, head)));
   }
 
-  void encode_row(const CachePart& part, const TransformArgs& steps, std::int64_t token,
+  void encode_row(const CachePart& part, const TransformArgs& transform, std::int64_t token,
                   std::byte* stored) const override {
-    constexpr int kWidestOnStack = 2048;
-    if (part.width > kWidestOnStack || !reads_only_f32(steps)) {
-      return HostBackend::encode_row(part, steps, token, stored);
+    constexpr int kMaxStackWidth = 2048;
+    if (part.width > kMaxStackWidth || !inputs_are_f32(transform)) {
+      return HostBackend::encode_row(part, transform, token, stored);
     }
-    float values[kWidestOnStack];
-    transform_floats(steps, token, 0, values);
+    float values[kMaxStackWidth];
+    transform_f32(transform, token, 0, values);
     encode_part<const float*>(part.format, part.fp8_scale, values, part.width, stored);
   }
 
   void merge_row(const MergeArgs& args, int token, int head) const override {
-    // Columns are merged in runs that fit on the stack.
-    constexpr int kRun = 512;
+    // Columns are merged in segments that fit on the stack.
+    constexpr int kSegmentColumns = 512;
     const MergeWeights weights(args, token, head);
     RowWriter writer(args.output.at(token, head), args.output.dtype, args.width);
-    for (int first = 0; first < args.width; first += kRun) {
-      const int width = std::min(kRun, args.width - first);
-      float values[kRun];
-      float sums[kRun];
-      std::fill_n(sums, round_up(width, kChunk), 0.0F);
+    for (int first = 0; first < args.width; first += kSegmentColumns) {
+      const int width = std::min(kSegmentColumns, args.width - first);
+      float values[kSegmentColumns];
+      float acc[kSegmentColumns];
+      std::fill_n(acc, round_up(width, kChunk), 0.0F);
       for (const AttentionState& state : args.states) {
         if (weights.is_empty(state)) continue;
         const F32 weight = splat(static_cast<float>(weights.weight(state)));
         const InputView& view = state.output;
-        decode_chunks(EncodedRow::of_array(view.at(token, head, first), view.dtype, width), values,
-                      kChunk);
+        dequantise_chunks(StoredRow::of_array(view.at(token, head, first), view.dtype, width),
+                          values, kChunk);
         for (int column = 0; column < width; column += kChunk) {
-          store(sums + column,
-                multiply_add(load_chunk(values + column), weight, load_chunk(sums + column)));
+          store(acc + column,
+                multiply_add(load_chunk(values + column), weight, load_chunk(acc + column)));
         }
       }
       for (int column = 0; column < width; column += kChunk) {
-        writer.take(load_chunk(sums + column));
+        writer.write(load_chunk(acc + column));
       }
     }
     weights.store_lse(args.lse);
   }
 
   void multiply_share(const ProductArgs& args, int worker, int workers) const override {
-    multiply_worker_share(args, worker, workers);
+    matmul_for_worker(args, worker, workers);
   }
 };
 
@@ -100,7 +100,7 @@ using KernelWidths = detail::FixedWidths<KeyDim, RopeDim, ValueDim>;
 /// A CPU back end with a kernel for each of `Widths`, and one for all other widths.
 template <class... Widths>
 BackendPtr instantiate_cpu_backend(const Executor& executor = {}) {
-  return BackendPtr(new detail::VectorBackend<Widths...>(executor));
+  return BackendPtr(new detail::SimdBackend<Widths...>(executor));
 }
 
 }  // namespace LATENTKV_ISA

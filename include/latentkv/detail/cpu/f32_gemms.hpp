@@ -1,5 +1,4 @@
-// The two products of attention in f32: `exact` precision. mainloop.hpp says what a class of
-// products provides.
+// The QK and PV GEMMs in f32, for `exact` precision. mainloop.hpp describes the interface.
 #pragma once
 
 #include <algorithm>
@@ -14,9 +13,9 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 /// A block's keys and values in f32, laid out [chunks, Keys, kChunk] so that every stride in the
-/// inner loops is a constant. Where values alias keys, both products read the one copy.
+/// inner loops is a constant. Where values alias keys, QK and PV read the same copy.
 template <class Widths, int Keys>
-class F32Block {
+class F32KvBlock {
  public:
   using Word = float;
   static constexpr int kKeysPerBlock = Keys;
@@ -25,24 +24,24 @@ class F32Block {
 
   void load_key_group(const CacheView& cache, const KeyBlock& block, int first_key) const {
     for (std::ptrdiff_t key = first_key; key < first_key + kGroupKeys; ++key) {
-      const EncodedParts parts = EncodedParts::of_key(cache, block.keys[key]);
+      const RowParts parts = RowParts::of_key(cache, block.keys[key]);
       float* const chunks = keys_ + key * kChunk;
-      decode_chunks(parts.key, chunks, kChunkStride);
+      dequantise_chunks(parts.key, chunks, kChunkStride);
       if (widths_.rope > 0)
-        decode_chunks(parts.rope, chunks + widths_.key * kChunkStride, kChunkStride);
-      if (values_ != keys_) decode_chunks(parts.value, values_ + key * kChunk, kChunkStride);
+        dequantise_chunks(parts.rope, chunks + widths_.key * kChunkStride, kChunkStride);
+      if (values_ != keys_) dequantise_chunks(parts.value, values_ + key * kChunk, kChunkStride);
     }
   }
 
   float* logits() const { return logits_; }
-  /// The probabilities serve as weights just as they are.
-  void prepare_weights(int /*first_row*/, KeyRange /*keys*/) const {}
-  const float* weights() const { return logits_; }
-  const float* weight_steps() const { return nullptr; }
+  /// PV reads the probabilities in place, so there is nothing to prepare.
+  void prepare_probs(int /*first_row*/, KeyRange /*keys*/) const {}
+  const float* probs() const { return logits_; }
+  const float* prob_scales() const { return nullptr; }
   const float* values() const { return values_; }
 
  protected:
-  F32Block(const AttentionShape& shape, Arena& arena)
+  F32KvBlock(const AttentionShape& shape, Arena& arena)
       : widths_(shape),
         logits_(arena.take<float>(Keys * kRowsStride)),
         keys_(arena.take<float>(chunks() * kChunkStride)),
@@ -55,15 +54,15 @@ class F32Block {
     return keys_ + chunk * kChunkStride + key * kChunk;
   }
 
-  /// Writes depth() values, scaled so that products are base-2 logits.
-  void decode_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile,
-                    int row, float* query) const {
-    const EncodedParts parts = EncodedParts::of_query(shape, args, tile, row);
-    decode_chunks(parts.key, query, kChunk);
-    decode_chunks(parts.rope, query + std::ptrdiff_t{widths_.key} * kChunk, kChunk);
-    const F32 factor = splat(logit_factor(shape));
+  /// Writes depth() values, scaled so that QK gives base-2 logits.
+  void load_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile, int row,
+                  float* query) const {
+    const RowParts parts = RowParts::of_query(shape, args, tile, row);
+    dequantise_chunks(parts.key, query, kChunk);
+    dequantise_chunks(parts.rope, query + std::ptrdiff_t{widths_.key} * kChunk, kChunk);
+    const F32 scale = splat(softmax_scale_log2(shape));
     for (std::ptrdiff_t column = 0; column < depth(); column += kLanes) {
-      store(query + column, load(query + column) * factor);
+      store(query + column, load(query + column) * scale);
     }
   }
 
@@ -74,48 +73,50 @@ class F32Block {
   float* values_;
 };
 
-/// Rows lie across the lanes and key values are broadcast, so there are no sums across lanes and a
-/// row's result does not depend on its neighbours.
+/// Query rows lie across the lanes and key elements are broadcast. So there is no horizontal
+/// reduction, and a row's result does not depend on its neighbours.
 template <class Widths>
-class F32Products : public F32Block<Widths, kBlockKeys> {
+class F32Gemms : public F32KvBlock<Widths, kBlockKeys> {
  public:
   static constexpr std::string_view kName = "f32";
 
-  F32Products(const AttentionShape& shape, int max_rows, Arena& arena)
-      : F32Block<Widths, kBlockKeys>(shape, arena),
+  F32Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
+      : F32KvBlock<Widths, kBlockKeys>(shape, arena),
         queries_(arena.take<float>(max_rows * this->depth())),
-        decoded_(arena.take<float>(kLanes * this->depth())) {}
+        query_rows_(arena.take<float>(kLanes * this->depth())) {}
 
   void load_queries(const AttentionShape& shape, const AttentionArgs& args,
                     const Tile& tile) const {
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        this->decode_query(shape, args, tile, first_row + lane, decoded_ + lane * this->depth());
+        this->load_query(shape, args, tile, first_row + lane, query_rows_ + lane * this->depth());
       }
-      rows_to_lanes(decoded_, this->depth(), queries_ + first_row * this->depth());
+      transpose_to_lanes(query_rows_, this->depth(), queries_ + first_row * this->depth());
     }
   }
 
-  void score(int first_key, int first_row, int rows) const {
-    if (rows <= kLanes) return score_tile<kGroupKeys, 1>(first_key, first_row);
+  void qk(int first_key, int first_row, int rows) const {
+    if (rows <= kLanes) return qk_tile<kGroupKeys, 1>(first_key, first_row);
     for (int key = first_key; key < first_key + kGroupKeys; key += kTileScalars) {
-      score_tile<kTileScalars, 2>(key, first_row);
+      qk_tile<kTileScalars, 2>(key, first_row);
     }
   }
 
  private:
-  /// One running sum over a whole row would round at the size of the final logit hundreds of times.
-  /// Summing in runs of this many chunks keeps the error of large logits well within the bound.
-  static constexpr int kRunChunks = 96 / kChunk;
+  /// A single accumulator over the whole depth would round hundreds of times at the magnitude of
+  /// the final logit. Accumulating in segments of this many chunks keeps the error of large logits
+  /// well within the bound.
+  static constexpr int kSegmentChunks = 96 / kChunk;
 
   template <int Keys, int Vectors>
-  [[gnu::noinline]] void score_tile(int first_key, int first_row) const {
+  [[gnu::noinline]] void qk_tile(int first_key, int first_row) const {
     const std::ptrdiff_t vector_stride = this->depth() * kLanes;
     const float* query = queries_ + first_row * this->depth();
     float* const logits = this->logits() + first_key * kRowsStride + first_row;
-    for (int run = 0; run < this->chunks(); run += kRunChunks) {
+    for (int segment = 0; segment < this->chunks(); segment += kSegmentChunks) {
       RegisterTile<float, Keys, Vectors> tile;
-      for (int chunk = run; chunk < std::min(run + kRunChunks, this->chunks()); ++chunk) {
+      for (int chunk = segment; chunk < std::min(segment + kSegmentChunks, this->chunks());
+           ++chunk) {
         const float* const keys = this->key_chunk(first_key, chunk);
         LATENTKV_UNROLL_SOME
         for (int column = 0; column < kChunk; ++column, query += kLanes) {
@@ -127,36 +128,37 @@ class F32Products : public F32Block<Widths, kBlockKeys> {
         LATENTKV_UNROLL
         for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
           float* const logit = logits + key * kRowsStride + vector * kLanes;
-          const F32 earlier = run == 0 ? splat(0.0F) : load(logit);
-          store(logit, earlier + tile.sums[key][vector]);
+          const F32 previous = segment == 0 ? splat(0.0F) : load(logit);
+          store(logit, previous + tile.acc[key][vector]);
         }
       }
     }
   }
 
-  float* queries_;  ///< [max_rows / kLanes, depth, kLanes]
-  float* decoded_;  ///< [kLanes, depth]
+  float* queries_;     ///< [max_rows / kLanes, depth, kLanes]
+  float* query_rows_;  ///< [kLanes, depth]
 };
 
 inline constexpr int kFewRows = kLanes < 8 ? kLanes / 2 : 4;
 
-/// For up to kFewRows rows, which would leave most lanes idle: a row's columns lie across the lanes
-/// instead. Such tiles wait on memory, so blocks are small enough to stay in the nearest cache.
+/// The GEMMs for tiles of up to kFewRows rows, where F32Gemms would leave most lanes idle. A row's
+/// columns lie across the lanes instead. Such tiles are memory-bound, so their key blocks are small
+/// enough to stay in L1.
 template <class Widths>
-class FewRowProducts : public F32Block<Widths, kGroupKeys> {
+class FewRowGemms : public F32KvBlock<Widths, kGroupKeys> {
  public:
-  FewRowProducts(const AttentionShape& shape, int /*max_rows*/, Arena& arena)
-      : F32Block<Widths, kGroupKeys>(shape, arena),
+  FewRowGemms(const AttentionShape& shape, int /*max_rows*/, Arena& arena)
+      : F32KvBlock<Widths, kGroupKeys>(shape, arena),
         queries_(arena.take<float>(kFewRows * this->depth())) {}
 
   void load_queries(const AttentionShape& shape, const AttentionArgs& args,
                     const Tile& tile) const {
     for (int row = 0; row < tile.rows; ++row) {
-      this->decode_query(shape, args, tile, row, queries_ + row * this->depth());
+      this->load_query(shape, args, tile, row, queries_ + row * this->depth());
     }
   }
 
-  void score(int /*first_key*/, int /*first_row*/, int rows) const {
+  void qk(int /*first_key*/, int /*first_row*/, int rows) const {
     // The softmax works on whole vectors, so the idle lanes must hold numbers.
     for (int key = 0; key < kGroupKeys; ++key) {
       store(this->logits() + key * kRowsStride, splat(0.0F));
@@ -165,14 +167,14 @@ class FewRowProducts : public F32Block<Widths, kGroupKeys> {
       constexpr int kRows = decltype(count)::kValue;
       constexpr int kKeys = kGroupKeys / std::max(kRows, 2);
       for (int key = 0; key < kGroupKeys; key += kKeys) {
-        this->score_tile<kKeys, kRows>(key);
+        this->qk_tile<kKeys, kRows>(key);
       }
     });
   }
 
  private:
   template <int Keys, int Rows>
-  void score_tile(int first_key) const {
+  void qk_tile(int first_key) const {
     RegisterTile<float, Keys, Rows> tile;
     for (std::ptrdiff_t column = 0; column < this->depth(); column += kLanes) {
       const float* const keys = this->key_chunk(first_key, column / kChunk) + column % kChunk;
@@ -181,7 +183,7 @@ class FewRowProducts : public F32Block<Widths, kGroupKeys> {
         const F32 query = load(queries_ + row * this->depth() + column);
         LATENTKV_UNROLL
         for (std::ptrdiff_t key = 0; key < Keys; ++key) {
-          tile.sums[key][row] = multiply_add(load(keys + key * kChunk), query, tile.sums[key][row]);
+          tile.acc[key][row] = multiply_add(load(keys + key * kChunk), query, tile.acc[key][row]);
         }
       }
     }
@@ -189,7 +191,7 @@ class FewRowProducts : public F32Block<Widths, kGroupKeys> {
     for (int key = 0; key < Keys; ++key) {
       LATENTKV_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        this->logits()[(first_key + key) * kRowsStride + row] = sum_of_lanes(tile.sums[key][row]);
+        this->logits()[(first_key + key) * kRowsStride + row] = reduce_add(tile.acc[key][row]);
       }
     }
   }

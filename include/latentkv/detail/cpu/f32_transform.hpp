@@ -1,5 +1,5 @@
-// TransformedRow's steps where every array is f32, as in the layers: one plain pass for each step,
-// which the compiler vectorises.
+// The row transform (norm, RoPE, scale, gate) where every array is f32, as in the layers. Each
+// stage is one plain loop, which the compiler vectorises. TransformedRow is the general form.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,7 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-inline bool reads_only_f32(const TransformArgs& args) {
+inline bool inputs_are_f32(const TransformArgs& args) {
   const auto is_f32 = [](const InputView& view) {
     return view.data == nullptr || view.dtype == DType::f32;
   };
@@ -22,7 +22,7 @@ inline bool reads_only_f32(const TransformArgs& args) {
          is_f32(args.rotation.cos_sin) && is_f32(args.gate);
 }
 
-inline void norm_floats(const RowNorm& norm, int width, float* row) {
+inline void norm_f32(const RowNorm& norm, int width, float* row) {
   if (norm.kind == NormKind::layer) {
     double sum = 0;
     for (int column = 0; column < width; ++column) {
@@ -33,11 +33,11 @@ inline void norm_floats(const RowNorm& norm, int width, float* row) {
       row[column] -= mean;
     }
   }
-  double squares = 0;
+  double sum_squares = 0;
   for (int column = 0; column < width; ++column) {
-    squares += static_cast<double>(row[column]) * row[column];
+    sum_squares += static_cast<double>(row[column]) * row[column];
   }
-  const auto factor = static_cast<float>(1 / std::sqrt(squares / width + norm.epsilon));
+  const auto factor = static_cast<float>(1 / std::sqrt(sum_squares / width + norm.epsilon));
   const auto* const weight = static_cast<const float*>(norm.weight.data);
   for (int column = 0; column < width; ++column) {
     row[column] = row[column] * factor * weight[column];
@@ -48,29 +48,29 @@ inline void norm_floats(const RowNorm& norm, int width, float* row) {
   }
 }
 
-inline void rotate_floats(const Rotation& rotation, std::int64_t token, float* row) {
+inline void rope_f32(const Rotation& rotation, std::int64_t token, float* row) {
   const std::ptrdiff_t pairs = rotation.width / 2;
-  const std::ptrdiff_t step = rotation.layout == RopeLayout::interleaved ? 2 : 1;
-  const std::ptrdiff_t partner = rotation.layout == RopeLayout::interleaved ? 1 : pairs;
+  const std::ptrdiff_t stride = rotation.layout == RopeLayout::interleaved ? 2 : 1;
+  const std::ptrdiff_t pair_offset = rotation.layout == RopeLayout::interleaved ? 1 : pairs;
   const auto* const cosines =
       static_cast<const float*>(rotation.cos_sin.at(table_row(rotation, token)));
   const float* const sines = cosines + pairs;
   row += rotation.first_column;
   for (std::ptrdiff_t pair = 0; pair < pairs; ++pair) {
-    const float first = row[pair * step];
-    const float second = row[pair * step + partner];
-    row[pair * step] = first * cosines[pair] - second * sines[pair];
-    row[pair * step + partner] = second * cosines[pair] + first * sines[pair];
+    const float first = row[pair * stride];
+    const float second = row[pair * stride + pair_offset];
+    row[pair * stride] = first * cosines[pair] - second * sines[pair];
+    row[pair * stride + pair_offset] = second * cosines[pair] + first * sines[pair];
   }
 }
 
 /// Writes one row's result to `row`, which may be its input.
-inline void transform_floats(const TransformArgs& args, std::int64_t token, int head, float* row) {
+inline void transform_f32(const TransformArgs& args, std::int64_t token, int head, float* row) {
   const int width = args.width;
   const auto* const input = static_cast<const float*>(args.input.at(token, head));
   if (input != row) std::copy_n(input, width, row);
-  if (args.norm.kind != NormKind::none) norm_floats(args.norm, width, row);
-  if (args.rotation.layout != RopeLayout::none) rotate_floats(args.rotation, token, row);
+  if (args.norm.kind != NormKind::none) norm_f32(args.norm, width, row);
+  if (args.rotation.layout != RopeLayout::none) rope_f32(args.rotation, token, row);
 
   const float scale =
       args.token_scales.empty() ? args.scale : args.scale * args.token_scales[token];

@@ -1,5 +1,5 @@
-// Weight products that read the weights straight into registers. They sum in an order that depends
-// on the weights alone.
+// Weight matmuls for few tokens, which load the weights straight into registers. The order of
+// accumulation depends only on the weights, so results are batch-invariant.
 #pragma once
 
 #include <algorithm>
@@ -15,17 +15,17 @@ inline namespace LATENTKV_ISA {
 
 /// output[token, row] += weights[row, :] * input[token, :], with the columns across the lanes.
 template <class Loader>
-class RowDots {
+class Gemv {
  public:
-  static void run(const ProductPart& part) {
-    // So many tokens' inputs stay in the second-level cache while the weights stream past.
+  static void run(const MatmulSlice& slice) {
+    // The inputs of this many tokens stay in L2 while the weights stream past.
     constexpr int kTokensPerPass = 4 * kTokens;
-    for (int first = 0; first < part.tokens; first += kTokensPerPass) {
-      const int end = std::min(first + kTokensPerPass, part.tokens);
-      for (int row = part.begin; row < part.end; row += kRows) {
+    for (int first = 0; first < slice.tokens; first += kTokensPerPass) {
+      const int end = std::min(first + kTokensPerPass, slice.tokens);
+      for (int row = slice.begin; row < slice.end; row += kRows) {
         for (int token = first; token < end; token += kTokens) {
-          with_count<kTokens>(end - token,
-                              [&](auto count) { tile<decltype(count)::kValue>(part, row, token); });
+          with_count<kTokens>(
+              end - token, [&](auto count) { tile<decltype(count)::kValue>(slice, row, token); });
         }
       }
     }
@@ -36,63 +36,66 @@ class RowDots {
   static constexpr int kTokens = kRegisters / 8;
 
   template <int Tokens>
-  using Sums = RegisterTile<float, kRows, Tokens>;
+  using Accumulators = RegisterTile<float, kRows, Tokens>;
 
   template <int Tokens>
-  LATENTKV_INLINE static void add_chunk(const std::byte* const (&rows)[kRows], const float* input,
-                                        std::ptrdiff_t input_stride, std::ptrdiff_t col, int count,
-                                        Sums<Tokens>& tile) {
+  LATENTKV_INLINE static void accumulate_chunk(const std::byte* const (&rows)[kRows],
+                                               const float* input, std::ptrdiff_t input_stride,
+                                               std::ptrdiff_t col, int count,
+                                               Accumulators<Tokens>& tile) {
     LATENTKV_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Chunk weights = Loader::load(rows[row] + col * Loader::kBytes, count);
       LATENTKV_UNROLL
       for (int token = 0; token < Tokens; ++token) {
         const Chunk values = load_floats(input + token * input_stride + col, count);
-        F32& sum = tile.sums[row][token];
-        sum = multiply_add(weights.high, values.high, multiply_add(weights.low, values.low, sum));
+        F32& acc = tile.acc[row][token];
+        acc = multiply_add(weights.high, values.high, multiply_add(weights.low, values.low, acc));
       }
     }
   }
 
   template <int Tokens>
-  [[gnu::noinline]] static void tile(const ProductPart& part, int first_row, int first_token) {
-    const WeightView& weights = part.weights;
-    const int last_row = part.end - 1;  // Stands in for rows beyond the end.
+  [[gnu::noinline]] static void tile(const MatmulSlice& slice, int first_row, int first_token) {
+    const WeightView& weights = slice.weights;
+    const int last_row = slice.end - 1;  // Rows beyond the end are clamped to this one.
     const std::byte* rows[kRows];
     for (int row = 0; row < kRows; ++row) {
       rows[row] = weights.at(std::min(first_row + row, last_row), 0);
     }
-    const std::ptrdiff_t ahead = first_row + 2 * kRows <= part.end ? kRows * weights.row_stride : 0;
-    const float* const input = part.input + first_token * part.input_stride;
+    const std::ptrdiff_t prefetch_offset =
+        first_row + 2 * kRows <= slice.end ? kRows * weights.row_stride : 0;
+    const float* const input = slice.input + first_token * slice.input_stride;
 
-    Sums<Tokens> totals;
+    Accumulators<Tokens> output_tile;
     for (int col = 0; col < weights.cols;) {
       const int first_col = col;
-      const int end = part.run_end(col, weights.cols);
-      Sums<Tokens> run;
+      const int end = slice.scale_block_end(col, weights.cols);
+      Accumulators<Tokens> block_tile;
       for (; col + kChunk <= end; col += kChunk) {
         LATENTKV_UNROLL
         for (const std::byte* const row : rows) {
-          prefetch_line(row + (ahead + col) * Loader::kBytes);
+          prefetch_line(row + (prefetch_offset + col) * Loader::kBytes);
         }
-        add_chunk<Tokens>(rows, input, part.input_stride, col, kChunk, run);
+        accumulate_chunk<Tokens>(rows, input, slice.input_stride, col, kChunk, block_tile);
       }
-      if (col < end) add_chunk<Tokens>(rows, input, part.input_stride, col, end - col, run);
+      if (col < end)
+        accumulate_chunk<Tokens>(rows, input, slice.input_stride, col, end - col, block_tile);
       col = end;
       LATENTKV_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const F32 scale = splat(weights.scale_at(std::min(first_row + row, last_row), first_col));
         LATENTKV_UNROLL
         for (int token = 0; token < Tokens; ++token) {
-          totals.sums[row][token] =
-              multiply_add(run.sums[row][token], scale, totals.sums[row][token]);
+          output_tile.acc[row][token] =
+              multiply_add(block_tile.acc[row][token], scale, output_tile.acc[row][token]);
         }
       }
     }
-    for (int row = 0; row < std::min(kRows, part.end - first_row); ++row) {
+    for (int row = 0; row < std::min(kRows, slice.end - first_row); ++row) {
       for (int token = 0; token < Tokens; ++token) {
-        part.output[(first_token + token) * part.output_stride + first_row + row] +=
-            sum_of_lanes(totals.sums[row][token]) * Loader::kUnit;
+        slice.output[(first_token + token) * slice.output_stride + first_row + row] +=
+            reduce_add(output_tile.acc[row][token]) * Loader::kLoadScale;
       }
     }
   }
@@ -100,13 +103,13 @@ class RowDots {
 
 /// output[token, :] += input[token, row] * weights[row, :], a few rows at a time.
 template <class Loader>
-class ScaledRows {
+class TransposedGemv {
  public:
-  static void run(const ProductPart& part) {
-    for (int token = 0; token < part.tokens; ++token) {
-      for (int row = 0; row < part.weights.rows; row += kRows) {
-        for (int col = part.begin; col < part.end; col = part.run_end(col, part.end)) {
-          add_rows(part, token, row, col, part.run_end(col, part.end));
+  static void run(const MatmulSlice& slice) {
+    for (int token = 0; token < slice.tokens; ++token) {
+      for (int row = 0; row < slice.weights.rows; row += kRows) {
+        for (int col = slice.begin; col < slice.end; col = slice.scale_block_end(col, slice.end)) {
+          accumulate_rows(slice, token, row, col, slice.scale_block_end(col, slice.end));
         }
       }
     }
@@ -115,30 +118,31 @@ class ScaledRows {
  private:
   static constexpr int kRows = 4;
 
-  static void add_rows(const ProductPart& part, int token, int first_row, int begin, int end) {
-    const WeightView& weights = part.weights;
+  static void accumulate_rows(const MatmulSlice& slice, int token, int first_row, int begin,
+                              int end) {
+    const WeightView& weights = slice.weights;
     const std::byte* rows[kRows];
     F32 factors[kRows];
     LATENTKV_UNROLL
     for (int index = 0; index < kRows; ++index) {
       const int row = std::min(first_row + index, weights.rows - 1);
       const float value =
-          first_row + index == row ? part.input[token * part.input_stride + row] : 0;
+          first_row + index == row ? slice.input[token * slice.input_stride + row] : 0;
       rows[index] = weights.at(row, 0);
-      factors[index] = splat(value * (weights.scale_at(row, begin) * Loader::kUnit));
+      factors[index] = splat(value * (weights.scale_at(row, begin) * Loader::kLoadScale));
     }
-    const std::ptrdiff_t ahead =
+    const std::ptrdiff_t prefetch_offset =
         first_row + 2 * kRows <= weights.rows ? kRows * weights.row_stride : 0;
-    float* const output = part.output + token * part.output_stride;
+    float* const output = slice.output + token * slice.output_stride;
     for (int col = begin; col < end; col += kChunk) {
-      Chunk sum{splat(0.0F), splat(0.0F)};
+      Chunk acc{splat(0.0F), splat(0.0F)};
       LATENTKV_UNROLL
       for (int index = 0; index < kRows; ++index) {
-        prefetch_line(rows[index] + (ahead + col) * Loader::kBytes);
-        sum = multiply_add(Loader::load(rows[index] + col * Loader::kBytes, end - col),
-                           factors[index], sum);
+        prefetch_line(rows[index] + (prefetch_offset + col) * Loader::kBytes);
+        acc = multiply_add(Loader::load(rows[index] + col * Loader::kBytes, end - col),
+                           factors[index], acc);
       }
-      add_floats(output + col, end - col, sum);
+      add_floats(output + col, end - col, acc);
     }
   }
 };

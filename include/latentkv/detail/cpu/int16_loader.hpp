@@ -1,8 +1,8 @@
-// Loading queries, keys and values as the int16 words that the two products read.
+// Loads queries, keys and values as the packed int16 pairs (words) that the QK and PV GEMMs read.
 //
-// Scores sum over columns, so a query's or key's word pairs two columns: lane i of a chunk's two
-// vectors. Outputs sum over keys, so a value's word pairs the same column of two neighbouring keys.
-// None of this depends on the widths being constants, so all kernels share it.
+// QK reduces over columns, so a word of a query or key pairs two columns: lane i of a chunk's two
+// vectors. PV reduces over keys, so a word of values pairs the same column of two neighbouring
+// keys. Nothing here needs compile-time widths, so all kernels share this code.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 #include "latentkv/detail/cpu/int16_scales.hpp"
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 
-#if LATENTKV_HAS_INT16_PRODUCTS
+#if LATENTKV_HAS_INT16_GEMM
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
@@ -21,22 +21,22 @@ inline namespace LATENTKV_ISA {
 /// Keys are quantised this many at a time. Their key and rope parts fill 8 lanes of RowScales.
 inline constexpr int kBatchKeys = 4;
 
-/// Where a group's keys and a block's values go.
-struct Int16Block {
+/// The int16 buffers for one group of keys and one block of values.
+struct Int16KvBlock {
   static constexpr std::ptrdiff_t kKeyChunkStride = std::ptrdiff_t{kGroupKeys} * kLanes;
   static constexpr std::ptrdiff_t kValueChunkStride = std::ptrdiff_t{kBlockKeys / 2 + 1} * kChunk;
 
-  /// What one code of each key's part is worth.
-  struct Steps {
+  /// The scale of each part of each key.
+  struct Scales {
     float key[kBlockKeys];
     float rope[kBlockKeys];
     float value[kBlockKeys];
   };
 
-  std::int32_t* keys;    ///< [key and rope chunks, kGroupKeys, kLanes]: the group at hand only.
+  std::int32_t* keys;    ///< [key and rope chunks, kGroupKeys, kLanes]: the current group only.
   std::int32_t* values;  ///< [value chunks, kBlockKeys / 2, kChunk]
-  Steps* steps;
-  float* buffer;  ///< For the readers: kBatchKeys keys, or values, in f32.
+  Scales* scales;
+  float* buffer;  ///< The readers' scratch: room for kBatchKeys keys, or values, in f32.
 
   std::int32_t* key_words(std::ptrdiff_t key, std::ptrdiff_t chunk) const {
     return keys + chunk * kKeyChunkStride + key % kGroupKeys * kLanes;
@@ -44,20 +44,20 @@ struct Int16Block {
   std::int32_t* value_words(std::ptrdiff_t key) const { return values + key / 2 * kChunk; }
 };
 
-/// Quantises one part of a query into `words`, kLanes for each chunk, and returns its step.
-inline float load_query_part(const EncodedRow& part, bool in_halves, float* buffer,
+/// Quantises one part of a query into `words`, kLanes for each chunk, and returns its scale.
+inline float load_query_part(const StoredRow& part, bool in_halves, float* buffer,
                              std::int32_t* words) {
-  DecodingReader row = DecodingReader::open(part, buffer);
+  GenericReader row = GenericReader::open(part, buffer);
   RowScales scales;
   scales.add(row, in_halves);
-  scales.find();
-  const RowScale scale = scales.of(0, row);
-  row.set_inverse(scale.inverse);
+  scales.compute();
+  const RowScale row_scale = scales.of(0, row);
+  row.set_inv_scale(row_scale.inv_scale);
   for (std::ptrdiff_t chunk = 0; chunk < ceil_div(part.width, kChunk); ++chunk) {
-    const Chunk codes = row.codes(chunk);
-    store(words + chunk * kLanes, pair_low_halves(codes.low, codes.high));
+    const Chunk quants = row.quants(chunk);
+    store(words + chunk * kLanes, pack_low16(quants.low, quants.high));
   }
-  return scale.step;
+  return row_scale.scale;
 }
 
 /// One part (key, rope or value) of kBatchKeys keys.
@@ -65,26 +65,26 @@ template <class Reader>
 class PartBatch {
  public:
   /// Takes room for the readers from `buffer`, and adds the rows to `scales`.
-  LATENTKV_INLINE PartBatch(EncodedRow encoding, const StoredKey* stored,
+  LATENTKV_INLINE PartBatch(StoredRow row, const StoredKey* stored,
                             const std::byte* StoredKey::*part, float*& buffer, RowScales& scales)
-      : chunks_(ceil_div(encoding.width, kChunk)) {
+      : chunks_(ceil_div(row.width, kChunk)) {
     for (int key = 0; key < kBatchKeys; ++key, buffer += chunks_ * kChunk) {
-      encoding.data = stored[key].*part;
-      rows_[key] = Reader::open(encoding, buffer);
-      scales.add(rows_[key], part == &StoredKey::key && is_summed_in_halves(chunks_));
+      row.data = stored[key].*part;
+      rows_[key] = Reader::open(row, buffer);
+      scales.add(rows_[key], part == &StoredKey::key && accumulates_in_halves(chunks_));
     }
   }
 
   std::ptrdiff_t chunks() const { return chunks_; }
 
-  /// Writes the rows' words and steps. `first_scale` is the first row's number in `scales`.
+  /// Writes the rows' words and scales. `first_scale` is the first row's index in `scales`.
   template <bool AsKeys, bool AsValues>
   LATENTKV_INLINE void write(const RowScales& scales, int first_scale, std::int32_t* keys,
-                             std::int32_t* values, float* steps) {
+                             std::int32_t* values, float* out_scales) {
     for (int row = 0; row < kBatchKeys; ++row) {
-      const RowScale scale = scales.of(first_scale + row, rows_[row]);
-      steps[row] = scale.step;
-      rows_[row].set_inverse(scale.inverse);
+      const RowScale row_scale = scales.of(first_scale + row, rows_[row]);
+      out_scales[row] = row_scale.scale;
+      rows_[row].set_inv_scale(row_scale.inv_scale);
     }
     for (std::ptrdiff_t row = 0; row < kBatchKeys; row += 2) {
       write_pair<AsKeys, AsValues>(row, keys + row * kLanes, values + row / 2 * kChunk);
@@ -95,23 +95,23 @@ class PartBatch {
   template <bool AsKeys, bool AsValues>
   LATENTKV_INLINE void write_pair(std::ptrdiff_t row, std::int32_t* keys,
                                   std::int32_t* values) const {
-    // Copies, since for all the compiler knows the stores below could change the members.
+    // Local copies, since the compiler must assume that the stores below could alias the members.
     const Reader even_row = rows_[row];
     const Reader odd_row = rows_[row + 1];
     const std::ptrdiff_t chunks = chunks_;
     for (std::ptrdiff_t chunk = 0; chunk < chunks; ++chunk) {
-      const Chunk even = even_row.codes(chunk);
-      const Chunk odd = odd_row.codes(chunk);
+      const Chunk even = even_row.quants(chunk);
+      const Chunk odd = odd_row.quants(chunk);
       if constexpr (AsKeys) {
-        std::int32_t* const words = keys + chunk * Int16Block::kKeyChunkStride;
-        store(words, pair_low_halves(even.low, even.high));
-        store(words + kLanes, pair_low_halves(odd.low, odd.high));
+        std::int32_t* const words = keys + chunk * Int16KvBlock::kKeyChunkStride;
+        store(words, pack_low16(even.low, even.high));
+        store(words + kLanes, pack_low16(odd.low, odd.high));
       }
       if constexpr (AsValues) {
-        std::int32_t* const words = values + chunk * Int16Block::kValueChunkStride;
-        __builtin_prefetch(words + kChunk);  // The next pair's place, which no CPU would guess.
-        store(words, pair_low_halves(even.low, odd.low));
-        store(words + kLanes, pair_low_halves(even.high, odd.high));
+        std::int32_t* const words = values + chunk * Int16KvBlock::kValueChunkStride;
+        __builtin_prefetch(words + kChunk);  // The hardware would not prefetch the next pair.
+        store(words, pack_low16(even.low, odd.low));
+        store(words + kLanes, pack_low16(even.high, odd.high));
       }
     }
   }
@@ -122,41 +122,44 @@ class PartBatch {
 
 template <class Reader, class RopeReader = Reader>
 [[gnu::noinline]] void load_group_with(const CacheView& cache, const KeyBlock& block, int first_key,
-                                       const Int16Block& target) {
-  const EncodedParts encodings = EncodedParts::of_key(cache, {});
-  Int16Block::Steps& steps = *target.steps;
+                                       const Int16KvBlock& target) {
+  const RowParts parts = RowParts::of_key(cache, {});
+  Int16KvBlock::Scales& block_scales = *target.scales;
   for (int key = first_key; key < first_key + kGroupKeys; key += kBatchKeys) {
     std::int32_t* const values = target.value_words(key);
     float* buffer = target.buffer;
     RowScales scales;
-    PartBatch<Reader> keys(encodings.key, &block.keys[key], &StoredKey::key, buffer, scales);
-    PartBatch<RopeReader> ropes(encodings.rope, &block.keys[key], &StoredKey::rope, buffer, scales);
-    scales.find();
+    PartBatch<Reader> keys(parts.key, &block.keys[key], &StoredKey::key, buffer, scales);
+    PartBatch<RopeReader> ropes(parts.rope, &block.keys[key], &StoredKey::rope, buffer, scales);
+    scales.compute();
     ropes.template write<true, false>(scales, kBatchKeys, target.key_words(key, keys.chunks()),
-                                      values, steps.rope + key);
+                                      values, block_scales.rope + key);
     if (cache.layout.stored_value_dim() == 0) {
-      keys.template write<true, true>(scales, 0, target.key_words(key, 0), values, steps.key + key);
-      std::copy_n(steps.key + key, kBatchKeys, steps.value + key);
+      keys.template write<true, true>(scales, 0, target.key_words(key, 0), values,
+                                      block_scales.key + key);
+      std::copy_n(block_scales.key + key, kBatchKeys, block_scales.value + key);
       continue;
     }
-    keys.template write<true, false>(scales, 0, target.key_words(key, 0), values, steps.key + key);
+    keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
+                                     block_scales.key + key);
 
     buffer = target.buffer;
     RowScales value_scales;
-    PartBatch<Reader> separate(encodings.value, &block.keys[key], &StoredKey::value, buffer,
-                               value_scales);
-    value_scales.find();
-    separate.template write<false, true>(value_scales, 0, target.keys, values, steps.value + key);
+    PartBatch<Reader> value_rows(parts.value, &block.keys[key], &StoredKey::value, buffer,
+                                 value_scales);
+    value_scales.compute();
+    value_rows.template write<false, true>(value_scales, 0, target.keys, values,
+                                           block_scales.value + key);
   }
 }
 
 /// Loads kGroupKeys keys and their values.
 inline void load_int16_group(const CacheView& cache, const KeyBlock& block, int first_key,
-                             const Int16Block& target) {
+                             const Int16KvBlock& target) {
   const RowLayout& layout = cache.layout;
   const bool whole_chunks = layout.key_dim() % kChunk == 0 && layout.rope_dim() % kChunk == 0 &&
                             layout.stored_value_dim() % kChunk == 0;
-  auto* load_group = &load_group_with<DecodingReader>;
+  auto* load_group = &load_group_with<GenericReader>;
   switch (whole_chunks ? layout.format() : CacheFormat::f32) {
     case CacheFormat::f32: break;
     case CacheFormat::f16: load_group = &load_group_with<FloatReader<DType::f16>>; break;

@@ -1,8 +1,9 @@
-// Scaling rows to int16 so that no dot product of two of them can overflow 32 bits. The step is
+// Per-row int16 scales, chosen so that no dot product of two rows can overflow int32. The scale is
 // max(L2 norm / kLargestNorm, absmax / kLargestCode).
 //
-// The error grows with the square root of the width. So the products of a wide part are summed in
-// two halves, the columns in the lower and in the upper lanes, and only a half's norm is limited.
+// The quantisation error grows with the square root of the width. So the dot product of a wide part
+// is accumulated in two halves, the columns in the lower lanes and those in the upper lanes, and
+// the limit on the norm applies to each half.
 #pragma once
 
 #include <algorithm>
@@ -13,37 +14,37 @@
 
 #include "latentkv/detail/cpu/int16_readers.hpp"
 
-#if LATENTKV_HAS_INT16_PRODUCTS
+#if LATENTKV_HAS_INT16_GEMM
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-constexpr bool is_summed_in_halves(std::ptrdiff_t chunks) {
-  constexpr int kWide = 256;
-  return chunks * kChunk >= kWide;
+constexpr bool accumulates_in_halves(std::ptrdiff_t chunks) {
+  constexpr int kMinWidth = 256;
+  return chunks * kChunk >= kMinWidth;
 }
 
-/// value = code * step, and code = value * inverse.
+/// value = quantised * scale, and quantised = round(value * inv_scale).
 struct RowScale {
-  float step;
-  float inverse;
+  float scale;
+  float inv_scale;
 };
 
-/// Whether the square of a row with this step is far from the limits of f32.
-constexpr bool is_ordinary(float step) {
+/// Whether the squared norm of a row with this scale is far from the limits of f32.
+constexpr bool is_in_safe_range(float scale) {
   constexpr float kLimit = 1e14F;
-  return step > 1.0F / kLimit && step < kLimit;
+  return scale > 1.0F / kLimit && scale < kLimit;
 }
 
-/// The slow way to a scale, for rows with outliers and rows whose squares overflow or vanish in
-/// f32. `norm_step` is the step that the L2 norm asks for, as far as f32 could tell. A zero row
-/// gets step 0, and a row that is not finite NaN.
+/// The slow path, for rows with outliers and rows whose squares overflow or underflow in f32.
+/// `norm_scale` is L2 norm / kLargestNorm as computed in f32. A zero row gets scale 0, and a row
+/// that is not finite gets NaN.
 template <class Reader>
-[[gnu::noinline]] RowScale scale_of_uneven_row(const Reader& row, float norm_step) {
+[[gnu::noinline]] RowScale outlier_row_scale(const Reader& row, float norm_scale) {
   float lanes[kChunk];
-  double step = norm_step;
-  if (!is_ordinary(norm_step)) {
+  double scale = norm_scale;
+  if (!is_in_safe_range(norm_scale)) {
     double squares = 0.0;
     for (int chunk = 0; chunk < row.chunks; ++chunk) {
       store(lanes, row[chunk]);
@@ -51,85 +52,87 @@ template <class Reader>
         squares += value * value;
       }
     }
-    step = std::sqrt(squares) / kLargestNorm;
+    scale = std::sqrt(squares) / kLargestNorm;
   }
-  if (step < std::numeric_limits<float>::min()) return {0.0F, 0.0F};
-  if (!(step < std::numeric_limits<float>::max())) return {kNan, 0.0F};
+  if (scale < std::numeric_limits<float>::min()) return {0.0F, 0.0F};
+  if (!(scale < std::numeric_limits<float>::max())) return {kNan, 0.0F};
 
-  F32 largest = splat(0.0F);
+  F32 absmax = splat(0.0F);
   for (int chunk = 0; chunk < row.chunks; ++chunk) {
     const Chunk values = row[chunk];
-    largest = maximum(
-        largest, maximum(maximum(values.low, -values.low), maximum(values.high, -values.high)));
+    absmax = maximum(absmax,
+                     maximum(maximum(values.low, -values.low), maximum(values.high, -values.high)));
   }
-  store(lanes, largest);
-  step = std::max<double>(step, *std::max_element(lanes, lanes + kLanes) / kLargestCode);
-  return {static_cast<float>(step), static_cast<float>(1.0 / step)};
+  store(lanes, absmax);
+  scale = std::max<double>(scale, *std::max_element(lanes, lanes + kLanes) / kLargestCode);
+  return {static_cast<float>(scale), static_cast<float>(1.0 / scale)};
 }
 
-LATENTKV_INLINE F32 lane_numbers() {
-  static constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  static_assert(std::size(kNumbers) >= kLanes);
-  return load(kNumbers);
+LATENTKV_INLINE F32 lane_indices() {
+  static constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  static_assert(std::size(kIndices) >= kLanes);
+  return load(kIndices);
 }
 
-/// The scales of up to kLanes rows, one in each lane: a square root and a division for each row
-/// would leave the CPU waiting.
+/// Computes the scales of up to kLanes rows at once, one in each lane. A scalar square root and
+/// division for each row would stall the CPU.
 class RowScales {
  public:
-  /// Rows that are added `in_halves` come first.
+  /// Rows with `in_halves` set must be added before the others.
   template <class Reader>
   LATENTKV_INLINE void add(const Reader& row, bool in_halves) {
-    if constexpr (!std::is_same_v<Reader, Q16Reader>) squares_[count_++] = row.squares();
+    if constexpr (!std::is_same_v<Reader, Q16Reader>) squares_[count_++] = row.sum_squares();
     // Q8Reader's squares do not keep to their lanes. The whole norm bounds both halves.
-    if (in_halves && !std::is_same_v<Reader, Q8Reader>) halved_ = count_;
+    if (in_halves && !std::is_same_v<Reader, Q8Reader>) halved_rows_ = count_;
   }
 
   /// Call once, after the last `add`.
-  [[gnu::noinline]] void find() {
+  [[gnu::noinline]] void compute() {
     if (count_ == 0) return;
     for (int row = count_; row < kLanes; ++row) {
       squares_[row] = splat(1.0F);
     }
     transpose(squares_);
     F32 halves[2] = {splat(0.0F), splat(0.0F)};
-    F32 largest = splat(0.0F);
+    F32 max_lane = splat(0.0F);
     LATENTKV_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) {
       halves[lane / (kLanes / 2)] += squares_[lane];
-      largest = maximum(largest, squares_[lane]);
+      max_lane = maximum(max_lane, squares_[lane]);
     }
-    const F32 both = halves[0] + halves[1];
-    const F32 larger = maximum(halves[0], halves[1]) + both * splat(0.0F);  // Keeps a NaN.
-    const F32 total = lane_numbers() < splat(static_cast<float>(halved_)) ? larger : both;
-    const F32 steps = square_root(total) * splat(1.0F / kLargestNorm);
-    store(steps_, steps);
-    store(inverses_, splat(1.0F) / steps);
-    // No element's square exceeds its lane's sum. So unless one lane has this share of the total,
-    // all codes fit, and the largest element need not be looked for.
-    constexpr float kSafeShare = (kLargestCode / kLargestNorm) * (kLargestCode / kLargestNorm);
-    store(excesses_, largest - total * splat(kSafeShare));
+    const F32 whole_row = halves[0] + halves[1];
+    // The second term propagates NaN.
+    const F32 max_half = maximum(halves[0], halves[1]) + whole_row * splat(0.0F);
+    const F32 norm_squared =
+        lane_indices() < splat(static_cast<float>(halved_rows_)) ? max_half : whole_row;
+    const F32 scales = square_root(norm_squared) * splat(1.0F / kLargestNorm);
+    store(scales_, scales);
+    store(inv_scales_, splat(1.0F) / scales);
+    // No element's square exceeds its lane's sum. So unless one lane holds this fraction of the
+    // squared norm, all quantised values fit, and the absmax is not needed.
+    constexpr float kSafeFraction = (kLargestCode / kLargestNorm) * (kLargestCode / kLargestNorm);
+    store(outlier_margins_, max_lane - norm_squared * splat(kSafeFraction));
   }
 
   /// The scale of `row`, which was added as number `index`.
   template <class Reader>
   LATENTKV_INLINE RowScale of(int index, const Reader& row) const {
     if constexpr (std::is_same_v<Reader, Q16Reader>) {
-      return {row.step, 0.0F};
+      return {row.scale, 0.0F};
     } else {
-      if (excesses_[index] < 0 && is_ordinary(steps_[index]))
-        return {steps_[index], inverses_[index]};
-      return scale_of_uneven_row(row, steps_[index]);
+      if (outlier_margins_[index] < 0 && is_in_safe_range(scales_[index]))
+        return {scales_[index], inv_scales_[index]};
+      return outlier_row_scale(row, scales_[index]);
     }
   }
 
  private:
   F32 squares_[kLanes];
-  float steps_[kLanes];
-  float inverses_[kLanes];
-  float excesses_[kLanes];
+  float scales_[kLanes];
+  float inv_scales_[kLanes];
+  float outlier_margins_[kLanes];
   int count_ = 0;
-  int halved_ = 0;
+  int halved_rows_ = 0;
 };
 
 }  // namespace LATENTKV_ISA

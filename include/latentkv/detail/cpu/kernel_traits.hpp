@@ -1,4 +1,4 @@
-// The sizes and the scratch arrays that all arithmetic on tiles shares.
+// The tile sizes, strides and head widths that the attention GEMMs and the softmax share.
 #pragma once
 
 #include <cstddef>
@@ -18,16 +18,16 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 inline constexpr int kMaxTileRows = 256;
-/// Keys are loaded and scored in groups of this many, while they are still in the nearest cache.
+/// Keys are loaded in groups of this many, and QK runs on each group while it is still in L1.
 inline constexpr int kGroupKeys = 12;
 static_assert(kBlockKeys % kGroupKeys == 0 && kGroupKeys % kTileScalars == 0);
 
 inline constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
-/// Between the keys of an array [keys, rows]. Strides are odd numbers of cache lines where they can
-/// be, so that a column does not fall into a few cache sets.
+/// The stride between keys in an array [keys, rows]. Strides are an odd number of cache lines where
+/// possible, so that a column does not map to only a few cache sets.
 inline constexpr std::ptrdiff_t kRowsStride = kMaxTileRows + kLineFloats;
 
-/// A shape's widths in chunks, as constants of the build: latent or nope, rope, and value.
+/// A shape's widths in chunks, as compile-time constants: latent or nope, rope, and value.
 template <int KeyDim, int RopeDim, int ValueDim>
 struct FixedWidths {
   static constexpr int key = ceil_div(KeyDim, kChunk);
@@ -43,13 +43,13 @@ struct FixedWidths {
   static std::string name() { return concat(KeyDim, "+", RopeDim); }
 };
 
-/// The same at run time, for any shape.
-struct AnyWidths {
+/// The widths in chunks as run-time values, for any shape.
+struct RuntimeWidths {
   int key;
   int rope;
   int value;
 
-  explicit AnyWidths(const AttentionShape& shape)
+  explicit RuntimeWidths(const AttentionShape& shape)
       : key(ceil_div(shape.key_dim(), kChunk)),
         rope(ceil_div(shape.rope_dim(), kChunk)),
         value(ceil_div(shape.value_dim(), kChunk)) {}
@@ -57,18 +57,18 @@ struct AnyWidths {
   static std::string name() { return "any"; }
 };
 
-/// Turns a query-key product into a base-2 logit.
-inline float logit_factor(const AttentionShape& shape) {
+/// softmax_scale * log2(e), which turns a QK dot product into a base-2 logit.
+inline float softmax_scale_log2(const AttentionShape& shape) {
   return static_cast<float>(shape.softmax_scale() * std::numbers::log2e);
 }
 
 /// The parts of a query or key.
-struct EncodedParts {
-  EncodedRow key;
-  EncodedRow rope;
-  EncodedRow value;  ///< Of width 0 for a query, and where values alias keys.
+struct RowParts {
+  StoredRow key;
+  StoredRow rope;
+  StoredRow value;  ///< Has width 0 for a query, and where values alias keys.
 
-  static EncodedParts of_key(const CacheView& cache, const StoredKey& stored) {
+  static RowParts of_key(const CacheView& cache, const StoredKey& stored) {
     const RowLayout& layout = cache.layout;
     return {{stored.key, layout.format(), cache.fp8_scale, layout.key_dim()},
             {stored.rope, rope_format(layout.format()), cache.fp8_scale, layout.rope_dim()},
@@ -76,29 +76,29 @@ struct EncodedParts {
   }
 
   /// Rows beyond the tile's last are zeros.
-  static EncodedParts of_query(const AttentionShape& shape, const AttentionArgs& args,
-                               const Tile& tile, int row) {
+  static RowParts of_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile,
+                           int row) {
     const auto part = [&](const InputView& view, int width) {
       const bool exists = row < tile.rows && width > 0;
-      return EncodedRow::of_array(exists ? view.at(tile.token(row), tile.head(row)) : nullptr,
-                                  view.dtype, width);
+      return StoredRow::of_array(exists ? view.at(tile.token(row), tile.head(row)) : nullptr,
+                                 view.dtype, width);
     };
     return {part(args.query, shape.key_dim()), part(args.query_rope, shape.rope_dim()), {}};
   }
 };
 
-/// Turns kLanes rows of `words` words into `words` vectors, row i becoming lane i.
-inline void rows_to_lanes(const void* rows, std::ptrdiff_t words, void* vectors) {
+/// Transposes kLanes rows of `words` 32-bit words into `words` vectors: row i becomes lane i.
+inline void transpose_to_lanes(const void* rows, std::ptrdiff_t words, void* vectors) {
   for (std::ptrdiff_t word = 0; word < words; word += kLanes) {
-    F32 square[kLanes];
+    F32 block[kLanes];
     LATENTKV_UNROLL
     for (int row = 0; row < kLanes; ++row) {
-      square[row] = load(static_cast<const float*>(rows) + row * words + word);
+      block[row] = load(static_cast<const float*>(rows) + row * words + word);
     }
-    transpose(square);
+    transpose(block);
     LATENTKV_UNROLL
     for (int column = 0; column < kLanes; ++column) {
-      store(static_cast<float*>(vectors) + (word + column) * kLanes, square[column]);
+      store(static_cast<float*>(vectors) + (word + column) * kLanes, block[column]);
     }
   }
 }

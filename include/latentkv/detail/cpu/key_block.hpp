@@ -1,4 +1,5 @@
-// Finding a block's keys in the paged cache, and fetching the next block's ahead. Knows no vectors.
+// Locates a block's keys in the paged cache, and prefetches the next block. Independent of the
+// instruction set.
 #pragma once
 
 #include <algorithm>
@@ -25,19 +26,20 @@ struct KeyBlock {
   KeyBits present = 0;
   std::array<StoredKey, kBlockKeys> keys;
 
-  /// Finds those of the `size` keys from position `first` that lie in `wanted`.
+  /// Locates the keys at positions [first, first + size) that also lie in `range`.
   void locate(const AttentionCall& call, MaskKind mask, const Tile& tile, int first, int size,
-              KeyRange wanted) {
+              KeyRange range) {
     start = first;
     present = 0;
     std::fill_n(keys.begin(), size, StoredKey{});
-    const int end = std::min(first + size, wanted.end);
+    const int end = std::min(first + size, range.end);
     const int page_size = call.cache.page_size;
-    const MaskData& lists = call.args.mask;
-    for (int position = std::max(first, wanted.begin); position < end;) {
+    const MaskData& mask_data = call.args.mask;
+    for (int position = std::max(first, range.begin); position < end;) {
       if (mask == MaskKind::sparse) {
         const int slot =
-            lists.sparse_slots[std::int64_t{tile.first_token} * lists.sparse_width + position];
+            mask_data
+                .sparse_slots[std::int64_t{tile.first_token} * mask_data.sparse_width + position];
         if (slot >= 0) add(call.cache, tile.kv_head, position, slot / page_size, slot % page_size);
         ++position;
         continue;
@@ -61,28 +63,29 @@ struct KeyBlock {
   }
 };
 
-/// Indices [first, last + 1) of the set bits, widened to whole multiples. `bits` is not 0.
-constexpr KeyRange span_of(KeyBits bits, int multiple) {
+/// The indices [first, last + 1) of the set bits, rounded outwards to `multiple`. `bits` is not 0.
+constexpr KeyRange bounding_range(KeyBits bits, int multiple) {
   return {std::countr_zero(bits) / multiple * multiple,
           round_up(kKeyBitsWidth - std::countl_zero(bits), multiple)};
 }
 
-/// Asks for a block's rows a little at a time while the block before it is computed. A burst would
-/// stall on the CPU's few outstanding misses, and its own prefetcher cannot follow pages.
+/// Prefetches a block's rows a few at a time while the previous block is computed. A burst would
+/// stall on the CPU's limit of outstanding misses, and the hardware prefetcher cannot follow the
+/// page table.
 class Prefetcher {
  public:
-  /// `steps` is about how often `step` will be called.
-  Prefetcher(const KeyBlock& block, const RowLayout& layout, int steps)
+  /// `ticks` estimates how many times `tick` will be called.
+  Prefetcher(const KeyBlock& block, const RowLayout& layout, int ticks)
       : block_(block),
         remaining_(block.present),
         key_bytes_(layout.key_bytes()),
         rope_bytes_(layout.rope_bytes()),
         value_bytes_(layout.value_bytes()),
         keys_(std::popcount(block.present)),
-        steps_(steps) {}
+        ticks_(ticks) {}
 
-  void step() {
-    for (credit_ += keys_; credit_ > 0 && remaining_ != 0; credit_ -= steps_) {
+  void tick() {
+    for (credit_ += keys_; credit_ > 0 && remaining_ != 0; credit_ -= ticks_) {
       const StoredKey& stored = block_.keys[std::countr_zero(remaining_)];
       remaining_ &= remaining_ - 1;
       prefetch_bytes(stored.key, key_bytes_);
@@ -98,7 +101,7 @@ class Prefetcher {
   int rope_bytes_;
   int value_bytes_;
   int keys_;
-  int steps_;
+  int ticks_;
   int credit_ = 0;
 };
 

@@ -1,15 +1,15 @@
-// Attention of one tile of query rows: the one algorithm behind every shape, format, mask,
-// precision and instruction set.
+// The FlashAttention mainloop over one tile of query rows: QK, online softmax and PV for each key
+// block. Every shape, cache format, mask, precision and instruction set runs this loop.
 //
-// It runs over a class of *products*, which is a view of a worker's scratch and provides:
+// The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
 //   Word, kKeysPerWord, kKeysPerBlock, kChunkStride
 //   load_queries(shape, args, tile)
-//   load_key_group(cache, block, first_key)   decodes kGroupKeys keys, once for all rows
-//   score(first_key, first_row, rows)         that group times up to kChunk rows, into logits()
-//   logits()                                  [keys, kRowsStride]
-//   prepare_weights(first_row, keys)          from a vector of rows' probabilities in logits()
-//   weights(), weight_steps()                 [keys / kKeysPerWord, kRowsStride], [rows]
+//   load_key_group(cache, block, first_key)   loads kGroupKeys keys and values, once for all rows
+//   qk(first_key, first_row, rows)            that group times up to kChunk rows, into logits()
+//   logits()                                  [keys, kRowsStride]; the softmax overwrites it
+//   prepare_probs(first_row, keys)            makes probs() from logits(), for kLanes rows
+//   probs(), prob_scales()                    [keys / kKeysPerWord, kRowsStride], [rows]
 //   values()                                  [chunks, keys / kKeysPerWord, kChunk]
 #pragma once
 
@@ -26,52 +26,52 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The second product of a block, for some rows.
+/// The operands of PV, for one key block and some rows.
 template <class Word>
-struct WeightedValues {
-  const Word* weights;  ///< [depth, kRowsStride], at the first row.
-  const float* steps;   ///< For int16 words, what one unit of each row's weights is worth.
-  const Word* values;   ///< [chunks, depth, kChunk]
+struct PvOperands {
+  const Word* probs;         ///< [depth, kRowsStride], at the first row.
+  const float* prob_scales;  ///< [rows]: the scales of int16 probabilities. Null for f32.
+  const Word* values;        ///< [chunks, depth, kChunk]
   std::ptrdiff_t chunk_stride;
   int chunks;
   int depth;  ///< At least 1.
 };
 
-/// sums[row] += weights[:, row] * values. The weights are broadcast and the columns lie across the
-/// lanes, so any number of rows wastes nothing.
+/// acc[row] += probs[:, row] * values. The probabilities are broadcast and the value columns lie
+/// across the lanes, so no lane is idle whatever the number of rows.
 template <int Rows, class Word>
-[[gnu::noinline]] void add_weighted_values(const WeightedValues<Word> product, float* sums,
-                                           std::ptrdiff_t sums_stride, Prefetcher& prefetcher) {
-  for (std::ptrdiff_t chunk = 0; chunk < product.chunks; ++chunk, sums += kChunk) {
-    prefetcher.step();
-    const Word* const values = product.values + chunk * product.chunk_stride;
+[[gnu::noinline]] void pv_tile(const PvOperands<Word> operands, float* acc,
+                               std::ptrdiff_t acc_stride, Prefetcher& prefetcher) {
+  for (std::ptrdiff_t chunk = 0; chunk < operands.chunks; ++chunk, acc += kChunk) {
+    prefetcher.tick();
+    const Word* const values = operands.values + chunk * operands.chunk_stride;
     RegisterTile<Word, Rows, 2> tile;
     std::ptrdiff_t word = 0;
     do {
-      tile.add(product.weights + word * kRowsStride, 1, values + word * kChunk, kLanes);
-    } while (++word < product.depth);
+      tile.add(operands.probs + word * kRowsStride, 1, values + word * kChunk, kLanes);
+    } while (++word < operands.depth);
     LATENTKV_UNROLL
     for (std::ptrdiff_t row = 0; row < Rows; ++row) {
       LATENTKV_UNROLL
       for (std::ptrdiff_t vector = 0; vector < 2; ++vector) {
-        float* const sum = sums + row * sums_stride + vector * kLanes;
+        float* const target = acc + row * acc_stride + vector * kLanes;
         if constexpr (std::is_same_v<Word, float>) {
-          store(sum, load(sum) + tile.sums[row][vector]);
+          store(target, load(target) + tile.acc[row][vector]);
         } else {
-          store(sum,
-                multiply_add(to_f32(tile.sums[row][vector]), splat(product.steps[row]), load(sum)));
+          store(target, multiply_add(to_f32(tile.acc[row][vector]),
+                                     splat(operands.prob_scales[row]), load(target)));
         }
       }
     }
   }
 }
 
-template <class Products>
-class TileAlgorithm {
+template <class Gemms>
+class Mainloop {
  public:
-  TileAlgorithm(const Products& products, int value_chunks, MaskKind mask,
-                const AttentionCall& call, const Tile& tile, const TileState& state)
-      : products_(products),
+  Mainloop(const Gemms& gemms, int value_chunks, MaskKind mask, const AttentionCall& call,
+           const Tile& tile, const SoftmaxState& state)
+      : gemms_(gemms),
         value_chunks_(value_chunks),
         mask_(mask),
         call_(call),
@@ -80,74 +80,74 @@ class TileAlgorithm {
 
   void attend(KeyRange keys) const {
     clear_state(state_, tile_.rows);
-    const int prefetch_steps = ceil_div(tile_.rows, kTileScalars) * value_chunks_;
+    const int prefetch_ticks = ceil_div(tile_.rows, kTileScalars) * value_chunks_;
     std::array<KeyBlock, 2> blocks;
     KeyBlock* block = &blocks[0];
     KeyBlock* next = &blocks[1];
     block->locate(call_, mask_, tile_, keys.begin / kKeys * kKeys, kKeys, keys);
     for (; block->start < keys.end; std::swap(block, next)) {
       next->locate(call_, mask_, tile_, block->start + kKeys, kKeys, keys);
-      const Visibility visibility(mask_, call_.args, tile_, *block);
-      if (visibility.any() == 0) continue;
-      Prefetcher prefetcher(*next, call_.cache.layout, prefetch_steps);
-      compute_logits(*block, visibility);
-      compute_weights(visibility);
-      add_values(visibility, prefetcher);
+      const BlockMask block_mask(mask_, call_.args, tile_, *block);
+      if (block_mask.any() == 0) continue;
+      Prefetcher prefetcher(*next, call_.cache.layout, prefetch_ticks);
+      compute_qk(*block, block_mask);
+      compute_softmax(block_mask);
+      compute_pv(block_mask, prefetcher);
     }
   }
 
  private:
-  using Word = typename Products::Word;
-  static constexpr int kKeys = Products::kKeysPerBlock;
+  using Word = typename Gemms::Word;
+  static constexpr int kKeys = Gemms::kKeysPerBlock;
 
-  void compute_logits(const KeyBlock& block, const Visibility& visibility) const {
-    const KeyRange keys = span_of(visibility.any(), kGroupKeys);
+  void compute_qk(const KeyBlock& block, const BlockMask& block_mask) const {
+    const KeyRange keys = bounding_range(block_mask.any(), kGroupKeys);
     for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
-      products_.load_key_group(call_.cache, block, key);
+      gemms_.load_key_group(call_.cache, block, key);
       const KeyBits group = keys_between(key, key + kGroupKeys);
       for (int row = 0; row < tile_.rows; row += kChunk) {
-        if ((visibility.any(row, kChunk) & group) != 0) products_.score(key, row, tile_.rows - row);
+        if ((block_mask.any(row, kChunk) & group) != 0) gemms_.qk(key, row, tile_.rows - row);
       }
     }
   }
 
-  void compute_weights(const Visibility& visibility) const {
-    const KeyRange keys = span_of(visibility.any(), 2);
+  void compute_softmax(const BlockMask& block_mask) const {
+    const KeyRange keys = bounding_range(block_mask.any(), 2);
     for (int row = 0; row < tile_.rows; row += kLanes) {
-      visibility.hide(products_.logits(), row, keys);
-      update_softmax(products_.logits(), keys, state_, row, tile_.rows - row, value_chunks_);
-      products_.prepare_weights(row, keys);
+      block_mask.apply(gemms_.logits(), row, keys);
+      update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_chunks_);
+      gemms_.prepare_probs(row, keys);
     }
   }
 
-  void add_values(const Visibility& visibility, Prefetcher& prefetcher) const {
+  void compute_pv(const BlockMask& block_mask, Prefetcher& prefetcher) const {
     for (int row = 0, rows = 0; row < tile_.rows; row += rows) {
-      rows = next_group(tile_.rows - row, kTileScalars);
-      const KeyBits seen = visibility.any(row, rows);
-      if (seen == 0) continue;
-      const KeyRange keys = span_of(seen, Products::kKeysPerWord);
-      const std::ptrdiff_t first_word = keys.begin / Products::kKeysPerWord;
-      const float* const steps = products_.weight_steps();
-      const WeightedValues<Word> product{
-          .weights = products_.weights() + first_word * kRowsStride + row,
-          .steps = steps == nullptr ? nullptr : steps + row,
-          .values = products_.values() + first_word * kChunk,
-          .chunk_stride = Products::kChunkStride,
+      rows = next_tile_size(tile_.rows - row, kTileScalars);
+      const KeyBits visible = block_mask.any(row, rows);
+      if (visible == 0) continue;
+      const KeyRange keys = bounding_range(visible, Gemms::kKeysPerWord);
+      const std::ptrdiff_t first_word = keys.begin / Gemms::kKeysPerWord;
+      const float* const prob_scales = gemms_.prob_scales();
+      const PvOperands<Word> operands{
+          .probs = gemms_.probs() + first_word * kRowsStride + row,
+          .prob_scales = prob_scales == nullptr ? nullptr : prob_scales + row,
+          .values = gemms_.values() + first_word * kChunk,
+          .chunk_stride = Gemms::kChunkStride,
           .chunks = value_chunks_,
-          .depth = (keys.end - keys.begin) / Products::kKeysPerWord};
+          .depth = (keys.end - keys.begin) / Gemms::kKeysPerWord};
       with_count<kTileScalars>(rows, [&](auto count) {
-        add_weighted_values<decltype(count)::kValue>(product, state_.sums + row * state_.stride,
-                                                     state_.stride, prefetcher);
+        pv_tile<decltype(count)::kValue>(operands, state_.acc + row * state_.stride, state_.stride,
+                                         prefetcher);
       });
     }
   }
 
-  const Products& products_;
+  const Gemms& gemms_;
   int value_chunks_;
   MaskKind mask_;
   const AttentionCall& call_;
   const Tile& tile_;
-  const TileState& state_;
+  const SoftmaxState& state_;
 };
 
 }  // namespace LATENTKV_ISA

@@ -1,4 +1,4 @@
-// One worker's part of a weight product.
+// One worker's slice of a weight matmul.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 /// Output columns [begin, end) of one head, for all tokens. The outputs already hold the bias.
-struct ProductPart {
+struct MatmulSlice {
   WeightView weights;
   const float* input;
   std::ptrdiff_t input_stride;
@@ -22,8 +22,8 @@ struct ProductPart {
   int begin;
   int end;
 
-  /// Where the run of columns from `col` that share their scales ends, at `limit` at the latest.
-  int run_end(int col, int limit) const {
+  /// The end of the quantisation block that holds column `col`, clamped to `limit`.
+  int scale_block_end(int col, int limit) const {
     if (weights.scales == nullptr) return limit;
     const int left = weights.block_cols - (weights.first_col + col) % weights.block_cols;
     return col + std::min(left, limit - col);
@@ -31,13 +31,14 @@ struct ProductPart {
 };
 
 LATENTKV_INLINE Chunk load_floats(const float* values, int count) {
-  return Elements<DType::f32>::load(reinterpret_cast<const std::byte*>(values), count);
+  return ElementLoader<DType::f32>::load(reinterpret_cast<const std::byte*>(values), count);
 }
 
 /// Adds to the first `count` of `values`, or to a whole chunk if there are more.
 LATENTKV_INLINE void add_floats(float* values, int count, const Chunk& addend) {
-  const Chunk earlier = load_floats(values, count);
-  RowWriter(values, DType::f32, count).take({earlier.low + addend.low, earlier.high + addend.high});
+  const Chunk current = load_floats(values, count);
+  RowWriter(values, DType::f32, count)
+      .write({current.low + addend.low, current.high + addend.high});
 }
 
 }  // namespace LATENTKV_ISA

@@ -1,4 +1,4 @@
-// The weight product that decodes each panel of weights once for many tokens.
+// The weight matmul for many tokens, which dequantises and packs each panel of weights once.
 #pragma once
 
 #include <algorithm>
@@ -12,22 +12,22 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Either orientation, for many tokens: a panel of kChunk output columns is decoded to f32 with
+/// Handles plain and transposed weights. A panel of kChunk output columns is packed as f32 with
 /// those columns across the lanes, and the inputs are broadcast.
-class PanelProduct {
+class PackedGemm {
  public:
-  static void run(const ProductPart& part, bool transposed) {
-    const int depth = transposed ? part.weights.rows : part.weights.cols;
+  static void run(const MatmulSlice& slice, bool transposed) {
+    const int depth = transposed ? slice.weights.rows : slice.weights.cols;
     alignas(kCacheLineBytes) float panel[kDepth * kChunk];
-    for (int token = 0; token < part.tokens; token += kTokens) {
-      for (int first = part.begin; first < part.end; first += kColumns) {
+    for (int token = 0; token < slice.tokens; token += kTokens) {
+      for (int first = slice.begin; first < slice.end; first += kColumns) {
         for (int inner = 0; inner < depth; inner += kDepth) {
-          for (int column = first; column < std::min(first + kColumns, part.end);
+          for (int column = first; column < std::min(first + kColumns, slice.end);
                column += kChunk) {
-            const Window window{inner, std::min(kDepth, depth - inner), column,
-                                std::min(kChunk, part.end - column)};
-            transposed ? decode_along(part, window, panel) : decode_across(part, window, panel);
-            multiply(part, window, panel, token, std::min(token + kTokens, part.tokens));
+            const PanelExtent extent{inner, std::min(kDepth, depth - inner), column,
+                                     std::min(kChunk, slice.end - column)};
+            transposed ? pack_rows(slice, extent, panel) : pack_transposed(slice, extent, panel);
+            multiply(slice, extent, panel, token, std::min(token + kTokens, slice.tokens));
           }
         }
       }
@@ -35,95 +35,95 @@ class PanelProduct {
   }
 
  private:
-  // The panel stays in the first-level cache. The inputs [kTokens, kDepth] and the outputs
-  // [kTokens, kColumns] stay in the second.
+  // The panel stays in L1. The inputs [kTokens, kDepth] and the outputs [kTokens, kColumns] stay in
+  // L2.
   static constexpr int kDepth = 4096 / kChunk;
   static constexpr int kTokens = 144;
   static constexpr int kColumns = 256;
 
-  struct Window {
+  struct PanelExtent {
     int inner;
     int depth;
     int column;
     int columns;
   };
 
-  /// Decodes `count` weights of a stored row. May write a chunk's worth beyond them.
-  static void decode(const ProductPart& part, int row, int begin, int count, float* values) {
-    with_elements(part.weights.dtype, [&](auto loader) {
+  /// Dequantises `count` weights of a stored row. May write up to one chunk beyond them.
+  static void dequantise(const MatmulSlice& slice, int row, int begin, int count, float* values) {
+    with_element_loader(slice.weights.dtype, [&](auto loader) {
       for (int col = begin; col < begin + count;) {
-        const int end = part.run_end(col, begin + count);
-        const F32 scale = splat(part.weights.scale_at(row, col) * loader.kUnit);
-        for (const std::byte* codes = part.weights.at(row, col); col < end; col += kChunk) {
-          store(values + (col - begin), loader.load(codes, end - col) * scale);
-          codes += kChunk * loader.kBytes;
+        const int end = slice.scale_block_end(col, begin + count);
+        const F32 scale = splat(slice.weights.scale_at(row, col) * loader.kLoadScale);
+        for (const std::byte* data = slice.weights.at(row, col); col < end; col += kChunk) {
+          store(values + (col - begin), loader.load(data, end - col) * scale);
+          data += kChunk * loader.kBytes;
         }
         col = end;
       }
     });
   }
 
-  /// The output columns run along the stored rows.
-  static void decode_along(const ProductPart& part, const Window& window, float* panel) {
+  /// Packs a panel whose output columns run along the stored rows.
+  static void pack_rows(const MatmulSlice& slice, const PanelExtent& extent, float* panel) {
     float row[2 * kChunk] = {};
-    for (std::ptrdiff_t inner = 0; inner < window.depth; ++inner) {
-      decode(part, window.inner + static_cast<int>(inner), window.column, window.columns, row);
+    for (std::ptrdiff_t inner = 0; inner < extent.depth; ++inner) {
+      dequantise(slice, extent.inner + static_cast<int>(inner), extent.column, extent.columns, row);
       store(panel + inner * kChunk, load_chunk(row));
     }
   }
 
-  /// Each output column is a stored row.
-  static void decode_across(const ProductPart& part, const Window& window, float* panel) {
+  /// Packs a panel whose output columns are the stored rows.
+  static void pack_transposed(const MatmulSlice& slice, const PanelExtent& extent, float* panel) {
     alignas(kCacheLineBytes) float rows[kLanes][kDepth + kChunk];
     for (int half = 0; half < kChunk; half += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        const int row = window.column + std::min(half + lane, window.columns - 1);
-        decode(part, row, window.inner, window.depth, rows[lane]);
-        store(rows[lane] + window.depth, splat(0.0F));
-        if (row + kChunk < part.end) {
-          prefetch_bytes(part.weights.at(row + kChunk, window.inner),
-                         window.depth * dtype_bytes(part.weights.dtype));
+        const int row = extent.column + std::min(half + lane, extent.columns - 1);
+        dequantise(slice, row, extent.inner, extent.depth, rows[lane]);
+        store(rows[lane] + extent.depth, splat(0.0F));
+        if (row + kChunk < slice.end) {
+          prefetch_bytes(slice.weights.at(row + kChunk, extent.inner),
+                         extent.depth * dtype_bytes(slice.weights.dtype));
         }
       }
-      for (std::ptrdiff_t inner = 0; inner < window.depth; inner += kLanes) {
-        F32 square[kLanes];
+      for (std::ptrdiff_t inner = 0; inner < extent.depth; inner += kLanes) {
+        F32 block[kLanes];
         LATENTKV_UNROLL
         for (int lane = 0; lane < kLanes; ++lane) {
-          square[lane] = load(rows[lane] + inner);
+          block[lane] = load(rows[lane] + inner);
         }
-        transpose(square);
+        transpose(block);
         LATENTKV_UNROLL
-        for (int step = 0; step < kLanes; ++step) {
-          store(panel + (inner + step) * kChunk + half, square[step]);
+        for (int offset = 0; offset < kLanes; ++offset) {
+          store(panel + (inner + offset) * kChunk + half, block[offset]);
         }
       }
     }
   }
 
-  static void multiply(const ProductPart& part, const Window& window, const float* panel,
+  static void multiply(const MatmulSlice& slice, const PanelExtent& extent, const float* panel,
                        int first_token, int end_token) {
     for (int token = first_token, tokens = 0; token < end_token; token += tokens) {
-      tokens = next_group(end_token - token, kTileScalars);
+      tokens = next_tile_size(end_token - token, kTileScalars);
       with_count<kTileScalars>(tokens, [&](auto count) {
-        multiply_tile<decltype(count)::kValue>(part, window, panel, token);
+        multiply_tile<decltype(count)::kValue>(slice, extent, panel, token);
       });
     }
   }
 
   template <int Tokens>
-  [[gnu::noinline]] static void multiply_tile(const ProductPart& part, const Window& window,
+  [[gnu::noinline]] static void multiply_tile(const MatmulSlice& slice, const PanelExtent& extent,
                                               const float* panel, int first_token) {
-    const float* const input = part.input + first_token * part.input_stride + window.inner;
+    const float* const input = slice.input + first_token * slice.input_stride + extent.inner;
     RegisterTile<float, Tokens, 2> tile;
     LATENTKV_UNROLL_SOME
-    for (std::ptrdiff_t inner = 0; inner < window.depth; ++inner) {
-      tile.add(input + inner, part.input_stride, panel + inner * kChunk, kLanes);
+    for (std::ptrdiff_t inner = 0; inner < extent.depth; ++inner) {
+      tile.add(input + inner, slice.input_stride, panel + inner * kChunk, kLanes);
     }
-    float* const output = part.output + first_token * part.output_stride + window.column;
+    float* const output = slice.output + first_token * slice.output_stride + extent.column;
     LATENTKV_UNROLL
     for (std::ptrdiff_t token = 0; token < Tokens; ++token) {
-      add_floats(output + token * part.output_stride, window.columns,
-                 {tile.sums[token][0], tile.sums[token][1]});
+      add_floats(output + token * slice.output_stride, extent.columns,
+                 {tile.acc[token][0], tile.acc[token][1]});
     }
   }
 };

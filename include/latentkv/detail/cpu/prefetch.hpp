@@ -1,4 +1,4 @@
-// Asking for memory ahead of its use.
+// Software prefetch.
 #pragma once
 
 #include <cstddef>
@@ -7,12 +7,12 @@
 
 namespace latentkv::detail {
 
-/// Asks for the line at `address` in the second-level cache.
+/// Prefetches the cache line at `address` into L2.
 inline void prefetch_line(const void* address) {
   constexpr int kRead = 0;
-  constexpr int kSecondLevel = 2;
-  __builtin_prefetch(address, kRead, kSecondLevel);
-  // GCC deletes calls to a function that only prefetches, as having no effect. This is one.
+  constexpr int kL2 = 2;
+  __builtin_prefetch(address, kRead, kL2);
+  // GCC deletes calls to a function that only prefetches. The empty asm gives it a side effect.
   asm volatile("");
 }
 

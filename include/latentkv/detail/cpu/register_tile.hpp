@@ -1,4 +1,4 @@
-// The one inner loop of every product: broadcast scalars times vectors, summed in registers.
+// The microkernel of every GEMM: broadcast scalars times vectors, accumulated in registers.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +9,8 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Scalars in a tile of two vectors. Its sums take three quarters of the registers; the rest hold
-/// the two vectors, the broadcast and one product.
+/// The number of scalars in a tile that is two vectors wide. The accumulators take three quarters
+/// of the registers; the rest hold the two vectors, the broadcast and one temporary.
 inline constexpr int kTileScalars = kRegisters * 3 / 8;
 
 /// A `Word` is four bytes of an operand: one f32, or a pair of int16.
@@ -18,19 +18,19 @@ template <class Word, int Scalars, int Vectors>
 struct RegisterTile {
   using Vector = decltype(splat(Word{}));
 
-  Vector sums[Scalars][Vectors];
+  Vector acc[Scalars][Vectors];
 
   LATENTKV_INLINE RegisterTile() {
     LATENTKV_UNROLL
     for (int scalar = 0; scalar < Scalars; ++scalar) {
       LATENTKV_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) {
-        sums[scalar][vector] = splat(Word{});
+        acc[scalar][vector] = splat(Word{});
       }
     }
   }
 
-  /// sums[s][v] += scalars[s * scalar_stride] * the vector at vectors[v * vector_stride]
+  /// acc[s][v] += scalars[s * scalar_stride] * the vector at vectors[v * vector_stride]
   LATENTKV_INLINE void add(const Word* scalars, std::ptrdiff_t scalar_stride, const Word* vectors,
                            std::ptrdiff_t vector_stride) {
     Vector loaded[Vectors];
@@ -43,7 +43,7 @@ struct RegisterTile {
       const Vector broadcast = splat(scalars[scalar * scalar_stride]);
       LATENTKV_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) {
-        sums[scalar][vector] = multiply_add(broadcast, loaded[vector], sums[scalar][vector]);
+        acc[scalar][vector] = multiply_add(broadcast, loaded[vector], acc[scalar][vector]);
       }
     }
   }
@@ -63,11 +63,12 @@ LATENTKV_INLINE void with_count(int count, const Visit& visit) {
   visit(Count<Max>{});
 }
 
-/// The size of the next group when `remaining` items go into groups of at most `most`. Rather than
-/// leave a small last group, with too few sums to hide their latency, the last two share evenly.
-constexpr int next_group(int remaining, int most) {
-  if (remaining <= most) return remaining;
-  return remaining < most + most * 2 / 3 ? (remaining + 1) / 2 : most;
+/// The size of the next register tile when `remaining` rows go into tiles of at most `max_size`. A
+/// small last tile would have too few accumulators to hide the FMA latency, so the last two tiles
+/// are balanced instead.
+constexpr int next_tile_size(int remaining, int max_size) {
+  if (remaining <= max_size) return remaining;
+  return remaining < max_size + max_size * 2 / 3 ? (remaining + 1) / 2 : max_size;
 }
 
 }  // namespace LATENTKV_ISA

@@ -1,8 +1,10 @@
-// Sharing a call's tiles among workers. Knows no vectors.
+// The split-KV scheduler, which partitions a call's tiles among workers. Independent of the
+// instruction set.
 //
-// The tiles' keys are laid end to end and cut into shares of equal cost. A tile with a cut inside
-// is computed in pieces, each into a *partial* state, which a later phase joins. So one long
-// sequence uses every worker, and at most workers - 1 tiles need joining.
+// As in stream-K, the keys of all tiles are laid end to end and divided into one range of equal
+// cost per worker. A tile that spans several workers is computed in KV splits. Each split writes a
+// *partial* softmax state, and a later phase merges them. So one long sequence uses every worker,
+// and at most workers - 1 tiles need merging.
 #pragma once
 
 #include <algorithm>
@@ -15,38 +17,38 @@
 
 namespace latentkv::detail {
 
-/// The fixed pieces of batch-invariant mode. Every row is computed split by split and folded from
-/// the left, by one worker or by several. Splits grow with the position, eight to each doubling, so
-/// the partial states of a sequence number only the logarithm of its length.
+/// The fixed KV splits of batch-invariant mode. Every row is computed split by split and merged
+/// from left to right, by one worker or by several. Splits grow with the position, eight to each
+/// doubling, so the number of a sequence's partial states is logarithmic in its length.
 struct InvariantSplits {
-  static constexpr int kUnitKeys = 8 * kBlockKeys;
+  static constexpr int kMinSplitKeys = 8 * kBlockKeys;
   static constexpr int kDoublingBits = 3;
   static constexpr int kPerDoubling = 1 << kDoublingBits;
 
   /// The split that holds `position`.
   static constexpr int index(int position) {
-    const auto unit = static_cast<unsigned>(position / kUnitKeys);
+    const auto unit = static_cast<unsigned>(position / kMinSplitKeys);
     const int doublings = std::max(static_cast<int>(std::bit_width(unit)) - (kDoublingBits + 1), 0);
     return doublings * kPerDoubling + static_cast<int>(unit >> doublings);
   }
 
   static constexpr int start(int index) {
     const int doublings = std::max(index / kPerDoubling - 1, 0);
-    return ((index - doublings * kPerDoubling) << doublings) * kUnitKeys;
+    return ((index - doublings * kPerDoubling) << doublings) * kMinSplitKeys;
   }
 };
 
-/// Where one worker's share ends and the next one's begins.
-struct Cut {
+/// Where one worker's range ends and the next one's begins.
+struct SplitPoint {
   TileId tile;
   int key = 0;  ///< 0: before the tile. Otherwise a position strictly inside the tile's keys.
-  /// For a cut inside a tile, the partial state of the piece that begins here. If this is the
-  /// tile's first cut, the piece that ends here has the state before it.
+  /// For a point inside a tile, the index of the partial state of the KV split that begins here. If
+  /// this is the tile's first split point, the split that ends here has index `partial - 1`.
   int partial = 0;
 };
 
-/// A tile that was computed in pieces.
-struct Join {
+/// A tile that is computed in KV splits, and the partial states to merge for it.
+struct SplitTile {
   TileId tile;
   int first_partial = 0;
   int partials = 0;
@@ -55,27 +57,28 @@ struct Join {
 /// Lives in the workspace, so that later layers may reuse it.
 struct Schedule {
   struct Counts {
-    int workers = 0;  ///< Those that have a share.
-    int joins = 0;
+    int workers = 0;  ///< The number of workers that have work.
+    int split_tiles = 0;
   };
 
   Counts* counts;
-  Cut* cuts;  ///< [workers + 1]
-  Join* joins;
+  SplitPoint* split_points;  ///< [workers + 1]
+  SplitTile* split_tiles;
 
-  static Schedule take(Arena& arena, int max_workers) {
-    return {arena.take<Counts>(1), arena.take<Cut>(max_workers + 1), arena.take<Join>(max_workers)};
+  static Schedule allocate(Arena& arena, int max_workers) {
+    return {arena.take<Counts>(1), arena.take<SplitPoint>(max_workers + 1),
+            arena.take<SplitTile>(max_workers)};
   }
 };
 
 /// How many partial states a plan keeps room for.
 constexpr int max_partials(const PlanOptions& options) {
-  const int cuts = options.max_workers - 1;
-  if (!options.batch_invariant) return 2 * cuts;
-  // Room to cut this many tiles of the greatest length, or more short ones.
+  const int boundaries = options.max_workers - 1;
+  if (!options.batch_invariant) return 2 * boundaries;
+  // Room to split this many tiles of the maximum length, or more short ones.
   constexpr int kLongTiles = 4;
   const int splits = InvariantSplits::index(options.max_kv_length) + 1;
-  return 2 * cuts + splits * std::min(cuts, kLongTiles);
+  return 2 * boundaries + splits * std::min(boundaries, kLongTiles);
 }
 
 class Scheduler {
@@ -83,19 +86,19 @@ class Scheduler {
   Scheduler(const AttentionShape& shape, const PlanOptions& options, const Tiling& tiling,
             int row_multiple)
       : tiling_(tiling),
-        products_per_pair_(shape.key_dim() + shape.rope_dim() + shape.value_dim()),
+        multiply_adds_per_pair_(shape.key_dim() + shape.rope_dim() + shape.value_dim()),
         row_multiple_(row_multiple),
         invariant_(options.batch_invariant),
         max_partials_(max_partials(options)) {}
 
   void write(const Schedule& schedule, int workers) {
-    double total = 0;
+    double total_cost = 0;
     for (TileId id = tiling_.first(); workers > 1 && id < tiling_.end(); id = tiling_.next(id)) {
-      total += cost(tiling_.tile(id));
+      total_cost += cost(tiling_.tile(id));
     }
-    workers = static_cast<int>(std::clamp<double>(total / kSmallestShare, 1, workers));
+    workers = static_cast<int>(std::clamp<double>(total_cost / kMinWorkPerWorker, 1, workers));
     *schedule.counts = {.workers = workers};
-    schedule.cuts[0] = {tiling_.first()};
+    schedule.split_points[0] = {tiling_.first()};
 
     int worker = 1;
     double done = 0;
@@ -103,28 +106,33 @@ class Scheduler {
          id = tiling_.next(id)) {
       const Tile tile = tiling_.tile(id);
       for (; worker < workers; ++worker) {
-        const double fraction = (total * worker / workers - done) / cost(tile);
-        if (!place_cut(schedule, worker, id, tile.keys, fraction)) break;
+        const double fraction = (total_cost * worker / workers - done) / cost(tile);
+        if (!place_split_point(schedule, worker, id, tile.keys, fraction)) break;
       }
       done += cost(tile);
     }
-    std::fill(schedule.cuts + worker, schedule.cuts + workers + 1, Cut{tiling_.end()});
+    std::fill(schedule.split_points + worker, schedule.split_points + workers + 1,
+              SplitPoint{tiling_.end()});
   }
 
  private:
-  // Costs count multiply-adds.
-  static constexpr double kSmallestShare = 5e5;  ///< About what waking a thread and joining costs.
-  static constexpr int kLoadingInRows = 4;       ///< Loading a key costs as much as this many rows.
-  static constexpr int kSetUpInKeys = 12;  ///< Likewise a tile's queries and outputs, in keys.
+  /// In multiply-adds: about the cost of waking a thread and merging its result.
+  static constexpr double kMinWorkPerWorker = 5e5;
+  /// Loading a key costs as much as computing this many rows against it.
+  static constexpr int kKeyLoadCostInRows = 4;
+  /// Loading a tile's queries and storing its outputs costs as much as this many keys.
+  static constexpr int kTileOverheadInKeys = 12;
 
+  /// The estimated cost of a tile, in multiply-adds.
   double cost(const Tile& tile) const {
-    const int rows = tile.rows <= kLoadingInRows ? tile.rows : round_up(tile.rows, row_multiple_);
-    const double keys = tile.keys.end - tile.keys.begin + kSetUpInKeys;
-    return keys * (rows + kLoadingInRows) * products_per_pair_;
+    const int rows =
+        tile.rows <= kKeyLoadCostInRows ? tile.rows : round_up(tile.rows, row_multiple_);
+    const double keys = tile.keys.end - tile.keys.begin + kTileOverheadInKeys;
+    return keys * (rows + kKeyLoadCostInRows) * multiply_adds_per_pair_;
   }
 
-  /// The nearest position at which a piece may begin.
-  int snap(int position) const {
+  /// The nearest position at which a KV split may begin.
+  int nearest_split_start(int position) const {
     if (!invariant_) return (position + kBlockKeys / 2) / kBlockKeys * kBlockKeys;
     const int split = InvariantSplits::index(position);
     const int below = InvariantSplits::start(split);
@@ -132,47 +140,51 @@ class Scheduler {
     return position - below < above - position ? below : above;
   }
 
-  /// Begins `worker`'s share at `fraction` of the tile. False if it has to begin after the tile.
-  bool place_cut(const Schedule& schedule, int worker, TileId id, KeyRange keys, double fraction) {
+  /// Begins `worker`'s range at `fraction` of the tile. Returns false if the range has to begin
+  /// after the tile.
+  bool place_split_point(const Schedule& schedule, int worker, TileId id, KeyRange keys,
+                         double fraction) {
     if (fraction >= 1) return false;
     const int wanted =
         keys.begin + static_cast<int>(std::max(fraction, 0.0) * (keys.end - keys.begin));
-    const int key = wanted == keys.begin ? keys.begin : snap(wanted);
+    const int key = wanted == keys.begin ? keys.begin : nearest_split_start(wanted);
     if (key <= keys.begin) {
-      schedule.cuts[worker] = {id};
+      schedule.split_points[worker] = {id};
       return true;
     }
     if (key >= keys.end) return false;
 
-    const Cut& previous = schedule.cuts[worker - 1];
+    const SplitPoint& previous = schedule.split_points[worker - 1];
     if (previous.tile == id && previous.key > 0) {
-      const int pieces = pieces_between(previous.key, key);
-      schedule.cuts[worker] = {id, key, previous.partial + pieces};
-      if (!invariant_) claim(schedule.joins[schedule.counts->joins - 1], pieces);
+      const int splits = splits_between(previous.key, key);
+      schedule.split_points[worker] = {id, key, previous.partial + splits};
+      if (!invariant_) {
+        reserve_partials(schedule.split_tiles[schedule.counts->split_tiles - 1], splits);
+      }
       return true;
     }
-    const int partials = 1 + pieces_between(key, keys.end);
+    const int partials = 1 + splits_between(key, keys.end);
     if (used_partials_ + partials > max_partials_) return false;
-    Join& join = schedule.joins[schedule.counts->joins++];
-    join = {id, used_partials_, 0};
-    claim(join, partials);
-    schedule.cuts[worker] = {id, key, join.first_partial + 1};
+    SplitTile& split_tile = schedule.split_tiles[schedule.counts->split_tiles++];
+    split_tile = {id, used_partials_, 0};
+    reserve_partials(split_tile, partials);
+    schedule.split_points[worker] = {id, key, split_tile.first_partial + 1};
     return true;
   }
 
-  /// The partial states that one worker writes for keys [begin, end), which begin at a cut.
-  int pieces_between(int begin, int end) const {
+  /// How many partial states one worker writes for keys [begin, end). `begin` is a split point.
+  int splits_between(int begin, int end) const {
     if (begin == end) return 0;
     return invariant_ ? InvariantSplits::index(end - 1) - InvariantSplits::index(begin) + 1 : 1;
   }
 
-  void claim(Join& join, int partials) {
-    join.partials += partials;
+  void reserve_partials(SplitTile& split_tile, int partials) {
+    split_tile.partials += partials;
     used_partials_ += partials;
   }
 
   const Tiling& tiling_;
-  int products_per_pair_;
+  int multiply_adds_per_pair_;
   int row_multiple_;
   bool invariant_;
   int max_partials_;

@@ -1,7 +1,8 @@
-// Masks and the online softmax, lane by lane, and what is done with finished states.
+// Masking, the online softmax with one query row per lane, the merge of two states, and the
+// epilogue.
 //
-// A hidden key gets a weight of exactly 0, and a block that a row does not see leaves the row's
-// bits as they are. Batch invariance rests on both.
+// A masked key gets a probability of exactly 0, and a block that is fully masked for a row leaves
+// that row's state bitwise unchanged. Batch invariance depends on both.
 #pragma once
 
 #include <algorithm>
@@ -19,17 +20,17 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-// Finite, so that no difference of two logits is NaN.
-inline constexpr float kHiddenLogit = std::numeric_limits<float>::lowest();
-inline constexpr float kEmptyLargest = kHiddenLogit / 2;
+// Both are finite, so that no difference of two logits is NaN.
+inline constexpr float kMaskedLogit = std::numeric_limits<float>::lowest();
+inline constexpr float kInitialRowMax = kMaskedLogit / 2;
 
 /// Which keys of one block each row of a tile sees.
-class Visibility {
+class BlockMask {
  public:
-  Visibility(MaskKind mask, const AttentionArgs& args, const Tile& tile, const KeyBlock& block)
+  BlockMask(MaskKind mask, const AttentionArgs& args, const Tile& tile, const KeyBlock& block)
       : rows_(tile.rows) {
     int token = tile.first_token;
-    for (int row = 0, end = tile.group_size - tile.first_member; row < tile.rows; ++token) {
+    for (int row = 0, end = tile.group_size - tile.first_head_in_group; row < tile.rows; ++token) {
       const KeyBits bits =
           block.present & visible_keys(mask, args, tile.sequence, token, block.start);
       for (; row < std::min(end, tile.rows); ++row) {
@@ -53,17 +54,17 @@ class Visibility {
     return bits;
   }
 
-  /// Overwrites the logits that a vector of rows must not see, whether they were computed or not.
-  void hide(float* logits, int first_row, KeyRange keys) const {
-    const KeyBits doubtful = keys_between(keys.begin, keys.end) & ~all_;
-    if (doubtful == 0) return;
-    const KeyBits seen = any(first_row, kLanes);
-    for (KeyBits rest = doubtful & ~seen; rest != 0; rest &= rest - 1) {
-      store(logits + std::countr_zero(rest) * kRowsStride + first_row, splat(kHiddenLogit));
+  /// Sets the masked logits of kLanes rows to kMaskedLogit, whether QK computed them or not.
+  void apply(float* logits, int first_row, KeyRange keys) const {
+    const KeyBits maybe_masked = keys_between(keys.begin, keys.end) & ~all_;
+    if (maybe_masked == 0) return;
+    const KeyBits visible = any(first_row, kLanes);
+    for (KeyBits rest = maybe_masked & ~visible; rest != 0; rest &= rest - 1) {
+      store(logits + std::countr_zero(rest) * kRowsStride + first_row, splat(kMaskedLogit));
     }
     for (int row = first_row; row < std::min(first_row + kLanes, rows_); ++row) {
-      for (KeyBits rest = seen & ~bits_[row]; rest != 0; rest &= rest - 1) {
-        logits[std::countr_zero(rest) * kRowsStride + row] = kHiddenLogit;
+      for (KeyBits rest = visible & ~bits_[row]; rest != 0; rest &= rest - 1) {
+        logits[std::countr_zero(rest) * kRowsStride + row] = kMaskedLogit;
       }
     }
   }
@@ -75,81 +76,86 @@ class Visibility {
   int rows_;
 };
 
-inline void clear_state(const TileState& state, int rows) {
-  std::fill_n(state.largest, round_up(rows, kLanes), kEmptyLargest);
-  std::fill_n(state.total, round_up(rows, kLanes), 0.0F);
-  std::fill_n(state.sums, rows * state.stride, 0.0F);
+inline void clear_state(const SoftmaxState& state, int rows) {
+  std::fill_n(state.row_max, round_up(rows, kLanes), kInitialRowMax);
+  std::fill_n(state.row_sum, round_up(rows, kLanes), 0.0F);
+  std::fill_n(state.acc, rows * state.stride, 0.0F);
 }
 
-/// Turns the logits of a vector of rows into probabilities in place, and brings `state` to the new
-/// largest logits. `keys` begins and ends on even keys.
-inline void update_softmax(float* logits, KeyRange keys, const TileState& state, int first_row,
+/// Turns the logits of kLanes rows into probabilities in place, and rescales `state` to the new row
+/// maxima. `keys` begins and ends on even keys.
+inline void update_softmax(float* logits, KeyRange keys, const SoftmaxState& state, int first_row,
                            int rows, int value_chunks) {
   logits += first_row;
-  const F32 earlier = load(state.largest + first_row);
-  F32 largest = earlier;
+  const F32 old_max = load(state.row_max + first_row);
+  F32 new_max = old_max;
   for (int key = keys.begin; key < keys.end; key += 2) {
     const float* const pair = logits + key * kRowsStride;
-    largest = maximum(largest, maximum(load(pair), load(pair + kRowsStride)));
+    new_max = maximum(new_max, maximum(load(pair), load(pair + kRowsStride)));
   }
-  F32 total = splat(0.0F);
+  F32 block_sum = splat(0.0F);
   LATENTKV_UNROLL_SOME
   for (int key = keys.begin; key < keys.end; ++key) {
-    const F32 probability = exp2_nonpositive(load(logits + key * kRowsStride) - largest);
-    store(logits + key * kRowsStride, probability);
-    total = total + probability;
+    const F32 prob = exp2_nonpositive(load(logits + key * kRowsStride) - new_max);
+    store(logits + key * kRowsStride, prob);
+    block_sum = block_sum + prob;
   }
-  const F32 decay = exp2_nonpositive(earlier - largest);
-  store(state.largest + first_row, largest);
-  store(state.total + first_row, multiply_add(load(state.total + first_row), decay, total));
+  const F32 rescale = exp2_nonpositive(old_max - new_max);
+  store(state.row_max + first_row, new_max);
+  store(state.row_sum + first_row,
+        multiply_add(load(state.row_sum + first_row), rescale, block_sum));
 
-  // After the first few blocks a row's largest logit seldom changes.
-  float decays[kLanes];
-  store(decays, decay);
+  // After the first few blocks a row's maximum seldom changes, so most rows skip the rescale.
+  float rescales[kLanes];
+  store(rescales, rescale);
   for (int lane = 0; lane < std::min(rows, kLanes); ++lane) {
-    if (decays[lane] == 1.0F) continue;
-    float* sums = state.sums + (first_row + lane) * state.stride;
-    for (int chunk = 0; chunk < value_chunks; ++chunk, sums += kChunk) {
-      store(sums, load_chunk(sums) * splat(decays[lane]));
+    if (rescales[lane] == 1.0F) continue;
+    float* acc = state.acc + (first_row + lane) * state.stride;
+    for (int chunk = 0; chunk < value_chunks; ++chunk, acc += kChunk) {
+      store(acc, load_chunk(acc) * splat(rescales[lane]));
     }
   }
 }
 
-inline void fold_row(const TileState& state, const TileState& later, int row, int value_chunks) {
-  const float largest = std::max(state.largest[row], later.largest[row]);
-  const F32 own_weight = exp2_nonpositive(splat(state.largest[row] - largest));
-  const F32 later_weight = exp2_nonpositive(splat(later.largest[row] - largest));
-  state.largest[row] = largest;
-  state.total[row] =
-      multiply_add(splat(later.total[row]), later_weight, splat(state.total[row]) * own_weight)[0];
-  float* sums = state.sums + row * state.stride;
-  const float* later_sums = later.sums + row * later.stride;
-  for (int chunk = 0; chunk < value_chunks; ++chunk, sums += kChunk, later_sums += kChunk) {
-    store(sums, multiply_add(load_chunk(later_sums), later_weight, load_chunk(sums) * own_weight));
+inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other, int row,
+                            int value_chunks) {
+  const float new_max = std::max(state.row_max[row], other.row_max[row]);
+  const F32 rescale = exp2_nonpositive(splat(state.row_max[row] - new_max));
+  const F32 other_rescale = exp2_nonpositive(splat(other.row_max[row] - new_max));
+  state.row_max[row] = new_max;
+  state.row_sum[row] = multiply_add(splat(other.row_sum[row]), other_rescale,
+                                    splat(state.row_sum[row]) * rescale)[0];
+  float* acc = state.acc + row * state.stride;
+  const float* other_acc = other.acc + row * other.stride;
+  for (int chunk = 0; chunk < value_chunks; ++chunk, acc += kChunk, other_acc += kChunk) {
+    store(acc, multiply_add(load_chunk(other_acc), other_rescale, load_chunk(acc) * rescale));
   }
 }
 
-inline void store_output_row(const AttentionArgs& args, const Tile& tile, const TileState& state,
+/// The epilogue of one row: divides by the row sum, applies the attention sink, and writes the
+/// output and the log-sum-exp.
+inline void store_output_row(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
                              int row, int value_dim) {
   const int token = tile.token(row);
   const int head = tile.head(row);
-  const double total = state.total[row];
-  double factor = 1.0 / total;
+  const double row_sum = state.row_sum[row];
+  double factor = 1.0 / row_sum;
   if (args.lse.data != nullptr || !args.sinks.empty()) {
-    const double lse = state.largest[row] * std::numbers::ln2 + std::log(total);
+    const double lse = state.row_max[row] * std::numbers::ln2 + std::log(row_sum);
     if (args.lse.data != nullptr)
       write_unaligned(args.lse.at(token, head), 0, static_cast<float>(lse));
     if (!args.sinks.empty()) factor *= share_beside_sink(lse, args.sinks[head]);
   }
 
   RowWriter writer(args.output.at(token, head), args.output.dtype, value_dim);
-  const float* const sums = state.sums + row * state.stride;
+  const float* const acc = state.acc + row * state.stride;
   const Chunk zeros{splat(0.0F), splat(0.0F)};
   for (int column = 0; column < value_dim; column += kChunk) {
-    // Adding zero turns -0 into 0: the sign of a zero sum depends on which hidden keys were met.
+    // Adding zero turns -0 into 0: the sign of a zero accumulator depends on which masked keys were
+    // processed.
     const Chunk scaled =
-        multiply_add(load_chunk(sums + column), splat(static_cast<float>(factor)), zeros);
-    writer.take(total == 0.0 ? zeros : scaled);
+        multiply_add(load_chunk(acc + column), splat(static_cast<float>(factor)), zeros);
+    writer.write(row_sum == 0.0 ? zeros : scaled);
   }
 }
 

@@ -1,7 +1,9 @@
-// How a call is cut into tiles of query rows, and which keys each row sees. Knows no vectors.
+// Partitions a call into tiles of query rows, and says which keys each row sees. Independent of the
+// instruction set.
 //
-// A *row* is one query head of one token. The rows of a sequence that read the same KV head, token
-// by token, are cut into *tiles*. A tile meets its keys in *blocks*, and loads each block once.
+// A *row* is one query head of one token. The rows of a sequence that read the same KV head are
+// packed token by token and partitioned into *tiles*. A tile iterates over its keys in *blocks*,
+// and loads each block once.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +16,7 @@
 
 namespace latentkv::detail {
 
-/// Blocks start at multiples of this position, whatever the page size.
+/// Key blocks start at positions that are multiples of this, whatever the page size.
 inline constexpr int kBlockKeys = 60;
 
 /// Bit i stands for key i of a block.
@@ -22,7 +24,7 @@ using KeyBits = std::uint64_t;
 inline constexpr int kKeyBitsWidth = 64;
 static_assert(kBlockKeys <= kKeyBitsWidth && kMaxDraftTokens <= kKeyBitsWidth);
 
-/// The keys of a block below index `end`, which may be any number.
+/// The keys of a block below index `end`, which may lie outside the block.
 constexpr KeyBits keys_below(std::int64_t end) {
   if (end >= kKeyBitsWidth) return ~KeyBits{0};
   return end <= 0 ? 0 : (KeyBits{1} << end) - 1;
@@ -37,14 +39,17 @@ struct Tile {
   int kv_head;
   int group_size;
   int first_token;
-  int first_member;  ///< The first row's place among the heads that share the KV head.
+  int first_head_in_group;  ///< The first row's index among the query heads of `kv_head`.
   int rows;
-  /// Spans all that any row sees. Under a sparse mask, positions in the token's list of slots.
+  /// Covers every key that any row sees. Under a sparse mask, these are positions in the token's
+  /// list of slots.
   KeyRange keys;
 
-  constexpr int token(int row) const { return first_token + (first_member + row) / group_size; }
+  constexpr int token(int row) const {
+    return first_token + (first_head_in_group + row) / group_size;
+  }
   constexpr int head(int row) const {
-    return kv_head * group_size + (first_member + row) % group_size;
+    return kv_head * group_size + (first_head_in_group + row) % group_size;
   }
 };
 
@@ -72,49 +77,49 @@ class Tiling {
   TileId end() const { return {args_.batch.num_sequences(), 0}; }
 
   Tile tile(TileId id) const {
-    const Runs runs = runs_of(id.sequence);
-    const std::int64_t run = id.index / runs.tiles;
-    const std::int64_t first_row = id.index % runs.tiles * runs.tile_rows;
-    const int group = shape_.group_size();
-    const std::int64_t token = run / shape_.num_kv_heads() + first_row / group;
+    const RowGroups groups = row_groups(id.sequence);
+    const std::int64_t row_group = id.index / groups.tiles;
+    const std::int64_t first_row = id.index % groups.tiles * groups.tile_rows;
+    const int group_size = shape_.group_size();
+    const std::int64_t token = row_group / shape_.num_kv_heads() + first_row / group_size;
     Tile tile{.sequence = id.sequence,
-              .kv_head = static_cast<int>(run % shape_.num_kv_heads()),
-              .group_size = group,
+              .kv_head = static_cast<int>(row_group % shape_.num_kv_heads()),
+              .group_size = group_size,
               .first_token = args_.batch.query_offsets[id.sequence] + static_cast<int>(token),
-              .first_member = static_cast<int>(first_row % group),
-              .rows = static_cast<int>(std::min(runs.tile_rows, runs.rows - first_row)),
+              .first_head_in_group = static_cast<int>(first_row % group_size),
+              .rows = static_cast<int>(std::min(groups.tile_rows, groups.rows - first_row)),
               .keys = {}};
     tile.keys = keys_of(tile);
     return tile;
   }
 
  private:
-  /// A run is a list of rows that share their keys: one for each KV head, and under a sparse mask
-  /// one for each token and KV head.
-  struct Runs {
+  /// A row group is a list of rows that share their keys. There is one for each KV head, or under a
+  /// sparse mask one for each token and KV head.
+  struct RowGroups {
     std::int64_t count = 0;
     std::int64_t rows = 0;
     std::int64_t tile_rows = 0;
-    std::int64_t tiles = 0;  ///< In each run.
+    std::int64_t tiles = 0;  ///< In each row group.
   };
 
-  Runs runs_of(int sequence) const {
+  RowGroups row_groups(int sequence) const {
     const auto offsets = args_.batch.query_offsets;
     const std::int64_t tokens = offsets[sequence + 1] - offsets[sequence];
     if (tokens == 0) return {};
     const bool sparse = mask_ == MaskKind::sparse;
     const std::int64_t rows = shape_.group_size() * (sparse ? 1 : tokens);
-    // Equal tiles, so that the last is no sliver that pays for loading the keys all the same.
-    const std::int64_t even_rows = ceil_div(rows, ceil_div(rows, limits_.max_rows));
-    const std::int64_t tile_rows = round_up(even_rows, limits_.row_multiple);
+    // Tiles are balanced, since a tiny last tile would still pay the full cost of loading the keys.
+    const std::int64_t balanced_rows = ceil_div(rows, ceil_div(rows, limits_.max_rows));
+    const std::int64_t tile_rows = round_up(balanced_rows, limits_.row_multiple);
     return {shape_.num_kv_heads() * (sparse ? tokens : 1), rows, tile_rows,
             ceil_div(rows, tile_rows)};
   }
 
   TileId skip_empty(TileId id) const {
     while (id < end()) {
-      const Runs runs = runs_of(id.sequence);
-      if (id.index < runs.count * runs.tiles) break;
+      const RowGroups groups = row_groups(id.sequence);
+      if (id.index < groups.count * groups.tiles) break;
       id = {id.sequence + 1, 0};
     }
     return id;
@@ -138,8 +143,8 @@ class Tiling {
   const AttentionArgs& args_;
 };
 
-/// What the mask lets `token` see of the block that starts at position `block_start`. Keys that do
-/// not exist are the caller's to leave out.
+/// The keys that the mask lets `token` see in the block that starts at position `block_start`. The
+/// caller must leave out keys that do not exist.
 inline KeyBits visible_keys(MaskKind mask, const AttentionArgs& args, int sequence, int token,
                             std::int64_t block_start) {
   const Batch& batch = args.batch;

@@ -1,6 +1,6 @@
-// Products with weights in their stored type: sharing the work, and choosing the form. Few tokens
-// wait on memory and take a direct form, as do batch-invariant products. Many tokens wait on
-// arithmetic and take the panel form.
+// Matmuls with weights in their stored type: the partition among workers, and the choice of kernel.
+// Calls with few tokens are memory-bound and use a GEMV, as do batch-invariant calls. Calls with
+// many tokens are compute-bound and use the packed GEMM.
 #pragma once
 
 #include <algorithm>
@@ -16,27 +16,27 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Sets the part's outputs to `bias` [output width], or to zeros if that is null.
-inline void start_sums(const ProductPart& part, const float* bias) {
-  for (int token = 0; token < part.tokens; ++token) {
-    float* const output = part.output + token * part.output_stride + part.begin;
+/// Sets the slice's outputs to `bias` [output width], or to zeros if that is null.
+inline void init_output(const MatmulSlice& slice, const float* bias) {
+  for (int token = 0; token < slice.tokens; ++token) {
+    float* const output = slice.output + token * slice.output_stride + slice.begin;
     if (bias == nullptr) {
-      std::fill_n(output, part.end - part.begin, 0.0F);
+      std::fill_n(output, slice.end - slice.begin, 0.0F);
     } else {
-      std::copy_n(bias + part.begin, part.end - part.begin, output);
+      std::copy_n(bias + slice.begin, slice.end - slice.begin, output);
     }
   }
 }
 
-inline void add_products(const ProductPart& part, const ProductArgs& args) {
-  // From this many tokens on, decoding a panel pays.
+inline void accumulate_matmul(const MatmulSlice& slice, const ProductArgs& args) {
+  // Packing a panel pays off from this many tokens on.
   constexpr int kPanelTokens = 12;
-  if (part.tokens >= kPanelTokens && !args.batch_invariant) {
-    return PanelProduct::run(part, args.transposed);
+  if (slice.tokens >= kPanelTokens && !args.batch_invariant) {
+    return PackedGemm::run(slice, args.transposed);
   }
-  with_elements(args.weights.dtype, [&](auto loader) {
-    args.transposed ? ScaledRows<decltype(loader)>::run(part)
-                    : RowDots<decltype(loader)>::run(part);
+  with_element_loader(args.weights.dtype, [&](auto loader) {
+    args.transposed ? TransposedGemv<decltype(loader)>::run(slice)
+                    : Gemv<decltype(loader)>::run(slice);
   });
 }
 
@@ -45,8 +45,8 @@ inline const float* bias_of(const ProductArgs& args, int head, int column = 0) {
   return &args.bias[std::int64_t{head} * args.output_width() + column];
 }
 
-/// A product with 16-bit activations, a tile at a time through f32 buffers on the stack.
-class StagedProduct {
+/// A matmul with 16-bit activations, a tile at a time through f32 buffers on the stack.
+class StagedMatmul {
  public:
   static void run(const ProductArgs& args, int head, int begin, int end) {
     for (int token = 0; token < args.tokens; token += kTokens) {
@@ -64,40 +64,40 @@ class StagedProduct {
   [[gnu::noinline]] static void tile(const ProductArgs& args, int head, int first_token,
                                      int first_column, int columns) {
     alignas(kCacheLineBytes) float inputs[kTokens][kDepth];
-    alignas(kCacheLineBytes) float sums[kTokens][kColumns] = {};
+    alignas(kCacheLineBytes) float acc[kTokens][kColumns] = {};
     const int tokens = std::min(kTokens, args.tokens - first_token);
     const WeightView weights =
         args.weights.row_window(head * args.head_row_step, args.weights.rows);
-    ProductPart part{weights, inputs[0], kDepth, sums[0], kColumns, tokens, 0, columns};
-    start_sums(part, bias_of(args, head, first_column));
+    MatmulSlice slice{weights, inputs[0], kDepth, acc[0], kColumns, tokens, 0, columns};
+    init_output(slice, bias_of(args, head, first_column));
 
     for (int inner = 0; inner < args.input_width(); inner += kDepth) {
       const int depth = std::min(kDepth, args.input_width() - inner);
       for (int token = 0; token < tokens; ++token) {
         const void* const row = args.input.at(first_token + token, head, inner);
-        decode_chunks(EncodedRow::of_array(row, args.input.dtype, depth), inputs[token], kChunk);
+        dequantise_chunks(StoredRow::of_array(row, args.input.dtype, depth), inputs[token], kChunk);
       }
-      part.weights = args.transposed
-                         ? weights.row_window(inner, depth).col_window(first_column, columns)
-                         : weights.row_window(first_column, columns).col_window(inner, depth);
-      add_products(part, args);
+      slice.weights = args.transposed
+                          ? weights.row_window(inner, depth).col_window(first_column, columns)
+                          : weights.row_window(first_column, columns).col_window(inner, depth);
+      accumulate_matmul(slice, args);
     }
 
     for (int token = 0; token < tokens; ++token) {
       RowWriter writer(args.output.at(first_token + token, head, first_column), args.output.dtype,
                        columns);
       for (int column = 0; column < columns; column += kChunk) {
-        writer.take(load_chunk(sums[token] + column));
+        writer.write(load_chunk(acc[token] + column));
       }
     }
   }
 };
 
-inline void multiply_part(const ProductArgs& args, int head, int begin, int end) {
+inline void matmul_columns(const ProductArgs& args, int head, int begin, int end) {
   if (args.input.dtype != DType::f32 || args.output.dtype != DType::f32) {
-    return StagedProduct::run(args, head, begin, end);
+    return StagedMatmul::run(args, head, begin, end);
   }
-  const ProductPart part{
+  const MatmulSlice slice{
       .weights = args.weights.row_window(head * args.head_row_step, args.weights.rows),
       .input = static_cast<const float*>(args.input.at(0, head)),
       .input_stride = args.input.token_stride,
@@ -106,12 +106,12 @@ inline void multiply_part(const ProductArgs& args, int head, int begin, int end)
       .tokens = args.tokens,
       .begin = begin,
       .end = end};
-  start_sums(part, bias_of(args, head));
-  add_products(part, args);
+  init_output(slice, bias_of(args, head));
+  accumulate_matmul(slice, args);
 }
 
-/// Workers share the output columns of all heads, in whole chunks.
-inline void multiply_worker_share(const ProductArgs& args, int worker, int workers) {
+/// Partitions the output columns of all heads among the workers, in whole chunks.
+inline void matmul_for_worker(const ProductArgs& args, int worker, int workers) {
   const int width = args.output_width();
   const std::int64_t chunks = ceil_div(width, kChunk);
   const Share share = Share::of(args.heads * chunks, worker, workers);
@@ -119,8 +119,8 @@ inline void multiply_worker_share(const ProductArgs& args, int worker, int worke
     const std::int64_t head = chunk / chunks;
     const std::int64_t end = std::min(share.end, (head + 1) * chunks);
     const std::int64_t end_column = std::min<std::int64_t>((end - head * chunks) * kChunk, width);
-    multiply_part(args, static_cast<int>(head), static_cast<int>(chunk % chunks * kChunk),
-                  static_cast<int>(end_column));
+    matmul_columns(args, static_cast<int>(head), static_cast<int>(chunk % chunks * kChunk),
+                   static_cast<int>(end_column));
     chunk = end;
   }
 }

@@ -13,7 +13,7 @@
 #include "latentkv/core/dtype.hpp"
 #include "latentkv/detail/simd/fp8_to_f16.hpp"
 
-#define LATENTKV_HAS_INT16_PRODUCTS 1
+#define LATENTKV_HAS_INT16_GEMM 1
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
@@ -23,7 +23,8 @@ inline constexpr int kLanes = 8;
 inline constexpr int kRegisters = 16;
 
 using F32 = __m256;
-// Not __m256i, whose lanes are 64 bits: GCC keeps a sum that is read as two types in two places.
+// Not __m256i, whose lanes are 64 bits: GCC keeps two copies of an accumulator that is read as two
+// types.
 using I32 = std::int32_t __attribute__((vector_size(32)));
 
 struct Chunk {
@@ -40,14 +41,14 @@ LATENTKV_INLINE F32 load(const float* values) {
 LATENTKV_INLINE void store(float* values, F32 vector) {
   _mm256_storeu_ps(values, vector);
 }
-LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) {
-  return _mm256_fmadd_ps(a, b, sum);
+LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 acc) {
+  return _mm256_fmadd_ps(a, b, acc);
 }
 LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
   return _mm256_max_ps(a, b);
 }
 
-LATENTKV_INLINE float sum_of_lanes(F32 a) {
+LATENTKV_INLINE float reduce_add(F32 a) {
   const __m128 four = _mm256_castps256_ps128(a) + _mm256_extractf128_ps(a, 1);
   const __m128 two = four + _mm_movehl_ps(four, four);
   return _mm_cvtss_f32(two + _mm_movehdup_ps(two));
@@ -85,86 +86,88 @@ LATENTKV_INLINE __m128i load_16_bytes(const std::byte* bytes) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(bytes));
 }
 
-LATENTKV_INLINE Chunk widen_f16(__m256i codes) {
-  return {_mm256_cvtph_ps(_mm256_castsi256_si128(codes)),
-          _mm256_cvtph_ps(_mm256_extracti128_si256(codes, 1))};
+LATENTKV_INLINE Chunk convert_f16(__m256i data) {
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(data)),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(data, 1))};
 }
 
-LATENTKV_INLINE F32 splat_f16(std::uint16_t code) {
-  return _mm256_cvtph_ps(_mm_set1_epi16(static_cast<std::int16_t>(code)));
+LATENTKV_INLINE F32 splat_f16(std::uint16_t bits) {
+  return _mm256_cvtph_ps(_mm_set1_epi16(static_cast<std::int16_t>(bits)));
 }
 
-LATENTKV_INLINE Chunk load_f32(const std::byte* codes) {
-  const auto* const vectors = reinterpret_cast<const __m256i_u*>(codes);
+LATENTKV_INLINE Chunk load_f32(const std::byte* data) {
+  const auto* const vectors = reinterpret_cast<const __m256i_u*>(data);
   return {_mm256_castsi256_ps(_mm256_loadu_si256(vectors)),
           _mm256_castsi256_ps(_mm256_loadu_si256(vectors + 1))};
 }
 
-LATENTKV_INLINE Chunk load_f16(const std::byte* codes) {
-  return {_mm256_cvtph_ps(load_16_bytes(codes)), _mm256_cvtph_ps(load_16_bytes(codes + 16))};
+LATENTKV_INLINE Chunk load_f16(const std::byte* data) {
+  return {_mm256_cvtph_ps(load_16_bytes(data)), _mm256_cvtph_ps(load_16_bytes(data + 16))};
 }
 
-/// A broadcast load and one byte shuffle put each code in the high half of its lane.
-LATENTKV_INLINE F32 load_8_bf16(const std::byte* codes) {
+/// A broadcast load and one byte shuffle put each bf16 in the high half of its lane.
+LATENTKV_INLINE F32 load_8_bf16(const std::byte* data) {
   constexpr char kZero = -1;
   const __m256i spread = _mm256_setr_epi8(                                             // Lanes:
       kZero, kZero, 0, 1, kZero, kZero, 2, 3, kZero, kZero, 4, 5, kZero, kZero, 6, 7,  // 0-3
       kZero, kZero, 8, 9, kZero, kZero, 10, 11, kZero, kZero, 12, 13, kZero, kZero, 14, 15);  // 4-7
-  const __m256i twice = _mm256_broadcastsi128_si256(load_16_bytes(codes));
+  const __m256i twice = _mm256_broadcastsi128_si256(load_16_bytes(data));
   return _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, spread));
 }
 
-LATENTKV_INLINE Chunk load_bf16(const std::byte* codes) {
-  return {load_8_bf16(codes), load_8_bf16(codes + 16)};
+LATENTKV_INLINE Chunk load_bf16(const std::byte* data) {
+  return {load_8_bf16(data), load_8_bf16(data + 16)};
 }
 
-LATENTKV_INLINE F32 load_8_i8(const std::byte* codes) {
-  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(codes));
+LATENTKV_INLINE F32 load_8_i8(const std::byte* data) {
+  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(data));
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
 }
 
-LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
-  return {load_8_i8(codes), load_8_i8(codes + 8)};
+LATENTKV_INLINE Chunk load_i8(const std::byte* data) {
+  return {load_8_i8(data), load_8_i8(data + 8)};
 }
 
-LATENTKV_INLINE __m256i widen_i16(const std::byte* codes) {
-  return _mm256_cvtepi16_epi32(load_16_bytes(codes));
+LATENTKV_INLINE __m256i sign_extend_i16(const std::byte* data) {
+  return _mm256_cvtepi16_epi32(load_16_bytes(data));
 }
 
-LATENTKV_INLINE Chunk load_i16(const std::byte* codes) {
-  return {_mm256_cvtepi32_ps(widen_i16(codes)), _mm256_cvtepi32_ps(widen_i16(codes + 16))};
+LATENTKV_INLINE Chunk load_i16(const std::byte* data) {
+  return {_mm256_cvtepi32_ps(sign_extend_i16(data)),
+          _mm256_cvtepi32_ps(sign_extend_i16(data + 16))};
 }
 
-LATENTKV_INLINE Chunk load_low_halves(const std::byte* codes) {
-  return {_mm256_castsi256_ps(widen_i16(codes)), _mm256_castsi256_ps(widen_i16(codes + 16))};
+LATENTKV_INLINE Chunk load_i16_bits(const std::byte* data) {
+  return {_mm256_castsi256_ps(sign_extend_i16(data)),
+          _mm256_castsi256_ps(sign_extend_i16(data + 16))};
 }
 
-LATENTKV_INLINE __m256i load_fp8_as_f16_fields(const std::byte* codes) {
-  return _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(codes)), kFp8ToF16Shift);
+LATENTKV_INLINE __m256i load_fp8_as_f16_fields(const std::byte* data) {
+  return _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(data)), kFp8ToF16Shift);
 }
 
-LATENTKV_INLINE __m256i e4m3_over_256_as_f16(const std::byte* codes) {
-  const __m256i fields = load_fp8_as_f16_fields(codes);
-  const __m256i carried = _mm256_add_epi16(fields, _mm256_set1_epi16(kFp8LastBit));
+LATENTKV_INLINE __m256i e4m3_over_256_as_f16(const std::byte* data) {
+  const __m256i fields = load_fp8_as_f16_fields(data);
+  const __m256i carried = _mm256_add_epi16(fields, _mm256_set1_epi16(kFp8MantissaLsb));
   return fields ^ (carried & _mm256_set1_epi16(kF16TopExponentBit));
 }
 
-LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* codes) {
-  return widen_f16(e4m3_over_256_as_f16(codes));
+LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* data) {
+  return convert_f16(e4m3_over_256_as_f16(data));
 }
 
-LATENTKV_INLINE __m256i e4m3fnuz_over_128_as_f16(const std::byte* codes) {
-  const __m256i fields = load_fp8_as_f16_fields(codes);
+LATENTKV_INLINE __m256i e4m3fnuz_over_128_as_f16(const std::byte* data) {
+  const __m256i fields = load_fp8_as_f16_fields(data);
   const __m256i is_nan = _mm256_cmpeq_epi16(fields, _mm256_set1_epi16(kFnuzNanFields));
   return _mm256_andnot_si256(_mm256_set1_epi16(kF16TopExponentBit), fields) | is_nan;
 }
 
-LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* codes) {
-  return widen_f16(e4m3fnuz_over_128_as_f16(codes));
+LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* data) {
+  return convert_f16(e4m3fnuz_over_128_as_f16(data));
 }
 
-LATENTKV_INLINE void store_f16(std::byte* codes, F32 vector) {
-  _mm_storeu_si128(reinterpret_cast<__m128i_u*>(codes),
+LATENTKV_INLINE void store_f16(std::byte* data, F32 vector) {
+  _mm_storeu_si128(reinterpret_cast<__m128i_u*>(data),
                    _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
 }
 
@@ -180,25 +183,26 @@ LATENTKV_INLINE void store(std::int32_t* pairs, I32 vector) {
   _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(pairs), __m256i(vector));
 }
 
-LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 sum) {
-  // A tile takes every register. Given these two as intrinsics, compilers reorder them and spill.
+LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 acc) {
+  // A register tile uses every register. Given these two instructions as intrinsics, compilers
+  // reorder them and spill.
   I32 product;
-  asm("vpmaddwd %[b], %[a], %[product]\n\tvpaddd %[product], %[sum], %[sum]"
-      : [sum] "+x"(sum), [product] "=x"(product)
+  asm("vpmaddwd %[b], %[a], %[product]\n\tvpaddd %[product], %[acc], %[acc]"
+      : [acc] "+x"(acc), [product] "=x"(product)
       : [a] "x"(a), [b] "x"(b));
-  return sum;
+  return acc;
 }
 
-LATENTKV_INLINE I32 squares_of_32_i8(const std::byte* codes) {
-  const I32 low = I32(_mm256_cvtepi8_epi16(load_16_bytes(codes)));
-  const I32 high = I32(_mm256_cvtepi8_epi16(load_16_bytes(codes + 16)));
+LATENTKV_INLINE I32 sum_squares_32_i8(const std::byte* data) {
+  const I32 low = I32(_mm256_cvtepi8_epi16(load_16_bytes(data)));
+  const I32 high = I32(_mm256_cvtepi8_epi16(load_16_bytes(data + 16)));
   return multiply_add(high, high, I32(_mm256_madd_epi16(__m256i(low), __m256i(low))));
 }
 
-LATENTKV_INLINE I32 pair_low_halves(F32 first, F32 second) {
+LATENTKV_INLINE I32 pack_low16(F32 first, F32 second) {
   constexpr int kOddHalves = 0xAA;
-  const __m256i raised = _mm256_slli_epi32(_mm256_castps_si256(second), 16);
-  return I32(_mm256_blend_epi16(_mm256_castps_si256(first), raised, kOddHalves));
+  const __m256i shifted = _mm256_slli_epi32(_mm256_castps_si256(second), 16);
+  return I32(_mm256_blend_epi16(_mm256_castps_si256(first), shifted, kOddHalves));
 }
 
 LATENTKV_INLINE F32 square_root(F32 a) {

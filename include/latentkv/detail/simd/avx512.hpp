@@ -5,8 +5,7 @@
 
 #if LATENTKV_TARGET == LATENTKV_TARGET_AVX512 || LATENTKV_TARGET == LATENTKV_TARGET_AVX512_VNNI
 
-// GCC 12 takes the deliberately undefined vectors inside its own intrinsics for faults (bug
-// 105593).
+// GCC 12 warns about the deliberately undefined vectors inside its own intrinsics (bug 105593).
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #ifndef __clang__
@@ -23,7 +22,7 @@
 #include "latentkv/core/dtype.hpp"
 #include "latentkv/detail/simd/fp8_to_f16.hpp"
 
-#define LATENTKV_HAS_INT16_PRODUCTS 1
+#define LATENTKV_HAS_INT16_GEMM 1
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
@@ -49,13 +48,13 @@ LATENTKV_INLINE F32 load(const float* values) {
 LATENTKV_INLINE void store(float* values, F32 vector) {
   _mm512_storeu_ps(values, vector);
 }
-LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) {
-  return _mm512_fmadd_ps(a, b, sum);
+LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 acc) {
+  return _mm512_fmadd_ps(a, b, acc);
 }
 LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
   return _mm512_max_ps(a, b);
 }
-LATENTKV_INLINE float sum_of_lanes(F32 a) {
+LATENTKV_INLINE float reduce_add(F32 a) {
   return _mm512_reduce_add_ps(a);
 }
 
@@ -63,7 +62,7 @@ LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), kF32MantissaBits));
 }
 
-/// Interleaving row i with row i + 8, four times over, moves every element to its mirrored place.
+/// Interleaving row i with row i + 8, four times over, transposes a 16 x 16 matrix.
 LATENTKV_INLINE void transpose(F32 (&rows)[kLanes]) {
   const I32 low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
   const I32 high = _mm512_set_epi32(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8);
@@ -86,81 +85,83 @@ LATENTKV_INLINE __m256i load_32_bytes(const std::byte* bytes) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(bytes));
 }
 
-LATENTKV_INLINE Chunk widen_f16(I32 codes) {
-  return {_mm512_cvtph_ps(_mm512_castsi512_si256(codes)),
-          _mm512_cvtph_ps(_mm512_extracti64x4_epi64(codes, 1))};
+LATENTKV_INLINE Chunk convert_f16(I32 data) {
+  return {_mm512_cvtph_ps(_mm512_castsi512_si256(data)),
+          _mm512_cvtph_ps(_mm512_extracti64x4_epi64(data, 1))};
 }
 
-LATENTKV_INLINE F32 splat_f16(std::uint16_t code) {
-  return _mm512_cvtph_ps(_mm256_set1_epi16(static_cast<std::int16_t>(code)));
+LATENTKV_INLINE F32 splat_f16(std::uint16_t bits) {
+  return _mm512_cvtph_ps(_mm256_set1_epi16(static_cast<std::int16_t>(bits)));
 }
 
-LATENTKV_INLINE Chunk load_f32(const std::byte* codes) {
-  return {_mm512_castsi512_ps(_mm512_loadu_si512(codes)),
-          _mm512_castsi512_ps(_mm512_loadu_si512(codes + 64))};
+LATENTKV_INLINE Chunk load_f32(const std::byte* data) {
+  return {_mm512_castsi512_ps(_mm512_loadu_si512(data)),
+          _mm512_castsi512_ps(_mm512_loadu_si512(data + 64))};
 }
 
-LATENTKV_INLINE Chunk load_f16(const std::byte* codes) {
-  return {_mm512_cvtph_ps(load_32_bytes(codes)), _mm512_cvtph_ps(load_32_bytes(codes + 32))};
+LATENTKV_INLINE Chunk load_f16(const std::byte* data) {
+  return {_mm512_cvtph_ps(load_32_bytes(data)), _mm512_cvtph_ps(load_32_bytes(data + 32))};
 }
 
-LATENTKV_INLINE F32 load_16_bf16(const std::byte* codes) {
-  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32_bytes(codes)), 16));
+LATENTKV_INLINE F32 load_16_bf16(const std::byte* data) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32_bytes(data)), 16));
 }
 
-LATENTKV_INLINE Chunk load_bf16(const std::byte* codes) {
-  return {load_16_bf16(codes), load_16_bf16(codes + 32)};
+LATENTKV_INLINE Chunk load_bf16(const std::byte* data) {
+  return {load_16_bf16(data), load_16_bf16(data + 32)};
 }
 
-LATENTKV_INLINE F32 load_16_i8(const std::byte* codes) {
-  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(codes));
+LATENTKV_INLINE F32 load_16_i8(const std::byte* data) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(data));
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes));
 }
 
-LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
-  return {load_16_i8(codes), load_16_i8(codes + 16)};
+LATENTKV_INLINE Chunk load_i8(const std::byte* data) {
+  return {load_16_i8(data), load_16_i8(data + 16)};
 }
 
-LATENTKV_INLINE I32 widen_i16(const std::byte* codes) {
-  return _mm512_cvtepi16_epi32(load_32_bytes(codes));
+LATENTKV_INLINE I32 sign_extend_i16(const std::byte* data) {
+  return _mm512_cvtepi16_epi32(load_32_bytes(data));
 }
 
-LATENTKV_INLINE Chunk load_i16(const std::byte* codes) {
-  return {_mm512_cvtepi32_ps(widen_i16(codes)), _mm512_cvtepi32_ps(widen_i16(codes + 32))};
+LATENTKV_INLINE Chunk load_i16(const std::byte* data) {
+  return {_mm512_cvtepi32_ps(sign_extend_i16(data)),
+          _mm512_cvtepi32_ps(sign_extend_i16(data + 32))};
 }
 
-LATENTKV_INLINE Chunk load_low_halves(const std::byte* codes) {
-  return {_mm512_castsi512_ps(widen_i16(codes)), _mm512_castsi512_ps(widen_i16(codes + 32))};
+LATENTKV_INLINE Chunk load_i16_bits(const std::byte* data) {
+  return {_mm512_castsi512_ps(sign_extend_i16(data)),
+          _mm512_castsi512_ps(sign_extend_i16(data + 32))};
 }
 
-LATENTKV_INLINE I32 load_fp8_as_f16_fields(const std::byte* codes) {
-  return _mm512_slli_epi16(_mm512_cvtepi8_epi16(load_32_bytes(codes)), kFp8ToF16Shift);
+LATENTKV_INLINE I32 load_fp8_as_f16_fields(const std::byte* data) {
+  return _mm512_slli_epi16(_mm512_cvtepi8_epi16(load_32_bytes(data)), kFp8ToF16Shift);
 }
 
-LATENTKV_INLINE I32 e4m3_over_256_as_f16(const std::byte* codes) {
-  const I32 fields = load_fp8_as_f16_fields(codes);
-  const I32 carried = _mm512_add_epi16(fields, _mm512_set1_epi16(kFp8LastBit));
+LATENTKV_INLINE I32 e4m3_over_256_as_f16(const std::byte* data) {
+  const I32 fields = load_fp8_as_f16_fields(data);
+  const I32 carried = _mm512_add_epi16(fields, _mm512_set1_epi16(kFp8MantissaLsb));
   return fields ^ (carried & _mm512_set1_epi16(kF16TopExponentBit));
 }
 
-LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* codes) {
-  return widen_f16(e4m3_over_256_as_f16(codes));
+LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* data) {
+  return convert_f16(e4m3_over_256_as_f16(data));
 }
 
-LATENTKV_INLINE I32 e4m3fnuz_over_128_as_f16(const std::byte* codes) {
-  const I32 fields = load_fp8_as_f16_fields(codes);
+LATENTKV_INLINE I32 e4m3fnuz_over_128_as_f16(const std::byte* data) {
+  const I32 fields = load_fp8_as_f16_fields(data);
   const auto is_nan = _mm512_cmpeq_epi16_mask(fields, _mm512_set1_epi16(kFnuzNanFields));
   const I32 numbers = fields & ~_mm512_set1_epi16(kF16TopExponentBit);
   return _mm512_mask_mov_epi16(numbers, is_nan, _mm512_set1_epi16(-1));
 }
 
-LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* codes) {
-  return widen_f16(e4m3fnuz_over_128_as_f16(codes));
+LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* data) {
+  return convert_f16(e4m3fnuz_over_128_as_f16(data));
 }
 
-LATENTKV_INLINE void store_f16(std::byte* codes, F32 vector) {
+LATENTKV_INLINE void store_f16(std::byte* data, F32 vector) {
   constexpr __mmask16 kAllLanes = 0xFFFF;  // GCC's unmasked macro warns in unoptimised builds.
-  _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(codes),
+  _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(data),
                       _mm512_maskz_cvtps_ph(kAllLanes, vector, _MM_FROUND_TO_NEAREST_INT));
 }
 
@@ -174,28 +175,29 @@ LATENTKV_INLINE void store(std::int32_t* pairs, I32 vector) {
   _mm512_storeu_si512(pairs, vector);
 }
 
-LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 sum) {
+LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 acc) {
 #if LATENTKV_TARGET == LATENTKV_TARGET_AVX512_VNNI
-  sum = _mm512_dpwssd_epi32(sum, a, b);
+  acc = _mm512_dpwssd_epi32(acc, a, b);
 #else
-  sum = _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
+  acc = _mm512_add_epi32(acc, _mm512_madd_epi16(a, b));
 #endif
 #ifndef LATENTKV_EMULATED_INTRINSICS
-  // Integer sums may be reordered, and compilers that do so run out of registers. This pins them.
-  asm("" : "+v"(sum));
+  // Compilers may reorder integer additions, and run out of registers when they do. The empty asm
+  // pins the order.
+  asm("" : "+v"(acc));
 #endif
-  return sum;
+  return acc;
 }
 
-LATENTKV_INLINE I32 squares_of_32_i8(const std::byte* codes) {
-  const I32 values = _mm512_cvtepi8_epi16(load_32_bytes(codes));
+LATENTKV_INLINE I32 sum_squares_32_i8(const std::byte* data) {
+  const I32 values = _mm512_cvtepi8_epi16(load_32_bytes(data));
   return _mm512_madd_epi16(values, values);
 }
 
-LATENTKV_INLINE I32 pair_low_halves(F32 first, F32 second) {
+LATENTKV_INLINE I32 pack_low16(F32 first, F32 second) {
   constexpr __mmask32 kOddHalves = 0xAAAAAAAA;
-  const I32 raised = _mm512_slli_epi32(_mm512_castps_si512(second), 16);
-  return _mm512_mask_mov_epi16(_mm512_castps_si512(first), kOddHalves, raised);
+  const I32 shifted = _mm512_slli_epi32(_mm512_castps_si512(second), 16);
+  return _mm512_mask_mov_epi16(_mm512_castps_si512(first), kOddHalves, shifted);
 }
 
 LATENTKV_INLINE F32 square_root(F32 a) {

@@ -1,15 +1,17 @@
-// Decoding FP8 with a CPU's f16 conversion.
+// Converts FP8 with a CPU's f16 conversion instruction.
 //
-// Sign-extend a code to 16 bits and shift it left by 7. Its sign, exponent and mantissa then lie in
-// an f16's fields, except that the f16's top exponent bit holds a second copy of the sign:
+// Sign-extend an FP8 byte to 16 bits and shift it left by 7. Its sign, exponent and mantissa then
+// lie in an f16's fields, except that the f16's top exponent bit holds a second copy of the sign:
 //
 //     f16:     s e e e e e m m m m m m m m m m
 //     fields:  s s e e e e m m m 0 0 0 0 0 0 0
 //
 // With that bit cleared, the f16 is the value over 256 (E4M3FN) or over 128 (E4M3FNUZ), subnormals
-// included. E4M3FN's NaN has all seven low bits set, so only for it does adding one last bit carry
-// into the sign's copy: an exclusive or with that bit of the sum clears the copy for numbers, and
-// sets it for NaN, which completes an f16 NaN.
+// included.
+//
+// E4M3FN's NaN is the only value with all seven low bits set, so adding one to the mantissa carries
+// into the sign's copy for NaN alone. An XOR with that bit of the sum therefore clears the copy for
+// numbers, and sets it for NaN, which completes an f16 NaN.
 #pragma once
 
 #include <cstdint>
@@ -17,9 +19,9 @@
 namespace latentkv::detail {
 
 inline constexpr int kFp8ToF16Shift = 7;
-inline constexpr std::int16_t kFp8LastBit = 1 << kFp8ToF16Shift;
+inline constexpr std::int16_t kFp8MantissaLsb = 1 << kFp8ToF16Shift;
 inline constexpr std::int16_t kF16TopExponentBit = 0x4000;
-/// The fields of E4M3FNUZ's NaN, code 0x80.
-inline constexpr std::int16_t kFnuzNanFields = -128 * kFp8LastBit;
+/// The fields of E4M3FNUZ's NaN, byte 0x80.
+inline constexpr std::int16_t kFnuzNanFields = -128 * kFp8MantissaLsb;
 
 }  // namespace latentkv::detail

@@ -13,8 +13,8 @@
 #include "latentkv/core/dtype.hpp"
 #include "latentkv/detail/simd/fp8_to_f16.hpp"
 
-// A widening int16 product does four lanes, as an f32 FMA does, so it would gain nothing.
-#define LATENTKV_HAS_INT16_PRODUCTS 0
+// A widening int16 multiply-add covers four lanes, as an f32 FMA does, so it would gain nothing.
+#define LATENTKV_HAS_INT16_GEMM 0
 
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
@@ -38,13 +38,13 @@ LATENTKV_INLINE F32 load(const float* values) {
 LATENTKV_INLINE void store(float* values, F32 vector) {
   vst1q_f32(values, vector);
 }
-LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) {
-  return vfmaq_f32(sum, a, b);
+LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 acc) {
+  return vfmaq_f32(acc, a, b);
 }
 LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
   return vmaxq_f32(a, b);
 }
-LATENTKV_INLINE float sum_of_lanes(F32 a) {
+LATENTKV_INLINE float reduce_add(F32 a) {
   return vaddvq_f32(a);
 }
 
@@ -65,60 +65,60 @@ LATENTKV_INLINE uint8x16_t load_16_bytes(const std::byte* bytes) {
   return vld1q_u8(reinterpret_cast<const std::uint8_t*>(bytes));
 }
 
-LATENTKV_INLINE int16x8_t load_8_i8(const std::byte* codes) {
-  return vmovl_s8(vld1_s8(reinterpret_cast<const std::int8_t*>(codes)));
+LATENTKV_INLINE int16x8_t load_8_i8(const std::byte* data) {
+  return vmovl_s8(vld1_s8(reinterpret_cast<const std::int8_t*>(data)));
 }
 
-LATENTKV_INLINE Chunk widen_f16(int16x8_t codes) {
-  const float16x8_t halves = vreinterpretq_f16_s16(codes);
+LATENTKV_INLINE Chunk convert_f16(int16x8_t data) {
+  const float16x8_t halves = vreinterpretq_f16_s16(data);
   return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
 
-LATENTKV_INLINE F32 splat_f16(std::uint16_t code) {
-  return vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(code)));
+LATENTKV_INLINE F32 splat_f16(std::uint16_t bits) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(bits)));
 }
 
-LATENTKV_INLINE Chunk load_f32(const std::byte* codes) {
-  return {vreinterpretq_f32_u8(load_16_bytes(codes)),
-          vreinterpretq_f32_u8(load_16_bytes(codes + 16))};
+LATENTKV_INLINE Chunk load_f32(const std::byte* data) {
+  return {vreinterpretq_f32_u8(load_16_bytes(data)),
+          vreinterpretq_f32_u8(load_16_bytes(data + 16))};
 }
 
-LATENTKV_INLINE Chunk load_f16(const std::byte* codes) {
-  return widen_f16(vreinterpretq_s16_u8(load_16_bytes(codes)));
+LATENTKV_INLINE Chunk load_f16(const std::byte* data) {
+  return convert_f16(vreinterpretq_s16_u8(load_16_bytes(data)));
 }
 
-LATENTKV_INLINE Chunk load_bf16(const std::byte* codes) {
-  const uint16x8_t halves = vreinterpretq_u16_u8(load_16_bytes(codes));
+LATENTKV_INLINE Chunk load_bf16(const std::byte* data) {
+  const uint16x8_t halves = vreinterpretq_u16_u8(load_16_bytes(data));
   return {vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(halves), 16)),
           vreinterpretq_f32_u32(vshll_high_n_u16(halves, 16))};
 }
 
-LATENTKV_INLINE Chunk widen_i16(int16x8_t values) {
+LATENTKV_INLINE Chunk convert_i16(int16x8_t values) {
   return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(values))), vcvtq_f32_s32(vmovl_high_s16(values))};
 }
 
-LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
-  return widen_i16(load_8_i8(codes));
+LATENTKV_INLINE Chunk load_i8(const std::byte* data) {
+  return convert_i16(load_8_i8(data));
 }
 
-LATENTKV_INLINE Chunk load_i16(const std::byte* codes) {
-  return widen_i16(vreinterpretq_s16_u8(load_16_bytes(codes)));
+LATENTKV_INLINE Chunk load_i16(const std::byte* data) {
+  return convert_i16(vreinterpretq_s16_u8(load_16_bytes(data)));
 }
 
-LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* codes) {
-  const int16x8_t fields = vshlq_n_s16(load_8_i8(codes), kFp8ToF16Shift);
-  const int16x8_t carried = vaddq_s16(fields, vdupq_n_s16(kFp8LastBit));
-  return widen_f16(veorq_s16(fields, vandq_s16(carried, vdupq_n_s16(kF16TopExponentBit))));
+LATENTKV_INLINE Chunk load_e4m3_over_256(const std::byte* data) {
+  const int16x8_t fields = vshlq_n_s16(load_8_i8(data), kFp8ToF16Shift);
+  const int16x8_t carried = vaddq_s16(fields, vdupq_n_s16(kFp8MantissaLsb));
+  return convert_f16(veorq_s16(fields, vandq_s16(carried, vdupq_n_s16(kF16TopExponentBit))));
 }
 
-LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* codes) {
-  const int16x8_t fields = vshlq_n_s16(load_8_i8(codes), kFp8ToF16Shift);
+LATENTKV_INLINE Chunk load_e4m3fnuz_over_128(const std::byte* data) {
+  const int16x8_t fields = vshlq_n_s16(load_8_i8(data), kFp8ToF16Shift);
   const int16x8_t is_nan = vreinterpretq_s16_u16(vceqq_s16(fields, vdupq_n_s16(kFnuzNanFields)));
-  return widen_f16(vorrq_s16(vbicq_s16(fields, vdupq_n_s16(kF16TopExponentBit)), is_nan));
+  return convert_f16(vorrq_s16(vbicq_s16(fields, vdupq_n_s16(kF16TopExponentBit)), is_nan));
 }
 
-LATENTKV_INLINE void store_f16(std::byte* codes, F32 vector) {
-  vst1_u8(reinterpret_cast<std::uint8_t*>(codes), vreinterpret_u8_f16(vcvt_f16_f32(vector)));
+LATENTKV_INLINE void store_f16(std::byte* data, F32 vector) {
+  vst1_u8(reinterpret_cast<std::uint8_t*>(data), vreinterpret_u8_f16(vcvt_f16_f32(vector)));
 }
 
 }  // namespace LATENTKV_ISA

@@ -13,7 +13,7 @@
 
 #include "latentkv/core/dtype.hpp"
 
-#define LATENTKV_HAS_INT16_PRODUCTS 0
+#define LATENTKV_HAS_INT16_GEMM 0
 
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
@@ -37,13 +37,13 @@ LATENTKV_INLINE F32 load(const float* values) {
 LATENTKV_INLINE void store(float* values, F32 vector) {
   write_unaligned(values, 0, vector);
 }
-LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) {
-  return a * b + sum;
+LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 acc) {
+  return a * b + acc;
 }
 LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
   return a > b ? a : b;
 }
-LATENTKV_INLINE float sum_of_lanes(F32 a) {
+LATENTKV_INLINE float reduce_add(F32 a) {
   return (a[0] + a[2]) + (a[1] + a[3]);
 }
 
@@ -62,56 +62,56 @@ LATENTKV_INLINE void transpose(F32 (&rows)[kLanes]) {
   }
 }
 
-/// The chunk whose value i is decode(code i).
-template <class Code, class Decode>
-Chunk decode_chunk(const std::byte* codes, const Decode& decode) {
+/// Value i of the result is convert(element i of `data`).
+template <class Element, class Convert>
+Chunk convert_chunk(const std::byte* data, const Convert& convert) {
   Chunk chunk{};
   for (int lane = 0; lane < kLanes; ++lane) {
-    chunk.low[lane] = decode(read_unaligned<Code>(codes, lane));
-    chunk.high[lane] = decode(read_unaligned<Code>(codes, kLanes + lane));
+    chunk.low[lane] = convert(read_unaligned<Element>(data, lane));
+    chunk.high[lane] = convert(read_unaligned<Element>(data, kLanes + lane));
   }
   return chunk;
 }
 
-LATENTKV_INLINE F32 splat_f16(std::uint16_t code) {
-  return splat(f16_to_float(code));
+LATENTKV_INLINE F32 splat_f16(std::uint16_t bits) {
+  return splat(f16_to_float(bits));
 }
 
-LATENTKV_INLINE Chunk load_f32(const std::byte* codes) {
-  return {read_unaligned<F32>(codes, 0), read_unaligned<F32>(codes, 1)};
+LATENTKV_INLINE Chunk load_f32(const std::byte* data) {
+  return {read_unaligned<F32>(data, 0), read_unaligned<F32>(data, 1)};
 }
 
-LATENTKV_INLINE Chunk load_f16(const std::byte* codes) {
-  return decode_chunk<std::uint16_t>(codes, f16_to_float);
+LATENTKV_INLINE Chunk load_f16(const std::byte* data) {
+  return convert_chunk<std::uint16_t>(data, f16_to_float);
 }
 
-LATENTKV_INLINE Chunk load_bf16(const std::byte* codes) {
-  return decode_chunk<std::uint16_t>(codes, bf16_to_float);
+LATENTKV_INLINE Chunk load_bf16(const std::byte* data) {
+  return convert_chunk<std::uint16_t>(data, bf16_to_float);
 }
 
-LATENTKV_INLINE Chunk load_i8(const std::byte* codes) {
-  return decode_chunk<std::int8_t>(codes,
-                                   [](std::int8_t code) { return static_cast<float>(code); });
+LATENTKV_INLINE Chunk load_i8(const std::byte* data) {
+  return convert_chunk<std::int8_t>(data,
+                                    [](std::int8_t bits) { return static_cast<float>(bits); });
 }
 
-LATENTKV_INLINE Chunk load_i16(const std::byte* codes) {
-  return decode_chunk<std::int16_t>(codes,
-                                    [](std::int16_t code) { return static_cast<float>(code); });
+LATENTKV_INLINE Chunk load_i16(const std::byte* data) {
+  return convert_chunk<std::int16_t>(data,
+                                     [](std::int16_t bits) { return static_cast<float>(bits); });
 }
 
-inline Chunk load_e4m3_over_256(const std::byte* codes) {
-  return decode_chunk<std::uint8_t>(codes,
-                                    [](std::uint8_t code) { return e4m3_to_float(code) / 256; });
+inline Chunk load_e4m3_over_256(const std::byte* data) {
+  return convert_chunk<std::uint8_t>(data,
+                                     [](std::uint8_t bits) { return e4m3_to_float(bits) / 256; });
 }
 
-inline Chunk load_e4m3fnuz_over_128(const std::byte* codes) {
-  return decode_chunk<std::uint8_t>(
-      codes, [](std::uint8_t code) { return e4m3fnuz_to_float(code) / 128; });
+inline Chunk load_e4m3fnuz_over_128(const std::byte* data) {
+  return convert_chunk<std::uint8_t>(
+      data, [](std::uint8_t bits) { return e4m3fnuz_to_float(bits) / 128; });
 }
 
-inline void store_f16(std::byte* codes, F32 vector) {
+inline void store_f16(std::byte* data, F32 vector) {
   for (int lane = 0; lane < kLanes; ++lane) {
-    write_unaligned(codes, lane, float_to_f16(vector[lane]));
+    write_unaligned(data, lane, float_to_f16(vector[lane]));
   }
 }
 

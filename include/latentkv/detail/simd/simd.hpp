@@ -2,27 +2,27 @@
 //
 //   kLanes, kRegisters       f32 values in a vector; vector registers
 //   F32                      a vector, with the operators + - * /
-//   Chunk                    two vectors of consecutive values: the unit of every row
+//   Chunk                    two vectors of consecutive values; rows are processed chunk by chunk
 //   splat, load, store       at any address aligned to one element
-//   multiply_add(a, b, sum)  a * b + sum
-//   maximum(a, b)            NaN if b is
-//   sum_of_lanes(a)
+//   multiply_add(a, b, acc)  a * b + acc
+//   maximum(a, b)            NaN if b is NaN
+//   reduce_add(a)            the horizontal sum
 //   low_bits_to_exponent(a)  each lane's bits, shifted left by 23
-//   transpose(rows)          of kLanes vectors
+//   transpose(rows)          transposes kLanes vectors in place
 //   load_f32, load_f16, load_bf16, load_i8, load_i16, load_e4m3_over_256, load_e4m3fnuz_over_128
-//                            a Chunk from stored codes, at any alignment
+//                            kChunk elements at any alignment, converted to a Chunk
 //   splat_f16, store_f16
 //
-// Where LATENTKV_HAS_INT16_PRODUCTS is 1, also:
+// Where LATENTKV_HAS_INT16_GEMM is 1, also:
 //
-//   I32                      kLanes int32 sums, or kLanes pairs of int16; splat, load and store
-//   multiply_add(a, b, sum)  for each lane: both products of the pairs, plus sum
-//   pair_low_halves(a, b)    for each lane: the pair of a's and b's low 16 bits
-//   load_low_halves(codes)   a Chunk whose lanes have stored int16 codes as their low 16 bits
-//   squares_of_32_i8(codes)  their squares, summed into the lanes in any way
+//   I32                      kLanes int32, or kLanes pairs of int16; splat, load and store
+//   multiply_add(a, b, acc)  for each lane: the dot product of the two int16 pairs, plus acc
+//   pack_low16(a, b)         for each lane: the pair of a's and b's low 16 bits
+//   load_i16_bits(data)      a Chunk with one unconverted int16 in each lane's low 16 bits
+//   sum_squares_32_i8(data)  the squares of 32 int8, summed into the lanes in any arrangement
 //   e4m3_over_256_as_f16, e4m3fnuz_over_128_as_f16
-//                            a vector of kChunk f16 codes, which widen_f16 makes a Chunk
-//   to_f32(sums), square_root(a)
+//                            one vector of kChunk f16 values, which convert_f16 makes a Chunk
+//   to_f32(a), square_root(a)
 #pragma once
 
 #include <iterator>
@@ -38,8 +38,8 @@ inline namespace LATENTKV_ISA {
 
 inline constexpr int kChunk = 2 * kLanes;
 
-/// 1.5 * 2^23. Adding it to a small number rounds that to an integer, which is then the sum's low
-/// bits in two's complement.
+/// 1.5 * 2^23. Adding this to a small number rounds the number to an integer, and leaves that
+/// integer in the sum's low bits, in two's complement.
 inline constexpr float kRoundingOffset = 12582912.0F;
 
 LATENTKV_INLINE Chunk load_chunk(const float* values) {
@@ -55,8 +55,8 @@ LATENTKV_INLINE Chunk operator*(const Chunk& chunk, F32 factor) {
   return {chunk.low * factor, chunk.high * factor};
 }
 
-LATENTKV_INLINE Chunk multiply_add(const Chunk& chunk, F32 factor, const Chunk& sum) {
-  return {multiply_add(chunk.low, factor, sum.low), multiply_add(chunk.high, factor, sum.high)};
+LATENTKV_INLINE Chunk multiply_add(const Chunk& chunk, F32 factor, const Chunk& acc) {
+  return {multiply_add(chunk.low, factor, acc.low), multiply_add(chunk.high, factor, acc.high)};
 }
 
 /// 2^x for x <= 0, within 2e-7. Exactly 1 at 0, and exactly 0 from -126.5 down.

@@ -64,7 +64,7 @@
 #endif
 
 // Register tiles stay in registers only if their loops are unrolled and their helpers inlined.
-// Instrumented builds gain nothing from that, and would compile many times longer.
+// Instrumented builds gain nothing from that, and would take many times longer to compile.
 #if defined(LATENTKV_COMPACT_KERNELS) || defined(LATENTKV_EMULATED_INTRINSICS)
 #define LATENTKV_UNROLL
 #define LATENTKV_UNROLL_SOME
