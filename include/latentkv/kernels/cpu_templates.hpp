@@ -6,6 +6,7 @@
 #include <memory>
 #include <string_view>
 
+#include "latentkv/detail/cpu/cache_formats.hpp"
 #include "latentkv/detail/cpu/f32_transform.hpp"
 #include "latentkv/detail/cpu/simd_tile_ops.hpp"
 #include "latentkv/detail/cpu/weight_matmul.hpp"
@@ -68,8 +69,8 @@ class SimdBackend final : public HostBackend {
         if (weights.is_empty(state)) continue;
         const F32 weight = splat(static_cast<float>(weights.weight(state)));
         const InputView& view = state.output;
-        dequantise_chunks(StoredRow::of_array(view.at(token, head, first), view.dtype, width),
-                          values, kChunk);
+        dequantise_chunks(array_row(view.at(token, head, first), view.dtype, width), values,
+                          kChunk);
         for (int column = 0; column < width; column += kChunk) {
           store(acc + column,
                 multiply_add(load_chunk(values + column), weight, load_chunk(acc + column)));

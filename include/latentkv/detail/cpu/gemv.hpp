@@ -79,8 +79,9 @@ class Gemv {
         }
         accumulate_chunk<Tokens>(rows, input, slice.input_stride, col, kChunk, block_tile);
       }
-      if (col < end)
+      if (col < end) {
         accumulate_chunk<Tokens>(rows, input, slice.input_stride, col, end - col, block_tile);
+      }
       col = end;
       LATENTKV_UNROLL
       for (int row = 0; row < kRows; ++row) {

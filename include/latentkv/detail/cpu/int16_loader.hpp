@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "latentkv/detail/cpu/cache_formats.hpp"
 #include "latentkv/detail/cpu/int16_scales.hpp"
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 
@@ -160,19 +161,10 @@ inline void load_int16_group(const CacheView& cache, const KeyBlock& block, int 
   const bool whole_chunks = layout.key_dim() % kChunk == 0 && layout.rope_dim() % kChunk == 0 &&
                             layout.stored_value_dim() % kChunk == 0;
   auto* load_group = &load_group_with<GenericReader>;
-  switch (whole_chunks ? layout.format() : CacheFormat::f32) {
-    case CacheFormat::f32: break;
-    case CacheFormat::f16: load_group = &load_group_with<FloatReader<DType::f16>>; break;
-    case CacheFormat::bf16: load_group = &load_group_with<FloatReader<DType::bf16>>; break;
-    case CacheFormat::fp8: load_group = &load_group_with<Fp8Reader<DType::fp8_e4m3>>; break;
-    case CacheFormat::fp8_fnuz:
-      load_group = &load_group_with<Fp8Reader<DType::fp8_e4m3fnuz>>;
-      break;
-    case CacheFormat::fp8_block:
-      load_group = &load_group_with<Fp8Reader<DType::fp8_e4m3>, FloatReader<DType::bf16>>;
-      break;
-    case CacheFormat::q8_0: load_group = &load_group_with<Q8Reader>; break;
-    case CacheFormat::q16: load_group = &load_group_with<Q16Reader>; break;
+  if (whole_chunks) {
+    with_int16_readers(layout.format(), [&]<class... Readers>(Int16Readers<Readers...>) {
+      load_group = &load_group_with<Readers...>;
+    });
   }
   load_group(cache, block, first_key, target);
 }

@@ -10,7 +10,6 @@
 #include <cmath>
 #include <cstddef>
 #include <limits>
-#include <type_traits>
 
 #include "latentkv/detail/cpu/int16_readers.hpp"
 
@@ -81,9 +80,11 @@ class RowScales {
   /// Rows with `in_halves` set must be added before the others.
   template <class Reader>
   LATENTKV_INLINE void add(const Reader& row, bool in_halves) {
-    if constexpr (!std::is_same_v<Reader, Q16Reader>) squares_[count_++] = row.sum_squares();
-    // Q8Reader's squares do not keep to their lanes. The whole norm bounds both halves.
-    if (in_halves && !std::is_same_v<Reader, Q8Reader>) halved_rows_ = count_;
+    if constexpr (!Reader::kPrequantised) {
+      squares_[count_++] = row.sum_squares();
+      // Squares that mix lanes do not give the halves' norms. The whole norm bounds both halves.
+      if (in_halves && Reader::kSquaresPerLane) halved_rows_ = count_;
+    }
   }
 
   /// Call once, after the last `add`.
@@ -117,7 +118,7 @@ class RowScales {
   /// The scale of `row`, which was added as number `index`.
   template <class Reader>
   LATENTKV_INLINE RowScale of(int index, const Reader& row) const {
-    if constexpr (std::is_same_v<Reader, Q16Reader>) {
+    if constexpr (Reader::kPrequantised) {
       return {row.scale, 0.0F};
     } else {
       if (outlier_margins_[index] < 0 && is_in_safe_range(scales_[index]))

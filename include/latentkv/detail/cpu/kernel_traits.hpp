@@ -8,9 +8,9 @@
 
 #include "latentkv/config/attention_shape.hpp"
 #include "latentkv/detail/core/arena.hpp"
+#include "latentkv/detail/cpu/cache_formats.hpp"
 #include "latentkv/detail/cpu/key_block.hpp"
 #include "latentkv/detail/cpu/register_tile.hpp"
-#include "latentkv/detail/cpu/row_io.hpp"
 #include "latentkv/detail/cpu/tiles.hpp"
 
 LATENTKV_BEGIN_TARGET
@@ -80,8 +80,8 @@ struct RowParts {
                            int row) {
     const auto part = [&](const InputView& view, int width) {
       const bool exists = row < tile.rows && width > 0;
-      return StoredRow::of_array(exists ? view.at(tile.token(row), tile.head(row)) : nullptr,
-                                 view.dtype, width);
+      return array_row(exists ? view.at(tile.token(row), tile.head(row)) : nullptr, view.dtype,
+                       width);
     };
     return {part(args.query, shape.key_dim()), part(args.query_rope, shape.rope_dim()), {}};
   }

@@ -1,4 +1,5 @@
-// Vectorised reading and writing of rows: cache parts in any format, arrays of any element type.
+// Vectorised loads and stores of rows of any element type. cache_formats.hpp builds the
+// dequantisers of the cache formats on them.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +16,6 @@
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
-
-static_assert(kQ8BlockValues % kChunk == 0, "a chunk must not straddle two scales");
 
 /// Loads elements of one type. A loaded value times `kLoadScale` is the element's value; callers
 /// multiply that constant into a scale which they apply anyway.
@@ -71,13 +70,6 @@ struct StoredRow {
   CacheFormat format;
   float fp8_scale;
   int width;
-
-  /// Describes a plain array of f32, f16 or bf16.
-  static StoredRow of_array(const void* data, DType type, int width) {
-    const CacheFormat half_format = type == DType::f16 ? CacheFormat::f16 : CacheFormat::bf16;
-    return {static_cast<const std::byte*>(data),
-            type == DType::f32 ? CacheFormat::f32 : half_format, 1, width};
-  }
 };
 
 /// Passes columns [begin, end) of an array to `writer.write`, chunk by chunk. 8-bit elements are
@@ -97,78 +89,6 @@ LATENTKV_INLINE void dequantise_elements(const std::byte* data, int begin, int e
     const Chunk chunk = Loader::load(data + column * Loader::kBytes, end - column);
     writer.write(Loader::kBytes == 1 ? chunk * factor : chunk);
   }
-}
-
-template <class Writer>
-LATENTKV_INLINE void dequantise_fp8_block(const StoredRow& row, Writer& writer) {
-  const std::byte* const scales = row.data + fp8_block_scales_offset(row.width);
-  for (int begin = 0; begin < row.width; begin += kFp8BlockValues) {
-    const int end = std::min(begin + kFp8BlockValues, row.width);
-    const auto scale = read_unaligned<float>(scales, begin / kFp8BlockValues);
-    dequantise_elements<DType::fp8_e4m3>(row.data, begin, end, scale, writer);
-  }
-}
-
-template <class Writer>
-LATENTKV_INLINE void dequantise_q8_0(const StoredRow& row, Writer& writer) {
-  const std::byte* block = row.data;
-  for (int begin = 0; begin < row.width; begin += kQ8BlockValues, block += kQ8BlockBytes) {
-    const F32 scale = splat_f16(read_unaligned<std::uint16_t>(block));
-    LATENTKV_UNROLL
-    for (int column = 0; column < kQ8BlockValues; column += kChunk) {
-      writer.write(load_i8(block + kQ8ScaleBytes + column) * scale);
-    }
-  }
-}
-
-template <class Writer>
-LATENTKV_INLINE void dequantise_q16(const StoredRow& row, Writer& writer) {
-  const F32 scale = splat(read_unaligned<float>(row.data));
-  for (std::ptrdiff_t column = 0; column < row.width; column += kChunk) {
-    writer.write(load_i16(row.data + kQ16ScaleBytes + 2 * column) * scale);
-  }
-}
-
-/// Dequantises the row to f32 and passes it to `writer.write` chunk by chunk. The last chunk is
-/// padded with zeros.
-template <class Writer>
-LATENTKV_INLINE void dequantise_row(const StoredRow& row, Writer& writer) {
-  if (row.data == nullptr) {
-    for (int column = 0; column < row.width; column += kChunk) {
-      writer.write(Chunk{splat(0.0F), splat(0.0F)});
-    }
-    return;
-  }
-  switch (row.format) {
-    case CacheFormat::f32:
-      return dequantise_elements<DType::f32>(row.data, 0, row.width, 1, writer);
-    case CacheFormat::f16:
-      return dequantise_elements<DType::f16>(row.data, 0, row.width, 1, writer);
-    case CacheFormat::bf16:
-      return dequantise_elements<DType::bf16>(row.data, 0, row.width, 1, writer);
-    case CacheFormat::fp8:
-      return dequantise_elements<DType::fp8_e4m3>(row.data, 0, row.width, row.fp8_scale, writer);
-    case CacheFormat::fp8_fnuz:
-      return dequantise_elements<DType::fp8_e4m3fnuz>(row.data, 0, row.width, row.fp8_scale,
-                                                      writer);
-    case CacheFormat::fp8_block: return dequantise_fp8_block(row, writer);
-    case CacheFormat::q8_0: return dequantise_q8_0(row, writer);
-    case CacheFormat::q16: return dequantise_q16(row, writer);
-  }
-}
-
-/// Dequantises the row into whole chunks that start `chunk_stride` floats apart.
-inline void dequantise_chunks(const StoredRow& row, float* chunks, std::ptrdiff_t chunk_stride) {
-  struct StridedWriter {
-    float* next;
-    std::ptrdiff_t stride;
-
-    LATENTKV_INLINE void write(const Chunk& chunk) {
-      store(next, chunk);
-      next += stride;
-    }
-  } writer{chunks, chunk_stride};
-  dequantise_row(row, writer);
 }
 
 /// Writes chunks to an array of `width` f32, f16 or bf16 elements, dropping what lies beyond it.

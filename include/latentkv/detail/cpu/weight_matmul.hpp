@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "latentkv/attention/operations.hpp"
+#include "latentkv/detail/cpu/cache_formats.hpp"
 #include "latentkv/detail/cpu/gemv.hpp"
 #include "latentkv/detail/cpu/packed_gemm.hpp"
 #include "latentkv/detail/kernels/host_backend.hpp"
@@ -75,7 +76,7 @@ class StagedMatmul {
       const int depth = std::min(kDepth, args.input_width() - inner);
       for (int token = 0; token < tokens; ++token) {
         const void* const row = args.input.at(first_token + token, head, inner);
-        dequantise_chunks(StoredRow::of_array(row, args.input.dtype, depth), inputs[token], kChunk);
+        dequantise_chunks(array_row(row, args.input.dtype, depth), inputs[token], kChunk);
       }
       slice.weights = args.transposed
                           ? weights.row_window(inner, depth).col_window(first_column, columns)

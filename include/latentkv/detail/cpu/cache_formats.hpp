@@ -1,0 +1,262 @@
+// All that the CPU kernel knows about individual cache formats. A format needs one case in each of
+// two switches, which have no default so that -Wswitch names a missing format:
+//
+//   dequantise_row      the vector dequantiser to f32, for `exact` precision and for gathers
+//   with_int16_readers  the readers for `fast` precision; GenericReader works for any format
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "latentkv/cache/format.hpp"
+#include "latentkv/detail/cpu/int16_readers.hpp"
+#include "latentkv/detail/cpu/row_io.hpp"
+
+LATENTKV_BEGIN_TARGET
+namespace latentkv::detail {
+inline namespace LATENTKV_ISA {
+
+static_assert(kQ8BlockValues % kChunk == 0, "a chunk must not straddle two scales");
+
+/// Describes a plain array of f32, f16 or bf16 as a row in the cache format of the same type.
+inline StoredRow array_row(const void* data, DType type, int width) {
+  const CacheFormat half_format = type == DType::f16 ? CacheFormat::f16 : CacheFormat::bf16;
+  const CacheFormat format = type == DType::f32 ? CacheFormat::f32 : half_format;
+  return {static_cast<const std::byte*>(data), format, 1, width};
+}
+
+template <class Writer>
+LATENTKV_INLINE void dequantise_fp8_block(const StoredRow& row, Writer& writer) {
+  const std::byte* const scales = row.data + fp8_block_scales_offset(row.width);
+  for (int begin = 0; begin < row.width; begin += kFp8BlockValues) {
+    const int end = std::min(begin + kFp8BlockValues, row.width);
+    const auto scale = read_unaligned<float>(scales, begin / kFp8BlockValues);
+    dequantise_elements<DType::fp8_e4m3>(row.data, begin, end, scale, writer);
+  }
+}
+
+template <class Writer>
+LATENTKV_INLINE void dequantise_q8_0(const StoredRow& row, Writer& writer) {
+  const std::byte* block = row.data;
+  for (int begin = 0; begin < row.width; begin += kQ8BlockValues, block += kQ8BlockBytes) {
+    const F32 scale = splat_f16(read_unaligned<std::uint16_t>(block));
+    LATENTKV_UNROLL
+    for (int column = 0; column < kQ8BlockValues; column += kChunk) {
+      writer.write(load_i8(block + kQ8ScaleBytes + column) * scale);
+    }
+  }
+}
+
+template <class Writer>
+LATENTKV_INLINE void dequantise_q16(const StoredRow& row, Writer& writer) {
+  const F32 scale = splat(read_unaligned<float>(row.data));
+  for (std::ptrdiff_t column = 0; column < row.width; column += kChunk) {
+    writer.write(load_i16(row.data + kQ16ScaleBytes + 2 * column) * scale);
+  }
+}
+
+/// Dequantises the row to f32 and passes it to `writer.write` chunk by chunk. The last chunk is
+/// padded with zeros.
+template <class Writer>
+LATENTKV_INLINE void dequantise_row(const StoredRow& row, Writer& writer) {
+  if (row.data == nullptr) {
+    for (int column = 0; column < row.width; column += kChunk) {
+      writer.write(Chunk{splat(0.0F), splat(0.0F)});
+    }
+    return;
+  }
+  switch (row.format) {
+    case CacheFormat::f32:
+      return dequantise_elements<DType::f32>(row.data, 0, row.width, 1, writer);
+    case CacheFormat::f16:
+      return dequantise_elements<DType::f16>(row.data, 0, row.width, 1, writer);
+    case CacheFormat::bf16:
+      return dequantise_elements<DType::bf16>(row.data, 0, row.width, 1, writer);
+    case CacheFormat::fp8:
+      return dequantise_elements<DType::fp8_e4m3>(row.data, 0, row.width, row.fp8_scale, writer);
+    case CacheFormat::fp8_fnuz:
+      return dequantise_elements<DType::fp8_e4m3fnuz>(row.data, 0, row.width, row.fp8_scale,
+                                                      writer);
+    case CacheFormat::fp8_block: return dequantise_fp8_block(row, writer);
+    case CacheFormat::q8_0: return dequantise_q8_0(row, writer);
+    case CacheFormat::q16: return dequantise_q16(row, writer);
+  }
+}
+
+/// Dequantises the row into whole chunks that start `chunk_stride` floats apart.
+inline void dequantise_chunks(const StoredRow& row, float* chunks, std::ptrdiff_t chunk_stride) {
+  struct StridedWriter {
+    float* next;
+    std::ptrdiff_t stride;
+
+    LATENTKV_INLINE void write(const Chunk& chunk) {
+      store(next, chunk);
+      next += stride;
+    }
+  } writer{chunks, chunk_stride};
+  dequantise_row(row, writer);
+}
+
+#if LATENTKV_HAS_INT16_GEMM
+
+/// Reads any format at any width, by dequantising the row into the buffer and padding it.
+struct GenericReader : FloatReader<DType::f32> {
+  static GenericReader open(const StoredRow& row, float* buffer) {
+    if (row.data == nullptr) return {{{}, 0}};
+    dequantise_chunks(row, buffer, kChunk);
+    return {{decltype(blocks)::at(buffer), ceil_div(row.width, kChunk)}};
+  }
+};
+
+/// Reads either FP8 type. While summing the squares, `open` converts the row to f16 in the buffer,
+/// followed by one scale for each block of kFp8BlockValues.
+template <DType Type>
+struct Fp8Reader {
+  static constexpr bool kPrequantised = false;
+  static constexpr bool kSquaresPerLane = true;
+  static constexpr std::size_t kBlockChunks = kFp8BlockValues / kChunk;
+
+  FloatReader<DType::f16> halves;
+  float* scales;
+  int chunks;
+  F32 lane_squares;
+
+  LATENTKV_INLINE static Fp8Reader open(const StoredRow row, float* buffer) {
+    float* const scales = buffer + row.width / 2;
+    if (row.data == nullptr) {
+      std::fill_n(scales, ceil_div(row.width, kFp8BlockValues), 0.0F);
+      return {{{}, 0}, scales, 0, splat(0.0F)};
+    }
+    const std::size_t chunks = stored_chunks(row);
+    const std::byte* const stored_scales = row.data + fp8_block_scales_offset(row.width);
+    F32 acc = splat(0.0F);
+    for (int block = 0; block * kBlockChunks < chunks; ++block) {
+      const float scale = row.format == CacheFormat::fp8_block
+                              ? read_unaligned<float>(stored_scales, block)
+                              : row.fp8_scale;
+      const F32 factor = splat(scales[block] = scale * ElementLoader<Type>::kLoadScale);
+      const F32 squares = convert_block(row.data, block * kBlockChunks,
+                                        std::min((block + 1) * kBlockChunks, chunks), buffer);
+      acc = multiply_add(squares * factor, factor, acc);
+    }
+    return {.halves = {decltype(halves.blocks)::at(buffer), stored_chunks(row)},
+            .scales = scales,
+            .chunks = stored_chunks(row),
+            .lane_squares = acc};
+  }
+
+  /// Converts chunks [begin, end) to f16 in `buffer`, and returns the per-lane sums of their
+  /// squares.
+  LATENTKV_INLINE static F32 convert_block(const std::byte* data, std::size_t begin,
+                                           std::size_t end, float* buffer) {
+    Chunk squares{splat(0.0F), splat(0.0F)};
+    for (std::size_t chunk = begin; chunk < end; ++chunk) {
+      const auto converted = Type == DType::fp8_e4m3
+                                 ? e4m3_over_256_as_f16(data + chunk * kChunk)
+                                 : e4m3fnuz_over_128_as_f16(data + chunk * kChunk);
+      store(reinterpret_cast<std::int32_t*>(buffer + chunk * kLanes), I32(converted));
+      squares = add_squares(convert_f16(converted), squares);
+    }
+    return squares.low + squares.high;
+  }
+
+  LATENTKV_INLINE F32 scale(std::size_t chunk) const { return splat(scales[chunk / kBlockChunks]); }
+  LATENTKV_INLINE Chunk operator[](std::size_t chunk) const { return halves[chunk] * scale(chunk); }
+  LATENTKV_INLINE F32 sum_squares() const { return lane_squares; }
+
+  void set_inv_scale(float inv_scale) const {
+    for (int block = 0; block * kBlockChunks < static_cast<std::size_t>(chunks); ++block) {
+      scales[block] *= inv_scale;
+    }
+  }
+
+  LATENTKV_INLINE Chunk quants(std::size_t chunk) const {
+    return quantise(halves[chunk], scale(chunk));
+  }
+};
+
+/// Reads q8_0 in place. While summing the squares, `open` converts the blocks' scales to f32 in the
+/// buffer.
+struct Q8Reader {
+  static constexpr bool kPrequantised = false;
+  static constexpr bool kSquaresPerLane = false;
+  static constexpr std::size_t kBlockChunks = kQ8BlockValues / kChunk;
+
+  BlockArray<kQ8BlockBytes> blocks;
+  float* scales;
+  int chunks;
+  F32 lane_squares;
+
+  LATENTKV_INLINE static Q8Reader open(const StoredRow& row, float* buffer) {
+    const auto blocks = BlockArray<kQ8BlockBytes>::at(row.data);
+    const std::size_t count = row.width / kQ8BlockValues;
+    F32 acc = splat(0.0F);
+    for (std::size_t block = 0; block < count; ++block) {
+      const F32 scale = splat_f16(read_unaligned<std::uint16_t>(blocks[block]));
+      buffer[block] = scale[0];
+      acc = multiply_add(to_f32(sum_squares_32_i8(blocks[block] + kQ8ScaleBytes)), scale * scale,
+                         acc);
+    }
+    return {blocks, buffer, stored_chunks(row), acc};
+  }
+
+  LATENTKV_INLINE F32 scale(std::size_t chunk) const { return splat(scales[chunk / kBlockChunks]); }
+  LATENTKV_INLINE Chunk load_int8(std::size_t chunk) const {
+    return load_i8(blocks[chunk / kBlockChunks] + kQ8ScaleBytes + chunk % kBlockChunks * kChunk);
+  }
+
+  LATENTKV_INLINE Chunk operator[](std::size_t chunk) const {
+    return load_int8(chunk) * scale(chunk);
+  }
+  LATENTKV_INLINE F32 sum_squares() const { return lane_squares; }
+
+  void set_inv_scale(float inv_scale) const {
+    for (std::size_t block = 0; block < chunks / kBlockChunks; ++block) {
+      scales[block] *= inv_scale;
+    }
+  }
+
+  LATENTKV_INLINE Chunk quants(std::size_t chunk) const {
+    return quantise(load_int8(chunk), scale(chunk));
+  }
+};
+
+/// Reads q16, which already holds int16 values and their scale, and so takes one pass.
+struct Q16Reader {
+  static constexpr bool kPrequantised = true;
+
+  BlockArray<kChunk * sizeof(std::int16_t)> blocks;
+  float scale;
+
+  static Q16Reader open(const StoredRow& row, float* /*buffer*/) {
+    if (row.data == nullptr) return {{}, 0.0F};
+    return {decltype(blocks)::at(row.data + kQ16ScaleBytes), read_unaligned<float>(row.data)};
+  }
+
+  void set_inv_scale(float /*inv_scale*/) const {}
+  LATENTKV_INLINE Chunk quants(std::size_t chunk) const { return load_i16_bits(blocks[chunk]); }
+};
+
+/// Calls visit(Int16Readers<...>{}) with the readers of `format`, for rows of whole chunks. The
+/// rope reader is the one for rope_format(format).
+template <class Visit>
+LATENTKV_INLINE void with_int16_readers(CacheFormat format, const Visit& visit) {
+  switch (format) {
+    case CacheFormat::f32: return visit(Int16Readers<GenericReader>{});
+    case CacheFormat::f16: return visit(Int16Readers<FloatReader<DType::f16>>{});
+    case CacheFormat::bf16: return visit(Int16Readers<FloatReader<DType::bf16>>{});
+    case CacheFormat::fp8: return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3>>{});
+    case CacheFormat::fp8_fnuz: return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3fnuz>>{});
+    case CacheFormat::fp8_block:
+      return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3>, FloatReader<DType::bf16>>{});
+    case CacheFormat::q8_0: return visit(Int16Readers<Q8Reader>{});
+    case CacheFormat::q16: return visit(Int16Readers<Q16Reader>{});
+  }
+}
+
+#endif
+
+}  // namespace LATENTKV_ISA
+}  // namespace latentkv::detail
+LATENTKV_END_TARGET
