@@ -39,12 +39,18 @@ inline constexpr EnumTable<DType, 5> kDTypeTable{
     LATENTKV_DTYPE_F32,
     {DType::f32, DType::f16, DType::bf16, DType::fp8_e4m3, DType::fp8_e4m3fnuz}};
 
-inline constexpr EnumTable<CacheFormat, 8> kFormatTable{
-    LATENTKV_CACHE_F32,
-    {CacheFormat::f32, CacheFormat::f16, CacheFormat::bf16, CacheFormat::fp8, CacheFormat::fp8_fnuz,
-     CacheFormat::fp8_block, CacheFormat::q8_0, CacheFormat::q16}};
-static_assert(kFormatTable.values.size() == kCacheFormats.size(),
-              "give the new format a constant in latentkv.h");
+/// The C constants follow the order of `kCacheFormats`, so a new format needs no entry here.
+inline constexpr EnumTable<CacheFormat, kCacheFormats.size()> kFormatTable{LATENTKV_CACHE_F32,
+                                                                           kCacheFormats};
+static_assert(kFormatTable.to_c(CacheFormat::f32) == LATENTKV_CACHE_F32 &&
+                  kFormatTable.to_c(CacheFormat::f16) == LATENTKV_CACHE_F16 &&
+                  kFormatTable.to_c(CacheFormat::bf16) == LATENTKV_CACHE_BF16 &&
+                  kFormatTable.to_c(CacheFormat::fp8) == LATENTKV_CACHE_FP8 &&
+                  kFormatTable.to_c(CacheFormat::fp8_fnuz) == LATENTKV_CACHE_FP8_FNUZ &&
+                  kFormatTable.to_c(CacheFormat::fp8_block) == LATENTKV_CACHE_FP8_BLOCK &&
+                  kFormatTable.to_c(CacheFormat::q8_0) == LATENTKV_CACHE_Q8_0 &&
+                  kFormatTable.to_c(CacheFormat::q16) == LATENTKV_CACHE_Q16,
+              "released C constants are frozen: a new format goes at the end of kCacheFormats");
 
 inline constexpr EnumTable<MaskKind, 5> kMaskTable{
     LATENTKV_MASK_CAUSAL,

@@ -1,4 +1,7 @@
 // Cache formats, and the bytes that one token takes in each. docs/cache.md draws the layouts.
+//
+// A new format is added here, in detail/cache/row_codec.hpp (its scalar definition), in the CPU and
+// GPU row loaders, and in latentkv.h. No switch over formats has a default, so -Wswitch finds each.
 #pragma once
 
 #include <array>
@@ -23,6 +26,8 @@ enum class CacheFormat {
   q16,        ///< An f32 scale, then int16 values: what `fast` CPU kernels compute in.
 };
 
+/// Every format, in the order of the enum. The C constants follow this order, so a new format goes
+/// at the end.
 inline constexpr std::array kCacheFormats = {
     CacheFormat::f32,      CacheFormat::f16,       CacheFormat::bf16, CacheFormat::fp8,
     CacheFormat::fp8_fnuz, CacheFormat::fp8_block, CacheFormat::q8_0, CacheFormat::q16};
@@ -52,6 +57,15 @@ inline Result<CacheFormat> parse_cache_format(std::string_view name) {
 
 namespace detail {
 
+constexpr bool lists_every_cache_format() {
+  int index = 0;
+  for (const CacheFormat format : kCacheFormats) {
+    if (static_cast<int>(format) != index++) return false;
+  }
+  return to_string(static_cast<CacheFormat>(index)) == "unknown";
+}
+static_assert(lists_every_cache_format(), "kCacheFormats must list every CacheFormat, in order");
+
 inline constexpr int kQ8BlockValues = 32;
 inline constexpr int kQ8ScaleBytes = 2;
 inline constexpr int kQ8BlockBytes = kQ8ScaleBytes + kQ8BlockValues;
@@ -62,9 +76,49 @@ inline constexpr int kQ16ScaleBytes = 4;
 inline constexpr float kLargestNorm = 46000.0F;
 inline constexpr float kLargestCode = 32700.0F;
 
-/// `fp8_block` quantises the latent only.
+/// The width of every part stored in `format` must be a multiple of this many values.
+constexpr int width_multiple(CacheFormat format) {
+  switch (format) {
+    case CacheFormat::f32:
+    case CacheFormat::f16:
+    case CacheFormat::bf16:
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz:
+    case CacheFormat::fp8_block: return 1;
+    case CacheFormat::q8_0:
+    case CacheFormat::q16: return kQ8BlockValues;
+  }
+  return 1;
+}
+
+/// Whether `format` stores only MLA latents, and so no separate values.
+constexpr bool is_mla_only(CacheFormat format) {
+  switch (format) {
+    case CacheFormat::f32:
+    case CacheFormat::f16:
+    case CacheFormat::bf16:
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz:
+    case CacheFormat::q8_0:
+    case CacheFormat::q16: return false;
+    case CacheFormat::fp8_block: return true;
+  }
+  return false;
+}
+
+/// The format of the rope part in a cache of `format`.
 constexpr CacheFormat rope_format(CacheFormat format) {
-  return format == CacheFormat::fp8_block ? CacheFormat::bf16 : format;
+  switch (format) {
+    case CacheFormat::f32:
+    case CacheFormat::f16:
+    case CacheFormat::bf16:
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz:
+    case CacheFormat::q8_0:
+    case CacheFormat::q16: return format;
+    case CacheFormat::fp8_block: return CacheFormat::bf16;  // Only the latent is quantised.
+  }
+  return format;
 }
 
 /// The scales of an `fp8_block` part follow its codes, at the next multiple of four bytes.
@@ -96,15 +150,14 @@ class RowLayout {
   static Result<RowLayout> create(const AttentionShape& shape, CacheFormat format) {
     LATENTKV_TRY(detail::check_range("cache format", static_cast<int>(format), 0,
                                      static_cast<int>(kCacheFormats.size()) - 1));
-    if (format == CacheFormat::fp8_block && !shape.values_alias_keys()) {
-      return detail::unsupported("cache format fp8_block holds MLA latents only; use fp8 or q8_0");
+    if (detail::is_mla_only(format) && !shape.values_alias_keys()) {
+      return detail::unsupported("cache format ", to_string(format),
+                                 " holds MLA latents only; use fp8 or q8_0");
     }
-    if (format == CacheFormat::q8_0 || format == CacheFormat::q16) {
-      LATENTKV_TRY(check_whole_blocks(format, shape.values_alias_keys() ? "latent" : "key",
-                                      shape.key_dim()));
-      LATENTKV_TRY(check_whole_blocks(format, "rope", shape.rope_dim()));
-      LATENTKV_TRY(check_whole_blocks(format, "value", shape.value_dim()));
-    }
+    LATENTKV_TRY(
+        check_width(format, shape.values_alias_keys() ? "latent" : "key", shape.key_dim()));
+    LATENTKV_TRY(check_width(detail::rope_format(format), "rope", shape.rope_dim()));
+    LATENTKV_TRY(check_width(format, "value", shape.value_dim()));
     return RowLayout(shape, format);
   }
 
@@ -137,10 +190,11 @@ class RowLayout {
         rope_dim_(shape.rope_dim()),
         stored_value_dim_(shape.values_alias_keys() ? 0 : shape.value_dim()) {}
 
-  static Status check_whole_blocks(CacheFormat format, std::string_view part, int width) {
-    if (width % detail::kQ8BlockValues == 0) return {};
+  static Status check_width(CacheFormat format, std::string_view part, int width) {
+    const int multiple = detail::width_multiple(format);
+    if (width % multiple == 0) return {};
     return detail::unsupported("cache format ", to_string(format), ": the ", part, " width is ",
-                               width, ", expected a multiple of ", detail::kQ8BlockValues);
+                               width, ", expected a multiple of ", multiple);
   }
 
   CacheFormat format_;

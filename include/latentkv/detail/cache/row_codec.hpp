@@ -129,6 +129,7 @@ LATENTKV_HOST_DEVICE void encode_q16(const Values& values, int width, std::byte*
 LATENTKV_HOST_DEVICE inline void encode_value(CacheFormat format, float fp8_scale, float value,
                                               std::byte* part, int index) {
   switch (format) {
+    case CacheFormat::f32: return write_unaligned(part, index, value);
     case CacheFormat::f16:
       return write_unaligned(part, index, float_to_f16(saturate(value, kF16Max)));
     case CacheFormat::bf16:
@@ -136,7 +137,9 @@ LATENTKV_HOST_DEVICE inline void encode_value(CacheFormat format, float fp8_scal
     case CacheFormat::fp8: return write_unaligned(part, index, float_to_e4m3(value / fp8_scale));
     case CacheFormat::fp8_fnuz:
       return write_unaligned(part, index, float_to_e4m3fnuz(value / fp8_scale));
-    default: return write_unaligned(part, index, value);
+    case CacheFormat::fp8_block:
+    case CacheFormat::q8_0:
+    case CacheFormat::q16: return;  // `quantise_part` handles the formats with stored scales.
   }
 }
 
@@ -144,11 +147,20 @@ LATENTKV_HOST_DEVICE inline void encode_value(CacheFormat format, float fp8_scal
 template <class Values = SourceRow, class Team = OneThread>
 LATENTKV_HOST_DEVICE void encode_part(CacheFormat format, float fp8_scale, const Values& values,
                                       int width, std::byte* part, const Team& team = {}) {
-  if (format == CacheFormat::fp8_block) return encode_fp8_block(values, width, part, team);
-  if (format == CacheFormat::q8_0) return encode_q8_0(values, width, part, team);
-  if (format == CacheFormat::q16) return encode_q16(values, width, part, team);
-  for (int index = team.rank(); index < width; index += team.size()) {
-    encode_value(format, fp8_scale, values[index], part, index);
+  switch (format) {
+    case CacheFormat::f32:
+    case CacheFormat::f16:
+    case CacheFormat::bf16:
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz:
+      // One loop serves these formats, so that device code inlines `values[index]` only once.
+      for (int index = team.rank(); index < width; index += team.size()) {
+        encode_value(format, fp8_scale, values[index], part, index);
+      }
+      return;
+    case CacheFormat::fp8_block: return encode_fp8_block(values, width, part, team);
+    case CacheFormat::q8_0: return encode_q8_0(values, width, part, team);
+    case CacheFormat::q16: return encode_q16(values, width, part, team);
   }
 }
 
