@@ -1,5 +1,6 @@
 #include "latentkv/io/checkpoint.hpp"
 
+#include <filesystem>
 #include <utility>
 
 #include "file.hpp"
@@ -36,7 +37,7 @@ Shard open_shard(const std::string& path) {
 Result<std::string> find_model_file(const std::string& path) {
   if (!detail::is_folder(path)) return path;
   for (const std::string_view name : kModelFiles) {
-    std::string file = detail::join_path(path, name);
+    std::string file = std::filesystem::path(path) / name;
     if (detail::has_entry(file)) return file;
   }
   return Status(StatusCode::not_found, concat(printable_path(path), ": the folder has no ",
@@ -61,13 +62,15 @@ struct Checkpoint::Contents {
   Status open_index(const std::string& index) {
     LATENTKV_ASSIGN(const detail::FileBytes mapped, detail::map_file(index));
     LATENTKV_ASSIGN(const auto file_of_tensor, detail::parse_shard_index(mapped.bytes));
+    // Links are not resolved: in a Hugging Face cache they lead to a folder of unnamed blobs.
+    const std::filesystem::path folder = std::filesystem::path(index).parent_path();
     detail::NameMap<std::size_t> shard_of_file;
     for (const auto& [name, file] : file_of_tensor) {
       const auto [shard, is_new] = shard_of_file.emplace(file, shards.size());
       if (shard_of_file.size() > kMaxShards) {
         return detail::invalid("weight_map names more files than the limit of ", kMaxShards);
       }
-      if (is_new) shards.push_back(open_shard(detail::join_path(detail::folder_of(index), file)));
+      if (is_new) shards.push_back(open_shard(folder / file));
       shard_of_tensor.emplace_hint(shard_of_tensor.end(), name, shard->second);
     }
     return {};

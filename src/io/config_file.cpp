@@ -1,6 +1,7 @@
 #include "latentkv/io/config_file.hpp"
 
 #include <algorithm>
+#include <filesystem>
 #include <optional>
 #include <utility>
 
@@ -174,11 +175,12 @@ Result<ModelArchConfig> resolve_model(FieldReader& reader) {
 
 Result<std::string> find_config_file(const std::string& path) {
   if (!is_folder(path)) return path;
+  const std::filesystem::path folder = path;
   for (const std::string_view name : kConfigFiles) {
-    std::string file = join_path(path, name);
+    std::string file = folder / name;
     if (has_entry(file)) return file;
   }
-  const char* advice = is_folder(join_path(path, "snapshots"))
+  const char* advice = is_folder(folder / "snapshots")
                            ? "; this is a Hugging Face cache, so give a folder under snapshots/"
                            : "; for a GGUF model give the file itself";
   return Status(StatusCode::not_found, concat(printable_path(path), ": the folder has no ",

@@ -26,15 +26,10 @@ Result<FileBytes> map_or_read_file(const std::string& path, std::size_t stream_l
 /// Writes the pieces to a new file beside `path`, then renames it to `path`.
 Status write_file_atomically(const std::string& path, std::span<const std::string_view> pieces);
 
+/// Follows symbolic links. False if `path` cannot be examined.
 bool is_folder(const std::string& path);
 
 /// Whether the folder has an entry of this name, be it a link to nothing.
 bool has_entry(const std::string& path);
-
-std::string join_path(std::string_view folder, std::string_view name);
-
-/// The folder part of `path` as written. Links are not followed: in a Hugging Face cache they lead
-/// to a folder of blobs without their names.
-std::string folder_of(std::string_view path);
 
 }  // namespace latentkv::detail
