@@ -14,7 +14,7 @@ namespace latentkv {
 struct CpuOptions {
   /// 0 means OpenMP's default, or one thread in a build without OpenMP.
   int threads = 0;
-  /// The host's own pool. If its `run` is set, it replaces OpenMP and `threads`.
+  /// The engine's own thread pool. If its `run` is set, it replaces OpenMP and `threads`.
   Executor executor;
   /// One of `cpu_instruction_sets()`. If empty, the environment variable LATENTKV_CPU_ISA decides;
   /// if that is unset too, the fastest is taken.

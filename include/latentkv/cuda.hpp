@@ -1,4 +1,4 @@
-// The back end for NVIDIA GPUs. Link latentkv::cuda. This header needs nothing of CUDA's.
+// The back end for NVIDIA GPUs. Link latentkv::cuda. This header includes no CUDA header.
 #pragma once
 
 #include "latentkv/attention/backend.hpp"
@@ -7,10 +7,10 @@
 
 namespace latentkv {
 
-/// `device` is CUDA's own number. No driver, no device or too old a chip is `unsupported`. A
+/// `device` is the CUDA device ordinal. No driver, no device or too old a chip is `unsupported`. A
 /// Stream's handle is a cudaStream_t of that device. Calls leave the thread's current device as it
-/// was. So make `device` current on each thread that calls: going back to device 0, where a thread
-/// starts, gives the process a context there.
+/// was. Make `device` current on each calling thread: a thread starts on device 0, and restoring
+/// that device creates a CUDA context on it.
 LATENTKV_EXPORT Result<BackendPtr> cuda_backend(int device = 0);
 
 }  // namespace latentkv

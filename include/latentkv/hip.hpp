@@ -1,4 +1,4 @@
-// The back end for AMD GPUs. Link latentkv::hip. This header needs nothing of HIP's.
+// The back end for AMD GPUs. Link latentkv::hip. This header includes no HIP header.
 #pragma once
 
 #include "latentkv/attention/backend.hpp"
@@ -7,7 +7,7 @@
 
 namespace latentkv {
 
-/// `device` is HIP's own number. No driver, no device or too old a chip is `unsupported`. A
+/// `device` is the HIP device ordinal. No driver, no device or too old a chip is `unsupported`. A
 /// Stream's handle is a hipStream_t of that device. Calls leave the thread's current device as it
 /// was.
 LATENTKV_EXPORT Result<BackendPtr> hip_backend(int device = 0);

@@ -60,11 +60,11 @@ enum {
   LATENTKV_ERROR_NOT_FOUND = 4,        /**< A file does not exist. */
   LATENTKV_ERROR_IO = 5,               /**< A file exists but cannot be read. */
   LATENTKV_ERROR_DEVICE = 6,           /**< A GPU or its driver failed. */
-  LATENTKV_ERROR_INTERNAL = 7          /**< A C++ exception, from an executor say, was caught. */
+  LATENTKV_ERROR_INTERNAL = 7          /**< A C++ exception, such as an executor's, was caught. */
 };
 
-/** One line on the calling thread's latest failure; "" before the first. The library owns the
- * text, and replaces it at the thread's next failure. */
+/** A one-line message about the calling thread's latest failure; "" before the first. The library
+ * owns the text, and replaces it at the thread's next failure. */
 const char* latentkv_last_error(void);
 
 /* ---- Arrays ---- */
@@ -89,7 +89,7 @@ typedef struct latentkv_input_view {
   int32_t reserved; /**< 0 */
 } latentkv_input_view;
 
-/** The same, to be written. Its rows must not overlap. */
+/** The writable form of latentkv_input_view. Its rows must not overlap. */
 typedef struct latentkv_output_view {
   void* data;
   int64_t token_stride;
@@ -123,11 +123,11 @@ typedef struct latentkv_shape {
   size_t struct_size;
   latentkv_shape_kind kind;
   int32_t num_heads;
-  int32_t num_kv_heads; /**< May be 0 where the kind settles it: 1 absorbed, num_heads expanded. */
+  int32_t num_kv_heads; /**< May be 0 where the kind implies it: 1 absorbed, num_heads expanded. */
   int32_t key_dim;      /**< Absorbed: kv_lora_rank. Expanded: qk_nope_head_dim. Or head_dim. */
   int32_t rope_dim;     /**< qk_rope_head_dim; 0 when grouped. */
   int32_t value_dim;    /**< v_head_dim. Absorbed: key_dim, or 0 for it. */
-  /** The model's. It does not follow from the width of a cache row, so it has no default. */
+  /** The model's scale. It does not follow from the width of a cache row, so it has no default. */
   double softmax_scale;
 } latentkv_shape;
 
@@ -140,7 +140,7 @@ enum {
   LATENTKV_CACHE_F16 = 2,
   LATENTKV_CACHE_BF16 = 3,
   LATENTKV_CACHE_FP8 = 4,       /**< E4M3FN, times one scale for the whole cache. */
-  LATENTKV_CACHE_FP8_FNUZ = 5,  /**< AMD's E4M3FNUZ, likewise. */
+  LATENTKV_CACHE_FP8_FNUZ = 5,  /**< AMD's E4M3FNUZ, times one scale for the cache. */
   LATENTKV_CACHE_FP8_BLOCK = 6, /**< FlashMLA's row. Absorbed shapes only. */
   LATENTKV_CACHE_Q8_0 = 7,      /**< ggml's blocks. Widths are multiples of 32. */
   LATENTKV_CACHE_Q16 = 8        /**< An f32 scale and int16 codes. Widths are multiples of 32. */
@@ -149,9 +149,9 @@ enum {
 /** The bytes of one token in one layer. */
 typedef struct latentkv_row_sizes {
   size_t struct_size;
-  int64_t key_bytes;   /**< Of one KV head; for MLA, of the latent. */
+  int64_t key_bytes;   /**< Per KV head; for MLA, the latent. */
   int64_t rope_bytes;  /**< 0 without a rope part. */
-  int64_t value_bytes; /**< Of one KV head; 0 for an absorbed shape. */
+  int64_t value_bytes; /**< Per KV head; 0 for an absorbed shape. */
   int64_t row_bytes;   /**< All heads' keys, the rope part, and all heads' values. */
 } latentkv_row_sizes;
 
@@ -182,7 +182,7 @@ typedef struct latentkv_cache_view {
   latentkv_cache_plane rope;  /**< Unused when rope_dim is 0. */
   latentkv_cache_plane value; /**< Unused when stored_value_dim is 0. */
   float fp8_scale;            /**< FP8 and FP8_FNUZ: value = code * scale. 0 means 1. */
-  float fp8_value_scale;      /**< The same for the value plane. */
+  float fp8_value_scale;      /**< The value plane's scale. 0 means 1. */
 } latentkv_cache_view;
 
 /** Views `memory` as [pages, page_size, row_bytes], each row being keys, rope, values: the MLA
@@ -204,7 +204,7 @@ latentkv_status latentkv_cache_view_planar(const latentkv_shape* shape,
 /** The attention of a whole model. It exists only when it is valid. */
 typedef struct latentkv_config latentkv_config;
 
-/** Which columns frequency i turns, in a part `width` wide. */
+/** Which columns frequency i rotates, in a part `width` wide. */
 typedef int32_t latentkv_rope_layout;
 enum {
   LATENTKV_ROPE_INTERLEAVED = 0, /**< Columns 2i and 2i + 1. */
@@ -221,7 +221,8 @@ enum {
   LATENTKV_SCALING_LLAMA3 = 4
 };
 
-/** A config's RoPE block, in its spelling. The value after a field is what 0 stands for. */
+/** A config's RoPE block, with the config's field names. A value in a field's comment is the
+ * default that 0 selects. */
 typedef struct latentkv_rope_fields {
   size_t struct_size;
   latentkv_rope_layout layout;
@@ -257,7 +258,7 @@ typedef struct latentkv_config_fields {
   int32_t v_head_dim;               /**< Outside MLA, 0 means the head size. */
   int32_t num_key_value_heads;      /**< Ignored by MLA. 0: num_heads. */
   int32_t head_dim;                 /**< Ignored by MLA. 0: hidden_size / num_heads. */
-  int32_t rotary_dim;               /**< Ignored by MLA. 0: all of a head's columns turn. */
+  int32_t rotary_dim;               /**< Ignored by MLA. 0: the whole head is rotated. */
   int32_t sliding_window;           /**< In tokens, a query's own included. 0: none. */
   double softmax_scale;             /**< 0: derived from the head's width and from YaRN. */
   const latentkv_rope_fields* rope; /**< Optional. */
@@ -285,7 +286,7 @@ typedef struct latentkv_config_info {
   int32_t num_attentions;
   int32_t hidden_size;
   int32_t head_size; /**< The width of the widest cached key. */
-  /** What the reader assumed or did not understand, one line each, or "". The config's. */
+  /** What the reader assumed or did not understand, one line each, or "". Owned by the config. */
   const char* warnings;
 } latentkv_config_info;
 
@@ -310,17 +311,17 @@ typedef struct latentkv_attention_info {
   int32_t q_lora_rank;
   int32_t kv_lora_rank;
   int32_t qk_nope_head_dim;
-  int32_t rope_dim; /**< Columns that turn, unless rope_layout is NONE. */
+  int32_t rope_dim; /**< Rotated columns, unless rope_layout is NONE. */
   latentkv_rope_layout rope_layout;
   int32_t sliding_window; /**< In tokens, a query's own included. 0: none. */
   int32_t index_top_k;    /**< The keys that a sparse-attention indexer selects. 0: no indexer. */
   int32_t has_sinks;
   double softmax_scale;
-  double latent_norm_eps; /**< Of the RMSNorms on the query latent and the KV latent. */
+  double latent_norm_eps; /**< For the RMSNorms on the query latent and the KV latent. */
   double query_scale;     /**< Multiplies the whole query. */
-  double latent_scale;    /**< Multiplies the normed KV latent. */
+  double latent_scale;    /**< Multiplies the normalised KV latent. */
   /** Features of the module that the library cannot describe, one line each. Unless it is "", the
-   * fields above are not the whole truth. The config's. */
+   * fields above describe the module only in part. Owned by the config. */
   const char* undescribed;
 } latentkv_attention_info;
 
@@ -335,7 +336,8 @@ latentkv_status latentkv_config_get_shape(const latentkv_config* config, int32_t
 latentkv_status latentkv_config_get_expanded_shape(const latentkv_config* config, int32_t attention,
                                                    latentkv_shape* shape);
 
-/** The cache that one sequence of `tokens` tokens needs in all layers, part pages not counted. */
+/** The cache that one sequence of `tokens` tokens needs in all layers, partly filled pages not
+ * counted. */
 latentkv_status latentkv_config_get_cache_bytes(const latentkv_config* config,
                                                 latentkv_cache_format format, int64_t tokens,
                                                 int64_t* bytes);
@@ -355,19 +357,20 @@ latentkv_status latentkv_config_get_token_scales(const latentkv_config* config, 
 
 /* ---- Back ends ---- */
 
-/** What does the work, and where the arrays lie. */
+/** A back end runs the operations, and determines which memory the arrays are in. */
 typedef struct latentkv_backend latentkv_backend;
 
 typedef void (*latentkv_task)(const void* context, int worker);
 
-/** The host's fork-join pool. Calls task(context, w) once for each w in [0, count), and returns
- * when all have finished. Tasks never wait for each other, so they may also run in turn. */
+/** The engine's fork-join pool. Calls task(context, w) once for each w in [0, count), and returns
+ * when all have finished. Tasks never wait for each other, so they may also run one after
+ * another. */
 typedef void (*latentkv_executor)(void* pool, int count, latentkv_task task, const void* context);
 
 typedef struct latentkv_cpu_options {
   size_t struct_size;
-  /** With an executor, the parts that work is cut into: at least 1. Otherwise OpenMP's threads, 0
-   * meaning its default. */
+  /** With an executor, the number of parts that work is split into: at least 1. Otherwise OpenMP's
+   * threads, 0 meaning its default. */
   int32_t threads;
   int32_t reserved;           /**< 0 */
   latentkv_executor executor; /**< Optional. Replaces OpenMP. */
@@ -391,9 +394,9 @@ void latentkv_backend_destroy(latentkv_backend* backend);
 
 typedef struct latentkv_backend_info {
   size_t struct_size;
-  const char* name;  /**< Such as "cpu-avx2". The back end's. */
+  const char* name;  /**< Such as "cpu-avx2". Owned by the back end. */
   int32_t threads;   /**< The host threads that one call is spread over. */
-  int32_t is_device; /**< Nonzero if its memory is a GPU's, which the host must not touch. */
+  int32_t is_device; /**< Nonzero for device memory, which host code must not access. */
 } latentkv_backend_info;
 
 latentkv_status latentkv_backend_get_info(const latentkv_backend* backend,
@@ -401,7 +404,7 @@ latentkv_status latentkv_backend_get_info(const latentkv_backend* backend,
 
 /* ---- Memory ---- */
 
-/** A block of a back end's memory. A convenience: every call takes the host's own memory too. */
+/** A block of a back end's memory. A convenience: every call takes the engine's own memory too. */
 typedef struct latentkv_buffer latentkv_buffer;
 
 /** Zeroed, and aligned to 64 bytes. */
@@ -433,7 +436,7 @@ typedef struct latentkv_write_args {
   latentkv_input_view value; /**< [tokens, kv_heads, stored_value_dim] */
 } latentkv_write_args;
 
-/** Encodes token t into slots[t]. Values beyond the format's range saturate. */
+/** Quantises token t into slots[t]. Values beyond the format's range saturate. */
 latentkv_status latentkv_write_cache(const latentkv_backend* backend,
                                      const latentkv_cache_view* cache,
                                      const latentkv_write_args* args, void* stream);
@@ -447,13 +450,13 @@ typedef struct latentkv_gather_args {
   latentkv_output_view value; /**< [tokens, kv_heads, stored_value_dim] */
 } latentkv_gather_args;
 
-/** Decodes slots[t] into token t; -1 gives zeros. */
+/** Dequantises slots[t] into token t; -1 gives zeros. */
 latentkv_status latentkv_gather_cache(const latentkv_backend* backend,
                                       const latentkv_cache_view* cache,
                                       const latentkv_gather_args* args, void* stream);
 
 /** Copies the stored bytes of slot from[i] to slot to[i], both [count], as if one after another.
- * The two caches may be one. They must have the same format, widths and FP8 scales. */
+ * The two caches may be the same. They must have the same format, widths and FP8 scales. */
 latentkv_status latentkv_copy_cache(const latentkv_backend* backend,
                                     const latentkv_cache_view* source, const int64_t* from,
                                     const latentkv_cache_view* target, const int64_t* to,
@@ -464,7 +467,7 @@ latentkv_status latentkv_copy_cache(const latentkv_backend* backend,
 typedef int32_t latentkv_norm_kind;
 enum {
   LATENTKV_NORM_RMS = 1,  /**< x / sqrt(mean(x^2) + epsilon) * weight + bias */
-  LATENTKV_NORM_LAYER = 2 /**< The same, once the row's mean has been subtracted from x. */
+  LATENTKV_NORM_LAYER = 2 /**< LayerNorm: the RMS formula applied to x - mean(x). */
 };
 
 typedef struct latentkv_row_norm {
@@ -472,10 +475,10 @@ typedef struct latentkv_row_norm {
   latentkv_norm_kind kind;
   float epsilon;
   latentkv_input_view weight; /**< [width]. Its strides are not read. */
-  latentkv_input_view bias;   /**< Optional, likewise. */
+  latentkv_input_view bias;   /**< Optional, [width]. Its strides are not read. */
 } latentkv_row_norm;
 
-/** Turns columns [first_column, first_column + width) of each row; the others pass through. */
+/** Rotates columns [first_column, first_column + width) of each row; the others pass through. */
 typedef struct latentkv_rotation {
   size_t struct_size;
   latentkv_rope_layout layout;
@@ -490,8 +493,9 @@ typedef struct latentkv_rotation {
 
 typedef struct latentkv_transform_args {
   size_t struct_size;
-  latentkv_input_view input;   /**< [tokens, heads, width] */
-  latentkv_output_view output; /**< The same. Either the very view of `input`, or apart from it. */
+  latentkv_input_view input; /**< [tokens, heads, width] */
+  /** [tokens, heads, width]. Aliases `input` exactly, or does not overlap it. */
+  latentkv_output_view output;
   int32_t tokens;
   int32_t heads; /**< 0 means 1. */
   int32_t width;
@@ -505,20 +509,20 @@ typedef struct latentkv_transform_args {
   int32_t reserved;      /**< 0 */
 } latentkv_transform_args;
 
-/** Norms, rotates, scales and gates each row, in that order, and rounds once. */
+/** Normalises, rotates, scales and gates each row, in that order, and rounds once. */
 latentkv_status latentkv_transform_rows(const latentkv_backend* backend,
                                         const latentkv_transform_args* args, void* stream);
 
-/** MLA's new tokens as kv_a_proj_with_mqa leaves them. */
+/** MLA's new tokens as kv_a_proj_with_mqa outputs them. */
 typedef struct latentkv_latent_args {
   size_t struct_size;
   size_t tokens;
   const int64_t* slots;              /**< [tokens], all different. -1 is skipped. */
   latentkv_input_view latent;        /**< [tokens, 1, key_dim] */
   latentkv_input_view rope;          /**< [tokens, 1, rope_dim]. Unused at width 0. */
-  const latentkv_row_norm* norm;     /**< Optional: of the latent. */
-  const latentkv_rotation* rotation; /**< Optional: of the rope key. */
-  float scale;                       /**< Multiplies the normed latent. 0 means 1. */
+  const latentkv_row_norm* norm;     /**< Optional. Applied to the latent. */
+  const latentkv_rotation* rotation; /**< Optional. Applied to the rope key. */
+  float scale;                       /**< Multiplies the normalised latent. 0 means 1. */
   int32_t reserved;                  /**< 0 */
 } latentkv_latent_args;
 
@@ -538,14 +542,15 @@ enum {
   LATENTKV_MASK_CAUSAL = 0, /**< Aligned to the end: query i sees keys up to kv_len - q + i. */
   LATENTKV_MASK_NONE = 1,   /**< All keys. */
   LATENTKV_MASK_RANGES = 2, /**< One range of positions for each query: windows, shards. */
-  LATENTKV_MASK_TREE = 3,   /**< The last q <= 64 keys by a query's bits, and all before them. */
-  LATENTKV_MASK_SPARSE = 4  /**< A list of slots for each query. Lengths and pages are not read. */
+  /** A bit mask over the last q <= 64 keys; all earlier keys are seen. */
+  LATENTKV_MASK_TREE = 3,
+  LATENTKV_MASK_SPARSE = 4 /**< A list of slots for each query. Lengths and pages are not read. */
 };
 
 typedef int32_t latentkv_precision;
 enum {
   LATENTKV_PRECISION_EXACT = 0, /**< f32 arithmetic. */
-  LATENTKV_PRECISION_FAST = 1   /**< 16-bit integer products where the CPU is quicker at them. */
+  LATENTKV_PRECISION_FAST = 1   /**< int16 matmuls, on CPUs where they are faster. */
 };
 
 typedef struct latentkv_plan_options {
@@ -556,9 +561,9 @@ typedef struct latentkv_plan_options {
   /** Nonzero makes a row's bits independent of its batch, its pages, the workers and chunking. */
   int32_t batch_invariant;
   int32_t max_sequences;    /**< 0 means 1. */
-  int32_t max_query_tokens; /**< Of the whole batch. 0 means 1. */
+  int32_t max_query_tokens; /**< Total over the batch. 0 means 1. */
   int32_t max_kv_length;    /**< Keys of a sequence, or sparse slots of a query. 0 means 2^20. */
-  int32_t max_workers;      /**< That will share a call. 0 means the back end's threads. */
+  int32_t max_workers;      /**< Workers per call. 0 means the back end's thread count. */
 } latentkv_plan_options;
 
 latentkv_status latentkv_plan_create(const latentkv_backend* backend, const latentkv_shape* shape,
@@ -568,7 +573,7 @@ void latentkv_plan_destroy(latentkv_plan* plan);
 
 typedef struct latentkv_plan_info {
   size_t struct_size;
-  const char* kernel_name; /**< Such as "avx2-f32-512+64". The plan's. */
+  const char* kernel_name; /**< Such as "avx2-f32-512+64". Owned by the plan. */
   size_t workspace_bytes;
   int32_t num_phases;
   int32_t max_workers;
@@ -581,9 +586,10 @@ typedef int32_t latentkv_paging;
 enum {
   /** `pages` is [num_sequences, row_stride]: FlashMLA's and vLLM's block table. */
   LATENTKV_PAGING_PADDED = 0,
-  /** Its pages run from pages[page_offsets[s]] up to pages[page_offsets[s + 1]]: FlashInfer's. */
+  /** The sequence's pages run from pages[page_offsets[s]] up to pages[page_offsets[s + 1]]:
+   * FlashInfer's table. */
   LATENTKV_PAGING_COMPRESSED = 1,
-  /** It fills consecutive slots from first_slots[s]. */
+  /** The sequence fills consecutive slots from first_slots[s]. */
   LATENTKV_PAGING_CONTIGUOUS = 2
 };
 
@@ -611,7 +617,7 @@ typedef struct latentkv_key_range {
   int32_t end;
 } latentkv_key_range;
 
-/** Of the masks' arrays, only the plan's is read. */
+/** One call's arguments. Only the mask array that the plan's mask kind names is read. */
 typedef struct latentkv_attention_args {
   size_t struct_size;
   const latentkv_batch* batch;
@@ -628,8 +634,9 @@ typedef struct latentkv_attention_args {
   const uint64_t* tree;             /**< [tokens]. Bit j: the query sees draft token j. */
   const int32_t* sparse_slots;      /**< [tokens, sparse_width]; -1 is skipped. */
   int32_t sparse_width;
-  /** Nonzero if the workspace holds this plan's schedule for the same lengths and ranges; on a
-   * GPU, also for a page table of the same size and offsets. For a step's later layers. */
+  /** Nonzero skips scheduling, for the later layers of a step. The workspace must hold this plan's
+   * schedule for the same lengths and ranges and, on a GPU, for a page table of the same size and
+   * offsets. */
   int32_t reuse_schedule;
 } latentkv_attention_args;
 
@@ -639,9 +646,9 @@ latentkv_status latentkv_plan_attend(const latentkv_plan* plan, const latentkv_c
                                      const latentkv_attention_args* args, void* workspace,
                                      size_t workspace_bytes, void* stream);
 
-/** The same on threads that are already running: for each phase in [0, num_phases), every worker in
- * [0, workers) calls this with the same arguments, and then all meet at the host's barrier. If
- * phase 0 fails, the later phases fail too and write nothing. */
+/** latentkv_plan_attend on threads that are already running: for each phase in [0, num_phases),
+ * every worker in [0, workers) calls this with the same arguments, and then all meet at the
+ * engine's barrier. If phase 0 fails, the later phases fail too and write nothing. */
 latentkv_status latentkv_plan_run_phase(const latentkv_plan* plan, int32_t phase, int32_t worker,
                                         int32_t workers, const latentkv_cache_view* cache,
                                         const latentkv_attention_args* args, void* workspace,
@@ -652,9 +659,9 @@ latentkv_status latentkv_plan_run_phase(const latentkv_plan* plan, int32_t phase
 latentkv_status latentkv_plan_validate(const latentkv_plan* plan, const latentkv_cache_view* cache,
                                        const latentkv_attention_args* args);
 
-/* ---- Merging and weight products ---- */
+/* ---- Merging and weight matmuls ---- */
 
-/** What attention over some of the keys returned. */
+/** The result of attention over a subset of the keys. */
 typedef struct latentkv_attention_state {
   latentkv_input_view output; /**< [tokens, heads, width] */
   latentkv_input_view lse;    /**< f32 [tokens, heads, 1]. An infinite value marks an empty row. */
@@ -667,8 +674,8 @@ typedef struct latentkv_merge_args {
   int32_t tokens;
   int32_t heads;
   int32_t width;
-  latentkv_output_view output; /**< [tokens, heads, width]. May be one of the states'. */
-  latentkv_output_view lse;    /**< Optional, f32 [tokens, heads, 1]. Likewise. */
+  latentkv_output_view output; /**< [tokens, heads, width]. May alias a state's output. */
+  latentkv_output_view lse;    /**< Optional, f32 [tokens, heads, 1]. May alias a state's lse. */
   const float* sinks;          /**< Optional, [heads] */
 } latentkv_merge_args;
 
@@ -706,11 +713,12 @@ typedef struct latentkv_product_args {
   int32_t heads; /**< 0 means 1. */
   int32_t head_row_step;
   int32_t transposed;
-  int32_t batch_invariant; /**< Nonzero: a token's bits depend on no other, nor on the threads. */
-  int32_t reserved;        /**< 0 */
+  /** Nonzero makes a token's bits independent of the other tokens and the thread count. */
+  int32_t batch_invariant;
+  int32_t reserved; /**< 0 */
 } latentkv_product_args;
 
-/** For each token and head, output = weights * input + bias. The two must not overlap. */
+/** For each token and head, output = weights * input + bias. Input and output must not overlap. */
 latentkv_status latentkv_multiply(const latentkv_backend* backend,
                                   const latentkv_product_args* args, void* stream);
 
@@ -720,11 +728,11 @@ latentkv_status latentkv_multiply(const latentkv_backend* backend,
 /** Which pages belong to which sequence. Pages are shared, and copied on write. It holds indices
  * only, so one table serves every layer. Not thread-safe.
  *
- * Running out of pages is LATENTKV_ERROR_OUT_OF_MEMORY and changes nothing. If the host's heap runs
- * out in the middle of a change, the table refuses every later call. */
+ * Running out of pages is LATENTKV_ERROR_OUT_OF_MEMORY and changes nothing. If the heap runs out in
+ * the middle of a change, the table refuses every later call. */
 typedef struct latentkv_page_table latentkv_page_table;
 
-/** Names a sequence of one table. Never reused, so a stale one is an error. */
+/** Names a sequence of one table. Ids are never reused, so a stale id is an error. */
 typedef int64_t latentkv_sequence_id;
 
 latentkv_status latentkv_page_table_create(int64_t num_pages, int32_t page_size,
@@ -737,7 +745,7 @@ typedef struct latentkv_page_table_info {
   int32_t page_size;
   int32_t num_pages;
   int32_t free_pages;
-  int32_t shared_pages; /**< That more than one sequence holds. */
+  int32_t shared_pages; /**< Pages that more than one sequence holds. */
   int32_t peak_pages;   /**< No page beyond this count has been handed out. */
   int32_t num_sequences;
   int64_t num_tokens; /**< The sum of the sequences' lengths. */
@@ -754,7 +762,7 @@ latentkv_status latentkv_page_table_add_sequence(latentkv_page_table* table,
 latentkv_status latentkv_page_table_fork(latentkv_page_table* table, latentkv_sequence_id parent,
                                          latentkv_sequence_id* child);
 
-/** Ends a sequence, and frees the pages that no other holds. */
+/** Ends a sequence, and frees the pages that no other sequence holds. */
 latentkv_status latentkv_page_table_release(latentkv_page_table* table, latentkv_sequence_id id);
 
 latentkv_status latentkv_page_table_get_length(const latentkv_page_table* table,
@@ -764,8 +772,8 @@ latentkv_status latentkv_page_table_get_length(const latentkv_page_table* table,
 latentkv_status latentkv_page_table_truncate(latentkv_page_table* table, latentkv_sequence_id id,
                                              int32_t length);
 
-/** What the host is to do in every layer: first latentkv_copy_cache, then write the new tokens. The
- * arrays are the table's, valid until its next successful append or commit_path. */
+/** What the engine must do in every layer: first latentkv_copy_cache, then write the new tokens.
+ * The arrays are the table's, valid until its next successful append or commit_path. */
 typedef struct latentkv_slot_changes {
   size_t struct_size;
   size_t num_copies;
@@ -775,13 +783,14 @@ typedef struct latentkv_slot_changes {
   const int64_t* slots; /**< [num_slots]: where each new token goes, sequence after sequence. */
 } latentkv_slot_changes;
 
-/** Makes room for tokens[i] more tokens in sequence ids[i], both [count]: in all, or in none. */
+/** Makes room for tokens[i] more tokens in sequence ids[i], both [count]: in every sequence, or on
+ * failure in none. */
 latentkv_status latentkv_page_table_append(latentkv_page_table* table,
                                            const latentkv_sequence_id* ids, const int32_t* tokens,
                                            size_t count, latentkv_slot_changes* changes);
 
-/** Of the last `draft_tokens` tokens, keeps those at the rising indices `accepted`, [num_accepted],
- * and closes the gaps. `changes` gets copies only. */
+/** Keeps the draft tokens at the increasing indices `accepted`, [num_accepted], and compacts them.
+ * The draft is the sequence's last `draft_tokens` tokens. `changes` gets copies only. */
 latentkv_status latentkv_page_table_commit_path(latentkv_page_table* table, latentkv_sequence_id id,
                                                 int32_t draft_tokens, const int32_t* accepted,
                                                 size_t num_accepted,

@@ -8,5 +8,5 @@
 
 struct latentkv_backend {
   latentkv::BackendPtr backend;
-  std::string name;  ///< With the terminating zero that the back end's own may lack.
+  std::string name;  ///< A null-terminated copy of `backend->name()`.
 };

@@ -13,7 +13,7 @@ namespace {
 static_assert(LATENTKV_VERSION_NUMBER == LATENTKV_PROJECT_VERSION_NUMBER,
               "latentkv.h and CMakeLists.txt must state the same version");
 
-/// Longer messages are cut. A fixed size lets "out of memory" be reported without allocating.
+/// Longer messages are truncated. A fixed size lets "out of memory" be reported without allocating.
 constexpr std::size_t kMessageBytes = 1024;
 thread_local char last_error[kMessageBytes];
 
@@ -55,7 +55,7 @@ latentkv_status report_exception(const char* function) noexcept {
   try {
     throw;
   } catch (const std::bad_alloc&) {
-    return store(function, LATENTKV_ERROR_OUT_OF_MEMORY, "the host's heap is out of memory");
+    return store(function, LATENTKV_ERROR_OUT_OF_MEMORY, "the heap is out of memory");
   } catch (const std::exception& error) {
     return store(function, LATENTKV_ERROR_INTERNAL, error.what());
   } catch (...) {
@@ -85,7 +85,8 @@ Status check_array(std::string_view name, const void* data, std::size_t count,
 Status check_struct(std::string_view name, const void* caller) {
   LATENTKV_TRY(check_not_null(name, caller));
   const std::size_t size = struct_size(caller);
-  // The size field alone is refused too: that is what `sizeof` gives for a pointer.
+  // A struct_size that covers only the size field is refused too, as that is what `sizeof` gives
+  // for a pointer.
   if (size > kSizeFieldBytes && size <= kMaxStructBytes && size % kSizeFieldBytes == 0) return {};
   return detail::invalid(name, ".struct_size is ", size, ", expected the sizeof of the struct");
 }

@@ -15,10 +15,10 @@ namespace latentkv::c_api {
 
 /// Stores the message for `latentkv_last_error`, and returns the code.
 latentkv_status report(const char* function, const Status& error) noexcept;
-/// The same for the exception being handled.
+/// `report` for the exception being handled.
 latentkv_status report_exception(const char* function) noexcept;
 
-/// Runs the body of the C function named `function`. Nothing that it throws gets out.
+/// Runs the body of the C function named `function`. An exception becomes an error code.
 template <class Body>
 latentkv_status guarded(const char* function, const Body& body) noexcept {
   try {

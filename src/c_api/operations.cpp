@@ -1,4 +1,4 @@
-// A back end's operations around attention: cache access, state merge and weight products.
+// A back end's operations around attention: cache access, state merge and weight matmuls.
 #include <algorithm>
 #include <array>
 #include <vector>
@@ -81,7 +81,7 @@ Result<ProductArgs> to_product(const latentkv_product_args* caller) {
   LATENTKV_ASSIGN(product.weights, to_weights(args.weights));
   LATENTKV_ASSIGN(product.input, to_view("input", args.input));
   LATENTKV_ASSIGN(product.output, to_view("output", args.output));
-  // The back end refuses negative extents by name.
+  // Negative extents are clamped here only for the span; the back end reports them.
   const std::size_t heads = std::clamp(product.heads, 0, kMaxHeads);
   product.bias = optional_span(args.bias, heads * std::max(product.output_width(), 0));
   return product;

@@ -12,9 +12,9 @@ using namespace latentkv::c_api;
 
 struct latentkv_page_table {
   PageTable table;
-  /// An exception cut a change short, so `table` may be inconsistent.
+  /// Set if an exception interrupted a change, so `table` may be inconsistent.
   bool interrupted = false;
-  // What the caller was last given pointers into.
+  // The arrays that the pointers last returned to the caller point into.
   Appended changes;
   BatchPages batch;
   std::vector<std::int32_t> query_offsets;
@@ -26,7 +26,7 @@ Status check_table(const latentkv_page_table* handle) {
   LATENTKV_TRY(check_not_null("table", handle));
   if (!handle->interrupted) return {};
   return {StatusCode::out_of_memory,
-          "the host's heap ran out during an earlier change of this table; destroy it"};
+          "the heap ran out during an earlier change of this table; destroy it"};
 }
 
 /// Returns `apply(table)`, and leaves the handle marked as interrupted if that throws.

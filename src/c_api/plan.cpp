@@ -20,12 +20,12 @@ struct latentkv_plan {
 
 namespace {
 
-// Ranges may lie on a GPU, where they cannot be converted.
+// Ranges may be in device memory, so they are reinterpreted and the layouts must match.
 static_assert(sizeof(latentkv_key_range) == sizeof(KeyRange) &&
               offsetof(latentkv_key_range, begin) == offsetof(KeyRange, begin) &&
               offsetof(latentkv_key_range, end) == offsetof(KeyRange, end));
 
-/// Whether the host may read a call's batch and mask arrays.
+/// Whether host code may read a call's batch and mask arrays.
 enum class Indices { on_host, on_device };
 
 struct Call {

@@ -37,7 +37,7 @@ Result<Rotation> to_rotation(const latentkv_rotation* caller, std::size_t tokens
 Result<TransformArgs> to_transform(const latentkv_transform_args* caller) {
   LATENTKV_ASSIGN(const latentkv_transform_args given, read_struct("args", caller));
   LATENTKV_TRY(check_reserved("args", given.reserved));
-  // The back end refuses a negative count by name.
+  // A negative count is clamped here only for the spans; the back end reports it.
   const std::size_t tokens = std::max(given.tokens, 0);
   TransformArgs args{.tokens = given.tokens,
                      .heads = or_default(given.heads, 1),

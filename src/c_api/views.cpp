@@ -16,7 +16,8 @@ Result<View> convert_view(std::string_view name, const CView& view) {
   return View{view.data, *dtype, view.token_stride, view.head_stride};
 }
 
-/// A field that the shape's kind settles: it may be left at 0, but not contradict the kind.
+/// Checks a field that the shape's kind implies. It may be left at 0, but must not contradict the
+/// kind.
 Status check_settled(std::string_view name, int value, int expected) {
   return value == 0 ? Status() : detail::check_range(name, value, expected, expected);
 }
@@ -42,7 +43,7 @@ Result<AttentionShape> make_shape(const latentkv_shape& shape) {
                                  shape.value_dim, shape.softmax_scale);
 }
 
-/// A RowLayout is made from a shape. Any shape with the view's widths gives the same one.
+/// A RowLayout is made from a shape. Any shape with the view's widths gives the same layout.
 Result<RowLayout> layout_of(const latentkv_cache_view& view) {
   LATENTKV_ASSIGN(const CacheFormat format, kFormatTable.from_c("format", view.format));
   LATENTKV_TRY(detail::check_range("num_kv_heads", view.num_kv_heads, 1, kMaxHeads));

@@ -1,5 +1,5 @@
-// From C's descriptions of arrays, shapes and caches to the library's. `name` is the argument's,
-// for messages. Nothing here allocates unless it fails.
+// Converts the C structs for arrays, shapes and caches to the library's types. `name` is the
+// argument's name, for messages. Nothing here allocates unless it fails.
 #pragma once
 
 #include <cstddef>

@@ -65,7 +65,7 @@ class AttentionRules {
   AttentionRules(FieldReader& reader, AttentionKind kind, const LayerPlan& plan)
       : reader_(reader), kind_(kind), plan_(plan), dims_(fields_.dims) {}
 
-  /// Reads a size that is itself the reported `value`.
+  /// Reads the size `key`, and records that key as the origin of `value`.
   int explained_size(std::string_view value, std::string_view key, int low, int high,
                      std::optional<int> fallback = {}) {
     reader_.explain(value, reader_.source(key));
@@ -125,7 +125,7 @@ class AttentionRules {
     dims_.qk_nope_head_dim = nope;
     const std::string sum = concat(reader_.source("qk_nope_head_dim"), " + ", rope_source);
     reader_.explain("qk_head_dim", sum);
-    // Sliding layers with their own widths are not what a plain qk_head_dim speaks of.
+    // A plain qk_head_dim does not apply to sliding layers, which may have their own widths.
     const bool has_own_widths = plan_.role == LayerRole::sliding && !reader_.has("swa_qk_head_dim");
     const int stated = reader_.size("qk_head_dim", 0, 2 * kMaxHeadWidth, nope + rope);
     if (stated != nope + rope && !has_own_widths) {
@@ -169,7 +169,8 @@ class AttentionRules {
 
   int read_kv_heads() {
     if (plan_.num_kv_heads) return given_for_layer("num_kv_heads", *plan_.num_kv_heads);
-    // A count from the caller beats the file's switches, but not the caller's own.
+    // An overridden head count wins over the file's multi-query flags, but not over overridden
+    // flags.
     const auto is_switched = [&](std::string_view key, bool value) {
       return reader_.flag(key, !value) == value &&
              (reader_.comes_from_override(key) ||
@@ -284,7 +285,7 @@ class AttentionRules {
     indexer.shared = plan_.shares_selection;
     indexer.top_k = top_k;
     if (is_shared_row) {
-      // There index_topk counts compressed rows.
+      // With a shared row, index_topk counts compressed rows.
       indexer.pool_size = plan_.compress_ratio;
       indexer.top_k =
           reader_.size("index_topk", 1, kMaxTokenCount / indexer.pool_size) * indexer.pool_size;

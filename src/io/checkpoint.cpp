@@ -20,8 +20,8 @@ constexpr std::string_view kModelFiles[] = {"model.safetensors", "model.safetens
 constexpr std::size_t kMaxShards = 1 << 14;
 
 struct Shard {
-  std::string path;  ///< Printable.
-  Status status;     ///< Why the file could not be read. If so, the rest is empty.
+  std::string path;  ///< Escaped for printing.
+  Status status;     ///< Why the file could not be read. On an error, the fields below are empty.
   detail::SafetensorsFile file;
   std::shared_ptr<const void> mapping;
 };
@@ -47,7 +47,7 @@ Result<std::string> find_model_file(const std::string& path) {
 }  // namespace
 
 struct Checkpoint::Contents {
-  std::string path;  ///< Of the one file or of the index; printable.
+  std::string path;  ///< The single file or the shard index, escaped for printing.
   std::vector<Shard> shards;
   detail::NameMap<std::size_t> shard_of_tensor;
 
@@ -123,7 +123,7 @@ bool Checkpoint::contains(std::string_view name) const {
 }
 
 Result<Tensor> Checkpoint::get(std::string_view name, const TensorShape& expected) const {
-  // A packed type explains an unexpected shape, so the type is looked at first.
+  // A packed type explains an unexpected shape, so the type is checked first.
   if (const Result<StoredTensor> any = stored(name); any.ok() && !detail::to_dtype(any->dtype)) {
     return detail::unsupported(any->file, ": tensor ", printable(name), " is ",
                                printable(any->dtype), " ", detail::shape_text(any->shape),

@@ -22,7 +22,7 @@ class ConfigDocument {
   /// An empty object.
   ConfigDocument();
 
-  /// Takes JSON in any Unicode encoding, with the liberties that `StrictJson` lists.
+  /// Takes JSON in any Unicode encoding, with the extensions that `StrictJson` lists.
   static Result<ConfigDocument> parse(std::string_view bytes);
 
   /// Sets the key at the dotted `path`, making the objects on the way. `value` is JSON, or else a
@@ -31,7 +31,8 @@ class ConfigDocument {
 
   ConfigKeys root() const;
 
-  /// The object at `prefix` ("" or such as "text_config."), backed by the objects around it.
+  /// The object at `prefix` ("" or such as "text_config."), with absent keys looked up in the
+  /// enclosing objects.
   ConfigKeys keys_with_surroundings(std::string_view prefix) const;
 
  private:

@@ -28,7 +28,7 @@ constexpr int kMaxAttentionsPerLayer = 8;
 /// Each kind is resolved once and holds its own RoPE lists, so this bounds time and memory.
 constexpr std::size_t kMaxLayerKinds = 64;
 
-/// Such a file starts with a 64-bit length whose upper half is zero, and then a brace.
+/// A safetensors file starts with a 64-bit length whose upper half is zero, and then a brace.
 bool is_safetensors(std::string_view bytes) {
   using namespace std::string_view_literals;
   constexpr std::size_t kLowerHalf = 4;
@@ -68,10 +68,11 @@ std::vector<ConfigKeys> descend_to_text_config(const ConfigKeys& root) {
 
 struct Overrides {
   KeySet keys;
-  KeySet new_keys;  ///< Those that the file did not have.
+  KeySet new_keys;  ///< The overridden keys that the file did not have.
 };
 
-/// The RoPE block has two names. A key in it goes to the block that the file has.
+/// The RoPE block has two names. An override of a key inside it goes to whichever name the file
+/// uses.
 std::string in_existing_rope_block(std::string_view key, const ConfigKeys& text_config) {
   const std::string_view block = key.substr(0, key.find('.'));
   const std::string_view other = block == "rope_scaling" ? "rope_parameters" : "rope_scaling";

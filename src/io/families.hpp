@@ -122,13 +122,13 @@ inline constexpr Family kFamilies[] = {
     {"mamba mamba2 falcon_mamba rwkv* xlstm", "use_attention=false"},
 };
 
-/// Keys, one of which a family's configs should have: without them transformers falls back on a
-/// default that `Family::defaults` cannot express.
+/// A family's config should have at least one of these keys. Without any, transformers falls back
+/// on a default that `Family::defaults` cannot express.
 struct NeededKeys {
   std::string_view model_type;
   std::string_view keys;
   std::string_view fallback;  ///< What transformers then takes.
-  bool decides_kind = false;  ///< If so the config is refused, and otherwise there is a warning.
+  bool decides_kind = false;  ///< True makes a missing key an error, not a warning.
 };
 
 inline constexpr NeededKeys kNeededKeys[] = {
@@ -141,7 +141,7 @@ inline constexpr NeededKeys kNeededKeys[] = {
 enum class Reach {
   any_kind,
   grouped_only,  ///< In MLA models the key is about other layers.
-  cache_size,    ///< Any kind, and it changes what is cached.
+  cache_size,    ///< Applies to any kind, and changes what is cached.
 };
 
 /// A key that, unless it is absent, null, false or 0, asks for attention that `AttentionFields`

@@ -1,4 +1,5 @@
-// Looks a key up through overrides, aliases and family defaults, and records what the rules say.
+// Looks a key up through overrides, aliases and family defaults, and records the rules' errors,
+// warnings and value origins.
 #pragma once
 
 #include <algorithm>
@@ -89,7 +90,7 @@ class FieldReader {
   void prefer_prefix(std::string_view prefix) { prefix_ = prefix; }
   bool family_sets(std::string_view key) const { return defaults_.has(key); }
   bool is_overridden(std::string_view key) const { return overridden_.contains(key); }
-  /// The same under any of the key's spellings.
+  /// Whether the key's value comes from an override, under any of the key's spellings.
   bool comes_from_override(std::string_view key) { return overridden_.contains(find(key).key); }
   void forget_family() { defaults_ = fixed_ = ConfigDocument().root(); }
 
@@ -192,7 +193,7 @@ class FieldReader {
   void fail(const Status& error) {
     if (status_.ok()) status_ = error;
   }
-  /// "`key` is <its value>, expected `expectation`"
+  /// Records the error "`key` is <its value>, expected `expectation`".
   void reject(std::string_view key, std::string_view expectation) {
     fail(invalid(name(key), " is ", describe(key), ", expected ", expectation));
   }
@@ -227,8 +228,8 @@ class FieldReader {
     std::string_view note;
   };
 
-  /// In order: an override, the family's fixed value, the file's value, its null, the family's
-  /// default.
+  /// Looks in this order: an override, the family's fixed value, the file's value, its null, the
+  /// family's default.
   std::optional<Source> find_spelled(std::string_view key) {
     const std::vector<std::string_view> spellings = spellings_of(key);
     for (const std::string_view spelling : spellings) {
@@ -253,7 +254,7 @@ class FieldReader {
     return Source{defaults_, std::string(key), " (family default)"};
   }
 
-  /// A key that is nowhere is sourced from the file, so that errors name it there.
+  /// A key that is absent everywhere is attributed to the file, so that errors name it there.
   Source find(std::string_view key) {
     std::optional<Source> source;
     if (!prefix_.empty()) source = find_spelled(concat(prefix_, key));

@@ -31,7 +31,7 @@ class Descriptor {
   int number_;
 };
 
-/// The error in errno.
+/// Converts errno to a Status.
 Status system_error(std::string_view action) {
   const int error = errno;
   StatusCode code = StatusCode::io_error;

@@ -1,4 +1,4 @@
-// The operating system's part in reading and writing files. Errors leave the path to the caller.
+// File access through the operating system. Error messages omit the path, which the caller adds.
 #pragma once
 
 #include <cstddef>
@@ -23,13 +23,13 @@ Result<FileBytes> map_file(const std::string& path);
 /// Maps a regular file, or reads a pipe until it ends or has given more than `stream_limit` bytes.
 Result<FileBytes> map_or_read_file(const std::string& path, std::size_t stream_limit);
 
-/// Writes the pieces to a new file beside `path`, then renames it to `path`.
+/// Writes `buffers` in order to a new file beside `path`, then renames it to `path`.
 Status write_file_atomically(const std::string& path, std::span<const std::string_view> pieces);
 
 /// Follows symbolic links. False if `path` cannot be examined.
 bool is_folder(const std::string& path);
 
-/// Whether the folder has an entry of this name, be it a link to nothing.
+/// Whether `path` exists, even as a dangling symbolic link.
 bool has_entry(const std::string& path);
 
 }  // namespace latentkv::detail

@@ -115,7 +115,7 @@ class GgufTranslator {
   }
 
   /// With the `_mla` keys, key_length is the cached row. Without them it is a head's query, as in
-  /// files made before llama.cpp cached the latent: the model is MLA all the same.
+  /// files made before llama.cpp cached the latent. The model is MLA either way.
   Status translate_widths() {
     if (keys().has("compress_ratios")) {
       LATENTKV_TRY(copy("rope.dimension_count", "qk_rope_head_dim"));
@@ -179,7 +179,8 @@ class GgufTranslator {
     return config_.document.set(kKey, kLongRopeInTensors);
   }
 
-  /// Puts them in the RoPE block, where the rules report every key that they do not know.
+  /// Copies the remaining "rope." keys to the RoPE block, where the rules report every key that
+  /// they do not know.
   Status copy_other_rope_keys() {
     const std::string start = prefix_ + "rope.";
     for (const auto& entry : unread_) {

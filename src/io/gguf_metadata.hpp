@@ -52,14 +52,14 @@ class GgufParser {
     return metadata;
   }
 
-  // The next two take values that `parse` returned.
+  // `as_string` and `as_json` take values that `parse` returned.
 
   static std::optional<std::string_view> as_string(const GgufValue& value) {
     if (value.type != kString) return std::nullopt;
     return value.bytes.substr(sizeof(std::uint64_t));
   }
 
-  /// A number, a boolean, or a list of them no longer than a model's layers, as JSON.
+  /// A number, a boolean, or a list of them of at most kMaxLayers entries, as JSON.
   static std::optional<std::string> as_json(const GgufValue& value) {
     if (value.type != kArray) return scalar_json(value.type, value.bytes);
     const auto type = load<std::uint32_t>(value.bytes);

@@ -18,7 +18,8 @@ namespace latentkv::detail {
 
 using Json = nlohmann::json;
 
-/// A longer list cannot be read, so one more entry than this is kept of it and no others.
+/// The longest list that can be read. The parser keeps one extra entry of a longer list, to mark it
+/// as too long.
 inline constexpr std::size_t kMaxListEntries = 1 << 16;
 
 inline std::string describe_json(const Json& value) {
@@ -33,7 +34,7 @@ inline std::string describe_json(const Json& value) {
   return value.dump();
 }
 
-/// nlohmann's event interface.
+/// A SAX handler for nlohmann_json.
 class JsonBuilder {
  public:
   static Result<Json> parse(std::string_view utf8) {

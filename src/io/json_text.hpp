@@ -27,7 +27,7 @@ inline void append_utf8(std::string& text, char32_t value) {
   }
 }
 
-/// UTF-16 or UTF-32, by `unit_bytes`. A character that is not valid becomes '?'.
+/// Converts UTF-16 or UTF-32, according to `unit_bytes`. A character that is not valid becomes '?'.
 inline std::string wide_to_utf8(std::string_view bytes, std::size_t unit_bytes, std::endian order) {
   const auto unit_at = [&](std::size_t offset) {
     char32_t unit = 0;
@@ -56,8 +56,8 @@ inline std::string wide_to_utf8(std::string_view bytes, std::size_t unit_bytes, 
   return text;
 }
 
-/// The text as UTF-8 without a byte-order mark. A config starts with ASCII, so its zero bytes give
-/// a wide encoding away even without a mark.
+/// The text as UTF-8 without a byte-order mark. A config starts with ASCII, so its zero bytes
+/// identify UTF-16 or UTF-32 even without a mark.
 inline std::string to_utf8(std::string_view bytes) {
   const auto is_zero = [&](std::size_t index) { return index < bytes.size() && bytes[index] == 0; };
   std::string text;
@@ -214,8 +214,8 @@ class StrictJson {
   std::vector<std::uint32_t> added_quotes_;
   int depth_ = 0;
   char previous_token_ = ',';
-  /// Offset in `text_` of the previous token, if that is a comma that a bracket would make
-  /// trailing.
+  /// Offset in `text_` of the previous token, if it is a comma after a value. A closing bracket
+  /// next makes it a trailing comma.
   std::optional<std::size_t> comma_after_value_;
 };
 

@@ -20,7 +20,7 @@ enum class LayerRole { no_cache, full, sliding, chunked, unknown };
 /// Layers with equal plans have the same attention.
 struct LayerPlan {
   LayerRole role = LayerRole::full;
-  std::string unknown;  ///< What the config says of this layer that no rule understands.
+  std::string unknown;  ///< A setting of this layer that no rule understands, or empty.
   bool shares_selection = false;
   bool shares_cache = false;
   bool has_rope = true;
@@ -65,7 +65,7 @@ class LayerRules {
   LayerRules(FieldReader& reader, int count) : reader_(reader), count_(count), plans_(count) {}
 
   static int count_layers(FieldReader& reader, int attentions_per_layer) {
-    // Where layers are double, transformers' num_hidden_layers counts the attentions.
+    // Where a layer has two attention modules, transformers' num_hidden_layers counts the modules.
     const bool counts_whole_layers = attentions_per_layer > 1 && reader.has("num_layers") &&
                                      !reader.is_overridden("num_hidden_layers");
     const std::string_view key = counts_whole_layers ? "num_layers" : "num_hidden_layers";
@@ -82,8 +82,8 @@ class LayerRules {
     return count / divisor;
   }
 
-  /// A list with an entry for each layer. Extra entries belong to layers for speculation, or to
-  /// layers that an override has cut.
+  /// A list with an entry for each layer. Extra entries belong to speculative-decoding layers, or
+  /// to layers that an override has cut.
   template <class List>
   List by_layer(std::string_view key, List list) {
     if (std::ssize(list) < count_) {
@@ -123,7 +123,7 @@ class LayerRules {
     return reader_.is_on("sliding_window") && !reader_.is_unlimited("sliding_window");
   }
 
-  /// Like the next two, returns the rule that applied.
+  /// Returns the rule that applied, as do `assign_named_roles` and `assign_hybrid_roles`.
   std::string assign_roles() {
     if (!reader_.flag("use_attention", true)) {
       split(LayerRole::no_cache, [](int /*layer*/) { return false; });
@@ -153,7 +153,8 @@ class LayerRules {
   std::optional<std::string> assign_hybrid_roles() {
     constexpr std::string_view kFullLayers = "linear_attn_config.full_attn_layers";
     if (reader_.has(kFullLayers)) {
-      // Kimi counts from 1 and GLM from 0. Together the two lists name every layer, so they tell.
+      // Kimi counts from 1 and GLM from 0. Together the two lists name every layer, so they show
+      // which base is used.
       const bool has_layer_0 =
           listed_layers(kFullLayers)[0] || listed_layers("linear_attn_config.kda_layers")[0];
       const int base = has_layer_0 ? 0 : 1;
@@ -239,7 +240,7 @@ class LayerRules {
     }
   }
 
-  /// transformers' {"05": {"head_dim": 512}}.
+  /// Reads transformers' per-layer settings, such as {"05": {"head_dim": 512}}.
   void read_per_layer_config() {
     if (!reader_.is_object("per_layer_config")) return;
     for (const std::string_view number : reader_.members("per_layer_config")) {

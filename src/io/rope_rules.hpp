@@ -21,7 +21,7 @@ class RopeRules {
     rules.read_layout();
     if (fields.rope.layout == RopeLayout::none) {
       reader.explain("cos_sin_scale", "no RoPE");
-      // Where only some layers go without, the others read the block.
+      // If only some layers lack RoPE, the other layers use the block, so it is not reported.
       if (plan.has_rope) rules.report_unused_block();
       return;
     }
@@ -50,7 +50,8 @@ class RopeRules {
   AttentionKind kind() const { return fields_.dims.kind(); }
   bool is_compressed() const { return plan_.compress_ratio > 0; }
 
-  /// The block's two names are one to a caller, who need not know which of them the file uses.
+  /// Whether an override sets the RoPE block to null. Either of the block's two names works, so the
+  /// caller need not know which one the file uses.
   bool is_scaling_switched_off() {
     bool is_off = false;
     for (const char* name : {"rope_scaling", "rope_parameters"}) {
@@ -74,12 +75,12 @@ class RopeRules {
   /// The path of a key of the block. Without a block, a path that no config has.
   std::string in_block(std::string_view key) const { return concat(block_, ".", key); }
 
-  /// The block's key if it has it, else the model's.
+  /// The path of `key` in the RoPE block if it is there, else at the model's top level.
   std::string inner_or_outer(std::string_view key) {
     return reader_.has(in_block(key)) ? in_block(key) : std::string(key);
   }
 
-  /// The reason why nothing is rotated, or nothing if something is.
+  /// The reason why nothing is rotated, or an empty string if RoPE applies.
   std::string reason_for_no_rope() {
     if (kind() != AttentionKind::grouped && fields_.dims.qk_rope_head_dim == 0) {
       return "rope width is 0";
@@ -143,7 +144,8 @@ class RopeRules {
     } else if (reader_.has(key)) {
       const double share = reader_.number(key, 0);
       if (share > 1) reader_.reject(key, "0 to 1");
-      // Code that gets an odd width makes one more frequency, and so turns one more column.
+      // Given an odd width, the models' code makes one more frequency, and so rotates one more
+      // column.
       const int width = static_cast<int>(dims.head_size() * std::min(share, 1.0));
       dims.rotary_dim = std::min(width + width % 2, dims.head_size());
       if (width == 0) rope_.layout = RopeLayout::none;
@@ -223,7 +225,8 @@ class RopeRules {
 
   int context_length(std::string_view key) { return reader_.size(key, 2, kMaxTokenCount); }
 
-  /// As transformers: the model's key wins over the block's, and the whole context is the fallback.
+  /// As in transformers, the model's key wins over the block's, and the whole context is the
+  /// fallback.
   void read_original_context() {
     constexpr const char* kKey = "original_max_position_embeddings";
     const bool block_has_it = reader_.has(in_block(kKey));
@@ -234,7 +237,7 @@ class RopeRules {
     rope_.original_max_position_embeddings = context_length(key);
   }
 
-  /// Without a factor, the context is stretched from its original length to the model's.
+  /// Without a factor, the factor is the model's context length over the original length.
   void read_stretch() {
     read_original_context();
     if (reader_.has(in_block("factor")) || !reader_.has("max_position_embeddings")) {
@@ -267,7 +270,8 @@ class RopeRules {
       rope_.mscale = mscale;
       reader_.explain("cos_sin_scale", "m(mscale) / m(mscale_all_dim)");
     } else {
-      // transformers takes the ratio only if both are given; DeepSeek's code defaults each alone.
+      // transformers takes the ratio only if both are given; DeepSeek's code gives each its own
+      // default.
       const double chosen = yarn_magnitude(rope_.factor, 1);
       const double other = yarn_magnitude(rope_.factor, has_mscale ? mscale : 1) /
                            yarn_magnitude(rope_.factor, rope_.mscale_all_dim);
@@ -287,7 +291,7 @@ class RopeRules {
     reader_.explain("cos_sin_scale", reason);
   }
 
-  /// In the native formats MLA's magnitude goes into the softmax scale, and none into cos and sin.
+  /// In the native formats YaRN's mscale goes into MLA's softmax scale, and not into cos and sin.
   void scale_softmax_only(double weight) {
     rope_.mscale = weight;
     rope_.mscale_all_dim = weight;
@@ -399,7 +403,8 @@ class RopeRules {
                         reader_.name(winner), " is ", reader_.describe(winner)));
   }
 
-  /// Without RoPE, only a block that describes the plain kind goes without saying.
+  /// Warns that the RoPE block is unused in a model without RoPE. Keys that describe only unscaled
+  /// RoPE get no warning.
   void report_unused_block() {
     if (block_.empty()) return;
     const std::string reason = reason_for_no_rope();

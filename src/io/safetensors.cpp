@@ -162,7 +162,7 @@ bool is_plain_name(std::string_view name) {
          name.find_first_of("\"\\") == std::string_view::npos;
 }
 
-/// The start of the file for `tensors`. Appends their bytes to `pieces`.
+/// Returns the file's header for `tensors`, and appends their bytes to `buffers`.
 Result<std::string> make_header(std::span<const NamedTensor> tensors,
                                 std::vector<std::string_view>& pieces) {
   std::string json = "{";

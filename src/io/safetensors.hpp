@@ -25,7 +25,8 @@ using NameMap = std::map<std::string, Value, std::less<>>;
 struct TensorEntry {
   std::string dtype;
   TensorShape shape;
-  /// Offsets into `SafetensorsFile::data`. begin <= end; the rest is for `tensor_bytes` to check.
+  /// Offsets into `SafetensorsFile::data`. begin <= end; `tensor_bytes` checks the size and the
+  /// bounds.
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
 };
@@ -44,7 +45,7 @@ Result<std::string_view> tensor_bytes(const SafetensorsFile& file, const TensorE
 /// The library's type for one of safetensors' names, if it has one.
 std::optional<DType> to_dtype(std::string_view name);
 
-/// From each tensor's name to its file, which lies in or below the index's folder.
+/// Maps each tensor's name to its file, which lies in or below the index's folder.
 Result<NameMap<std::string>> parse_shard_index(std::string_view bytes);
 
 }  // namespace latentkv::detail

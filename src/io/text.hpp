@@ -22,7 +22,7 @@ struct CodePoint {
   std::size_t bytes = 0;
 };
 
-/// The UTF-8 character that `text`, not empty, starts with, if it is well formed.
+/// The first UTF-8 character of `text`, which must not be empty, if it is well formed.
 inline std::optional<CodePoint> first_code_point(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   if (lead < 0x80) return CodePoint{lead, 1};
@@ -39,7 +39,7 @@ inline std::optional<CodePoint> first_code_point(std::string_view text) {
   return CodePoint{value, bytes};
 }
 
-/// Controls, line separators, and the marks that reorder the text around them.
+/// True for control characters, line separators and bidirectional formatting marks.
 constexpr bool disturbs_terminal(char32_t value) {
   return value < 0x20 || (value >= 0x7F && value < 0xA0) || (value >= 0x2028 && value <= 0x202E) ||
          (value >= 0x2066 && value <= 0x2069);

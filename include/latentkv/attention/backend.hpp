@@ -1,5 +1,5 @@
-// The one seam between the library and the hardware. Plans, caches and layers are handed a Backend,
-// so nothing below the back ends knows which of them exist.
+// The interface between the library and the hardware. Plans, caches and layers are handed a
+// Backend, so nothing below the back ends knows which of them exist.
 #pragma once
 
 #include <cstddef>
@@ -39,12 +39,12 @@ struct BackendKey {
   explicit BackendKey() = default;
 };
 
-/// One call, with the checks that read no array already passed.
+/// One attention call whose sizes have been checked.
 struct AttentionCall {
   const CacheView& cache;
   const AttentionArgs& args;
   std::span<std::byte> workspace;
-  bool indices_checked = false;  ///< Whether the other checks have passed too.
+  bool indices_checked = false;  ///< Whether the index arrays have been checked too.
 };
 
 /// What a back end builds for a Plan. Immutable.
@@ -56,32 +56,33 @@ class AttentionKernel {
   virtual std::size_t workspace_bytes() const = 0;
   virtual int num_phases() const = 0;
   virtual Status run_phase(const AttentionCall& call, int phase, int worker, int workers) const = 0;
-  /// All phases, on the back end's own threads or on `stream`.
+  /// Runs all phases, on the back end's own threads or on `stream`.
   virtual Status run(const AttentionCall& call, Stream stream) const = 0;
 };
 
 }  // namespace detail
 
-/// Obtained from a factory such as `cpu_backend()`; a host cannot implement it. Immutable, and safe
-/// to share between threads. Only `allocate` and planning allocate. A failed call changes nothing.
+/// Obtained from a factory such as `cpu_backend()`; an engine cannot implement it. Immutable, and
+/// safe to share between threads. Only `allocate` and planning allocate. A failed call changes
+/// nothing.
 ///
 /// Every array that a call names, indices included, lies in the back end's memory. A device back
-/// end queues the call on `stream` and never waits, so it cannot report a bad index: it reads and
-/// writes nothing through one.
+/// end queues the call on `stream` and never waits, so it cannot report a bad index: it skips the
+/// reads and writes that such an index would cause.
 class Backend {
  public:
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  /// Such as "reference" or "cpu-avx2".
+  /// A name such as "reference" or "cpu-avx2".
   virtual std::string_view name() const = 0;
   /// The number of host threads that one call is spread over.
   virtual int threads() const = 0;
-  /// Whether its memory is a GPU's, which the host must not read or write.
+  /// Whether the back end uses device memory, which host code must not read or write.
   virtual bool is_device() const = 0;
 
-  /// Zeroed. Host memory is not touched until it is used.
+  /// Returns zeroed memory. Host memory is not touched until it is used.
   virtual Result<Buffer> allocate(std::size_t bytes) const = 0;
   /// Copies `host` to the start of `target`, after the work on `stream`, and waits for the copy.
   virtual Status upload(std::span<const std::byte> host, std::span<std::byte> target,
@@ -90,7 +91,7 @@ class Backend {
   virtual Status download(std::span<const std::byte> source, std::span<std::byte> host,
                           Stream stream = {}) const = 0;
 
-  /// Encodes token t of `rows` into slot t of `slots` [tokens]; -1 is skipped. Values beyond the
+  /// Quantises token t of `rows` into slot t of `slots` [tokens]; -1 is skipped. Values beyond the
   /// format's range saturate. The slots must differ from each other.
   virtual Status write_cache(const CacheView& cache, std::span<const std::int64_t> slots,
                              const TokenRows<InputView>& rows, Stream stream = {}) const = 0;
@@ -100,22 +101,22 @@ class Backend {
   virtual Status write_latents(const CacheView& cache, std::span<const std::int64_t> slots,
                                const LatentRows& rows, Stream stream = {}) const = 0;
 
-  /// Decodes slot `slots[t]` into token t of `rows`; -1 gives zeros.
+  /// Dequantises slot `slots[t]` into token t of `rows`; -1 gives zeros.
   virtual Status gather_cache(const CacheView& cache, std::span<const std::int64_t> slots,
                               const TokenRows<OutputView>& rows, Stream stream = {}) const = 0;
 
   /// Copies the stored bytes of `from[i]` to `to[i]`, as if one after another; a pair with a -1 is
-  /// skipped. The two caches may be one; they must have the same RowLayout and FP8 scales.
+  /// skipped. The two caches may be the same; they must have the same RowLayout and FP8 scales.
   virtual Status copy_cache(const CacheView& source, std::span<const std::int64_t> from,
                             const CacheView& target, std::span<const std::int64_t> to,
                             Stream stream = {}) const = 0;
 
   virtual Status merge_states(const MergeArgs& args, Stream stream = {}) const = 0;
 
-  /// Norms, rotates, scales and gates rows: what lies between a layer's weight products.
+  /// Normalises, rotates, scales and gates rows: the elementwise work between a layer's matmuls.
   virtual Status transform_rows(const TransformArgs& args, Stream stream = {}) const = 0;
 
-  /// A product with weights in their stored type. Input and output must not overlap.
+  /// A matmul with weights in their stored type. Input and output must not overlap.
   virtual Status multiply(const ProductArgs& args, Stream stream = {}) const = 0;
 
  protected:

@@ -1,5 +1,5 @@
-// Arguments of the operations around attention: state merge, cache access, row steps and weight
-// products. Every view is f32, f16 or bf16 unless it says otherwise.
+// Arguments of the operations around attention: state merge, cache access, row transforms and
+// weight matmuls. Every view is f32, f16 or bf16 unless it says otherwise.
 #pragma once
 
 #include <cstdint>
@@ -11,16 +11,17 @@
 
 namespace latentkv {
 
-/// What attention over some of the keys returned.
+/// The result of attention over a subset of the keys.
 struct AttentionState {
   InputView output;  ///< [tokens, heads, width]
-  /// f32 [tokens, heads, 1], natural log. A row with an infinite value is empty (this library says
-  /// -infinity, FlashMLA +infinity), and its output is not read.
+  /// f32 [tokens, heads, 1], natural log. A row with an infinite value is empty (this library
+  /// writes -infinity, FlashMLA +infinity), and its output is not read.
   InputView lse;
 };
 
-/// Merging states equals attending to the union of their keys. `output` and `lse` may be the very
-/// views of one of the states. A GPU merges more than 48 states in rounds, through both of those.
+/// Merging states equals attending to the union of their keys. `output` and `lse` may alias those
+/// of one state exactly. A GPU merges more than 48 states in several passes, and keeps the partial
+/// result in `output` and `lse`.
 struct MergeArgs {
   std::span<const AttentionState> states;  ///< The list itself is in host memory.
   OutputView output;                       ///< [tokens, heads, width]
@@ -42,7 +43,7 @@ struct TokenRows {
 struct RowNorm {
   NormKind kind = NormKind::none;
   InputView weight;  ///< [width]. Its strides are not read.
-  InputView bias;    ///< Optional, likewise.
+  InputView bias;    ///< Optional, [width]. Its strides are not read.
   float epsilon = 0;
 };
 
@@ -50,21 +51,21 @@ struct RowNorm {
 struct Rotation {
   RopeLayout layout = RopeLayout::none;
   /// [table_rows, 1, width]: each pair's cosine, then each pair's sine. `RopeTable::fill` writes
-  /// such a row.
+  /// one row.
   InputView cos_sin;
   int table_rows = 0;
   /// [tokens]: each token's row of the table. If empty, token t takes row t.
   std::span<const std::int32_t> positions;
-  /// Columns [first_column, first_column + width) turn, and the others pass through.
+  /// Columns [first_column, first_column + width) are rotated, and the others pass through.
   int width = 0;
   int first_column = 0;
 };
 
-/// Each row is normed, rotated, scaled and gated, in that order. A step left at its default is
+/// Each row is normalised, rotated, scaled and gated, in that order. A step left at its default is
 /// skipped, and the result is rounded once.
 struct TransformArgs {
   InputView input;    ///< [tokens, heads, width]
-  OutputView output;  ///< The same. Either the very view of `input`, or apart from it.
+  OutputView output;  ///< [tokens, heads, width]. Aliases `input` exactly, or does not overlap it.
   int tokens = 0;
   int heads = 1;
   int width = 0;
@@ -72,19 +73,20 @@ struct TransformArgs {
   Rotation rotation;
   float scale = 1;
   std::span<const float> token_scales;  ///< Optional, [tokens]: multiplies `scale`.
-  /// Optional, [tokens, heads, width]: logits, whose sigmoid multiplies the row. Apart from
+  /// Optional, [tokens, heads, width]: logits, whose sigmoid multiplies the row. Must not overlap
   /// `output`.
   InputView gate;
   bool gate_per_head = false;  ///< Whether `gate` is [tokens, heads, 1] instead.
 };
 
-/// MLA's new tokens as `kv_a_proj_with_mqa` leaves them, and the steps between that and the cache.
+/// MLA's new tokens as `kv_a_proj_with_mqa` outputs them, and the transforms to apply before they
+/// are cached.
 struct LatentRows {
   InputView latent;   ///< [tokens, 1, kv_lora_rank]
   InputView rope;     ///< [tokens, 1, rope_dim]. Unused at rope width 0.
-  RowNorm norm;       ///< Of the latent.
-  Rotation rotation;  ///< Of the rope key.
-  float scale = 1;    ///< Multiplies the normed latent.
+  RowNorm norm;       ///< Applied to the latent.
+  Rotation rotation;  ///< Applied to the rope key.
+  float scale = 1;    ///< Multiplies the normalised latent.
 };
 
 /// For each token and head: output = weights * input + bias, or with the weights transposed.

@@ -24,15 +24,15 @@ namespace latentkv {
 struct CacheOptions {
   CacheFormat cache_format = CacheFormat::bf16;
   int page_size = 64;
-  std::int64_t budget_bytes = 0;  ///< For all layers together. Rounded down to whole pages.
-  std::int64_t max_tokens = 0;    ///< For all sequences together. Rounded up to whole pages.
+  std::int64_t budget_bytes = 0;  ///< Total over all layers. Rounded down to whole pages.
+  std::int64_t max_tokens = 0;    ///< Total over all sequences. Rounded up to whole pages.
   float fp8_scale = 1.0F;         ///< Formats fp8 and fp8_fnuz: value = code * scale.
 };
 
 struct CacheStats {
   int num_pages = 0;
   int used_pages = 0;
-  int shared_pages = 0;  ///< Of the used pages, those that several sequences hold.
+  int shared_pages = 0;  ///< Used pages that several sequences share.
   int peak_pages = 0;    ///< Only this many pages have ever been touched.
   int num_sequences = 0;
   std::int64_t num_tokens = 0;       ///< The sum of the sequences' lengths.
@@ -41,14 +41,16 @@ struct CacheStats {
   std::int64_t used_bytes = 0;
 };
 
-/// The sequence calls are PageTable's, and also make the copies that it asks for. A failed call
-/// changes nothing. Not thread-safe, though any number of threads may attend to its views.
+/// The sequence calls match PageTable's, and also perform the row copies that PageTable asks for. A
+/// failed call changes nothing. Not thread-safe, though any number of threads may attend to its
+/// views.
 ///
-/// On a device only the rows lie there: the slots and pages that it returns are in host memory, for
-/// the caller to upload. A call that copies rows waits for `stream`.
+/// With a device back end, only the rows are in device memory. The returned slots and pages are in
+/// host memory, for the caller to upload. A call that copies rows waits for `stream`.
 class PagedCache {
  public:
-  /// Rows for each of `config.attentions()`, and keys for each indexer, all in one format.
+  /// Allocates rows for each of `config.attentions()`, and keys for each indexer, all in one
+  /// format.
   static Result<PagedCache> create(BackendPtr backend, const ModelArchConfig& config,
                                    const CacheOptions& options) {
     std::vector<RowLayout> layouts;
@@ -72,7 +74,7 @@ class PagedCache {
     return from_layouts(std::move(backend), layouts, indexed_layers, options);
   }
 
-  /// For a host with its own config: `num_layers` layers of one shape.
+  /// For an engine with its own config: `num_layers` layers of one shape.
   static Result<PagedCache> create(BackendPtr backend, const AttentionShape& shape, int num_layers,
                                    const CacheOptions& options) {
     LATENTKV_TRY(detail::check_range("num_layers", num_layers, 1, kMaxLayers));
@@ -80,7 +82,7 @@ class PagedCache {
     return from_layouts(std::move(backend), std::vector(num_layers, layout), {}, options);
   }
 
-  // Two copies would hand out the same pages.
+  // Not copyable, as two copies would hand out the same pages.
   PagedCache(const PagedCache&) = delete;
   PagedCache& operator=(const PagedCache&) = delete;
   PagedCache(PagedCache&&) = default;
@@ -90,7 +92,7 @@ class PagedCache {
   /// The rows of each attention module, numbered as in `config.attentions()`. The views stay valid
   /// for the life of the cache.
   std::span<const CacheView> views() const { return {views_.data(), index_views_.size()}; }
-  /// Each module's indexer keys, on the same pages. Absent for one with no indexer of its own.
+  /// Each module's indexer keys, on the same pages. Absent for a module with no indexer of its own.
   std::span<const std::optional<CacheView>> index_views() const { return index_views_; }
 
   SequenceId add_sequence() { return table_.add_sequence(); }
@@ -201,7 +203,7 @@ class PagedCache {
     return {};
   }
 
-  /// Takes `slots` to the device, as list number `list` of `slot_lists_`.
+  /// Uploads `slots`, as list number `list` of `slot_lists_`.
   Result<std::span<const Slot>> upload(std::span<const Slot> slots, int list, Stream stream) const {
     const std::span<std::byte> target =
         slot_lists_.span().subspan(list * kPairsAtOnce * sizeof(Slot));

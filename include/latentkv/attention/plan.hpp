@@ -32,7 +32,7 @@ class Plan {
   const PlanOptions& options() const { return options_; }
   /// The layout that a cache must have.
   const RowLayout& layout() const { return layout_; }
-  /// Such as "avx2-f32-512+64".
+  /// A name such as "avx2-f32-512+64".
   std::string_view kernel_name() const { return kernel_->name(); }
   /// The size of a call's workspace. On a CPU it may have any alignment and any contents.
   std::size_t workspace_bytes() const { return kernel_->workspace_bytes(); }
@@ -51,8 +51,8 @@ class Plan {
     return kernel_->run({cache, args, workspace}, stream);
   }
 
-  /// For a host with its own threads: for each phase in turn, every worker in [0, workers) calls
-  /// `run_phase` with the same arguments, and then all meet at the host's barrier. Phase 0 checks
+  /// For an engine with its own threads: for each phase in turn, every worker in [0, workers) calls
+  /// `run_phase` with the same arguments, and then all meet at the engine's barrier. Phase 0 checks
   /// the call and writes the schedule; if it fails, the later phases fail too and write nothing.
   int num_phases() const { return kernel_->num_phases(); }
 
@@ -73,7 +73,7 @@ class Plan {
        std::shared_ptr<const detail::AttentionKernel> kernel)
       : shape_(shape), options_(options), layout_(layout), kernel_(std::move(kernel)) {}
 
-  /// `attend`, for a layer that has made every check which this back end's memory allows.
+  /// `attend` without the checks, for a layer that has already made them.
   Status attend_checked(const CacheView& cache, const AttentionArgs& args,
                         std::span<std::byte> workspace, Stream stream) const {
     return kernel_->run({cache, args, workspace, /*indices_checked=*/true}, stream);

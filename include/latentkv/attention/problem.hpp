@@ -22,7 +22,7 @@ enum class MaskKind {
 
 enum class Precision {
   exact,  ///< f32 arithmetic.
-  fast,   ///< 16-bit integer products where the CPU is quicker at them.
+  fast,   ///< int16 matmuls, on CPUs where they are faster.
 };
 
 constexpr std::string_view to_string(MaskKind mask) {
@@ -47,21 +47,21 @@ struct PlanOptions {
   CacheFormat cache_format = CacheFormat::bf16;
   MaskKind mask = MaskKind::causal;
   Precision precision = Precision::exact;
-  /// Makes a row's output bits independent of its batch mates, the page size, where its pages lie,
-  /// the number of workers, the query length, the chunking and the capacities below.
+  /// Makes a row's output bits independent of the other rows of the batch, the page size, where its
+  /// pages lie, the number of workers, the query length, the chunking and the capacities below.
   bool batch_invariant = false;
 
   int max_sequences = 1;
-  int max_query_tokens = 1;  ///< Of the whole batch.
-  /// The most keys of one sequence; under a sparse mask, the most slots of one query.
+  int max_query_tokens = 1;  ///< Total over the batch.
+  /// The maximum keys of one sequence; under a sparse mask, the maximum slots of one query.
   int max_kv_length = 1 << 20;
-  /// The most workers that will share a call. 0 means the back end's thread count.
+  /// The maximum number of workers that share a call. 0 means the back end's thread count.
   int max_workers = 0;
 };
 
 /// The sequences of one call. Prefill and decode may be mixed.
 struct Batch {
-  /// [sequences + 1], rising. Sequence s has query tokens query_offsets[s] up to
+  /// [sequences + 1], non-decreasing. Sequence s has query tokens query_offsets[s] up to
   /// query_offsets[s + 1]. Every per-token array is indexed by these numbers.
   std::span<const std::int32_t> query_offsets;
   /// [sequences]: keys in the cache, the queries' own included.
@@ -84,8 +84,8 @@ struct MaskData {
   std::span<const KeyRange> ranges;  ///< [tokens]
   /// [tokens]. Bit j says whether the query sees its sequence's draft token j.
   std::span<const std::uint64_t> tree;
-  /// [tokens, sparse_width] cache slots; -1 is skipped. They are 32-bit, as in FlashMLA, where the
-  /// slots of cache writes are 64-bit, as in vLLM.
+  /// [tokens, sparse_width] cache slots; -1 is skipped. These slots are 32-bit, as in FlashMLA,
+  /// whereas the slots of cache writes are 64-bit, as in vLLM.
   std::span<const std::int32_t> sparse_slots;
   int sparse_width = 0;
 };
@@ -104,9 +104,8 @@ struct AttentionArgs {
   /// Optional, [heads]: a logit that joins the softmax's denominator only. When states are merged,
   /// pass it to the last call alone.
   std::span<const float> sinks;
-  /// Skips scheduling, as the workspace holds this plan's schedule for the same lengths and
-  /// ranges; on a GPU, also for a page table of the same size and offsets. For a step's later
-  /// layers.
+  /// Skips scheduling, for the later layers of a step. The workspace must hold this plan's schedule
+  /// for the same lengths and ranges and, on a GPU, for a page table of the same size and offsets.
   bool reuse_schedule = false;
 };
 

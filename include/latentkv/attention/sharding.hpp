@@ -1,5 +1,5 @@
-// Which heads and which positions one of several ranks holds. Index arithmetic only: the host does
-// all communication.
+// Which heads and which positions one of several ranks holds. Index arithmetic only: the engine
+// does all communication.
 #pragma once
 
 #include <algorithm>
@@ -18,8 +18,8 @@ inline Status check_rank(int rank, int ranks) {
   return check_range("rank", rank, 0, ranks - 1);
 }
 
-/// Where the run of `rank` starts when `count` items are cut into `ranks` runs, the longer ones
-/// first.
+/// The first index of `rank`'s shard when `count` elements are split among `ranks`. The longer
+/// shards come first.
 constexpr int run_start(int count, int rank, int ranks) {
   return count / ranks * rank + std::min(rank, count % ranks);
 }
@@ -43,12 +43,12 @@ struct HeadShard {
 };
 
 /// Context parallelism: the positions of a sequence that one rank caches. The rank keeps them in
-/// rising order and without gaps, as a shorter sequence of its own, whose positions are *local*.
-/// Every position has exactly one rank, however long the sequence grows.
+/// increasing order and without gaps, as a shorter sequence of its own, whose positions are
+/// *local*. Every position has exactly one rank, however long the sequence grows.
 class ContextShard {
  public:
-  /// The first `length` positions in one run for each rank, with sizes that differ by at most one.
-  /// The last rank also takes all later positions.
+  /// Splits the first `length` positions into one contiguous range for each rank, with sizes that
+  /// differ by at most one. The last rank also takes all later positions.
   static Result<ContextShard> contiguous(int rank, int ranks, int length) {
     LATENTKV_TRY(detail::check_rank(rank, ranks));
     LATENTKV_TRY(detail::check_range("length", length, 0, kMaxKvLength));
@@ -57,7 +57,7 @@ class ContextShard {
     return ContextShard(first, detail::run_start(length, rank + 1, ranks) - first, kEndless);
   }
 
-  /// Blocks of `block_size` positions go to the ranks in turn, so the load stays even as the
+  /// Blocks of `block_size` positions go to the ranks round-robin, so the load stays even as the
   /// sequence grows.
   static Result<ContextShard> interleaved(int rank, int ranks, int block_size) {
     LATENTKV_TRY(detail::check_rank(rank, ranks));
@@ -85,7 +85,7 @@ class ContextShard {
   }
 
  private:
-  /// Beyond every position.
+  /// Greater than every position.
   static constexpr std::int64_t kEndless = std::int64_t{1} << 32;
 
   constexpr ContextShard(std::int64_t first, std::int64_t block, std::int64_t period)

@@ -29,7 +29,8 @@ class CacheFootprint {
     return footprint;
   }
 
-  /// What a token adds while no window is full, rounded up. Includes `indexer_bytes_per_token`.
+  /// The bytes that a token adds while no window is full, rounded up. Includes
+  /// `indexer_bytes_per_token`.
   std::int64_t bytes_per_token() const {
     return per_token([](const Rows&) { return true; });
   }
@@ -38,12 +39,13 @@ class CacheFootprint {
     return per_token([](const Rows& rows) { return rows.is_indexer; });
   }
 
-  /// What a token adds once every window is full.
+  /// The bytes that a token adds once every window is full.
   std::int64_t bytes_per_token_beyond_windows() const {
     return per_token([](const Rows& rows) { return rows.window == 0; });
   }
 
-  /// For a sequence of `tokens` tokens. Nothing if `tokens` is negative or 63 bits do not hold it.
+  /// The bytes for a sequence of `tokens` tokens. Empty if `tokens` is negative or the size
+  /// overflows int64.
   std::optional<std::int64_t> bytes(std::int64_t tokens) const {
     if (tokens < 0) return std::nullopt;
     std::int64_t total = 0;
@@ -56,8 +58,8 @@ class CacheFootprint {
     return total;
   }
 
-  /// The longest sequence that fits in `budget_bytes`. Nothing if there is no longest, because
-  /// every module has a window and they all fit.
+  /// The longest sequence that fits in `budget_bytes`. Empty if any length fits, because every
+  /// module has a window and the full windows fit.
   std::optional<std::int64_t> tokens_that_fit(std::int64_t budget_bytes) const {
     const auto fits = [&](std::int64_t tokens) {
       const std::optional<std::int64_t> size = bytes(tokens);
@@ -79,7 +81,7 @@ class CacheFootprint {
   struct Rows {
     std::int64_t row_bytes;
     std::int64_t tokens_per_row;
-    std::int64_t window;  ///< The most tokens that are kept. 0: all.
+    std::int64_t window;  ///< The maximum tokens cached. 0: unlimited.
     bool is_indexer;
   };
 
@@ -97,7 +99,7 @@ class CacheFootprint {
       rows_.push_back({row.row_bytes(), fields.compress_ratio, 0, false});
     if (!fields.indexer || fields.indexer->shared) return {};
 
-    // Compressed history has one finished key for each pool, and nothing for single tokens.
+    // Compressed history has one pooled key for each pool, and nothing for single tokens.
     IndexerConfig indexer = *fields.indexer;
     int tokens_per_key = 1;
     if (fields.compress_ratio > 0) {

@@ -23,7 +23,7 @@ enum class CacheFormat {
   fp8_fnuz,   ///< AMD's E4M3FNUZ, times one scale for the whole cache.
   fp8_block,  ///< FlashMLA's row: E4M3FN latent, an f32 scale for each 128 values, bf16 rope.
   q8_0,       ///< ggml's blocks: an f16 scale, then 32 int8 values.
-  q16,        ///< An f32 scale, then int16 values: what `fast` CPU kernels compute in.
+  q16,        ///< An f32 scale, then int16 values: the compute type of `fast` CPU kernels.
 };
 
 /// Every format, in the order of the enum. The C constants follow this order, so a new format goes
@@ -72,7 +72,8 @@ inline constexpr int kQ8BlockBytes = kQ8ScaleBytes + kQ8BlockValues;
 inline constexpr int kFp8BlockValues = 128;
 inline constexpr int kQ16ScaleBytes = 4;
 /// Limits of int16 codes. By Cauchy-Schwarz, two rows of at most this L2 norm have a dot product
-/// below 2^31, with room for rounding. That keeps far more bits than a bound on every code would.
+/// below 2^31, with room for rounding. Bounding the norm keeps far more precision than bounding
+/// each code alone would.
 inline constexpr float kLargestNorm = 46000.0F;
 inline constexpr float kLargestCode = 32700.0F;
 

@@ -7,8 +7,8 @@
 namespace latentkv {
 
 /// One key that all the indexer's heads share, stored like a latent without a rope part. Where keys
-/// are pooled, the logits of the key's share in its pool follow it. Pools are mixed when they are
-/// read, so a sequence can be forked or cut inside one.
+/// are pooled, the key is followed by its pooling logits. Keys are pooled when they are read, so a
+/// sequence can be forked or truncated inside a pool.
 inline Result<RowLayout> index_layout(const IndexerConfig& indexer, CacheFormat format) {
   LATENTKV_TRY(detail::check_range("index_head_dim", indexer.head_dim, 1, kMaxHeadWidth));
   const int width = indexer.head_dim * (indexer.pool_size > 0 ? 2 : 1);

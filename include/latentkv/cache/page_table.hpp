@@ -15,7 +15,7 @@
 
 namespace latentkv {
 
-/// Names a sequence of one page table. Never reused, so a stale one is an error.
+/// Names a sequence of one page table. Ids are never reused, so a stale id is an error.
 enum class SequenceId : std::int64_t {};
 
 /// Rows to copy in every layer, in this order, before the cache is next used: `from[i]` to `to[i]`.
@@ -53,7 +53,8 @@ class PageTable {
   int page_size() const { return page_size_; }
   int num_pages() const { return num_pages_; }
   int free_pages() const { return num_pages_ - peak_pages() + static_cast<int>(released_.size()); }
-  /// The most pages ever in use at once. No page beyond this count has been handed out.
+  /// The maximum number of pages ever in use at once. No page beyond this count has been handed
+  /// out.
   int peak_pages() const { return static_cast<int>(references_.size()); }
   /// Pages that more than one sequence holds.
   int shared_pages() const {
@@ -70,14 +71,15 @@ class PageTable {
     return tokens;
   }
 
-  /// A new, empty sequence.
+  /// Starts an empty sequence.
   SequenceId add_sequence() {
     const SequenceId id{next_id_++};
     sequences_[id] = {};
     return id;
   }
 
-  /// A new sequence with the tokens of `parent`. Takes no page until one of the two grows.
+  /// Starts a sequence with the tokens of `parent`. No page is allocated until one of the two
+  /// grows.
   Result<SequenceId> fork(SequenceId parent) {
     LATENTKV_TRY(check_exists(parent));
     const SequenceId child = add_sequence();
@@ -98,7 +100,7 @@ class PageTable {
     return append(std::span(&id, 1), std::span(&tokens, 1));
   }
 
-  /// Makes room for `tokens[i]` more tokens in `ids[i]`: in all of them, or in none.
+  /// Makes room for `tokens[i]` more tokens in `ids[i]`: in every sequence, or on failure in none.
   Result<Appended> append(std::span<const SequenceId> ids, std::span<const int> tokens) {
     LATENTKV_ASSIGN(const std::int64_t needed, pages_to_append(ids, tokens));
     LATENTKV_TRY(check_free(needed));
@@ -124,9 +126,9 @@ class PageTable {
     return {};
   }
 
-  /// Of the last `draft_tokens` tokens, keeps those at the rising indices `accepted` and closes the
-  /// gaps. Give each draft token the RoPE position of its depth in the tree, and the kept rows are
-  /// then right for their new places.
+  /// Keeps the draft tokens at the increasing indices `accepted` and compacts them. The draft is
+  /// the sequence's last `draft_tokens` tokens. Give each draft token the RoPE position of its
+  /// depth in the tree, and the kept rows are then right for their new places.
   Result<SlotCopies> commit_path(SequenceId id, int draft_tokens, std::span<const int> accepted) {
     LATENTKV_TRY(check_exists(id));
     Sequence& sequence = sequences_[id];
@@ -158,7 +160,7 @@ class PageTable {
     return copies;
   }
 
-  /// Ends the sequence and frees the pages that no other holds.
+  /// Ends the sequence and frees the pages that no other sequence holds.
   Status release(SequenceId id) {
     LATENTKV_TRY(truncate(id, 0));
     sequences_.erase(id);
@@ -183,7 +185,7 @@ class PageTable {
   static constexpr int kMaxIndex = std::numeric_limits<std::int32_t>::max();
 
   struct Sequence {
-    std::vector<std::int32_t> pages;  ///< Always ceil(length / page_size) of them.
+    std::vector<std::int32_t> pages;  ///< [ceil(length / page_size)]
     int length = 0;
   };
 
@@ -225,7 +227,7 @@ class PageTable {
       return detail::invalid("tokens has ", tokens.size(), " entries, expected ", ids.size());
     }
     std::map<SequenceId, std::size_t> first_mention;
-    std::map<std::int32_t, int> writers;  // Of each partly filled page.
+    std::map<std::int32_t, int> writers;  // Counted for each partly filled page.
     std::int64_t needed = 0;
     for (std::size_t index = 0; index < ids.size(); ++index) {
       LATENTKV_TRY(check_exists(ids[index]));
@@ -248,7 +250,7 @@ class PageTable {
     return std::int64_t{sequence.pages[position / page_size_]} * page_size_ + position % page_size_;
   }
 
-  /// Released pages go out again before fresh ones, so that untouched memory stays untouched.
+  /// Released pages are reused before fresh ones, so that untouched memory stays untouched.
   std::int32_t take_page() {
     if (released_.empty()) {
       references_.push_back(1);

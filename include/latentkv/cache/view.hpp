@@ -1,4 +1,4 @@
-// One layer's paged cache, described by strides so that a host's own memory is read in place.
+// One layer's paged cache, described by strides so that an engine's own memory is read in place.
 #pragma once
 
 #include <algorithm>
@@ -113,7 +113,8 @@ class PageTableView {
     return {Kind::compressed, pages, offsets, 0};
   }
 
-  /// No paging: sequence s fills consecutive slots from first_slots[s]. That is [sequences].
+  /// No paging: sequence s fills consecutive slots from first_slots[s]. `first_slots` is
+  /// [sequences].
   static PageTableView contiguous(std::span<const std::int32_t> first_slots) {
     return {Kind::contiguous, {}, first_slots, 0};
   }
@@ -146,7 +147,7 @@ constexpr std::int64_t first_entry(const PageTableView& table, int sequence) {
                                                      : table.offsets()[sequence];
 }
 
-/// The table whose sequence 0 is `sequence` of `table`, which must exist.
+/// `table` from sequence number `sequence` onwards. That sequence must exist.
 inline PageTableView table_from(const PageTableView& table, int sequence) {
   if (table.kind() == PageTableView::Kind::padded) {
     return PageTableView::padded(table.pages().subspan(first_entry(table, sequence)),

@@ -52,7 +52,7 @@ inline Status check_dims(const AttentionDims& dims, RopeLayout layout) {
   if (layout == RopeLayout::none || dims.rope_dim() % 2 == 0) return {};
   const char* grouped_field = dims.rotary_dim > 0 ? "rotary_dim" : "head_dim";
   return invalid(dims.kind() == AttentionKind::grouped ? grouped_field : "qk_rope_head_dim", " is ",
-                 dims.rope_dim(), ", which is odd; expected an even width, as RoPE turns pairs");
+                 dims.rope_dim(), ", which is odd; expected an even width, as RoPE rotates pairs");
 }
 
 inline Status check_indexer(const IndexerConfig& indexer, const AttentionDims& dims) {
@@ -90,8 +90,8 @@ inline Status check_fields(const AttentionFields& fields) {
   return fields.indexer ? check_indexer(*fields.indexer, fields.dims) : Status();
 }
 
-/// Sets the fields that 0 leaves to a rule, and clears those that the kind does not use, so that
-/// equal modules have equal fields and no stale `head_dim` is there to be misread.
+/// Derives the fields that were left at 0, and clears the fields that the kind does not use, so
+/// that equal modules have equal fields and no stale `head_dim` is there to be misread.
 constexpr AttentionDims resolved(const AttentionDims& dims) {
   const bool is_mla = dims.kind() == AttentionKind::mla;
   const bool is_grouped = dims.kind() == AttentionKind::grouped;

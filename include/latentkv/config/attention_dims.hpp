@@ -31,7 +31,7 @@ struct AttentionDims {
   int kv_lora_rank = 0;  ///< Positive means MLA.
   int qk_nope_head_dim = 0;
   int qk_rope_head_dim = 0;  ///< MLA and the shared row: the last columns of a query or key.
-  int v_head_dim = 0;        ///< May be 0 outside MLA, for the head size.
+  int v_head_dim = 0;        ///< Outside MLA, 0 means the head size.
 
   int num_key_value_heads = 0;  ///< Grouped only. 0: as many as query heads.
   int head_dim = 0;             ///< Ignored by MLA. 0: hidden_size / num_heads.
@@ -67,7 +67,7 @@ struct AttentionDims {
     return kind() == AttentionKind::mla || v_head_dim > 0 ? v_head_dim : head_size();
   }
 
-  /// Columns of a query that RoPE turns, unless its layout is `none`.
+  /// Columns of a query that RoPE rotates, unless its layout is `none`.
   constexpr int rope_dim() const {
     if (kind() != AttentionKind::grouped) return qk_rope_head_dim;
     return rotary_dim > 0 ? rotary_dim : head_size();

@@ -16,19 +16,19 @@ enum class OutputGate {
   none,
   per_value,  ///< A projection of the module's input to [num_heads * v_head_dim].
   per_head,   ///< A projection of the module's input to [num_heads].
-  /// `q_b_proj` reads [normed | raw] query latent and emits [nope | rope | gate] for each head.
+  /// `q_b_proj` reads [normalised | raw] query latent and emits [nope | rope | gate] for each head.
   from_query,
 };
 
-/// DeepSeek's sparse attention: a small scorer with its own key cache picks the keys a query sees.
+/// DeepSeek's sparse attention: a small indexer with its own key cache picks the keys a query sees.
 struct IndexerConfig {
   int num_heads = 0;
   int head_dim = 0;
   int top_k = 0;  ///< In tokens, also where keys are pooled.
 
-  /// The indexer turns `qk_rope_head_dim` of its columns, with the attention's cos and sin.
+  /// The indexer rotates `qk_rope_head_dim` of its columns, with the attention's cos and sin.
   RopeLayout rope_layout = RopeLayout::half_split;
-  bool rope_last = false;  ///< Whether those are the last columns rather than the first.
+  bool rope_last = false;  ///< Whether the last columns are rotated, not the first.
 
   NormKind key_norm = NormKind::layer;  ///< `layer` has a weight and a bias, `rms` a weight.
   double key_norm_eps = 1e-6;
@@ -53,9 +53,9 @@ struct AttentionFields {
   bool input_bias = false;   ///< MLA: `q_a_proj`, `kv_a_proj_with_mqa`. Grouped: q, k and v.
   bool output_bias = false;  ///< `o_proj`.
 
-  double latent_norm_eps = 1e-6;  ///< Of the RMSNorms on the query latent and the KV latent.
+  double latent_norm_eps = 1e-6;  ///< For the RMSNorms on the query latent and the KV latent.
   double query_scale = 1;         ///< Multiplies the whole query, after `q_b_proj`.
-  double latent_scale = 1;        ///< Multiplies the normed KV latent, and not the rope key.
+  double latent_scale = 1;        ///< Multiplies the normalised KV latent, and not the rope key.
 
   OutputGate output_gate = OutputGate::none;
   bool sinks = false;  ///< One learned logit for each head joins the softmax denominator.
@@ -63,12 +63,13 @@ struct AttentionFields {
   int sliding_window = 0;
   std::optional<IndexerConfig> indexer;
 
-  /// Shared row only: beside the window, one row is kept for this many tokens. 0: none is.
+  /// Shared row only: besides the window, one compressed row is cached for this many tokens. 0: no
+  /// compressed rows.
   int compress_ratio = 0;
   /// The module reads an earlier module's cache and has none of its own.
   bool shares_cache = false;
 
-  /// Features of the model's attention that no field above expresses, each named for a person. Code
+  /// Features of the model's attention that no field above expresses, each as readable text. Code
   /// that computes the module must refuse it unless this is empty.
   std::vector<std::string> undescribed;
   /// If not empty, the reason why the size of the module's cache cannot be derived.

@@ -62,7 +62,7 @@ class ModelArchConfig {
     return widest;
   }
 
-  /// The model cut to its first `count` layers.
+  /// The model truncated to its first `count` layers.
   Result<ModelArchConfig> first_layers(int count) const {
     LATENTKV_TRY(detail::check_range("number of layers", count, 1, num_layers()));
     return create(std::vector<Layer>(layers_.begin(), layers_.begin() + count));
@@ -132,7 +132,7 @@ class ModelArchConfig {
 
 namespace detail {
 
-/// `read(module)` if it is the same for all modules, and nothing where no single value answers.
+/// Returns `read(module)` if it is the same for all modules, and nothing otherwise.
 template <class Read>
 auto common_value(const ModelArchConfig& model, const Read& read) {
   std::optional value = read(model.attentions().front());

@@ -6,7 +6,7 @@ namespace latentkv {
 enum class NormKind {
   none,
   rms,    ///< x / sqrt(mean(x^2) + epsilon) * weight + bias
-  layer,  ///< The same, once the row's mean has been subtracted from x.
+  layer,  ///< LayerNorm: the `rms` formula applied to x - mean(x).
 };
 
 }  // namespace latentkv

@@ -14,7 +14,7 @@
 
 namespace latentkv {
 
-/// Which columns frequency i turns, in a part `width` wide.
+/// Which columns frequency i rotates, in a part `width` wide.
 enum class RopeLayout {
   none,         ///< Nothing is rotated. MLA's rope columns, if any, are cached as they are.
   interleaved,  ///< Columns 2i and 2i + 1.
@@ -83,7 +83,7 @@ struct RopeConfig {
   /// Multiplies cos and sin, so it reaches the rotated columns only.
   double cos_sin_scale() const;
 
-  /// YaRN's share of MLA's softmax scale. `AttentionConfig::softmax_scale` already includes it.
+  /// YaRN's factor in MLA's softmax scale. `AttentionConfig::softmax_scale` already includes it.
   double softmax_factor() const;
 
   /// Multiplies the whole query at `position` >= 0.
@@ -101,8 +101,9 @@ inline double yarn_magnitude(double factor, double weight) {
   return factor <= 1 ? 1 : 1 + kYarnMagnitudeSlope * weight * std::log(factor);
 }
 
-/// The share of pair `index` that YaRN slows by `factor`: 0 for pairs that turn more than
-/// `beta_fast` times in the training context, 1 for those that turn fewer than `beta_slow` times.
+/// How far YaRN interpolates the frequency of pair `index`: 0 (unchanged) for pairs that rotate
+/// more than `beta_fast` times in the training context, 1 (divided by `factor`) for pairs that
+/// rotate fewer than `beta_slow` times.
 inline double yarn_ramp(const RopeConfig& rope, int width, int index) {
   const auto pair_that_turns = [&](double turns) {
     const double period = rope.original_max_position_embeddings / (turns * kTurn);
@@ -121,7 +122,8 @@ inline double yarn_ramp(const RopeConfig& rope, int width, int index) {
   return std::clamp((index - low) / length, 0.0, 1.0);
 }
 
-/// The same share for llama3, whose ramp is linear in the number of turns.
+/// How far llama3 interpolates `frequency`, from 0 to 1. The ramp is linear in the number of
+/// rotations.
 inline double llama3_ramp(const RopeConfig& rope, double frequency) {
   const double turns = rope.original_max_position_embeddings * frequency / kTurn;
   if (turns <= rope.low_freq_factor) return 1;

@@ -58,7 +58,8 @@ class TensorList {
     if (fields_.indexer && !fields_.indexer->shared) add_indexer(*fields_.indexer);
   }
 
-  /// The projections into the shared row's attention. Those out of it are among the undescribed.
+  /// Adds the input projections of shared-row attention. Its output projections are listed in
+  /// `AttentionFields::undescribed`.
   void add_shared_row() {
     if (dims_.q_lora_rank > 0) {
       add_linear("q_a_proj", dims_.q_lora_rank, hidden_);

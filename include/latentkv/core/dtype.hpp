@@ -48,17 +48,18 @@ inline constexpr int kF32Bias = 127;
 inline constexpr std::uint32_t kF32MagnitudeMask = 0x7FFFFFFF;
 inline constexpr std::uint32_t kF32InfinityBits = 0x7F800000;
 
-/// For exponents from -126 to 127.
+/// 2^exponent, for exponents from -126 to 127.
 constexpr float power_of_two(int exponent) {
   return std::bit_cast<float>(static_cast<std::uint32_t>(exponent + kF32Bias) << kF32MantissaBits);
 }
 
-/// Tests the bits, so that it also holds in a host built with -ffast-math.
+/// Tests the bits, so that it also works in an engine built with -ffast-math.
 constexpr bool is_nan(float value) {
   return (std::bit_cast<std::uint32_t>(value) & kF32MagnitudeMask) > kF32InfinityBits;
 }
 
-/// The magnitudes of a float narrower than f32. Signs and special values are the caller's.
+/// Converts the magnitude of a float type with fewer bits than f32. The caller handles signs and
+/// special values.
 template <int MantissaBits, int Bias>
 struct NarrowFloat {
   static constexpr int kDroppedBits = kF32MantissaBits - MantissaBits;
@@ -76,7 +77,8 @@ struct NarrowFloat {
     const std::uint32_t bits = std::bit_cast<std::uint32_t>(value) & kF32MagnitudeMask;
     const float magnitude = std::bit_cast<float>(bits);
     if (magnitude < kSmallestNormal) {
-      // Beside this number an f32's last bit is worth one subnormal step, so the sum rounds.
+      // The ULP of this number is the smallest subnormal, so adding it rounds the magnitude to a
+      // whole code.
       constexpr float kAnchor = kSubnormalStep * power_of_two(kF32MantissaBits);
       return std::bit_cast<std::uint32_t>(magnitude + kAnchor) -
              std::bit_cast<std::uint32_t>(kAnchor);

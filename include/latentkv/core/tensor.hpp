@@ -26,7 +26,8 @@ struct Tensor {
   std::shared_ptr<const void> owner;
 };
 
-/// Where weights come from: a checkpoint, a generator of dummy weights, or the host's own tensors.
+/// Where weights come from: a checkpoint, a generator of dummy weights, or the engine's own
+/// tensors.
 class TensorSource {
  public:
   virtual ~TensorSource() = default;
@@ -40,7 +41,7 @@ class TensorSource {
 
 namespace detail {
 
-/// Nothing if an extent is negative or the count overflows.
+/// The size of a tensor in bytes. Empty if an extent is negative or the count overflows.
 inline std::optional<std::int64_t> byte_count(const TensorShape& shape, int element_bytes) {
   std::optional<std::int64_t> count = element_bytes;
   for (const std::int64_t extent : shape) {
@@ -49,7 +50,7 @@ inline std::optional<std::int64_t> byte_count(const TensorShape& shape, int elem
   return count;
 }
 
-/// "[576, 7168]"
+/// Formats a shape as "[576, 7168]".
 inline std::string shape_text(std::span<const std::int64_t> shape) {
   std::string text = "[";
   for (const std::int64_t extent : shape) {

@@ -87,7 +87,7 @@ struct WeightView {
     return static_cast<const std::byte*>(data) + index * dtype_bytes(dtype);
   }
 
-  /// The factor of the window's element [row, col]. Reads host memory.
+  /// The block scale of the window's element [row, col]. Reads host memory.
   LATENTKV_HOST_DEVICE float scale_at(int row, int col) const {
     if (scales == nullptr) return 1.0F;
     const std::int64_t block_row = (first_row + row) / block_rows;

@@ -27,24 +27,25 @@ struct StoredTensor {
 /// to share between threads, and cheap to copy. The files must not change while they are mapped.
 class LATENTKV_EXPORT Checkpoint final : public TensorSource {
  public:
-  /// `path` is a .safetensors file, a shard index, or a folder. A folder's model is the first it
-  /// has of model.safetensors, model.safetensors.index.json, and the same two for "consolidated".
-  /// Its other files are left alone. With none of them the error's code is `not_found`.
+  /// `path` is a .safetensors file, a shard index, or a folder. In a folder, the first that exists
+  /// of model.safetensors, model.safetensors.index.json, consolidated.safetensors and
+  /// consolidated.safetensors.index.json is opened, and other files are ignored. If none exists,
+  /// the error's code is `not_found`.
   ///
-  /// A shard that is missing or cut short fails only the requests for its tensors, so the first
+  /// A shard that is missing or truncated fails only the requests for its tensors, so the first
   /// layers of a partly downloaded model can be used.
   static Result<Checkpoint> open(const std::string& path);
 
   bool contains(std::string_view name) const override;
 
-  /// For F32, F16, BF16, F8_E4M3 and F8_E4M3FNUZ; other types are refused by name. The tensor's
+  /// Reads F32, F16, BF16, F8_E4M3 and F8_E4M3FNUZ; other types are refused by name. The tensor's
   /// `owner` keeps its file mapped.
   Result<Tensor> get(std::string_view name, const TensorShape& expected) const override;
 
   /// The tensor `name`, whatever its type and shape.
   Result<StoredTensor> stored(std::string_view name) const;
 
-  /// The same, if it has the shape `expected`. Errors are those of `get`.
+  /// The tensor `name`, which must have the shape `expected`. Errors are those of `get`.
   Result<StoredTensor> stored(std::string_view name, const TensorShape& expected) const;
 
   /// All tensors' names, sorted. Like `metadata`, they are the file's bytes and may be unprintable.

@@ -18,15 +18,15 @@ namespace latentkv {
 struct ValueOrigin {
   std::string name;    ///< Such as "head_size": a key of `latentkv inspect --json`.
   std::string origin;  ///< Such as "kv_lora_rank + qk_rope_head_dim".
-  /// False if the config does not settle the value. `arch` then holds a stand-in, and its modules
-  /// list the cause as undescribed.
+  /// False if the config does not determine the value. `arch` then holds a placeholder, and its
+  /// modules list the cause as undescribed.
   bool is_known = true;
 };
 
-/// All text in it is printable, whatever the file held.
+/// A parsed config. All its text is printable, whatever the file held.
 struct ConfigFile {
   ModelArchConfig arch;
-  /// The text model's keys, for what lies outside attention. For GGUF, under config.json's names.
+  /// The text model's keys, for settings outside attention. For GGUF, under config.json's names.
   ConfigKeys keys;
   std::string model_type;  ///< Empty if the config names none.
   std::vector<ValueOrigin> origins;
@@ -42,7 +42,7 @@ struct ConfigFile {
 LATENTKV_EXPORT Result<ConfigFile> load_config(const std::string& path,
                                                std::span<const std::string> overrides = {});
 
-/// The same for a file's bytes, JSON or GGUF.
+/// `load_config` for a file's bytes, JSON or GGUF.
 LATENTKV_EXPORT Result<ConfigFile> parse_config(std::string_view bytes,
                                                 std::span<const std::string> overrides = {});
 

@@ -56,7 +56,7 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
-  /// Tokens share the decoding of each weight, which is most of the cost.
+  /// Tokens share the dequantisation of each weight, which is most of the cost.
   static constexpr int kTokensAtOnce = 16;
 
   static void multiply_column(const ProductArgs& args, int head, int column, int first_token) {

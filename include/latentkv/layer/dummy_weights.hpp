@@ -25,15 +25,15 @@ constexpr std::uint64_t random_bits(std::uint64_t key, std::uint64_t counter) {
   return bits ^ (bits >> 31);
 }
 
-/// Values spread evenly over centre - reach to centre + reach.
+/// The uniform distribution over [centre - half_width, centre + half_width].
 struct UniformValues {
   DType dtype;
   double centre;
   double reach;
 };
 
-/// Each byte of a hash picks one of 256 levels, which are encoded once: eight weights a hash.
-/// `Code` is the unsigned integer of the element's size.
+/// Each byte of a hash picks one of 256 levels, which are converted once, so one hash gives eight
+/// weights. `Code` is the unsigned integer of the element's size.
 template <class Code>
 void draw_values(const UniformValues& values, std::uint64_t key, std::int64_t count, void* data) {
   constexpr int kLevels = 256;
@@ -59,9 +59,9 @@ void draw_values(const UniformValues& values, std::uint64_t key, std::int64_t co
 
 }  // namespace detail
 
-/// Draws whatever tensor it is asked for. The values depend only on the seed, the name and the
+/// Generates whatever tensor it is asked for. The values depend only on the seed, the name and the
 /// shape. Matrices have variance about 1 / inputs and norms' weights are near 1, so activations
-/// keep their size through any number of layers.
+/// keep their magnitude through any number of layers.
 class DummyWeights final : public TensorSource {
  public:
   /// `matrix_type` is the type of matrices; vectors are f32. With an FP8 type, each matrix is to be
@@ -69,7 +69,7 @@ class DummyWeights final : public TensorSource {
   explicit DummyWeights(DType matrix_type = DType::bf16, std::uint64_t seed = 0)
       : matrix_type_(matrix_type), seed_(seed) {}
 
-  /// False: a tensor that a loader takes only where it exists is left out.
+  /// Always false, so that loaders leave out optional tensors.
   bool contains(std::string_view /*name*/) const override { return false; }
 
   Result<Tensor> get(std::string_view name, const TensorShape& expected) const override {

@@ -12,7 +12,7 @@
 
 namespace latentkv {
 
-/// Keeps MlaLayer's contract.
+/// Has the same contract as MlaLayer.
 class GqaLayer {
  public:
   static Result<GqaLayer> create(const BackendPtr& backend, const GqaWeights& weights,

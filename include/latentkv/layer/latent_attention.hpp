@@ -21,7 +21,7 @@ namespace latentkv {
 
 /// The two ways to compute MLA. They differ only in rounding and in cost.
 enum class MlaForm {
-  automatic,  ///< For each sequence, whichever takes fewer operations.
+  automatic,  ///< Each sequence takes the form with fewer operations.
   absorbed,   ///< Queries move into the latent space and read the cache in place: decode.
   expanded,   ///< Latents are expanded into every head's keys and values: long prefills.
 };
@@ -64,8 +64,8 @@ inline AttentionArgs sub_batch(AttentionArgs args, MaskKind mask, int first, int
 
 }  // namespace detail
 
-/// For an engine that runs its own projections. It holds no weights, so one serves all layers of a
-/// shape. Immutable and cheap to copy; concurrent calls need separate workspaces.
+/// For an engine that runs its own projections. It holds no weights, so one object serves all
+/// layers of a shape. Immutable and cheap to copy; concurrent calls need separate workspaces.
 class LatentAttention {
  public:
   /// `expanded` is `AttentionShape::expanded`, or a config's `expanded_shape()`: the widths of the
@@ -106,8 +106,8 @@ class LatentAttention {
   /// `args.query` is [tokens, heads, nope] and `args.output` is [tokens, heads, v]; the rest is as
   /// for `Plan::attend`, except that every call makes its own schedule.
   ///
-  /// `tokens` is at least the last query offset. A device back end, whose offsets the host cannot
-  /// read, computes that many rows, and gives zeros for those outside the batch.
+  /// `tokens` is at least the last query offset. A device back end, whose offsets host code cannot
+  /// read, computes `tokens` rows, and writes zeros to the rows outside the batch.
   Status attend(const CacheView& cache, const WeightView& kv_b_proj, const AttentionArgs& args,
                 int tokens, std::span<std::byte> workspace, Stream stream = {}) const {
     LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
@@ -120,14 +120,14 @@ class LatentAttention {
 
   struct Scratch {
     float* queries;  ///< [tokens, heads, rank]
-    float* mixed;    ///< [tokens, heads, rank]: the latents, weighted by attention.
+    float* mixed;    ///< [tokens, heads, rank]: attention's output, in the latent space.
     std::span<std::byte> plan;
   };
 
   LatentAttention(BackendPtr backend, const AttentionShape& shape, Plan absorbed, MlaForm form)
       : backend_(std::move(backend)), shape_(shape), absorbed_(std::move(absorbed)), form_(form) {}
 
-  /// What rules out the expanded form; empty if nothing does.
+  /// The option that rules out the expanded form; empty if nothing does.
   static std::string bars_expanded(const Backend& backend, const PlanOptions& options) {
     if (backend.is_device()) return "a device back end, whose lengths the host cannot read,";
     if (options.batch_invariant) return "batch_invariant";
@@ -160,7 +160,7 @@ class LatentAttention {
     LATENTKV_TRY(check_weights(kv_b_proj).with_context("kv_b_proj"));
     LATENTKV_TRY(check_range("kv_b_proj.rows", kv_b_proj.rows, rows, rows));
     LATENTKV_TRY(check_range("kv_b_proj.cols", kv_b_proj.cols, rank(), rank()));
-    // The expanded form keeps its running sums in the output.
+    // The expanded form keeps its accumulator in the output.
     if (expanded_ && args.output.dtype != DType::f32) {
       return unsupported("output.dtype is ", to_string(args.output.dtype),
                          ", expected f32 unless the form is absorbed");
@@ -171,7 +171,7 @@ class LatentAttention {
   detail::PaddedAttention padded() const { return {*backend_, absorbed_}; }
   MaskKind mask() const { return absorbed_.options().mask; }
   int rank() const { return absorbed_.shape().key_dim(); }
-  /// One head's rows of `kv_b_proj`: its keys', then its values'.
+  /// One head's rows of `kv_b_proj`: the key rows, then the value rows.
   int head_rows() const { return shape_.key_dim() + shape_.value_dim(); }
 
   std::int32_t* take_offsets(detail::Arena& arena) const {
@@ -222,8 +222,9 @@ class LatentAttention {
     return {};
   }
 
-  /// Compares one head's multiplications. Absorbing takes each query through `kv_b_proj`, expanding
-  /// takes each key through it; in return a pair of query and key is cheaper once expanded.
+  /// Compares the two forms' multiplications for one head. The absorbed form takes each query
+  /// through `kv_b_proj`. The expanded form takes each key through it, but then pays less for each
+  /// query-key pair.
   bool should_expand(const AttentionArgs& args, int sequence) const {
     if (form_ != MlaForm::automatic || !expanded_) return form_ == MlaForm::expanded;
     // An expanded sequence reads the weights by itself, which takes as long as this many tokens.
@@ -262,7 +263,7 @@ class LatentAttention {
 
     AttentionArgs latent = args;
     latent.query = queries;
-    // A device's matrix cores take a product whose input has the weights' 16-bit type.
+    // A device's matrix cores run a matmul only if its input has the weights' 16-bit type.
     const bool narrows = backend_->is_device() && args.output.dtype == kv_b_proj.dtype &&
                          kv_b_proj.scales == nullptr;
     latent.output =
@@ -277,7 +278,7 @@ class LatentAttention {
   }
 
   BackendPtr backend_;
-  AttentionShape shape_;  ///< The expanded one.
+  AttentionShape shape_;  ///< The expanded shape.
   Plan absorbed_;
   std::optional<detail::ExpandedAttention> expanded_;  ///< Absent if no call can need it.
   MlaForm form_;

@@ -9,9 +9,9 @@
 
 namespace latentkv {
 
-/// All memory is the caller's, and lies with the layer's back end. Per-token arrays may be longer
-/// than the batch needs. On a device, where the host cannot read `query_offsets`, the step has
-/// `positions.size()` tokens. Those beyond the last offset are padding: give them slot -1, and
+/// All memory is the caller's, and is in the layer's back end. Per-token arrays may be longer than
+/// the batch needs. On a device, where host code cannot read `query_offsets`, the step has
+/// `positions.size()` tokens. Tokens beyond the last offset are padding: give them slot -1, and
 /// ignore their rows of `output`.
 struct LayerArgs {
   /// The sequences, with the new tokens counted in `kv_lengths`. `query_offsets` starts at 0.
@@ -22,7 +22,7 @@ struct LayerArgs {
   std::span<const std::int64_t> slots;      ///< [tokens]: where to cache each token; -1 is skipped.
   /// [tokens, 1, hidden] in f32, f16 or bf16, after the layer's input norm.
   InputView input;
-  /// [tokens, 1, hidden] in any of those types. May be the input's memory.
+  /// [tokens, 1, hidden] in f32, f16 or bf16. May be the input's memory.
   OutputView output;
 
   /// Optional, [sequences], for LongRoPE only: each sequence's whole prompt length. A prompt beyond
@@ -31,9 +31,9 @@ struct LayerArgs {
 
   /// For a module with its own indexer: the indexer's keys, on the same pages as the latents.
   std::optional<CacheView> index_cache;
-  /// [tokens, selection_width()]: the slots that each query sees, in order of position, then -1.
-  /// A module with its own indexer writes it, unless it is empty. A module that shares an earlier
-  /// one's selection reads it.
+  /// [tokens, selection_width()]: the slots that each query sees, in order of position, then -1. A
+  /// module with its own indexer writes this array, unless it is empty. A module that shares an
+  /// earlier module's selection reads it.
   std::span<std::int32_t> selection;
 };
 

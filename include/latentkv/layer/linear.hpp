@@ -45,7 +45,7 @@ namespace detail {
 
 struct LinearParts;
 
-/// A tensor beside a matrix that betrays a quantisation scheme other than block FP8.
+/// A tensor name suffix that identifies a quantisation scheme other than block FP8.
 struct ForeignScheme {
   std::string_view suffix;
   std::string_view name;
@@ -115,8 +115,8 @@ class Linear {
   /// [outputs], or empty.
   std::span<const float> bias() const { return bias_.span(); }
 
-  /// This matrix where `backend` can read it: itself for a CPU, and for a device a copy of its
-  /// window alone, from the start of the first scale block.
+  /// Returns the matrix in memory that `backend` can read. A CPU back end shares the data. A device
+  /// gets a copy of only the window, extended back to the start of its first scale block.
   Result<Linear> placed_on(const Backend& backend) const {
     if (is_on_device_) return detail::invalid("the matrix is on a device, expected host memory");
     if (!backend.is_device()) return *this;
@@ -140,8 +140,8 @@ class Linear {
     return placed;
   }
 
-  /// What `Backend::multiply` needs to turn `input` [tokens, 1, inputs] into `output`
-  /// [tokens, 1, outputs]. The result points into this object.
+  /// The arguments of `Backend::multiply` that map `input` [tokens, 1, inputs] to `output` [tokens,
+  /// 1, outputs]. The result points into this object.
   ProductArgs product(InputView input, OutputView output, int tokens) const {
     return {.weights = view_, .input = input, .output = output, .tokens = tokens, .bias = bias()};
   }
@@ -165,7 +165,7 @@ class Linear {
     return detail::uploaded(backend, packed);
   }
 
-  /// The scales of a window that starts with a block, without gaps.
+  /// A contiguous copy of the scales of a window that starts on a block boundary.
   static detail::SharedArray<float> scales_of(const WeightView& window) {
     std::vector<float> scales;
     for (int row = 0; row < detail::ceil_div(window.rows, window.block_rows); ++row) {
@@ -176,7 +176,7 @@ class Linear {
     return scales;
   }
 
-  std::shared_ptr<const void> owner_;  ///< Of the weights.
+  std::shared_ptr<const void> owner_;  ///< Keeps the weights alive.
   WeightView view_;
   detail::SharedArray<float> scales_;  ///< What `view_.scales` points to.
   detail::SharedArray<float> bias_;
@@ -185,8 +185,8 @@ class Linear {
 
 namespace detail {
 
-/// Windows of a matrix, which keep it alive: part `index` of `parts` equal runs. `parts` divides
-/// the extent.
+/// Tensor-parallel shards of a matrix: part `index` of `parts` equal ranges of its outputs or
+/// inputs. A shard is a window that keeps the matrix alive. `parts` divides the extent.
 struct LinearParts {
   static Linear outputs(Linear linear, int index, int parts) {
     const int count = linear.outputs() / parts;
@@ -196,7 +196,7 @@ struct LinearParts {
     return linear;
   }
 
-  /// The parts' results add up to the whole's, so only part 0 keeps the bias.
+  /// The parts' results are summed, so only part 0 keeps the bias.
   static Linear inputs(Linear linear, int index, int parts) {
     const int count = linear.inputs() / parts;
     linear.view_ = linear.view_.col_window(index * count, count);

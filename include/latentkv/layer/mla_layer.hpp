@@ -20,7 +20,7 @@ namespace latentkv {
 /// allocates, and a failed one has written to the workspace only.
 class MlaLayer {
  public:
-  /// For a device, uploads the weights; the layer does not keep those in host memory alive.
+  /// For a device, uploads the weights; the layer does not keep their host copy alive.
   static Result<MlaLayer> create(const BackendPtr& backend, const MlaWeights& weights,
                                  const MlaOptions& options) {
     const AttentionConfig& config = weights.config();
@@ -50,7 +50,8 @@ class MlaLayer {
     return indexer ? detail::SelectionShape::of(*indexer, steps_.options()).width : 0;
   }
 
-  /// The size of a call's workspace, at any alignment. Layers may take turns with one workspace.
+  /// The size of a call's workspace, at any alignment. Layers that run one after another may share
+  /// one workspace.
   std::size_t workspace_bytes() const { return workspace_bytes_; }
 
   /// Caches the batch's new tokens at `args.slots` and writes `args.output`.
@@ -66,7 +67,8 @@ class MlaLayer {
     const WeightView& kv_b_proj = tensors_.kv_b_proj.view();
     LATENTKV_TRY(steps_.check_addresses(args, workspace));
     LATENTKV_TRY(steps_.set_up_tokens(args, scratch.common, stream));
-    // An indexer's selection is yet to be made, from pages that have been checked.
+    // The indexer has not written its selection yet, so only sizes are checked here. `check_sparse`
+    // has checked the pages that the selection comes from.
     LATENTKV_TRY(tensors_.indexer ? attention_.padded().check_sizes(cache, attention)
                                   : attention_.check_call(cache, kv_b_proj, attention, tokens));
 
@@ -88,9 +90,12 @@ class MlaLayer {
  private:
   struct Scratch {
     detail::LayerSteps::Scratch common;
-    detail::Rows query_latent;  ///< [tokens, 1, normed], then the raw latent if the gate reads it.
-    detail::Rows queries;       ///< [tokens, heads, nope + rope], then the gate's logits likewise.
-    detail::Rows latents;       ///< [tokens, 1, rank + rope]
+    /// [tokens, 1, q_lora_rank], normalised. The raw latent follows if the gate reads it.
+    detail::Rows query_latent;
+    /// [tokens, heads, nope + rope], each row followed by its gate logits if the query projection
+    /// makes them.
+    detail::Rows queries;
+    detail::Rows latents;  ///< [tokens, 1, rank + rope]
     std::span<std::byte> attention;
     detail::Indexer::Scratch indexer;
     std::int32_t* selection;  ///< [tokens, selection_width]
@@ -150,7 +155,7 @@ class MlaLayer {
     return {};
   }
 
-  /// The caller's array, or else the workspace's.
+  /// The caller's selection array if there is one, or else the workspace's.
   std::span<std::int32_t> selection(const LayerArgs& args, const Scratch& scratch) const {
     const std::size_t entries =
         static_cast<std::size_t>(scratch.queries.tokens) * selection_width();

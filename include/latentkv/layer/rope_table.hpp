@@ -31,7 +31,7 @@ class RopeTable {
     frequencies_ = std::move(both);
   }
 
-  /// The number of columns that turn: 0 for a model without RoPE.
+  /// The number of rotated columns: 0 for a model without RoPE.
   int width() const { return 2 * angles().pairs; }
 
   /// Writes `width()` values to host memory: each pair's cosine, then each pair's sine, times the

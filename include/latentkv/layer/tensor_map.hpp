@@ -1,4 +1,4 @@
-// A TensorSource over tensors that the host already holds.
+// A TensorSource over tensors that the engine already holds.
 #pragma once
 
 #include <functional>

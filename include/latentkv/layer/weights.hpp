@@ -23,7 +23,7 @@ struct WeightOptions {
 };
 
 /// Refuses a module that has a feature which the layers do not compute, naming every such feature.
-/// Creating weights makes the same check; a host can make it before it opens a checkpoint.
+/// Creating weights makes the same check; an engine can make it before it opens a checkpoint.
 inline Status check_runnable(const AttentionConfig& config) {
   const AttentionFields& fields = config.fields();
   std::vector<std::string> missing;
@@ -56,7 +56,7 @@ inline Status check_runnable(const AttentionConfig& config) {
 
 namespace detail {
 
-/// What follows attention, in MLA and GQA alike.
+/// The output projection, gate and sinks, which MLA and GQA have in common.
 struct OutputTensors {
   Linear o_proj;
   std::optional<Linear> gate;
@@ -67,7 +67,7 @@ struct IndexerTensors {
   Linear query;
   Linear key;
   SharedArray<float> key_norm_weight;  ///< [index_head_dim]
-  SharedArray<float> key_norm_bias;    ///< The same, or empty for an RMSNorm.
+  SharedArray<float> key_norm_bias;    ///< [index_head_dim], or empty for an RMSNorm.
   Linear head_weights;
   SharedArray<float> pool_bias;  ///< [pool_size, index_head_dim], or empty without pools.
   SharedArray<float> pool_gate;  ///< [index_head_dim, hidden], or empty without pools.
@@ -81,7 +81,7 @@ struct MlaTensors {
   SharedArray<float> kv_a_norm;
   Linear kv_b_proj;
   OutputTensors output;
-  std::optional<IndexerTensors> indexer;  ///< Absent too where the selection is shared.
+  std::optional<IndexerTensors> indexer;  ///< Also absent if the selection is shared.
 };
 
 struct GqaTensors {
@@ -127,8 +127,9 @@ inline Result<IndexerTensors> load_indexer(const ModuleLoader& loader) {
 
 }  // namespace detail
 
-/// Matrices stay where and as the source stores them. The absorbed matrices are windows of
-/// `kv_b_proj`, so there is nothing to prepare after loading. Immutable, and cheap to copy.
+/// The weights of an MLA module. Matrices stay in the source's memory and type. The absorbed
+/// matrices are windows of `kv_b_proj`, so there is nothing to prepare after loading. Immutable,
+/// and cheap to copy.
 class MlaWeights {
  public:
   /// `source` is a Checkpoint, DummyWeights or a TensorMap, and need not outlive the call; the
@@ -172,7 +173,7 @@ class MlaWeights {
   std::shared_ptr<const detail::MlaTensors> tensors_;
 };
 
-/// The same for MHA, GQA and MQA.
+/// The weights of an MHA, GQA or MQA module, with the same contract as MlaWeights.
 class GqaWeights {
  public:
   static Result<GqaWeights> create(const AttentionConfig& config, const TensorSource& source,
@@ -184,7 +185,7 @@ class GqaWeights {
     LATENTKV_ASSIGN(const Linear key, loader.linear("k_proj"));
     LATENTKV_ASSIGN(const Linear value, loader.linear("v_proj"));
     LATENTKV_ASSIGN(const detail::OutputTensors output, detail::load_output(loader, options));
-    // With more ranks than KV heads, neighbouring ranks hold the same one.
+    // With more ranks than KV heads, neighbouring ranks hold the same KV head.
     const int kv_parts = std::min(options.ranks, config.dims().num_kv_heads());
     const int kv_part = options.rank / (options.ranks / kv_parts);
     return GqaWeights(shard,

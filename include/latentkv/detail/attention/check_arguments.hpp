@@ -32,7 +32,7 @@ inline Status check_workspace(std::span<std::byte> workspace, std::size_t needed
   return check_room("workspace", workspace, needed);
 }
 
-/// An optional array: empty, or of exactly `expected` entries.
+/// Checks that an optional array is empty or has exactly `expected` entries.
 inline Status check_optional(std::string_view name, std::size_t size, std::int64_t expected) {
   if (size == 0 || static_cast<std::int64_t>(size) == expected) return {};
   return invalid(name, " has ", size, " entries, expected 0 or ", expected);
@@ -56,14 +56,14 @@ Status check_f32_view(std::string_view name, const BasicView<Void>& view) {
   return unsupported(name, ".dtype is ", to_string(view.dtype), ", expected f32");
 }
 
-/// Refuses a stride under which `count` items of `width` would overlap, such as one left at 0.
+/// Refuses a stride under which `count` rows of `width` would overlap, such as one left at 0.
 inline Status check_stride(std::string_view name, std::string_view field, std::int64_t stride,
                            std::int64_t count, std::int64_t width) {
   if (count <= 1 || stride >= width) return {};
   return invalid(name, ".", field, " is ", stride, ", expected at least ", width);
 }
 
-/// An input may repeat rows; an output's rows must lie apart.
+/// An input may repeat rows; an output's rows must not overlap.
 inline Status check_output(std::string_view name, const OutputView& view, std::int64_t tokens,
                            int heads, int width) {
   LATENTKV_TRY(check_view(name, view));
@@ -92,7 +92,7 @@ inline Status check_plane(std::string_view name, const CachePlane& plane, const 
   Axis axes[] = {{"head_stride", plane.head_stride, heads},
                  {"token_stride", plane.token_stride, cache.page_size},
                  {"page_stride", plane.page_stride, cache.num_pages}};
-  // The axes may nest in any order, but each must step over all that lies inside it.
+  // The axes may nest in any order, but each stride must cover the extent of the axes inside it.
   for (const int first : {0, 1, 0}) {
     if (axes[first].stride > axes[first + 1].stride) std::swap(axes[first], axes[first + 1]);
   }

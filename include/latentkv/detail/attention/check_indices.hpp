@@ -21,7 +21,7 @@ Status check_entry(std::string_view name, std::span<const Index> array, std::int
   return check_range(concat(name, "[", index, "]"), array[index], low, high);
 }
 
-/// Entries [begin, end) of `array`.
+/// Checks that entries [begin, end) of `array` lie in [low, high].
 template <class Index>
 Status check_entries(std::string_view name, std::span<const Index> array, std::int64_t begin,
                      std::int64_t end, std::int64_t low, std::int64_t high) {
@@ -37,14 +37,15 @@ inline Status check_slots(std::string_view name, std::span<const std::int64_t> s
   return check_entries(name, slots, 0, std::ssize(slots), -1, cache.num_slots() - 1);
 }
 
-/// Where the keys end that query `token` of `sequence` sees under the causal mask. 0 or less if it
-/// sees none.
+/// One past the last key that query `token` of `sequence` sees under the causal mask. 0 or less if
+/// the query sees no key.
 inline int causal_end(const Batch& batch, int sequence, int token) {
   const int later_queries = batch.query_offsets[sequence + 1] - 1 - token;
   return batch.kv_lengths[sequence] - later_queries;
 }
 
-/// The smallest range that holds what any of `ranges` sees of `length` keys; {0, 0} if nothing.
+/// The smallest range that covers all of `ranges`, each clamped to [0, length). {0, 0} if all are
+/// empty.
 inline KeyRange visible_hull(std::span<const KeyRange> ranges, int length) {
   KeyRange hull{length, 0};
   for (const KeyRange range : ranges) {
@@ -116,14 +117,15 @@ inline Status check_sequence(const PlanOptions& options, const CacheView& cache,
     return invalid("sequence ", sequence, " has ", queries, " draft tokens, expected at most ",
                    kMaxDraftTokens, " and at most its kv_length of ", length);
   }
-  // A host may have freed the pages that lie before a sliding window.
+  // An engine may have freed the pages that lie before a sliding window.
   const KeyRange read = options.mask == MaskKind::ranges
                             ? visible_hull(args.mask.ranges.subspan(first_token, queries), length)
                             : KeyRange{0, length};
   return check_pages(batch.page_table, sequence, read, cache);
 }
 
-/// Everything that `check_cache` and `check_batch_sizes`, which must have passed, leave unchecked.
+/// Makes the checks that remain after `check_cache` and `check_batch_sizes`, which must have
+/// passed.
 inline Status check_indices(const AttentionShape& shape, const PlanOptions& options,
                             const CacheView& cache, const AttentionArgs& args) {
   const Batch& batch = args.batch;

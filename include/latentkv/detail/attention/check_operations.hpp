@@ -56,7 +56,7 @@ inline Status check_norm(const RowNorm& norm) {
   return norm.bias.data == nullptr ? Status() : check_view("norm.bias", norm.bias);
 }
 
-/// For `tokens` rows of `width` columns.
+/// Checks a rotation of `tokens` rows of `width` columns.
 inline Status check_rotation(const Rotation& rotation, std::int64_t tokens, int width) {
   LATENTKV_TRY(check_range("rotation.layout", static_cast<int>(rotation.layout), 0,
                            static_cast<int>(RopeLayout::half_split)));

@@ -1,4 +1,4 @@
-// Arguments of the operations that a back end runs for the layers alone. Every array lies in the
+// Arguments of the operations that a back end runs only for the layers. Every array lies in the
 // back end's memory, and every extent has been checked.
 #pragma once
 
@@ -12,7 +12,8 @@
 
 namespace latentkv::detail {
 
-/// What each token of a step needs that follows from its position and its place in the batch.
+/// Computes each token's cos/sin row, query scale and sliding window from its position and its
+/// place in the batch.
 struct TokenSetup {
   int tokens = 0;
   Batch batch;
@@ -27,24 +28,25 @@ struct TokenSetup {
   KeyRange* windows = nullptr;    ///< [tokens], written unless `sliding_window` is 0.
 };
 
-/// On a device, a step has `tokens` rows whatever its offsets say. This keeps attention within
-/// those rows, and gives the ones that attention will leave out a value.
+/// On a device, a step has `tokens` rows whatever its offsets say. Padding clamps the offsets to
+/// those rows, and zeroes the output rows that attention will not write.
 struct PaddingArgs {
   std::span<const std::int32_t> query_offsets;
   std::int32_t* bounded_offsets = nullptr;  ///< Receives the offsets, clamped to [0, tokens].
   int tokens = 0;
-  OutputView rows;  ///< Without gaps. A token outside the offsets gets zeros.
+  OutputView rows;  ///< Contiguous. A token outside the offsets gets zeros.
 };
 
-/// The sizes of an indexer's choice. A *candidate* is one key, or one complete pool of keys.
+/// The sizes of an indexer's top-k selection. A *candidate* is one key, or one complete pool of
+/// keys.
 struct SelectionShape {
   int heads = 0;
   int head_dim = 0;
-  int pool = 1;              ///< Keys of one candidate.
-  bool mixes_pools = false;  ///< Whether a cached key is followed by the logits of its share.
+  int pool = 1;              ///< Keys per candidate.
+  bool mixes_pools = false;  ///< Whether a cached key is followed by its pooling logits.
   bool selects_tail = false;
   int kept = 0;   ///< Candidates that a query selects.
-  int width = 0;  ///< The most slots that one query can be given.
+  int width = 0;  ///< The maximum slots that one query selects.
   int max_query_tokens = 0;
   int max_kv_length = 0;
 
@@ -62,7 +64,7 @@ struct SelectionShape {
             .max_kv_length = options.max_kv_length};
   }
 
-  /// The values of one cached row.
+  /// The number of values in one cached row.
   constexpr int row_width() const { return head_dim * (mixes_pools ? 2 : 1); }
 };
 
@@ -77,7 +79,8 @@ struct SelectionArgs {
   const float* head_weights = nullptr;  ///< [tokens, heads]
   const float* pool_bias = nullptr;     ///< [pool, head_dim], added to the logits.
   bool batch_invariant = false;
-  /// [tokens, width]: the slots of the best candidates and of the tail by position, then -1.
+  /// [tokens, width]: the slots of the top-k candidates and of the unfinished pool, in order of
+  /// position, padded with -1.
   std::int32_t* selection = nullptr;
 };
 

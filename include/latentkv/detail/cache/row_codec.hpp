@@ -1,4 +1,5 @@
-// The definition of every cache format: scalar encoding and decoding of one part of a row.
+// The definition of every cache format: scalar quantisation and dequantisation of one part of a
+// row.
 #pragma once
 
 #include <algorithm>
@@ -20,8 +21,8 @@ inline constexpr float kE4m3Max = 448.0F;
 inline constexpr float kQ8Max = 127.0F;
 inline constexpr float kSmallestF32 = std::numeric_limits<float>::min();
 
-/// Values to encode, in an array of any element type. The encoders take anything else with such an
-/// operator too.
+/// Values to quantise, in an array of any element type. The quantisers also accept any other type
+/// with this `operator[]`.
 struct SourceRow {
   const void* data;
   DType dtype;
@@ -31,7 +32,7 @@ struct SourceRow {
   }
 };
 
-/// NaN is passed over.
+/// The maximum of |values[i]| over [begin, end), ignoring NaN. The whole group calls it together.
 template <class Values, class Team>
 LATENTKV_HOST_DEVICE float largest_magnitude(const Values& values, int begin, int end,
                                              const Team& team) {
@@ -42,7 +43,7 @@ LATENTKV_HOST_DEVICE float largest_magnitude(const Values& values, int begin, in
   return team.max(largest);
 }
 
-/// Clamps to [-limit, limit]. NaN stays.
+/// Clamps to [-limit, limit]. NaN passes through.
 constexpr float saturate(float value, float limit) {
   if (value < -limit) return -limit;
   return value > limit ? limit : value;
@@ -51,7 +52,7 @@ constexpr float saturate(float value, float limit) {
 /// max(absmax / 448, 1e-4), rounded up to a power of two.
 constexpr float fp8_block_scale(float absmax) {
   constexpr float kSmallest = 1e-4F;
-  constexpr float kLargest = power_of_two(119);  // 448 times the next one is no finite f32.
+  constexpr float kLargest = power_of_two(119);  // 448 * 2^120 overflows f32.
   constexpr std::uint32_t kMantissaMask = (1U << kF32MantissaBits) - 1;
   const auto bits =
       std::bit_cast<std::uint32_t>(std::clamp(absmax / kE4m3Max, kSmallest, kLargest));
@@ -75,7 +76,7 @@ LATENTKV_HOST_DEVICE void encode_fp8_block(const Values& values, int width, std:
   }
 }
 
-/// As ggml does it: the codes come from the scale before it is rounded to f16, and ties round away
+/// Matches ggml: the codes come from the scale before it is rounded to f16, and ties round away
 /// from zero. Codes cannot hold NaN, so a NaN makes its block's scale NaN.
 template <class Values, class Team>
 LATENTKV_HOST_DEVICE void encode_q8_0(const Values& values, int width, std::byte* part,
@@ -96,7 +97,7 @@ LATENTKV_HOST_DEVICE void encode_q8_0(const Values& values, int width, std::byte
   }
 }
 
-/// max(L2 norm / 46000, absmax / 32700), or 0 if that is subnormal. A NaN makes it NaN.
+/// max(L2 norm / 46000, absmax / 32700), or 0 if that is subnormal. NaN if any value is NaN.
 template <class Values>
 LATENTKV_HOST_DEVICE float q16_scale(const Values& values, int width) {
   double squares = 0.0;
@@ -114,7 +115,7 @@ LATENTKV_HOST_DEVICE float q16_scale(const Values& values, int width) {
 template <class Values, class Team>
 LATENTKV_HOST_DEVICE void encode_q16(const Values& values, int width, std::byte* part,
                                      const Team& team) {
-  // One member adds up the squares, so that the scale's bits do not depend on the team's size.
+  // One thread sums the squares, so that the scale's bits do not depend on the group's size.
   const auto scale = static_cast<float>(team.sum(team.rank() == 0 ? q16_scale(values, width) : 0));
   if (team.rank() == 0) write_unaligned(part, 0, scale);
   const bool has_codes = !is_nan(scale) && scale > 0.0F;
@@ -125,7 +126,7 @@ LATENTKV_HOST_DEVICE void encode_q16(const Values& values, int width, std::byte*
   }
 }
 
-/// For the formats that encode each value by itself.
+/// Stores one value, in a format whose rows hold no scale.
 LATENTKV_HOST_DEVICE inline void encode_value(CacheFormat format, float fp8_scale, float value,
                                               std::byte* part, int index) {
   switch (format) {
@@ -164,7 +165,8 @@ LATENTKV_HOST_DEVICE void encode_part(CacheFormat format, float fp8_scale, const
   }
 }
 
-/// Value `index` of a stored part of `width` values. Stored scales are used as they are.
+/// Dequantises value `index` of a stored part of `width` values. Stored scales are used as they
+/// are.
 LATENTKV_HOST_DEVICE inline float decode_value(CacheFormat format, float fp8_scale,
                                                const std::byte* part, int width, int index) {
   switch (format) {
@@ -191,7 +193,7 @@ LATENTKV_HOST_DEVICE inline float decode_value(CacheFormat format, float fp8_sca
   return kNan;
 }
 
-/// Decodes a stored part into a host array of `dtype`.
+/// Dequantises a stored part into a host array of `dtype`.
 inline void decode_part(CacheFormat format, float fp8_scale, const std::byte* part, int width,
                         DType dtype, void* values) {
   for (int index = 0; index < width; ++index) {

@@ -1,4 +1,4 @@
-// What rotary position embedding makes of one position, on the host and on GPUs.
+// The RoPE cosines, sines and query scale of one position, on the host and on GPUs.
 #pragma once
 
 #include <cmath>
@@ -10,14 +10,14 @@ namespace latentkv::detail {
 
 /// A view of a RopeTable's frequencies.
 struct RopeAngles {
-  /// [2, pairs] radians per position: the short context's, then the long one's. They differ under
-  /// LongRoPE only.
+  /// [2, pairs] radians per position: for the short context, then for the long context. The two
+  /// rows differ under LongRoPE only.
   const double* frequencies = nullptr;
   int pairs = 0;
   int short_context = 0;
   double scale = 1;
 
-  /// Writes one pair's part of a row [2, pairs] of cosines and sines.
+  /// Writes one pair's entries in a row [2, pairs] of cosines and sines.
   LATENTKV_HOST_DEVICE void fill(std::int64_t position, std::int64_t prompt_length, int pair,
                                  float* cos_sin) const {
     const bool is_long = position >= short_context || prompt_length > short_context;

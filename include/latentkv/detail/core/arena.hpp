@@ -1,4 +1,4 @@
-// Carving a workspace into arrays.
+// Partitioning a workspace into arrays.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,8 @@ namespace latentkv::detail {
 
 inline constexpr std::size_t kCacheLineBytes = 64;
 
-/// Hands out arrays that start on a cache line. The same carving code, run over an arena without
-/// memory, measures the workspace; so size and layout cannot drift apart.
+/// A bump allocator whose arrays start on a cache line. Running the same partitioning code over an
+/// arena without memory measures the workspace, so size and layout always agree.
 class Arena {
  public:
   /// Measures only: `take` returns null.

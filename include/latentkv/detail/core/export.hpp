@@ -1,4 +1,4 @@
-// Marks what a compiled C++ library offers to programs. All its other symbols are hidden.
+// Marks the symbols that a compiled C++ library exports. All its other symbols are hidden.
 #pragma once
 
 #define LATENTKV_EXPORT __attribute__((visibility("default")))

@@ -1,4 +1,5 @@
-// Lets the GPU kernels call the library's scalar definitions. A constexpr function needs no mark.
+// Lets the GPU kernels call the library's scalar definitions. A constexpr function needs no
+// annotation.
 #pragma once
 
 #if defined(__CUDACC__) || defined(__HIP__)
@@ -8,6 +9,6 @@
 #endif
 
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
-/// Defined while a GPU compiler makes device code, and not in its pass for the host.
+/// Defined while a GPU compiler compiles device code, and not in its host pass.
 #define LATENTKV_DEVICE_PASS
 #endif

@@ -9,7 +9,7 @@
 
 namespace latentkv::detail {
 
-/// For value >= 0 and divisor > 0. Cannot overflow.
+/// Requires value >= 0 and divisor > 0. Cannot overflow.
 template <class T>
 constexpr T ceil_div(T value, std::type_identity_t<T> divisor) {
   return value / divisor + (value % divisor != 0 ? 1 : 0);
@@ -20,7 +20,7 @@ constexpr T round_up(T value, std::type_identity_t<T> multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-/// The product of the factors, or nothing if one is negative or 63 bits do not hold it.
+/// The product of the factors, or nothing if one is negative or the product overflows int64.
 constexpr std::optional<std::int64_t> checked_product(std::initializer_list<std::int64_t> factors) {
   std::int64_t product = 1;
   for (const std::int64_t factor : factors) {

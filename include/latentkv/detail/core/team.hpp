@@ -1,11 +1,12 @@
-// Code that works on one row is written once over a *team*: the threads that share the row. On the
-// host that is one thread, and on a GPU the lanes of a wave.
+// Row operations are written once over a thread group: the threads that share the row, as in CUDA's
+// cooperative groups. On the host the group is one thread, and on a GPU it is a warp.
 #pragma once
 
 namespace latentkv::detail {
 
-/// The host's team. Member `rank()` takes columns rank(), rank() + size() and so on. All members
-/// call `max` and `sum` together, and all get the result.
+/// The thread group of host code. In any group, thread `rank()` takes columns rank(), rank() +
+/// size() and so on. `max` and `sum` are all-reduces: every thread calls them, and every thread
+/// gets the result.
 struct OneThread {
   constexpr int rank() const { return 0; }
   constexpr int size() const { return 1; }

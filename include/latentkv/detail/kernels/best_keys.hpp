@@ -14,13 +14,13 @@ struct ScoredKey {
   std::int32_t index;
 };
 
-/// Keeps the best of keys 0, 1, 2... in the caller's memory. Of equal scores the earlier key wins,
-/// and NaN ranks below every number.
+/// A heap of the top k keys, where k is the size of the caller's memory. Ties go to the earlier
+/// key, and NaN ranks below every number.
 class BestKeys {
  public:
   explicit BestKeys(std::span<ScoredKey> memory) : heap_(memory) {}
 
-  /// Offers keys `first` onwards. All earlier keys have been offered before.
+  /// Adds the scores of keys `first` onwards. Keys must be added in order, from key 0.
   void offer(int first, std::span<const float> scores) const {
     for (int offset = 0; offset < std::ssize(scores); ++offset) {
       const ScoredKey key{is_nan(scores[offset]) ? -kInfinity : scores[offset], first + offset};
@@ -35,7 +35,7 @@ class BestKeys {
     }
   }
 
-  /// The kept keys by rising index, after at least as many were offered as the memory holds.
+  /// Returns the top k keys by increasing index. At least k keys must have been added.
   std::span<const ScoredKey> finish() const {
     std::sort(heap_.begin(), heap_.end(),
               [](ScoredKey one, ScoredKey other) { return one.index < other.index; });
@@ -49,7 +49,7 @@ class BestKeys {
     }
   };
 
-  std::span<ScoredKey> heap_;  ///< The worst kept key is in front.
+  std::span<ScoredKey> heap_;  ///< The lowest-ranked key is at the front.
 };
 
 }  // namespace latentkv::detail

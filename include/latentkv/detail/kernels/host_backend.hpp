@@ -24,7 +24,7 @@
 
 namespace latentkv::detail {
 
-/// A worker's even share [begin, end) of `count` items.
+/// One worker's range [begin, end) when `count` work items are split evenly.
 struct Share {
   std::int64_t begin;
   std::int64_t end;
@@ -170,7 +170,7 @@ class HostBackend : public Backend {
     row.store(OneThread(), args.output.dtype, args.output.at(token, head));
   }
 
-  /// Stores what `steps` make of a token's one row.
+  /// Applies `transform` to a token's single row, and quantises the result into `stored`.
   virtual void encode_row(const CachePart& part, const TransformArgs& steps, std::int64_t token,
                           std::byte* stored) const {
     const TransformedRow row(OneThread(), steps, token, 0);
@@ -178,7 +178,7 @@ class HostBackend : public Backend {
   }
 
  private:
-  /// Decodes one stored part into the first row of `row`.
+  /// Dequantises one stored part into the first row of `row`.
   virtual void decode(const CachePart& part, const std::byte* stored, OutputView row) const = 0;
   virtual void merge_row(const MergeArgs& args, int token, int head) const = 0;
   virtual void multiply_share(const ProductArgs& args, int worker, int workers) const = 0;
@@ -207,14 +207,15 @@ class HostBackend : public Backend {
     return HostSelection(*this, args, Arena(workspace)).run();
   }
 
-  /// Small jobs finish sooner than another thread wakes.
+  /// The number of workers for a job of `values` elements. A small job gets fewer, as it finishes
+  /// before another thread could wake.
   int workers_for(double values) const {
     constexpr double kValuesPerWorker = 32768;
     return static_cast<int>(std::clamp<double>(values / kValuesPerWorker, 1, threads()));
   }
 
-  /// Calls visit(index) for each of `count` items of `values_each` values, on as many workers as
-  /// pay.
+  /// Calls visit(index) for each of `count` work items of `values_each` values, in parallel if the
+  /// job is large enough.
   template <class Visit>
   void for_each_item(std::int64_t count, std::int64_t values_each, const Visit& visit) const {
     const int workers = workers_for(static_cast<double>(count) * static_cast<double>(values_each));

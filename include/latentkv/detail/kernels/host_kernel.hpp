@@ -1,4 +1,4 @@
-// What attention kernels on host memory share: checks, phases and the guard on the schedule.
+// What attention kernels on host memory share: checks, phases and the schedule's fingerprint.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,8 @@
 
 namespace latentkv::detail {
 
-/// Phase 0 checks the call and schedules it. It ends by stamping the workspace with a fingerprint
-/// of all that the schedule depends on, and the later phases refuse to run under any other stamp.
+/// Phase 0 checks the call and schedules it. It then stores a fingerprint of the schedule's inputs
+/// in the workspace. The later phases refuse to run unless that fingerprint matches their call.
 class HostKernel : public AttentionKernel {
  public:
   HostKernel(const AttentionShape& shape, const PlanOptions& options, const Executor& executor)
@@ -32,7 +32,7 @@ class HostKernel : public AttentionKernel {
     if (phase == 0) {
       if (worker != 0) return {};
       Status status = prepare(call, stamp, arena, workers);
-      // The other workers cannot see this status, and must not go on under an earlier stamp.
+      // The other workers cannot see this status, and must not run under a stale fingerprint.
       if (!status.ok()) stamp = kNoSchedule;
       return status;
     }
@@ -64,10 +64,10 @@ class HostKernel : public AttentionKernel {
   using Stamp = std::uint64_t;
   static constexpr Stamp kNoSchedule = 0;
 
-  /// Takes from `arena` what the other steps will take.
+  /// Allocates from `arena` the arrays that `schedule` and `compute` use, to measure the workspace.
   virtual void reserve(Arena& arena) const = 0;
   virtual void schedule(const AttentionArgs& args, Arena arena, int workers) const = 0;
-  /// Workers from this one on have nothing to do in `phase`. With at most one, no thread wakes.
+  /// The number of workers that have work in `phase`. If it is 0 or 1, no thread is woken.
   virtual int busy_workers(Arena arena, int phase, int workers) const = 0;
   virtual void compute(const AttentionCall& call, Arena arena, int phase, int worker,
                        int workers) const = 0;
@@ -84,7 +84,7 @@ class HostKernel : public AttentionKernel {
                    "for these lengths and ", workers, " workers");
   }
 
-  /// FNV-1a over whole values. Never kNoSchedule.
+  /// FNV-1a over 64-bit values, not bytes. Never kNoSchedule.
   Stamp fingerprint(const AttentionArgs& args, int workers) const {
     constexpr Stamp kOffsetBasis = 0xCBF29CE484222325;
     constexpr Stamp kPrime = 0x100000001B3;

@@ -1,5 +1,5 @@
-// An indexer's choice of keys on the host: chunks of keys are gathered, scored by a weight product,
-// and offered to each query's heap.
+// An indexer's top-k selection on the host. Each chunk of keys is gathered, multiplied by the
+// queries, and added to each query's heap.
 #pragma once
 
 #include <algorithm>
@@ -14,8 +14,8 @@
 
 namespace latentkv::detail {
 
-/// Mixes the keys [pools, pool_size, width] of each pool into its first key. Each column has its
-/// own softmax over the pool of `logits` + `bias` [pool_size, width].
+/// Pools `keys` [pools, pool_size, width], and writes each result over the pool's first key. Each
+/// column has its own softmax over the pool of `logits` + `bias` [pool_size, width].
 inline void pool_keys(const Rows& keys, const Rows& logits, const float* bias) {
   for (int pool = 0; pool < keys.tokens; ++pool) {
     for (int column = 0; column < keys.width; ++column) {
@@ -50,7 +50,7 @@ inline void sum_rectified(const Rows& dots, int token, const float* weights, flo
   }
 }
 
-/// A short-lived view of its constructor's arguments.
+/// Runs one selection. Holds references to its constructor's arguments.
 class HostSelection {
  public:
   HostSelection(const Backend& backend, const SelectionArgs& args, Arena arena)
@@ -117,7 +117,7 @@ class HostSelection {
             arena.take<ScoredKey>(std::int64_t{shape.max_query_tokens} * shape.kept)};
   }
 
-  /// A query with no more candidates than it keeps needs no scores.
+  /// A query with no more candidates than top-k selects them all, and needs no scores.
   bool must_choose(const Sequence& sequence, int token) const {
     return sequence.visible_keys(token) / shape_.pool > shape_.kept;
   }
@@ -145,8 +145,8 @@ class HostSelection {
     return {};
   }
 
-  /// A chunk is always whole, padded with zeros, so that a score's bits do not depend on the
-  /// length.
+  /// Pads the chunk to its full size with zeros, so that a score's bits do not depend on the
+  /// sequence's length.
   Status gather_chunk(const Sequence& sequence, int first_candidate) const {
     const int keys = chunk_ * shape_.pool;
     const int first_key = first_candidate * shape_.pool;
@@ -164,7 +164,8 @@ class HostSelection {
     return {};
   }
 
-  /// The chunk's candidates are the weights of a product whose inputs are the queries' heads.
+  /// Computes QK with `Backend::multiply`: the chunk's candidates are the weight matrix, and the
+  /// queries' heads are the input rows.
   Status score_block(const Sequence& sequence, int first_token, int first_candidate) const {
     const int tokens = std::min(kBlockQueries, sequence.end_token - first_token);
     const int width = shape_.head_dim;

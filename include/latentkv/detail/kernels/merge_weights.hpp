@@ -1,4 +1,4 @@
-// How much each state counts when one row of several attention states is merged.
+// The factors that rescale each state's output when one row of several attention states is merged.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace latentkv::detail {
 
-/// The share of the softmax that is left to the keys when a sink joins it.
+/// The factor that rescales an output when a sink logit joins the softmax denominator.
 inline double share_beside_sink(double lse, double sink) {
   return 1.0 / (1.0 + std::exp(sink - lse));
 }
@@ -34,7 +34,7 @@ class MergeWeights {
     return std::abs(lse_of(state)) > std::numeric_limits<float>::max();
   }
 
-  /// For a state that is not empty.
+  /// The factor for the output of `state`, which must not be empty.
   double weight(const AttentionState& state) const {
     return std::exp(lse_of(state) - lse_) * sink_share_;
   }

@@ -42,19 +42,19 @@ class ReferenceKernel final : public HostKernel {
   int num_phases() const override { return 2; }
 
  private:
-  /// For the query heads of one token that share a KV head.
+  /// The online-softmax state of one token's query heads that share a KV head.
   struct Scratch {
     float* key;       ///< [key_dim + rope_dim]
     float* value;     ///< [value_dim]
     float* queries;   ///< [group, key_dim + rope_dim]
-    double* largest;  ///< [group]: the largest logit.
-    double* totals;   ///< [group]: the sum of exp(logit - largest).
-    double* sums;     ///< [group, value_dim]: the values, weighted likewise.
+    double* largest;  ///< [group]: the maximum logit so far.
+    double* totals;   ///< [group]: the sum of exp(logit - row_max).
+    double* sums;     ///< [group, value_dim]: the sum of exp(logit - row_max) * value.
   };
 
   std::int64_t key_width() const { return shape().key_dim() + shape().rope_dim(); }
 
-  /// Takes the scratch of workers 0 to `worker`, and returns the last.
+  /// Allocates the scratch of workers 0 to `worker`, and returns that of `worker`.
   Scratch take_scratch(Arena& arena, int worker) const {
     const std::int64_t group = shape().group_size();
     Scratch scratch{};

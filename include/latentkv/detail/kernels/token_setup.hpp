@@ -8,13 +8,13 @@
 
 namespace latentkv::detail {
 
-/// Where a query token stands in its batch.
+/// A query token's sequence and causal length.
 struct TokenPlace {
-  int sequence = -1;  ///< -1 for padding: a token that no sequence has.
-  int visible = 0;  ///< The keys that it sees under the causal mask; 0 in a batch without lengths.
+  int sequence = -1;  ///< -1 for padding: a token that is in no sequence.
+  int visible = 0;    ///< Keys visible under the causal mask; 0 in a batch without lengths.
 };
 
-/// Reads within the batch's arrays whatever they hold.
+/// Never reads out of bounds, even if the batch's offsets are invalid.
 constexpr TokenPlace place_of(const Batch& batch, int token) {
   const std::int32_t* const offsets = batch.query_offsets.data();
   const int sequences = static_cast<int>(batch.query_offsets.size()) - 1;

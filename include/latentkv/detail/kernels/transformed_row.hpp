@@ -10,12 +10,12 @@
 
 namespace latentkv::detail {
 
-/// What `write_latents` does to a token's latent before it is encoded.
+/// The transform that `write_latents` applies to a token's latent before quantising it.
 inline TransformArgs latent_steps(const LatentRows& rows, const RowLayout& layout) {
   return {.input = rows.latent, .width = layout.key_dim(), .norm = rows.norm, .scale = rows.scale};
 }
 
-/// The same for its rope key.
+/// The transform that `write_latents` applies to a token's rope key.
 inline TransformArgs rope_steps(const LatentRows& rows, const RowLayout& layout) {
   if (layout.rope_dim() == 0) return {};
   return {.input = rows.rope, .width = layout.rope_dim(), .rotation = rows.rotation};
@@ -28,10 +28,11 @@ LATENTKV_HOST_DEVICE inline std::int64_t table_row(const Rotation& rotation, std
   return position < rotation.table_rows ? position : -1;
 }
 
-/// Computes each value when it is asked for, so a row of any width needs no memory.
+/// Computes each value on demand, so a row of any width needs no memory.
 class TransformedRow {
  public:
-  /// The whole team constructs it together. The token's `table_row` must not be negative.
+  /// All threads of `group` construct the row together. The token's `table_row` must not be
+  /// negative.
   template <class Team>
   LATENTKV_HOST_DEVICE TransformedRow(const Team& team, const TransformArgs& args,
                                       std::int64_t token, int head)
@@ -56,7 +57,7 @@ class TransformedRow {
     return finished(is_second ? pair.second : pair.first, column);
   }
 
-  /// `output` may be the input's row: a member reads both columns of a pair before it writes them.
+  /// `output` may be the input's row: a thread reads both columns of a pair before it writes them.
   template <class Team>
   LATENTKV_HOST_DEVICE void store(const Team& team, DType dtype, void* output) const {
     const auto put = [&](int column, float value) {
@@ -88,7 +89,8 @@ class TransformedRow {
     return load_element(args_.input.dtype, input_, column);
   }
 
-  /// Finds the norm's mean and factor. The sums are in double, where no f32 square overflows.
+  /// Computes the norm's mean and inverse standard deviation. Accumulates in double, where no f32
+  /// square overflows.
   template <class Team>
   LATENTKV_HOST_DEVICE void measure(const Team& team) {
     if (args_.norm.kind == NormKind::layer) {
@@ -129,7 +131,7 @@ class TransformedRow {
             second * cosine + first * sine};
   }
 
-  /// Scales and gates. A value that takes neither step keeps its bits, a NaN's included.
+  /// A value that is neither scaled nor gated keeps its bits, a NaN's included.
   LATENTKV_HOST_DEVICE float finished(float value, int column) const {
     if (scale_ != 1) value *= scale_;
     if (gate_ == nullptr) return value;
@@ -142,7 +144,7 @@ class TransformedRow {
   const void* gate_;  ///< Null without a gate.
   float scale_;
   const void* cos_sin_ = nullptr;
-  int pairs_ = 0;  ///< Of columns that turn.
+  int pairs_ = 0;  ///< The number of rotated column pairs.
   float mean_ = 0;
   float factor_ = 1;
 };

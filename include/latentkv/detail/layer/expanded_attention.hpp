@@ -59,7 +59,7 @@ class ExpandedAttention {
                                        args.batch.kv_lengths[0]);
     if (args.lse.data == nullptr) args.lse = lse_view(scratch.lse);
 
-    // An empty hull still takes one round, which writes the zeros of rows that see nothing.
+    // An empty range still takes one iteration, which writes the zeros of rows that see nothing.
     KeyRange keys{hull.begin, hull.begin};
     do {
       keys = {keys.end, keys.end + std::min(chunk_keys(), hull.end - keys.end)};
@@ -76,8 +76,8 @@ class ExpandedAttention {
     std::int64_t* slots;  ///< [chunk]
     float* latents;       ///< [chunk, rank]
     float* ropes;         ///< [chunk, rope]
-    float* expanded;      ///< [heads, chunk, nope + v]: a head's keys lie together.
-    float* lse;           ///< [queries, heads], of the chunks so far.
+    float* expanded;      ///< [heads, chunk, nope + v]: a head's keys are contiguous.
+    float* lse;           ///< [queries, heads], over the chunks so far.
     float* chunk_output;  ///< [queries, heads, v]
     float* chunk_lse;     ///< [queries, heads]
     std::span<std::byte> plan;
@@ -141,7 +141,7 @@ class ExpandedAttention {
             .value = {scratch.expanded + plan_.shape().key_dim(), 0, row, head}};
   }
 
-  /// The first chunk's state goes straight into the output. Sinks join in the very last call.
+  /// The first chunk's state goes straight into the output. Sinks are passed only to the last call.
   Status add_chunk(const AttentionArgs& args, KeyRange keys, KeyRange hull, const Scratch& scratch,
                    Stream stream) const {
     const int queries = args.batch.query_offsets.back();
@@ -175,7 +175,7 @@ class ExpandedAttention {
 
   BackendPtr backend_;
   Plan plan_;
-  MaskKind mask_;  ///< The caller's. The plan's is always `ranges`.
+  MaskKind mask_;  ///< The caller's mask. The plan's mask is always `ranges`.
   int rank_;
 };
 

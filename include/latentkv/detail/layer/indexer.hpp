@@ -1,4 +1,4 @@
-// DeepSeek's sparse attention: a small scorer with its own key cache picks the keys a query sees.
+// DeepSeek's sparse attention: a small indexer with its own key cache picks the keys a query sees.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +9,8 @@
 
 namespace latentkv::detail {
 
-/// Makes the scorer's keys and queries; the back end scores and chooses. A short-lived view of its
-/// constructor's arguments.
+/// Projects the indexer's keys and queries; the back end computes the scores and the top-k. Holds
+/// references to its constructor's arguments.
 class Indexer {
  public:
   struct Scratch {
@@ -35,7 +35,7 @@ class Indexer {
   }
 
   /// Caches the new tokens' keys and writes `selection` [tokens, selection_width]. `args` has been
-  /// checked. `query_latent` is the normed one.
+  /// checked. `query_latent` has been normalised.
   Status select(const LayerArgs& args, InputView query_latent, const Rows& cos_sin,
                 const Scratch& scratch, std::int32_t* selection, Stream stream) const {
     const int first_turned = config_.rope_last ? config_.head_dim - cos_sin.width : 0;
@@ -62,7 +62,7 @@ class Indexer {
   }
 
  private:
-  /// A cached row is a key, followed where there are pools by the logits of its share in one.
+  /// A cached row is a key, followed by its pooling logits if the indexer pools keys.
   Status cache_keys(const LayerArgs& args, const Rotation& rotation, const Rows& rows,
                     Stream stream) const {
     const Projector projector = steps_.projector(stream);

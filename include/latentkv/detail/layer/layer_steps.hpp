@@ -1,4 +1,4 @@
-// What MlaLayer and GqaLayer have in common: checks, angles, sliding windows, gate and output.
+// What MlaLayer and GqaLayer have in common: checks, RoPE, sliding windows, gate and output.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@
 
 namespace latentkv::detail {
 
-/// Runs the weight products of one call.
+/// Runs the weight matmuls of one call.
 struct Projector {
   const Backend& backend;
   bool batch_invariant;
@@ -29,13 +29,13 @@ struct Projector {
     return backend.multiply(product, stream);
   }
 
-  /// A token's heads lie together in `output`; its tokens may lie apart.
+  /// A token's heads must be contiguous in `output`; its token stride is free.
   Status project(const Linear& linear, InputView input, const Rows& output) const {
     return multiply(linear.product(input, output.output(), output.tokens));
   }
 };
 
-/// Turns each token by its own row of `cos_sin`. Nothing turns if that is 0 wide.
+/// Rotates each token by its own row of `cos_sin`. Nothing is rotated if `cos_sin` is 0 wide.
 inline Rotation rotation_by(const Rows& cos_sin, RopeLayout layout, int first_column = 0) {
   if (layout == RopeLayout::none || cos_sin.width == 0) return {};
   return {.layout = layout,
@@ -50,12 +50,12 @@ class LayerSteps {
   struct Scratch {
     Rows cos_sin;         ///< [tokens, 1, rotated columns]
     Rows attended;        ///< [tokens, heads, v]
-    Rows gate;            ///< [tokens, heads, v or 1], where a projection of the input makes it.
+    Rows gate;            ///< [tokens, heads, v or 1], if the gate is a projection of the input.
     KeyRange* windows;    ///< [tokens]
     float* query_scales;  ///< [tokens]
   };
 
-  /// `options` are the caller's.
+  /// `options` are the layer's; `attention_options` derives those of its attention.
   static Result<LayerSteps> create(BackendPtr backend, const AttentionConfig& config,
                                    const PlanOptions& options) {
     if (backend == nullptr) return invalid("backend is null");
@@ -98,7 +98,8 @@ class LayerSteps {
             arena.take<KeyRange>(capacity), arena.take<float>(capacity)};
   }
 
-  /// Checks all but the pages and the mask, which attention checks. Returns the number of tokens.
+  /// Checks everything except the pages and the mask, which attention checks. Returns the number of
+  /// tokens.
   Result<int> check(const CacheView& cache, const LayerArgs& args) const {
     LATENTKV_TRY(check_batch_sizes(options_, {.batch = args.batch, .mask = args.mask}));
     if (args.batch.num_sequences() == 0) return 0;
@@ -119,7 +120,8 @@ class LayerSteps {
     return tokens;
   }
 
-  /// Refuses, before a step's first write, the arrays that only its later operations would.
+  /// Checks the addresses that only a step's later operations use, so that a bad one fails before
+  /// the step's first write.
   Status check_addresses(const LayerArgs& args, std::span<std::byte> workspace) const {
     const std::pair<std::string_view, const void*> arrays[] = {
         {"workspace", workspace.data()},
@@ -138,11 +140,11 @@ class LayerSteps {
     return {.ranges = {scratch.windows, static_cast<std::size_t>(scratch.attended.tokens)}};
   }
 
-  /// Fills the scratch's angles, windows and query scales.
+  /// Fills the scratch's cos/sin rows, windows and query scales.
   Status set_up_tokens(const LayerArgs& args, const Scratch& scratch, Stream stream) const {
     Batch batch = args.batch;
     if (options_.mask == MaskKind::sparse)
-      batch.kv_lengths = {};  // Such a mask leaves them unchecked.
+      batch.kv_lengths = {};  // A sparse mask leaves the lengths unchecked.
     return operations(stream).set_up_tokens({.tokens = scratch.cos_sin.tokens,
                                              .batch = batch,
                                              .positions = args.positions,
@@ -159,7 +161,7 @@ class LayerSteps {
     return rotation_by(scratch.cos_sin, config_.rope().layout, first_column);
   }
 
-  /// Turns the queries from `first_turned` on, and scales all their columns.
+  /// Rotates the queries from column `first_rotated` on, and scales all their columns.
   Status finish_queries(const Rows& queries, int first_turned, const Scratch& scratch,
                         Stream stream) const {
     const bool scales_by_position = config_.rope().llama_4_scaling_beta != 0;
@@ -197,7 +199,7 @@ class LayerSteps {
   LayerSteps(BackendPtr backend, const AttentionConfig& config, const PlanOptions& options)
       : backend_(std::move(backend)), config_(config), options_(options), rope_(config) {}
 
-  /// At least the number of values that any array of the workspace has for one token.
+  /// An upper bound on the values per token of any workspace array.
   static std::int64_t widest_token(const AttentionConfig& config) {
     const AttentionDims& dims = config.dims();
     std::int64_t values = std::int64_t{dims.num_heads} * (dims.qk_head_dim() + dims.value_dim());
@@ -207,7 +209,8 @@ class LayerSteps {
     return values + dims.head_size() + std::int64_t{2} * dims.q_lora_rank;
   }
 
-  /// The host reads the count from the offsets, which it checks. On a device it is a size.
+  /// A CPU back end checks the offsets and reads the token count from them. With a device back end
+  /// the count is `positions.size()`.
   Result<int> count_tokens(const LayerArgs& args) const {
     if (backend_->is_device()) {
       LATENTKV_TRY(check_range("the size of positions (the plan's max_query_tokens bounds it)",

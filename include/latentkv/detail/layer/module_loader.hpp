@@ -14,7 +14,7 @@
 namespace latentkv::detail {
 
 struct TensorAlias {
-  std::string_view name;  ///< As `expected_tensors` has it.
+  std::string_view name;  ///< The name in `expected_tensors`.
   std::string_view alias;
 };
 
@@ -36,7 +36,7 @@ class ModuleLoader {
     if (!prefix_.empty() && !prefix_.ends_with('.')) prefix_ += '.';
   }
 
-  /// The matrix `name`, which the config must have.
+  /// Loads the matrix `name`, which the config must have.
   Result<Linear> linear(std::string_view name) const {
     const TensorShape& shape = *shape_of(concat(name, ".weight"));
     LATENTKV_TRY(check_range(concat("the rows of ", name), shape[0], 1, kMaxCount));
@@ -46,14 +46,14 @@ class ModuleLoader {
                         block_);
   }
 
-  /// Nothing if the config does not have the matrix.
+  /// Loads the matrix `name`, or returns nothing if the config does not have it.
   Result<std::optional<Linear>> optional_linear(std::string_view name) const {
     if (shape_of(concat(name, ".weight")) == nullptr) return std::optional<Linear>();
     LATENTKV_ASSIGN(const Linear matrix, linear(name));
     return std::optional(matrix);
   }
 
-  /// Empty if the config does not have the tensor.
+  /// Loads the tensor `name` as f32. Empty if the config does not have it.
   Result<std::vector<float>> floats(std::string_view name) const {
     const TensorShape* const shape = shape_of(name);
     if (shape == nullptr) return std::vector<float>();
@@ -67,7 +67,8 @@ class ModuleLoader {
     return found == expected_.end() ? nullptr : &found->shape;
   }
 
-  /// The full name under which the source has `name` + `suffix`; the usual one if it has none.
+  /// The full name or alias under which the source has `name` + `suffix`. Falls back to the usual
+  /// name.
   std::string stored_name(std::string_view name, std::string_view suffix) const {
     std::string usual = concat(prefix_, name);
     if (source_.contains(concat(usual, suffix))) return usual;

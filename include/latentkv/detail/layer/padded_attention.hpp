@@ -1,5 +1,5 @@
-// A layer's call of a Plan. The layer checks it once, ahead of the step's first write, and on a
-// device pads it to the number of tokens that the host knows.
+// How a layer calls a Plan. The layer checks the call once, before the step's first write. On a
+// device the batch is padded to the token count that host code knows.
 #pragma once
 
 #include <cstddef>
@@ -12,19 +12,20 @@
 
 namespace latentkv::detail {
 
-/// A short-lived view.
+/// Holds references, so it must not outlive the back end or the plan.
 struct PaddedAttention {
   const Backend& backend;
   const Plan& plan;
 
-  /// The checks that read no array, short of those of the views.
+  /// Makes the checks that read no array, except for those of the query and output views.
   Status check_sizes(const CacheView& cache, const AttentionArgs& args) const {
     LATENTKV_TRY(check_layout("cache.layout", cache.layout, plan.layout()));
     LATENTKV_TRY(check_cache(cache));
     return check_batch_sizes(plan.options(), args);
   }
 
-  /// Every check that the back end's memory allows, for views of `shape` with `tokens` rows.
+  /// Checks a call whose views have `shape` and `tokens` rows. Index arrays are read only if they
+  /// are in host memory.
   Status check(const AttentionShape& shape, const CacheView& cache, const AttentionArgs& args,
                int tokens) const {
     LATENTKV_TRY(check_sizes(cache, args));
@@ -47,8 +48,8 @@ struct PaddedAttention {
     return check_array("page_table.offsets", table.offsets(), 0);
   }
 
-  /// For a call that has been checked, whose output has no gaps. On a device, `offsets`
-  /// [sequences + 1] is scratch, and the output of a token outside the batch becomes zero.
+  /// Runs a checked call whose output is contiguous. On a device, `offsets` [sequences + 1] is
+  /// scratch, and the output of a token outside the batch becomes zero.
   Status attend(const CacheView& cache, AttentionArgs args, int tokens, std::int32_t* offsets,
                 std::span<std::byte> workspace, Stream stream) const {
     const PrivateOperations operations{backend, stream};

@@ -10,7 +10,7 @@ namespace latentkv::detail {
 template <class... Parts>
 Status place_all(const Backend& backend, Parts&... parts);
 
-/// A Linear or a SharedArray.
+/// `Array` is a Linear or a SharedArray.
 template <class Array>
 Status place(const Backend& backend, Array& array) {
   LATENTKV_ASSIGN(array, array.placed_on(backend));

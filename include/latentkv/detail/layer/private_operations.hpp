@@ -1,4 +1,4 @@
-// The layers' way to the private calls of Backend and Plan, where each is described.
+// Gives the layers access to the private calls of Backend and Plan, which document them.
 #pragma once
 
 #include <cstddef>

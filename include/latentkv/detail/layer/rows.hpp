@@ -33,7 +33,7 @@ struct Rows {
   OutputView output() const { return {data, DType::f32, token_stride, head_stride}; }
   InputView input() const { return output(); }
 
-  /// A transform of these rows in place, with no step yet.
+  /// An in-place identity transform of these rows, for the caller to fill in.
   TransformArgs in_place() const { return {input(), output(), tokens, heads, width}; }
 };
 

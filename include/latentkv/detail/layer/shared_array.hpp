@@ -31,7 +31,7 @@ class SharedArray {
   }
 
   std::span<const T> span() const { return values_; }
-  /// Null if it is empty.
+  /// Null if the array is empty.
   const T* data() const { return values_.empty() ? nullptr : values_.data(); }
 
   /// An empty array's parts are empty.
@@ -39,7 +39,7 @@ class SharedArray {
     return values_.empty() ? *this : SharedArray(owner_, values_.subspan(first, count));
   }
 
-  /// These values, which are in host memory, where `backend` can read them.
+  /// Returns the array in memory that `backend` can read. This array must be in host memory.
   Result<SharedArray> placed_on(const Backend& backend) const {
     if (!backend.is_device() || values_.empty()) return *this;
     LATENTKV_ASSIGN(const Buffer buffer, uploaded(backend, std::as_bytes(values_)));

@@ -1,4 +1,4 @@
-// Checking and carving the layers' workspaces.
+// Checking and partitioning the layers' workspaces.
 #pragma once
 
 #include <cstddef>
@@ -13,13 +13,13 @@
 
 namespace latentkv::detail {
 
-/// A bound on capacities under which no workspace size can overflow.
+/// Bounds a capacity so that no workspace size can overflow.
 inline Status check_workspace_rows(std::string_view field, std::int64_t rows, std::int64_t width) {
   constexpr std::int64_t kMostValues = std::int64_t{1} << 50;
   return check_range(field, rows, 1, kMostValues / width);
 }
 
-/// Takes rows for `capacity` tokens, and returns the first `tokens` of them.
+/// Allocates rows for `capacity` tokens, and returns the first `tokens` of them.
 inline Rows take_rows(Arena& arena, int capacity, int tokens, int heads, int width) {
   return Rows::dense(arena.take<float>(std::int64_t{capacity} * heads * width), tokens, heads,
                      width);
