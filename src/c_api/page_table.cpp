@@ -47,7 +47,7 @@ Result<std::vector<SequenceId>> to_ids(const latentkv_sequence_id* ids, std::siz
   return converted;
 }
 
-Result<std::vector<std::int32_t>> running_totals(std::span<const std::int32_t> query_tokens) {
+Result<std::vector<std::int32_t>> prefix_sums(std::span<const std::int32_t> query_tokens) {
   std::vector<std::int32_t> offsets = {0};
   for (const std::int32_t tokens : query_tokens) {
     const int room = std::numeric_limits<std::int32_t>::max() - offsets.back();
@@ -188,7 +188,7 @@ latentkv_status latentkv_page_table_get_batch(latentkv_page_table* table,
     LATENTKV_ASSIGN(const auto sequences, to_ids(ids, count));
     LATENTKV_ASSIGN(const auto queries, to_span("query_tokens", query_tokens, count));
     LATENTKV_TRY(check_struct("batch", batch));
-    LATENTKV_ASSIGN(auto offsets, running_totals(queries));
+    LATENTKV_ASSIGN(auto offsets, prefix_sums(queries));
     LATENTKV_ASSIGN(table->batch, table->table.batch(sequences));
     table->query_offsets = std::move(offsets);
     fill_struct(batch, {.num_sequences = static_cast<std::int32_t>(count),

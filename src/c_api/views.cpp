@@ -18,7 +18,7 @@ Result<View> convert_view(std::string_view name, const CView& view) {
 
 /// Checks a field that the shape's kind implies. It may be left at 0, but must not contradict the
 /// kind.
-Status check_settled(std::string_view name, int value, int expected) {
+Status check_implied(std::string_view name, int value, int expected) {
   return value == 0 ? Status() : detail::check_range(name, value, expected, expected);
 }
 
@@ -27,18 +27,18 @@ Result<AttentionShape> make_shape(const latentkv_shape& shape) {
       detail::check_range("kind", shape.kind, LATENTKV_SHAPE_ABSORBED, LATENTKV_SHAPE_GROUPED));
   LATENTKV_TRY(detail::check_range("key_dim", shape.key_dim, 1, kMaxHeadWidth));
   if (shape.kind == LATENTKV_SHAPE_ABSORBED) {
-    LATENTKV_TRY(check_settled("num_kv_heads", shape.num_kv_heads, 1));
-    LATENTKV_TRY(check_settled("value_dim", shape.value_dim, shape.key_dim));
+    LATENTKV_TRY(check_implied("num_kv_heads", shape.num_kv_heads, 1));
+    LATENTKV_TRY(check_implied("value_dim", shape.value_dim, shape.key_dim));
     return AttentionShape::absorbed(shape.num_heads, shape.key_dim, shape.rope_dim,
                                     shape.softmax_scale);
   }
   LATENTKV_TRY(detail::check_range("value_dim", shape.value_dim, 1, kMaxHeadWidth));
   if (shape.kind == LATENTKV_SHAPE_EXPANDED) {
-    LATENTKV_TRY(check_settled("num_kv_heads", shape.num_kv_heads, shape.num_heads));
+    LATENTKV_TRY(check_implied("num_kv_heads", shape.num_kv_heads, shape.num_heads));
     return AttentionShape::expanded(shape.num_heads, shape.key_dim, shape.rope_dim, shape.value_dim,
                                     shape.softmax_scale);
   }
-  LATENTKV_TRY(check_settled("rope_dim", shape.rope_dim, 0));
+  LATENTKV_TRY(check_implied("rope_dim", shape.rope_dim, 0));
   return AttentionShape::grouped(shape.num_heads, shape.num_kv_heads, shape.key_dim,
                                  shape.value_dim, shape.softmax_scale);
 }

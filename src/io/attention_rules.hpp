@@ -139,8 +139,8 @@ class AttentionRules {
     reader_.explain("qk_head_dim", "head_size");
     reader_.explain("v_head_dim", "head_size");
     if (!reader_.has("qk_rope_head_dim") && reader_.has("partial_rotary_factor")) {
-      const double share = std::min(reader_.number("partial_rotary_factor"), 1.0);
-      dims_.qk_rope_head_dim = static_cast<int>(dims_.head_dim * share);
+      const double fraction = std::min(reader_.number("partial_rotary_factor"), 1.0);
+      dims_.qk_rope_head_dim = static_cast<int>(dims_.head_dim * fraction);
       reader_.explain("rope_dim", "head_dim * partial_rotary_factor");
     } else {
       dims_.qk_rope_head_dim = explained_size("rope_dim", "qk_rope_head_dim", 0, kMaxHeadWidth);
@@ -313,11 +313,12 @@ class AttentionRules {
 
   void name_undescribed_features() {
     for (const UndescribedFeature& row : kUndescribedFeatures) {
-      const bool applies = row.reach != Reach::grouped_only || kind_ == AttentionKind::grouped;
+      const bool applies =
+          row.scope != FeatureScope::grouped_only || kind_ == AttentionKind::grouped;
       if (!applies || !reader_.is_on(row.key)) continue;
       std::string feature(row.feature);
       if (!reader_.family_sets(row.key)) feature += concat(" (", reader_.source(row.key), ")");
-      if (row.reach == Reach::cache_size) {
+      if (row.scope == FeatureScope::cache_size) {
         leave_cache_unknown(feature);
       } else {
         fields_.undescribed.push_back(std::move(feature));

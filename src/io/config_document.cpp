@@ -65,13 +65,13 @@ Result<double> to_double(const Json& value) {
 }
 
 Result<std::int64_t> to_int(const Json& value) {
-  constexpr auto kLargest = std::numeric_limits<std::int64_t>::max();
+  constexpr auto kMaxInt64 = std::numeric_limits<std::int64_t>::max();
   const bool is_too_large =
-      value.is_number_unsigned() && value.get<std::uint64_t>() > std::uint64_t{kLargest};
+      value.is_number_unsigned() && value.get<std::uint64_t>() > std::uint64_t{kMaxInt64};
   if (value.is_number_integer() && !is_too_large) return value.get<std::int64_t>();
   const Result<double> number = to_double(value);
   if (!number.ok() || *number != std::floor(*number)) return invalid("expected a whole number");
-  if (std::abs(*number) >= static_cast<double>(kLargest)) {
+  if (std::abs(*number) >= static_cast<double>(kMaxInt64)) {
     return invalid("which overflows a 64-bit integer");
   }
   return static_cast<std::int64_t>(*number);

@@ -204,7 +204,7 @@ Result<ConfigFile> parse_config(std::string_view bytes, std::span<const std::str
   LATENTKV_TRY(detail::check_needed_keys(reader, detail::model_type_of(levels)));
   LATENTKV_ASSIGN(ModelArchConfig arch, detail::resolve_model(reader));
   for (const std::string& key : applied.new_keys) {
-    if (reader.was_sought(key)) continue;
+    if (reader.was_looked_up(key)) continue;
     reader.warn(detail::concat("the override of ", detail::printable(key), " sets a key that the ",
                                "config lacks and that does not bear on its attention"));
   }

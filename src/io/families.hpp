@@ -138,7 +138,7 @@ inline constexpr NeededKeys kNeededKeys[] = {
     {"deepseek_v4", "compress_ratios compress_rates", "a shared row with compressed history", true},
 };
 
-enum class Reach {
+enum class FeatureScope {
   any_kind,
   grouped_only,  ///< In MLA models the key is about other layers.
   cache_size,    ///< Applies to any kind, and changes what is cached.
@@ -149,7 +149,7 @@ enum class Reach {
 struct UndescribedFeature {
   std::string_view key;
   std::string_view feature;
-  Reach reach = Reach::any_kind;
+  FeatureScope scope = FeatureScope::any_kind;
 };
 
 inline constexpr UndescribedFeature kUndescribedFeatures[] = {
@@ -164,13 +164,13 @@ inline constexpr UndescribedFeature kUndescribedFeatures[] = {
     {"index_init_tokens", "first tokens that the indexer always selects"},
     {"index_local_tokens", "recent tokens that the indexer always selects"},
     {"param_sink_number", "learned sink keys and values"},
-    {"kv_source_layer_ids", "cached rows shared between layers", Reach::cache_size},
-    {"use_cla", "a cache shared between layers", Reach::cache_size},
-    {"use_qk_norm", "norms on each head's query and key", Reach::grouped_only},
-    {"attention_hidden_size", "an input wider than the hidden state", Reach::grouped_only},
-    {"attention_k_eq_v", "values made by the key projection", Reach::grouped_only},
-    {"attn_output_gate", "an output gate made by the query projection", Reach::grouped_only},
-    {"attn_temperature_tuning", "a query scale in layers without RoPE", Reach::grouped_only},
+    {"kv_source_layer_ids", "cached rows shared between layers", FeatureScope::cache_size},
+    {"use_cla", "a cache shared between layers", FeatureScope::cache_size},
+    {"use_qk_norm", "norms on each head's query and key", FeatureScope::grouped_only},
+    {"attention_hidden_size", "an input wider than the hidden state", FeatureScope::grouped_only},
+    {"attention_k_eq_v", "values made by the key projection", FeatureScope::grouped_only},
+    {"attn_output_gate", "an output gate made by the query projection", FeatureScope::grouped_only},
+    {"attn_temperature_tuning", "a query scale in layers without RoPE", FeatureScope::grouped_only},
 };
 
 }  // namespace latentkv::detail

@@ -163,7 +163,7 @@ class FieldReader {
   }
 
   /// Whether a rule has looked for the key, spelled exactly so.
-  bool was_sought(std::string_view key) const { return sought_.contains(key); }
+  bool was_looked_up(std::string_view key) const { return looked_up_.contains(key); }
 
   /// Where the key's value comes from, for origins: "n_embd", "head_dim (family default)".
   std::string source(std::string_view key) {
@@ -233,7 +233,7 @@ class FieldReader {
   std::optional<Source> find_spelled(std::string_view key) {
     const std::vector<std::string_view> spellings = spellings_of(key);
     for (const std::string_view spelling : spellings) {
-      if (!was_sought(spelling)) sought_.emplace(spelling);
+      if (!was_looked_up(spelling)) looked_up_.emplace(spelling);
       if (overridden_.contains(spelling))
         return Source{file_, std::string(spelling), " (override)"};
     }
@@ -304,7 +304,7 @@ class FieldReader {
   KeySet overridden_;
   KeyNames file_names_;
   std::string_view prefix_;
-  KeySet sought_;
+  KeySet looked_up_;
   Status status_;
   std::vector<std::string> warnings_;
   std::vector<ValueOrigin> origins_;

@@ -60,12 +60,12 @@ Result<FileBytes> read_stream(const std::string& path, std::size_t limit) {
   return FileBytes{*text, text};
 }
 
-Status write_pieces(const Descriptor& file, std::span<const std::string_view> pieces) {
-  for (std::string_view piece : pieces) {
-    while (!piece.empty()) {
-      const ssize_t count = ::write(file.number(), piece.data(), piece.size());
+Status write_buffers(const Descriptor& file, std::span<const std::string_view> buffers) {
+  for (std::string_view buffer : buffers) {
+    while (!buffer.empty()) {
+      const ssize_t count = ::write(file.number(), buffer.data(), buffer.size());
       if (count < 0 && errno != EINTR) return system_error("write");
-      if (count > 0) piece.remove_prefix(static_cast<std::size_t>(count));
+      if (count > 0) buffer.remove_prefix(static_cast<std::size_t>(count));
     }
   }
   return {};
@@ -99,11 +99,11 @@ Result<FileBytes> map_or_read_file(const std::string& path, std::size_t stream_l
   return exists_but_is_not_regular(path) ? read_stream(path, stream_limit) : map_file(path);
 }
 
-Status write_file_atomically(const std::string& path, std::span<const std::string_view> pieces) {
+Status write_file_atomically(const std::string& path, std::span<const std::string_view> buffers) {
   if (exists_but_is_not_regular(path)) {
     // A device or a pipe is written to: a rename would replace it.
     const Descriptor stream(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
-    return stream.is_open() ? write_pieces(stream, pieces) : system_error("write");
+    return stream.is_open() ? write_buffers(stream, buffers) : system_error("write");
   }
   static std::atomic<unsigned> next_serial{0};
   const std::string temporary = concat(path, ".", ::getpid(), ".", next_serial++, ".tmp");
@@ -112,7 +112,7 @@ Status write_file_atomically(const std::string& path, std::span<const std::strin
       ::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, kReadWriteForAll));
   if (!file.is_open()) return system_error("write");
 
-  Status status = write_pieces(file, pieces);
+  Status status = write_buffers(file, buffers);
   if (status.ok() && ::fsync(file.number()) != 0) status = system_error("write");
   if (status.ok() && std::rename(temporary.c_str(), path.c_str()) != 0) {
     status = system_error("write");

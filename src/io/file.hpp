@@ -24,7 +24,7 @@ Result<FileBytes> map_file(const std::string& path);
 Result<FileBytes> map_or_read_file(const std::string& path, std::size_t stream_limit);
 
 /// Writes `buffers` in order to a new file beside `path`, then renames it to `path`.
-Status write_file_atomically(const std::string& path, std::span<const std::string_view> pieces);
+Status write_file_atomically(const std::string& path, std::span<const std::string_view> buffers);
 
 /// Follows symbolic links. False if `path` cannot be examined.
 bool is_folder(const std::string& path);

@@ -62,10 +62,10 @@ class GgufTranslator {
  public:
   static Result<TranslatedConfig> translate(std::string_view bytes) {
     LATENTKV_ASSIGN(GgufMetadata metadata, GgufParser::parse(bytes));
-    constexpr std::size_t kLongestName = 64;
+    constexpr std::size_t kMaxNameBytes = 64;
     const auto entry = metadata.find("general.architecture");
     const auto name = entry == metadata.end() ? std::nullopt : GgufParser::as_string(entry->second);
-    if (!name || name->size() > kLongestName) {
+    if (!name || name->size() > kMaxNameBytes) {
       return invalid("general.architecture is missing or malformed, expected a short string; of a ",
                      "split GGUF model, only the first file has the metadata");
     }
@@ -76,7 +76,7 @@ class GgufTranslator {
     }
     LATENTKV_TRY(translator.translate_widths());
     LATENTKV_TRY(translator.leave_out_speculative_layers());
-    LATENTKV_TRY(translator.translate_yarn_magnitude());
+    LATENTKV_TRY(translator.translate_yarn_mscale());
     LATENTKV_TRY(translator.mark_longrope());
     LATENTKV_TRY(translator.copy_other_rope_keys());
     return std::move(translator.config_);
@@ -160,12 +160,12 @@ class GgufTranslator {
   }
 
   /// yarn_log_multiplier is 0.1 * mscale_all_dim, and mscale is taken to be the same.
-  Status translate_yarn_magnitude() {
+  Status translate_yarn_mscale() {
     constexpr std::string_view kKey = "rope_scaling.mscale_all_dim";
     LATENTKV_TRY(copy("rope.scaling.yarn_log_multiplier", kKey));
     const Result<double> multiplier = keys().get_double(kKey);
     if (!multiplier.ok()) return {};  // Absent, or left for the rules to refuse.
-    const std::string weight = concat(*multiplier / kYarnMagnitudeSlope);
+    const std::string weight = concat(*multiplier / kYarnMscaleSlope);
     LATENTKV_TRY(config_.document.set(kKey, weight));
     config_.file_names["rope_scaling.mscale"] = full_name("rope.scaling.yarn_log_multiplier");
     return config_.document.set("rope_scaling.mscale", weight);

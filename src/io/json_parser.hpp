@@ -23,12 +23,12 @@ using Json = nlohmann::json;
 inline constexpr std::size_t kMaxListEntries = 1 << 16;
 
 inline std::string describe_json(const Json& value) {
-  constexpr std::size_t kLongestValue = 60;
+  constexpr std::size_t kMaxValueBytes = 60;
   if (value.is_object()) return "an object";
   if (value.size() > kMaxListEntries) return concat("a list of over ", kMaxListEntries);
   if (value.is_array()) return concat("a list of ", value.size());
   if (value.is_string()) {
-    return concat('"', printable(value.get_ref<const std::string&>(), kLongestValue), '"');
+    return concat('"', printable(value.get_ref<const std::string&>(), kMaxValueBytes), '"');
   }
   if (value.is_number_float()) return concat(value.get<double>());
   return value.dump();

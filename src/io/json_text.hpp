@@ -72,7 +72,7 @@ inline std::string to_utf8(std::string_view bytes) {
   } else {
     text = bytes;
   }
-  if (text.starts_with(kUtf8Mark)) text.erase(0, kUtf8Mark.size());
+  if (text.starts_with(kUtf8Bom)) text.erase(0, kUtf8Bom.size());
   return text;
 }
 

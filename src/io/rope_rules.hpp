@@ -142,11 +142,11 @@ class RopeRules {
       dims.rotary_dim = reader_.size("rotary_dim", 0, kMaxHeadWidth);
       reader_.explain("rope_dim", reader_.source("rotary_dim"));
     } else if (reader_.has(key)) {
-      const double share = reader_.number(key, 0);
-      if (share > 1) reader_.reject(key, "0 to 1");
+      const double fraction = reader_.number(key, 0);
+      if (fraction > 1) reader_.reject(key, "0 to 1");
       // Given an odd width, the models' code makes one more frequency, and so rotates one more
       // column.
-      const int width = static_cast<int>(dims.head_size() * std::min(share, 1.0));
+      const int width = static_cast<int>(dims.head_size() * std::min(fraction, 1.0));
       dims.rotary_dim = std::min(width + width % 2, dims.head_size());
       if (width == 0) rope_.layout = RopeLayout::none;
       reader_.explain("rope_dim", "head_size * " + reader_.source(key));
@@ -200,11 +200,11 @@ class RopeRules {
       reader_.cannot_derive("cos_sin_scale", reason);
       if (kind() == AttentionKind::mla) reader_.cannot_derive("softmax_scale", reason);
     }
-    if (!is_plain && rope_.scaling != RopeScaling::yarn) read_softmax_magnitude();
-    if (rope_.scaling != RopeScaling::none) read_magnitude_overrides();
-    const bool has_magnitude =
+    if (!is_plain && rope_.scaling != RopeScaling::yarn) read_softmax_mscale();
+    if (rope_.scaling != RopeScaling::none) read_mscale_overrides();
+    const bool has_mscale =
         rope_.scaling == RopeScaling::yarn || rope_.scaling == RopeScaling::longrope;
-    if (!has_magnitude && !has_unread_type_) {
+    if (!has_mscale && !has_unread_type_) {
       reader_.explain("cos_sin_scale", "no YaRN or LongRoPE");
     }
     if (reader_.has(key)) {
@@ -238,7 +238,7 @@ class RopeRules {
   }
 
   /// Without a factor, the factor is the model's context length over the original length.
-  void read_stretch() {
+  void read_scaling_factor() {
     read_original_context();
     if (reader_.has(in_block("factor")) || !reader_.has("max_position_embeddings")) {
       rope_.factor = reader_.number(in_block("factor"));
@@ -256,7 +256,7 @@ class RopeRules {
 
   void read_yarn() {
     rope_.scaling = RopeScaling::yarn;
-    read_stretch();
+    read_scaling_factor();
     read_betas(in_block("beta_fast"), in_block("beta_slow"));
     rope_.truncate = reader_.flag(in_block("truncate"), true);
     const bool has_mscale = reader_.has(in_block("mscale"));
@@ -265,16 +265,16 @@ class RopeRules {
 
     if (kind() == AttentionKind::shared_row ||
         !reader_.flag(in_block("apply_yarn_scaling"), true)) {
-      keep_magnitude("this YaRN changes frequencies only");
+      disable_mscale("this YaRN changes frequencies only");
     } else if (mscale != 0 && rope_.mscale_all_dim != 0) {
       rope_.mscale = mscale;
       reader_.explain("cos_sin_scale", "m(mscale) / m(mscale_all_dim)");
     } else {
       // transformers takes the ratio only if both are given; DeepSeek's code gives each its own
       // default.
-      const double chosen = yarn_magnitude(rope_.factor, 1);
-      const double other = yarn_magnitude(rope_.factor, has_mscale ? mscale : 1) /
-                           yarn_magnitude(rope_.factor, rope_.mscale_all_dim);
+      const double chosen = yarn_mscale(rope_.factor, 1);
+      const double other = yarn_mscale(rope_.factor, has_mscale ? mscale : 1) /
+                           yarn_mscale(rope_.factor, rope_.mscale_all_dim);
       if (rope_.mscale_all_dim != 0) rope_.attention_factor = chosen;
       reader_.explain("cos_sin_scale", "m(1)");
       if (chosen != other && !reader_.has(in_block("attention_factor"))) {
@@ -285,7 +285,7 @@ class RopeRules {
     }
   }
 
-  void keep_magnitude(const std::string& reason) {
+  void disable_mscale(const std::string& reason) {
     rope_.mscale = 0;
     rope_.mscale_all_dim = 0;
     reader_.explain("cos_sin_scale", reason);
@@ -300,11 +300,11 @@ class RopeRules {
 
   void read_mistral_yarn() {
     rope_.scaling = RopeScaling::yarn;
-    read_stretch();
+    read_scaling_factor();
     read_betas("yarn.beta", "yarn.alpha");
     reader_.explain("rope_type", "the yarn block");
     if (!reader_.flag("yarn.apply_scale", true)) {
-      keep_magnitude("yarn.apply_scale is false");
+      disable_mscale("yarn.apply_scale is false");
     } else if (kind() == AttentionKind::mla) {
       scale_softmax_only(1);
     } else {
@@ -323,7 +323,7 @@ class RopeRules {
 
   void read_longrope() {
     rope_.scaling = RopeScaling::longrope;
-    read_stretch();
+    read_scaling_factor();
     rope_.short_factor = reader_.numbers(in_block("short_factor"));
     rope_.long_factor = reader_.numbers(in_block("long_factor"));
     reader_.explain("cos_sin_scale", "sqrt(1 + ln(factor) / ln(original context))");
@@ -331,13 +331,13 @@ class RopeRules {
 
   void read_llama3() {
     rope_.scaling = RopeScaling::llama3;
-    read_stretch();
+    read_scaling_factor();
     rope_.low_freq_factor = reader_.number(in_block("low_freq_factor"), rope_.low_freq_factor);
     rope_.high_freq_factor = reader_.number(in_block("high_freq_factor"), rope_.high_freq_factor);
   }
 
   /// As in transformers, mscale_all_dim reaches MLA's softmax scale under every scaled type.
-  void read_softmax_magnitude() {
+  void read_softmax_mscale() {
     if (kind() != AttentionKind::mla) return;
     const double weight = reader_.number(in_block("mscale_all_dim"), 0);
     if (!has_unread_type_) {
@@ -347,7 +347,7 @@ class RopeRules {
     }
   }
 
-  void read_magnitude_overrides() {
+  void read_mscale_overrides() {
     const std::string multiplier = in_block("attn_factor");
     const std::string replacement = in_block("attention_factor");
     rope_.attn_factor = reader_.number(multiplier, 1);
@@ -381,13 +381,13 @@ class RopeRules {
   }
 
   /// Files often carry the same block under both names; it matters only where they differ.
-  void report_outranked_block() {
+  void report_ignored_block() {
     if (!reader_.is_object("rope_parameters")) return;
     for (const std::string_view name : reader_.members("rope_parameters")) {
       if (reader_.has_enough_warnings()) return;
       const std::string key = concat("rope_parameters.", name);
       if (is_type_key(name)) {
-        report_losing_type(key);
+        report_ignored_type(key);
         continue;
       }
       const bool is_only_base = name == "rope_theta" && !reader_.has(in_block(name));
@@ -396,11 +396,11 @@ class RopeRules {
     }
   }
 
-  void report_losing_type(const std::string& key) {
-    const std::string winner = type_key();
-    if (!reader_.is_word(key) || type_at(key) == type_at(winner)) return;
+  void report_ignored_type(const std::string& key) {
+    const std::string applied = type_key();
+    if (!reader_.is_word(key) || type_at(key) == type_at(applied)) return;
     reader_.warn(concat(reader_.name(key), " is ", reader_.describe(key), ", and is not applied: ",
-                        reader_.name(winner), " is ", reader_.describe(winner)));
+                        reader_.name(applied), " is ", reader_.describe(applied)));
   }
 
   /// Warns that the RoPE block is unused in a model without RoPE. Keys that describe only unscaled
@@ -422,15 +422,15 @@ class RopeRules {
 
   void report_unread_keys() {
     if (block_.empty()) return;
-    report_losing_type(in_block("type"));
-    if (block_ == "rope_scaling") report_outranked_block();
+    report_ignored_type(in_block("type"));
+    if (block_ == "rope_scaling") report_ignored_block();
     for (const std::string_view name : reader_.members(block_)) {
       if (reader_.has_enough_warnings()) return;
       // transformers copies the model's context length into the block.
-      if (reader_.was_sought(in_block(name)) || name == "max_position_embeddings") continue;
+      if (reader_.was_looked_up(in_block(name)) || name == "max_position_embeddings") continue;
       // The warning about the type covers the keys that all scaled types have.
-      const bool is_stretch = name == "factor" || name == "original_max_position_embeddings";
-      if (has_unread_type_ && is_stretch) continue;
+      const bool is_common_key = name == "factor" || name == "original_max_position_embeddings";
+      if (has_unread_type_ && is_common_key) continue;
       reader_.warn(concat(reader_.name(block_), ".", printable(name),
                           " is not known for this RoPE type, and is not applied"));
     }

@@ -164,7 +164,7 @@ bool is_plain_name(std::string_view name) {
 
 /// Returns the file's header for `tensors`, and appends their bytes to `buffers`.
 Result<std::string> make_header(std::span<const NamedTensor> tensors,
-                                std::vector<std::string_view>& pieces) {
+                                std::vector<std::string_view>& buffers) {
   std::string json = "{";
   std::set<std::string_view> names;
   std::uint64_t offset = 0;
@@ -181,10 +181,10 @@ Result<std::string> make_header(std::span<const NamedTensor> tensors,
       return invalid("tensor ", named.name, " of shape ", shape_text(tensor.shape),
                      " has no data, or an impossible shape or type");
     }
-    json += concat(pieces.empty() ? "\"" : ",\"", named.name, R"(":{"dtype":")", type->name,
+    json += concat(buffers.empty() ? "\"" : ",\"", named.name, R"(":{"dtype":")", type->name,
                    R"(","shape":)", shape_text(tensor.shape), R"(,"data_offsets":[)", offset, ",",
                    offset + *size, "]}");
-    pieces.emplace_back(static_cast<const char*>(tensor.data), *size);
+    buffers.emplace_back(static_cast<const char*>(tensor.data), *size);
     offset += *size;
   }
   json += "}";
@@ -247,7 +247,7 @@ Result<NameMap<std::string>> parse_shard_index(std::string_view bytes) {
     return invalid("the index has ", bytes.size(), " bytes, over the limit of ",
                    kMaxSafetensorsHeaderBytes);
   }
-  if (bytes.starts_with(kUtf8Mark)) bytes.remove_prefix(kUtf8Mark.size());
+  if (bytes.starts_with(kUtf8Bom)) bytes.remove_prefix(kUtf8Bom.size());
   dom::parser parser;
   LATENTKV_ASSIGN(const dom::object index, parse_object(parser, bytes, "the index"));
   dom::object weight_map;
@@ -271,11 +271,11 @@ Result<NameMap<std::string>> parse_shard_index(std::string_view bytes) {
 }  // namespace detail
 
 Status write_safetensors(const std::string& path, std::span<const NamedTensor> tensors) {
-  std::vector<std::string_view> pieces;
-  const Result<std::string> header = detail::make_header(tensors, pieces);
+  std::vector<std::string_view> buffers;
+  const Result<std::string> header = detail::make_header(tensors, buffers);
   if (!header.ok()) return header.status().with_context(detail::printable_path(path));
-  pieces.insert(pieces.begin(), *header);
-  return detail::write_file_atomically(path, pieces).with_context(detail::printable_path(path));
+  buffers.insert(buffers.begin(), *header);
+  return detail::write_file_atomically(path, buffers).with_context(detail::printable_path(path));
 }
 
 }  // namespace latentkv

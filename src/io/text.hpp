@@ -15,7 +15,7 @@
 namespace latentkv::detail {
 
 inline constexpr std::string_view kWhitespace = " \t\r\n";
-inline constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
+inline constexpr std::string_view kUtf8Bom = "\xEF\xBB\xBF";
 
 struct CodePoint {
   char32_t value = 0;
@@ -33,14 +33,14 @@ inline std::optional<CodePoint> first_code_point(std::string_view text) {
     if ((byte & 0xC0) != 0x80) return std::nullopt;
     value = value << 6 | (byte & 0x3F);
   }
-  constexpr std::array<char32_t, 5> kSmallestOfLength = {0, 0, 0x80, 0x800, 0x10000};
+  constexpr std::array<char32_t, 5> kMinValueOfLength = {0, 0, 0x80, 0x800, 0x10000};
   const bool is_surrogate = value >= 0xD800 && value <= 0xDFFF;
-  if (value < kSmallestOfLength[bytes] || value > 0x10FFFF || is_surrogate) return std::nullopt;
+  if (value < kMinValueOfLength[bytes] || value > 0x10FFFF || is_surrogate) return std::nullopt;
   return CodePoint{value, bytes};
 }
 
 /// True for control characters, line separators and bidirectional formatting marks.
-constexpr bool disturbs_terminal(char32_t value) {
+constexpr bool is_unprintable(char32_t value) {
   return value < 0x20 || (value >= 0x7F && value < 0xA0) || (value >= 0x2028 && value <= 0x202E) ||
          (value >= 0x2066 && value <= 0x2069);
 }
@@ -52,7 +52,7 @@ inline std::string printable(std::string_view text, std::size_t max_bytes = 160)
   while (!text.empty()) {
     if (safe.size() >= max_bytes) return safe + "...";
     const std::optional<CodePoint> point = first_code_point(text);
-    if (point && !disturbs_terminal(point->value)) {
+    if (point && !is_unprintable(point->value)) {
       safe += text.substr(0, point->bytes);
       text.remove_prefix(point->bytes);
     } else {
@@ -65,8 +65,8 @@ inline std::string printable(std::string_view text, std::size_t max_bytes = 160)
 }
 
 inline std::string printable_path(std::string_view path) {
-  constexpr std::size_t kLongestPath = 4096;
-  return printable(path, kLongestPath);
+  constexpr std::size_t kMaxPathBytes = 4096;
+  return printable(path, kMaxPathBytes);
 }
 
 inline std::string_view trimmed(std::string_view text) {

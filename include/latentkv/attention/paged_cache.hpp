@@ -137,7 +137,7 @@ class PagedCache {
 
  private:
   using Slot = std::int64_t;
-  static constexpr std::size_t kPairsAtOnce = 4096;
+  static constexpr std::size_t kCopyBatch = 4096;
 
   PagedCache(BackendPtr backend, PageTable table, std::int64_t bytes_per_token)
       : backend_(std::move(backend)), table_(std::move(table)), bytes_per_token_(bytes_per_token) {}
@@ -152,12 +152,12 @@ class PagedCache {
     }
     const std::int64_t wanted = detail::ceil_div(options.max_tokens, options.page_size);
     if (options.budget_bytes == 0) return wanted;
-    const std::int64_t affordable = options.budget_bytes / bytes_per_token / options.page_size;
-    if (affordable == 0) {
+    const std::int64_t within_budget = options.budget_bytes / bytes_per_token / options.page_size;
+    if (within_budget == 0) {
       return detail::invalid("budget_bytes is ", options.budget_bytes, ", expected at least one ",
                              "page: ", options.page_size, " tokens of ", bytes_per_token, " bytes");
     }
-    return options.max_tokens == 0 ? affordable : std::min(wanted, affordable);
+    return options.max_tokens == 0 ? within_budget : std::min(wanted, within_budget);
   }
 
   /// `layouts` has every layer's rows, then the indexer keys of each of `indexed_layers`.
@@ -186,7 +186,7 @@ class PagedCache {
       cache.views_.push_back(view);
     }
     if (cache.backend_->is_device()) {
-      LATENTKV_ASSIGN(cache.slot_lists_, cache.backend_->allocate(2 * kPairsAtOnce * sizeof(Slot)));
+      LATENTKV_ASSIGN(cache.slot_lists_, cache.backend_->allocate(2 * kCopyBatch * sizeof(Slot)));
     }
     const std::size_t layers = layouts.size() - indexed_layers.size();
     cache.index_views_.resize(layers);
@@ -206,7 +206,7 @@ class PagedCache {
   /// Uploads `slots`, as list number `list` of `slot_lists_`.
   Result<std::span<const Slot>> upload(std::span<const Slot> slots, int list, Stream stream) const {
     const std::span<std::byte> target =
-        slot_lists_.span().subspan(list * kPairsAtOnce * sizeof(Slot));
+        slot_lists_.span().subspan(list * kCopyBatch * sizeof(Slot));
     LATENTKV_TRY(backend_->upload(std::as_bytes(slots), target, stream));
     return std::span(reinterpret_cast<const Slot*>(target.data()), slots.size());
   }
@@ -214,8 +214,8 @@ class PagedCache {
   Status apply(const SlotCopies& copies, Stream stream) const {
     if (copies.from.empty()) return {};
     if (!backend_->is_device()) return copy_rows(copies.from, copies.to, stream);
-    for (std::size_t first = 0; first < copies.from.size(); first += kPairsAtOnce) {
-      const std::size_t pairs = std::min(kPairsAtOnce, copies.from.size() - first);
+    for (std::size_t first = 0; first < copies.from.size(); first += kCopyBatch) {
+      const std::size_t pairs = std::min(kCopyBatch, copies.from.size() - first);
       LATENTKV_ASSIGN(const auto from, upload({&copies.from[first], pairs}, 0, stream));
       LATENTKV_ASSIGN(const auto to, upload({&copies.to[first], pairs}, 1, stream));
       LATENTKV_TRY(copy_rows(from, to, stream));

@@ -20,7 +20,7 @@ inline Status check_rank(int rank, int ranks) {
 
 /// The first index of `rank`'s shard when `count` elements are split among `ranks`. The longer
 /// shards come first.
-constexpr int run_start(int count, int rank, int ranks) {
+constexpr int shard_start(int count, int rank, int ranks) {
   return count / ranks * rank + std::min(rank, count % ranks);
 }
 
@@ -37,8 +37,8 @@ struct HeadShard {
   static Result<HeadShard> create(int rank, int ranks, int num_heads) {
     LATENTKV_TRY(detail::check_rank(rank, ranks));
     LATENTKV_TRY(detail::check_range("num_heads", num_heads, 1, kMaxHeads));
-    const int start = detail::run_start(num_heads, rank, ranks);
-    return HeadShard{start, detail::run_start(num_heads, rank + 1, ranks) - start};
+    const int start = detail::shard_start(num_heads, rank, ranks);
+    return HeadShard{start, detail::shard_start(num_heads, rank + 1, ranks) - start};
   }
 };
 
@@ -52,9 +52,9 @@ class ContextShard {
   static Result<ContextShard> contiguous(int rank, int ranks, int length) {
     LATENTKV_TRY(detail::check_rank(rank, ranks));
     LATENTKV_TRY(detail::check_range("length", length, 0, kMaxKvLength));
-    const std::int64_t first = detail::run_start(length, rank, ranks);
-    if (rank == ranks - 1) return ContextShard(first, kEndless, kEndless);
-    return ContextShard(first, detail::run_start(length, rank + 1, ranks) - first, kEndless);
+    const std::int64_t first = detail::shard_start(length, rank, ranks);
+    if (rank == ranks - 1) return ContextShard(first, kUnbounded, kUnbounded);
+    return ContextShard(first, detail::shard_start(length, rank + 1, ranks) - first, kUnbounded);
   }
 
   /// Blocks of `block_size` positions go to the ranks round-robin, so the load stays even as the
@@ -86,7 +86,7 @@ class ContextShard {
 
  private:
   /// Greater than every position.
-  static constexpr std::int64_t kEndless = std::int64_t{1} << 32;
+  static constexpr std::int64_t kUnbounded = std::int64_t{1} << 32;
 
   constexpr ContextShard(std::int64_t first, std::int64_t block, std::int64_t period)
       : first_(first), block_(block), period_(period) {}

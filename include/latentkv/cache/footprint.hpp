@@ -52,7 +52,7 @@ class CacheFootprint {
     for (const Rows& rows : rows_) {
       const std::int64_t kept = rows.window == 0 ? tokens : std::min(tokens, rows.window);
       const auto size = detail::checked_product({kept / rows.tokens_per_row, rows.row_bytes});
-      if (!size || *size > kLargest - total) return std::nullopt;
+      if (!size || *size > kMaxInt64 - total) return std::nullopt;
       total += *size;
     }
     return total;
@@ -65,9 +65,9 @@ class CacheFootprint {
       const std::optional<std::int64_t> size = bytes(tokens);
       return size && *size <= budget_bytes;
     };
-    if (fits(kLargest)) return std::nullopt;
+    if (fits(kMaxInt64)) return std::nullopt;
     std::int64_t fitting = 0;
-    std::int64_t too_many = kLargest;
+    std::int64_t too_many = kMaxInt64;
     while (too_many - fitting > 1) {
       const std::int64_t middle = fitting + (too_many - fitting) / 2;
       (fits(middle) ? fitting : too_many) = middle;
@@ -76,7 +76,7 @@ class CacheFootprint {
   }
 
  private:
-  static constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
+  static constexpr std::int64_t kMaxInt64 = std::numeric_limits<std::int64_t>::max();
 
   struct Rows {
     std::int64_t row_bytes;

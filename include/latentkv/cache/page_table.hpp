@@ -55,11 +55,11 @@ class PageTable {
   int free_pages() const { return num_pages_ - peak_pages() + static_cast<int>(released_.size()); }
   /// The maximum number of pages ever in use at once. No page beyond this count has been handed
   /// out.
-  int peak_pages() const { return static_cast<int>(references_.size()); }
+  int peak_pages() const { return static_cast<int>(ref_counts_.size()); }
   /// Pages that more than one sequence holds.
   int shared_pages() const {
     return static_cast<int>(
-        std::count_if(references_.begin(), references_.end(), [](int count) { return count > 1; }));
+        std::count_if(ref_counts_.begin(), ref_counts_.end(), [](int count) { return count > 1; }));
   }
   int num_sequences() const { return static_cast<int>(sequences_.size()); }
   /// The sum of all sequences' lengths: a shared token counts once for each holder.
@@ -85,7 +85,7 @@ class PageTable {
     const SequenceId child = add_sequence();
     sequences_[child] = sequences_[parent];
     for (const std::int32_t page : sequences_[child].pages) {
-      ++references_[page];
+      ++ref_counts_[page];
     }
     return child;
   }
@@ -108,10 +108,10 @@ class PageTable {
     for (std::size_t index = 0; index < ids.size(); ++index) {
       Sequence& sequence = sequences_[ids[index]];
       if (writes_into_last_page(sequence, tokens[index])) {
-        make_private(sequence, sequence.length / page_size_, appended.copies);
+        copy_on_write(sequence, sequence.length / page_size_, appended.copies);
       }
       for (int token = 0; token < tokens[index]; ++token) {
-        if (sequence.length % page_size_ == 0) sequence.pages.push_back(take_page());
+        if (sequence.length % page_size_ == 0) sequence.pages.push_back(allocate_page());
         appended.slots.push_back(slot(sequence, sequence.length++));
       }
     }
@@ -147,9 +147,9 @@ class PageTable {
       const int end_page = detail::ceil_div(prefix + kept, page_size_);
       LATENTKV_TRY(check_free(
           std::count_if(sequence.pages.begin() + first_page, sequence.pages.begin() + end_page,
-                        [&](std::int32_t page) { return references_[page] > 1; })));
+                        [&](std::int32_t page) { return ref_counts_[page] > 1; })));
       for (int page = first_page; page < end_page; ++page) {
-        make_private(sequence, page, copies);
+        copy_on_write(sequence, page, copies);
       }
     }
     for (int index = in_place; index < kept; ++index) {
@@ -205,13 +205,13 @@ class PageTable {
   }
 
   static Status check_path(std::span<const int> accepted, int draft_tokens) {
-    int lowest = 0;
+    int min_index = 0;
     for (std::size_t index = 0; index < accepted.size(); ++index) {
-      if (accepted[index] < lowest || accepted[index] >= draft_tokens) {
+      if (accepted[index] < min_index || accepted[index] >= draft_tokens) {
         return detail::invalid("accepted[", index, "] is ", accepted[index],
                                ", expected rising indices from 0 and below ", draft_tokens);
       }
-      lowest = accepted[index] + 1;
+      min_index = accepted[index] + 1;
     }
     return {};
   }
@@ -226,20 +226,20 @@ class PageTable {
     if (ids.size() != tokens.size()) {
       return detail::invalid("tokens has ", tokens.size(), " entries, expected ", ids.size());
     }
-    std::map<SequenceId, std::size_t> first_mention;
+    std::map<SequenceId, std::size_t> first_index;
     std::map<std::int32_t, int> writers;  // Counted for each partly filled page.
     std::int64_t needed = 0;
     for (std::size_t index = 0; index < ids.size(); ++index) {
       LATENTKV_TRY(check_exists(ids[index]));
-      const auto [mention, is_new] = first_mention.emplace(ids[index], index);
-      if (!is_new) return detail::invalid("ids[", index, "] repeats ids[", mention->second, "]");
+      const auto [seen, is_new] = first_index.emplace(ids[index], index);
+      if (!is_new) return detail::invalid("ids[", index, "] repeats ids[", seen->second, "]");
       const Sequence& sequence = sequences_.find(ids[index])->second;
       LATENTKV_TRY(detail::check_range("tokens", tokens[index], 0, kMaxIndex - sequence.length));
       needed += detail::ceil_div(sequence.length + tokens[index], page_size_) -
                 static_cast<std::int64_t>(sequence.pages.size());
       // Once all its other holders have copied a page, the last one writes in place.
       if (writes_into_last_page(sequence, tokens[index]) &&
-          ++writers[sequence.pages.back()] < references_[sequence.pages.back()]) {
+          ++writers[sequence.pages.back()] < ref_counts_[sequence.pages.back()]) {
         ++needed;
       }
     }
@@ -251,23 +251,23 @@ class PageTable {
   }
 
   /// Released pages are reused before fresh ones, so that untouched memory stays untouched.
-  std::int32_t take_page() {
+  std::int32_t allocate_page() {
     if (released_.empty()) {
-      references_.push_back(1);
+      ref_counts_.push_back(1);
       return peak_pages() - 1;
     }
     const std::int32_t page = released_.back();
     released_.pop_back();
-    references_[page] = 1;
+    ref_counts_[page] = 1;
     return page;
   }
 
   /// Gives the sequence its own copy of its page number `index`, if that page is shared.
-  void make_private(Sequence& sequence, int index, SlotCopies& copies) {
+  void copy_on_write(Sequence& sequence, int index, SlotCopies& copies) {
     const std::int64_t shared = sequence.pages[index];
-    if (references_[shared] == 1) return;
-    --references_[shared];
-    sequence.pages[index] = take_page();
+    if (ref_counts_[shared] == 1) return;
+    --ref_counts_[shared];
+    sequence.pages[index] = allocate_page();
     const int filled = std::min(page_size_, sequence.length - index * page_size_);
     for (int token = 0; token < filled; ++token) {
       copies.from.push_back(shared * page_size_ + token);
@@ -278,14 +278,14 @@ class PageTable {
   void shrink(Sequence& sequence, int length) {
     sequence.length = length;
     while (static_cast<int>(sequence.pages.size()) > detail::ceil_div(length, page_size_)) {
-      if (--references_[sequence.pages.back()] == 0) released_.push_back(sequence.pages.back());
+      if (--ref_counts_[sequence.pages.back()] == 0) released_.push_back(sequence.pages.back());
       sequence.pages.pop_back();
     }
   }
 
   int num_pages_;
   int page_size_;
-  std::vector<int> references_;  ///< One count for each page handed out so far.
+  std::vector<int> ref_counts_;  ///< One count for each page handed out so far.
   std::vector<std::int32_t> released_;
   std::map<SequenceId, Sequence> sequences_;
   std::int64_t next_id_ = 0;

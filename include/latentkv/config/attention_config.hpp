@@ -127,7 +127,7 @@ constexpr bool can_shard(const AttentionDims& dims, int ranks) {
 
 /// The error for a split into `ranks`, listing the sizes for which `is_possible` holds.
 template <class Predicate>
-Status impossible_split(int ranks, int num_heads, const Predicate& is_possible) {
+Status shard_error(int ranks, int num_heads, const Predicate& is_possible) {
   std::string possible = "1";
   for (int size = 2; size <= num_heads; ++size) {
     if (is_possible(size)) possible += concat(", ", size);
@@ -181,7 +181,7 @@ class AttentionConfig {
   /// the indexer whole. An error lists the possible splits.
   Result<AttentionConfig> shard(int ranks) const {
     const auto is_possible = [&](int size) { return detail::can_shard(dims(), size); };
-    if (!is_possible(ranks)) return detail::impossible_split(ranks, dims().num_heads, is_possible);
+    if (!is_possible(ranks)) return detail::shard_error(ranks, dims().num_heads, is_possible);
     AttentionFields part = fields();
     part.dims.num_heads /= ranks;
     part.dims.num_key_value_heads = std::max(dims().num_kv_heads() / ranks, 1);

@@ -55,11 +55,11 @@ class ModelArchConfig {
 
   /// The width of the widest cached key.
   int head_size() const {
-    int widest = 0;
+    int max_size = 0;
     for (const AttentionConfig& module : attentions_) {
-      widest = std::max(widest, module.dims().head_size());
+      max_size = std::max(max_size, module.dims().head_size());
     }
-    return widest;
+    return max_size;
   }
 
   /// The model truncated to its first `count` layers.
@@ -77,21 +77,22 @@ class ModelArchConfig {
           [&](const AttentionConfig& module) { return detail::can_shard(module.dims(), size); });
     };
     if (!is_possible(ranks)) {
-      return detail::impossible_split(ranks, attentions_.front().dims().num_heads, is_possible);
+      return detail::shard_error(ranks, attentions_.front().dims().num_heads, is_possible);
     }
     // Equal modules are sharded once, so that they keep sharing their fields.
-    Layer wholes;
-    Layer parts;
+    Layer originals;
+    Layer shards;
     std::vector<Layer> layers = layers_;
     for (Layer& layer : layers) {
       for (AttentionConfig& module : layer) {
-        const auto index = std::find(wholes.begin(), wholes.end(), module) - wholes.begin();
-        if (index == std::ssize(wholes)) {
+        const auto index =
+            std::find(originals.begin(), originals.end(), module) - originals.begin();
+        if (index == std::ssize(originals)) {
           LATENTKV_ASSIGN(AttentionConfig part, module.shard(ranks));
-          wholes.push_back(module);
-          parts.push_back(std::move(part));
+          originals.push_back(module);
+          shards.push_back(std::move(part));
         }
-        module = parts[index];
+        module = shards[index];
       }
     }
     return create(std::move(layers));

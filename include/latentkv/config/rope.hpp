@@ -94,47 +94,47 @@ struct RopeConfig {
 
 namespace detail {
 
-inline constexpr double kTurn = 2 * std::numbers::pi;
-inline constexpr double kYarnMagnitudeSlope = 0.1;
+inline constexpr double kTwoPi = 2 * std::numbers::pi;
+inline constexpr double kYarnMscaleSlope = 0.1;
 
-inline double yarn_magnitude(double factor, double weight) {
-  return factor <= 1 ? 1 : 1 + kYarnMagnitudeSlope * weight * std::log(factor);
+inline double yarn_mscale(double factor, double weight) {
+  return factor <= 1 ? 1 : 1 + kYarnMscaleSlope * weight * std::log(factor);
 }
 
 /// How far YaRN interpolates the frequency of pair `index`: 0 (unchanged) for pairs that rotate
 /// more than `beta_fast` times in the training context, 1 (divided by `factor`) for pairs that
 /// rotate fewer than `beta_slow` times.
 inline double yarn_ramp(const RopeConfig& rope, int width, int index) {
-  const auto pair_that_turns = [&](double turns) {
-    const double period = rope.original_max_position_embeddings / (turns * kTurn);
+  const auto correction_dim = [&](double rotations) {
+    const double period = rope.original_max_position_embeddings / (rotations * kTwoPi);
     return width * std::log(period) / (2 * std::log(rope.theta));
   };
-  double low = pair_that_turns(rope.beta_fast);
-  double high = pair_that_turns(rope.beta_slow);
+  double low = correction_dim(rope.beta_fast);
+  double high = correction_dim(rope.beta_slow);
   if (rope.truncate) {
     low = std::floor(low);
     high = std::ceil(high);
   }
   low = std::max(low, 0.0);
   high = std::min(high, width - 1.0);
-  constexpr double kShortestRamp = 0.001;
-  const double length = high == low ? kShortestRamp : high - low;
+  constexpr double kMinRampLength = 0.001;
+  const double length = high == low ? kMinRampLength : high - low;
   return std::clamp((index - low) / length, 0.0, 1.0);
 }
 
 /// How far llama3 interpolates `frequency`, from 0 to 1. The ramp is linear in the number of
 /// rotations.
 inline double llama3_ramp(const RopeConfig& rope, double frequency) {
-  const double turns = rope.original_max_position_embeddings * frequency / kTurn;
-  if (turns <= rope.low_freq_factor) return 1;
-  if (turns >= rope.high_freq_factor) return 0;
-  return (rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor);
+  const double rotations = rope.original_max_position_embeddings * frequency / kTwoPi;
+  if (rotations <= rope.low_freq_factor) return 1;
+  if (rotations >= rope.high_freq_factor) return 0;
+  return (rope.high_freq_factor - rotations) / (rope.high_freq_factor - rope.low_freq_factor);
 }
 
 /// Refuses NaN, and anything that is not a positive number within f32's range.
 inline Status check_positive(std::string_view field, double value) {
-  constexpr double kLargest = 1e30;
-  if (value >= 1 / kLargest && value <= kLargest) return {};
+  constexpr double kMax = 1e30;
+  if (value >= 1 / kMax && value <= kMax) return {};
   return invalid(field, " is ", value, ", expected a positive finite number");
 }
 
@@ -195,17 +195,17 @@ inline std::vector<double> RopeConfig::inverse_frequencies(int width,
   std::vector<double> frequencies;
   for (int i = 0; i < width / 2; ++i) {
     double frequency = std::pow(theta, -2.0 * i / width);
-    double slowed_share = 0;
+    double interpolation = 0;
     switch (scaling) {
       case RopeScaling::none: break;
-      case RopeScaling::linear: slowed_share = 1; break;
-      case RopeScaling::yarn: slowed_share = detail::yarn_ramp(*this, width, i); break;
-      case RopeScaling::llama3: slowed_share = detail::llama3_ramp(*this, frequency); break;
+      case RopeScaling::linear: interpolation = 1; break;
+      case RopeScaling::yarn: interpolation = detail::yarn_ramp(*this, width, i); break;
+      case RopeScaling::llama3: interpolation = detail::llama3_ramp(*this, frequency); break;
       case RopeScaling::longrope:
         if (static_cast<std::size_t>(i) < divisors.size()) frequency /= divisors[i];
         break;
     }
-    frequencies.push_back(frequency * (1 - slowed_share + slowed_share / factor));
+    frequencies.push_back(frequency * (1 - interpolation + interpolation / factor));
   }
   return frequencies;
 }
@@ -213,20 +213,20 @@ inline std::vector<double> RopeConfig::inverse_frequencies(int width,
 inline double RopeConfig::cos_sin_scale() const {
   if (attention_factor) return *attention_factor;
   if (scaling == RopeScaling::yarn) {
-    return attn_factor * detail::yarn_magnitude(factor, mscale) /
-           detail::yarn_magnitude(factor, mscale_all_dim);
+    return attn_factor * detail::yarn_mscale(factor, mscale) /
+           detail::yarn_mscale(factor, mscale_all_dim);
   }
   if (scaling == RopeScaling::longrope && factor > 1) {
-    const double stretch = std::log(factor) / std::log(original_max_position_embeddings);
-    return attn_factor * std::sqrt(1 + stretch);
+    const double log_ratio = std::log(factor) / std::log(original_max_position_embeddings);
+    return attn_factor * std::sqrt(1 + log_ratio);
   }
   return attn_factor;
 }
 
 inline double RopeConfig::softmax_factor() const {
   if (scaling == RopeScaling::none) return 1;
-  const double magnitude = detail::yarn_magnitude(factor, mscale_all_dim);
-  return magnitude * magnitude;
+  const double all_dim_mscale = detail::yarn_mscale(factor, mscale_all_dim);
+  return all_dim_mscale * all_dim_mscale;
 }
 
 inline double RopeConfig::query_scale(std::int64_t position) const {

@@ -61,27 +61,27 @@ constexpr bool is_nan(float value) {
 /// Converts the magnitude of a float type with fewer bits than f32. The caller handles signs and
 /// special values.
 template <int MantissaBits, int Bias>
-struct NarrowFloat {
+struct Minifloat {
   static constexpr int kDroppedBits = kF32MantissaBits - MantissaBits;
   static constexpr std::uint32_t kRebias = std::uint32_t{kF32Bias - Bias} << MantissaBits;
-  static constexpr float kSmallestNormal = power_of_two(1 - Bias);
-  static constexpr float kSubnormalStep = power_of_two(1 - Bias - MantissaBits);
+  static constexpr float kMinNormal = power_of_two(1 - Bias);
+  static constexpr float kMinSubnormal = power_of_two(1 - Bias - MantissaBits);
 
-  static constexpr float decode(std::uint32_t code) {
-    if (code < (1U << MantissaBits)) return static_cast<float>(code) * kSubnormalStep;
+  static constexpr float to_float(std::uint32_t code) {
+    if (code < (1U << MantissaBits)) return static_cast<float>(code) * kMinSubnormal;
     return std::bit_cast<float>((code + kRebias) << kDroppedBits);
   }
 
   /// Rounds |value| to nearest, ties to even. Beyond the type's range the code keeps growing.
-  static constexpr std::uint32_t encode(float value) {
+  static constexpr std::uint32_t from_float(float value) {
     const std::uint32_t bits = std::bit_cast<std::uint32_t>(value) & kF32MagnitudeMask;
     const float magnitude = std::bit_cast<float>(bits);
-    if (magnitude < kSmallestNormal) {
+    if (magnitude < kMinNormal) {
       // The ULP of this number is the smallest subnormal, so adding it rounds the magnitude to a
       // whole code.
-      constexpr float kAnchor = kSubnormalStep * power_of_two(kF32MantissaBits);
-      return std::bit_cast<std::uint32_t>(magnitude + kAnchor) -
-             std::bit_cast<std::uint32_t>(kAnchor);
+      constexpr float kRoundingMagic = kMinSubnormal * power_of_two(kF32MantissaBits);
+      return std::bit_cast<std::uint32_t>(magnitude + kRoundingMagic) -
+             std::bit_cast<std::uint32_t>(kRoundingMagic);
     }
     const std::uint32_t below_half = (1U << (kDroppedBits - 1)) - 1;
     const std::uint32_t odd = (bits >> kDroppedBits) & 1U;
@@ -89,9 +89,9 @@ struct NarrowFloat {
   }
 };
 
-using F16Magnitude = NarrowFloat<10, 15>;
-using E4m3Magnitude = NarrowFloat<3, 7>;
-using E4m3FnuzMagnitude = NarrowFloat<3, 8>;
+using F16Magnitude = Minifloat<10, 15>;
+using E4m3Magnitude = Minifloat<3, 7>;
+using E4m3FnuzMagnitude = Minifloat<3, 8>;
 
 constexpr std::uint32_t sign_of(float value) {
   return std::bit_cast<std::uint32_t>(value) >> 31;
@@ -101,7 +101,7 @@ constexpr float f16_to_float(std::uint16_t code) {
   constexpr std::uint32_t kInfinityCode = 0x7C00;
   const std::uint32_t bits = code & 0x7FFFU;
   if (bits > kInfinityCode) return kNan;
-  const float magnitude = bits == kInfinityCode ? kInfinity : F16Magnitude::decode(bits);
+  const float magnitude = bits == kInfinityCode ? kInfinity : F16Magnitude::to_float(bits);
   return (code & 0x8000U) != 0 ? -magnitude : magnitude;
 }
 
@@ -110,7 +110,7 @@ constexpr std::uint16_t float_to_f16(float value) {
   constexpr std::uint32_t kInfinityCode = 0x7C00;
   constexpr std::uint32_t kNanCode = 0x7E00;
   const std::uint32_t bits =
-      is_nan(value) ? kNanCode : std::min(F16Magnitude::encode(value), kInfinityCode);
+      is_nan(value) ? kNanCode : std::min(F16Magnitude::from_float(value), kInfinityCode);
   return static_cast<std::uint16_t>(sign_of(value) << 15 | bits);
 }
 
@@ -129,26 +129,27 @@ constexpr std::uint16_t float_to_bf16(float value) {
 constexpr float e4m3_to_float(std::uint8_t code) {
   const std::uint32_t bits = code & 0x7FU;
   if (bits == 0x7F) return kNan;
-  const float magnitude = E4m3Magnitude::decode(bits);
+  const float magnitude = E4m3Magnitude::to_float(bits);
   return (code & 0x80U) != 0 ? -magnitude : magnitude;
 }
 
 /// Saturates at +-448.
 constexpr std::uint8_t float_to_e4m3(float value) {
-  const std::uint32_t bits = is_nan(value) ? 0x7FU : std::min(E4m3Magnitude::encode(value), 0x7EU);
+  const std::uint32_t bits =
+      is_nan(value) ? 0x7FU : std::min(E4m3Magnitude::from_float(value), 0x7EU);
   return static_cast<std::uint8_t>(sign_of(value) << 7 | bits);
 }
 
 constexpr float e4m3fnuz_to_float(std::uint8_t code) {
   if (code == 0x80) return kNan;
-  const float magnitude = E4m3FnuzMagnitude::decode(code & 0x7FU);
+  const float magnitude = E4m3FnuzMagnitude::to_float(code & 0x7FU);
   return (code & 0x80U) != 0 ? -magnitude : magnitude;
 }
 
 /// Saturates at +-240.
 constexpr std::uint8_t float_to_e4m3fnuz(float value) {
   if (is_nan(value)) return 0x80;
-  const std::uint32_t bits = std::min(E4m3FnuzMagnitude::encode(value), 0x7FU);
+  const std::uint32_t bits = std::min(E4m3FnuzMagnitude::from_float(value), 0x7FU);
   return static_cast<std::uint8_t>(bits == 0 ? 0 : sign_of(value) << 7 | bits);
 }
 

@@ -68,34 +68,34 @@ class [[nodiscard]] Result {
 namespace detail {
 
 template <class T>
-void append_text(std::string& text, const T& piece) {
+void append_text(std::string& text, const T& part) {
   if constexpr (std::is_same_v<T, bool>) {
-    text += piece ? "true" : "false";
+    text += part ? "true" : "false";
   } else if constexpr (std::is_arithmetic_v<T> && !std::is_same_v<T, char>) {
     std::array<char, 32> digits{};  // Holds the shortest form of any double.
-    const auto written = std::to_chars(digits.data(), digits.data() + digits.size(), piece);
+    const auto written = std::to_chars(digits.data(), digits.data() + digits.size(), part);
     text.append(digits.data(), written.ptr);
   } else {
-    text += piece;
+    text += part;
   }
 }
 
 /// Joins strings and numbers, whatever the locale.
-template <class... Pieces>
-std::string concat(const Pieces&... pieces) {
+template <class... Parts>
+std::string concat(const Parts&... parts) {
   std::string text;
-  (append_text(text, pieces), ...);
+  (append_text(text, parts), ...);
   return text;
 }
 
-template <class... Pieces>
-Status invalid(const Pieces&... pieces) {
-  return Status(StatusCode::invalid_argument, concat(pieces...));
+template <class... Parts>
+Status invalid(const Parts&... parts) {
+  return Status(StatusCode::invalid_argument, concat(parts...));
 }
 
-template <class... Pieces>
-Status unsupported(const Pieces&... pieces) {
-  return Status(StatusCode::unsupported, concat(pieces...));
+template <class... Parts>
+Status unsupported(const Parts&... parts) {
+  return Status(StatusCode::unsupported, concat(parts...));
 }
 
 /// Refuses a value outside [low, high], naming the field, the value and the bounds.

@@ -33,23 +33,23 @@ class ReferenceBackend final : public HostBackend {
   void merge_row(const MergeArgs& args, int token, int head) const override {
     const MergeWeights weights(args, token, head);
     for (int column = 0; column < args.width; ++column) {
-      double sum = 0.0;
+      double acc = 0.0;
       for (const AttentionState& state : args.states) {
         if (weights.is_empty(state)) continue;
         const float value = load_element(state.output.dtype, state.output.at(token, head), column);
-        sum += weights.weight(state) * value;
+        acc += weights.weight(state) * value;
       }
       store_element(args.output.dtype, args.output.at(token, head), column,
-                    static_cast<float>(sum));
+                    static_cast<float>(acc));
     }
     weights.store_lse(args.lse);
   }
 
   void multiply_share(const ProductArgs& args, int worker, int workers) const override {
     const int width = args.output_width();
-    const Share share = Share::of(std::int64_t{args.heads} * width, worker, workers);
-    for (std::int64_t index = share.begin; index < share.end; ++index) {
-      for (int token = 0; token < args.tokens; token += kTokensAtOnce) {
+    const Share range = Share::of(std::int64_t{args.heads} * width, worker, workers);
+    for (std::int64_t index = range.begin; index < range.end; ++index) {
+      for (int token = 0; token < args.tokens; token += kTokenTile) {
         multiply_column(args, static_cast<int>(index / width), static_cast<int>(index % width),
                         token);
       }
@@ -57,15 +57,15 @@ class ReferenceBackend final : public HostBackend {
   }
 
   /// Tokens share the dequantisation of each weight, which is most of the cost.
-  static constexpr int kTokensAtOnce = 16;
+  static constexpr int kTokenTile = 16;
 
   static void multiply_column(const ProductArgs& args, int head, int column, int first_token) {
     const WeightView weights =
         args.weights.row_window(head * args.head_row_step, args.weights.rows);
-    const int tokens = std::min(kTokensAtOnce, args.tokens - first_token);
+    const int tokens = std::min(kTokenTile, args.tokens - first_token);
     const InputView input = args.input.from(first_token, head);
-    std::array<double, kTokensAtOnce> sums{};
-    if (!args.bias.empty()) sums.fill(args.bias[std::int64_t{head} * args.output_width() + column]);
+    std::array<double, kTokenTile> acc{};
+    if (!args.bias.empty()) acc.fill(args.bias[std::int64_t{head} * args.output_width() + column]);
     for (int inner = 0; inner < args.input_width(); ++inner) {
       const int row = args.transposed ? inner : column;
       const int col = args.transposed ? column : inner;
@@ -73,13 +73,13 @@ class ReferenceBackend final : public HostBackend {
           static_cast<double>(load_element(weights.dtype, weights.at(row, col), 0)) *
           weights.scale_at(row, col);
       for (int token = 0; token < tokens; ++token) {
-        sums[token] +=
+        acc[token] +=
             weight * load_element(input.dtype, input.data, token * input.token_stride + inner);
       }
     }
     for (int token = 0; token < tokens; ++token) {
       store_element(args.output.dtype, args.output.at(first_token + token, head), column,
-                    static_cast<float>(sums[token]));
+                    static_cast<float>(acc[token]));
     }
   }
 };

@@ -29,7 +29,7 @@ constexpr std::uint64_t random_bits(std::uint64_t key, std::uint64_t counter) {
 struct UniformValues {
   DType dtype;
   double centre;
-  double reach;
+  double half_width;
 };
 
 /// Each byte of a hash picks one of 256 levels, which are converted once, so one hash gives eight
@@ -42,7 +42,7 @@ void draw_values(const UniformValues& values, std::uint64_t key, std::int64_t co
   for (int level = 0; level < kLevels; ++level) {
     const double offset = (2 * level + 1.0) / kLevels - 1;
     store_element(values.dtype, levels.data(), level,
-                  static_cast<float>(values.centre + values.reach * offset));
+                  static_cast<float>(values.centre + values.half_width * offset));
   }
   const auto draw_run = [&](std::int64_t first, std::int64_t length) {
     std::uint64_t bits = random_bits(key, first / kPerHash);
@@ -101,10 +101,10 @@ class DummyWeights final : public TensorSource {
   detail::UniformValues values_for(std::string_view name, const TensorShape& shape) const {
     // FP8 codes are this many times the weights, which keeps them clear of the subnormals.
     constexpr double kFp8Gain = 128;
-    constexpr double kVectorReach = 0.25;
+    constexpr double kVectorHalfWidth = 0.25;
     if (name.ends_with(".weight_scale_inv")) return {DType::f32, 1 / kFp8Gain, 0.5 / kFp8Gain};
-    if (!name.ends_with(".weight")) return {DType::f32, 0, kVectorReach};
-    if (shape.size() < 2) return {DType::f32, 1, kVectorReach};
+    if (!name.ends_with(".weight")) return {DType::f32, 0, kVectorHalfWidth};
+    if (shape.size() < 2) return {DType::f32, 1, kVectorHalfWidth};
     const double gain = dtype_bytes(matrix_type_) == 1 ? kFp8Gain : 1;
     const double deviation = 1 / std::sqrt(static_cast<double>(shape.back()));
     return {matrix_type_, 0, gain * std::numbers::sqrt3 * deviation};

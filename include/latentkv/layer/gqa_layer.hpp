@@ -17,16 +17,16 @@ class GqaLayer {
  public:
   static Result<GqaLayer> create(const BackendPtr& backend, const GqaWeights& weights,
                                  const PlanOptions& options) {
-    LATENTKV_ASSIGN(detail::LayerSteps steps,
-                    detail::LayerSteps::create(backend, weights.config(), options));
+    LATENTKV_ASSIGN(detail::LayerCommon common,
+                    detail::LayerCommon::create(backend, weights.config(), options));
     LATENTKV_ASSIGN(Plan plan,
-                    Plan::create(backend, weights.config().shape(), steps.attention_options()));
+                    Plan::create(backend, weights.config().shape(), common.attention_options()));
     detail::GqaTensors tensors = *weights.tensors_;
     LATENTKV_TRY(detail::place(*backend, tensors));
-    return GqaLayer(std::move(tensors), std::move(steps), std::move(plan));
+    return GqaLayer(std::move(tensors), std::move(common), std::move(plan));
   }
 
-  const AttentionConfig& config() const { return steps_.config(); }
+  const AttentionConfig& config() const { return common_.config(); }
   std::string_view kernel_name() const { return plan_.kernel_name(); }
 
   std::size_t workspace_bytes() const { return workspace_bytes_; }
@@ -35,30 +35,30 @@ class GqaLayer {
   Status forward(const CacheView& cache, const LayerArgs& args, std::span<std::byte> workspace,
                  Stream stream = {}) const {
     LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
-    LATENTKV_ASSIGN(const int tokens, steps_.check(cache, args));
+    LATENTKV_ASSIGN(const int tokens, common_.check(cache, args));
     if (tokens == 0) return {};
     detail::Arena arena(workspace);
-    const Scratch scratch = carve(arena, tokens);
+    const Scratch scratch = partition(arena, tokens);
     const AttentionArgs attention{.batch = args.batch,
-                                  .mask = steps_.mask(args, scratch.common),
+                                  .mask = common_.mask(args, scratch.common),
                                   .query = scratch.queries.input(),
-                                  .output = scratch.common.attended.output(),
+                                  .output = scratch.common.attention_output.output(),
                                   .sinks = tensors_.output.sinks.span()};
-    LATENTKV_TRY(steps_.check_addresses(args, workspace));
-    LATENTKV_TRY(steps_.set_up_tokens(args, scratch.common, stream));
-    const detail::PaddedAttention padded{steps_.backend(), plan_};
+    LATENTKV_TRY(common_.check_addresses(args, workspace));
+    LATENTKV_TRY(common_.set_up_tokens(args, scratch.common, stream));
+    const detail::PaddedAttention padded{common_.backend(), plan_};
     LATENTKV_TRY(padded.check(plan_.shape(), cache, attention, tokens));
 
-    LATENTKV_TRY(steps_.projector(stream).project(tensors_.query, args.input, scratch.queries));
-    LATENTKV_TRY(steps_.finish_queries(scratch.queries, 0, scratch.common, stream));
+    LATENTKV_TRY(common_.projector(stream).project(tensors_.query, args.input, scratch.queries));
+    LATENTKV_TRY(common_.rotate_and_scale_queries(scratch.queries, 0, scratch.common, stream));
     LATENTKV_TRY(cache_tokens(cache, args, scratch, stream));
     LATENTKV_TRY(padded.attend(cache, attention, tokens, scratch.offsets, scratch.plan, stream));
-    return steps_.finish(tensors_.output, args, scratch.common, stream);
+    return common_.project_output(tensors_.output, args, scratch.common, stream);
   }
 
  private:
   struct Scratch {
-    detail::LayerSteps::Scratch common;
+    detail::LayerCommon::Scratch common;
     detail::Rows queries;   ///< [tokens, heads, head_dim]
     detail::Rows keys;      ///< [tokens, kv_heads, head_dim]
     detail::Rows values;    ///< [tokens, kv_heads, v]
@@ -66,38 +66,39 @@ class GqaLayer {
     std::span<std::byte> plan;
   };
 
-  GqaLayer(detail::GqaTensors tensors, detail::LayerSteps steps, Plan plan)
-      : tensors_(std::move(tensors)), steps_(std::move(steps)), plan_(std::move(plan)) {
+  GqaLayer(detail::GqaTensors tensors, detail::LayerCommon common, Plan plan)
+      : tensors_(std::move(tensors)), common_(std::move(common)), plan_(std::move(plan)) {
     detail::Arena arena;
-    carve(arena, 0);
+    partition(arena, 0);
     workspace_bytes_ = arena.bytes();
   }
 
-  Scratch carve(detail::Arena& arena, int tokens) const {
-    const int capacity = steps_.options().max_query_tokens;
+  Scratch partition(detail::Arena& arena, int tokens) const {
+    const int capacity = common_.options().max_query_tokens;
     const AttentionShape& shape = plan_.shape();
-    return {steps_.carve(arena, tokens),
+    return {common_.partition(arena, tokens),
             detail::take_rows(arena, capacity, tokens, shape.num_heads(), shape.key_dim()),
             detail::take_rows(arena, capacity, tokens, shape.num_kv_heads(), shape.key_dim()),
             detail::take_rows(arena, capacity, tokens, shape.num_kv_heads(), shape.value_dim()),
-            arena.take<std::int32_t>(steps_.options().max_sequences + 1),
+            arena.take<std::int32_t>(common_.options().max_sequences + 1),
             detail::take_bytes(arena, plan_.workspace_bytes())};
   }
 
   Status cache_tokens(const CacheView& cache, const LayerArgs& args, const Scratch& scratch,
                       Stream stream) const {
-    const detail::Projector projector = steps_.projector(stream);
+    const detail::Projector projector = common_.projector(stream);
     LATENTKV_TRY(projector.project(tensors_.key, args.input, scratch.keys));
     LATENTKV_TRY(projector.project(tensors_.value, args.input, scratch.values));
-    TransformArgs turn = scratch.keys.in_place();
-    turn.rotation = steps_.rotation(scratch.common);
-    LATENTKV_TRY(steps_.backend().transform_rows(turn, stream));
+    TransformArgs rotate = scratch.keys.in_place();
+    rotate.rotation = common_.rotation(scratch.common);
+    LATENTKV_TRY(common_.backend().transform_rows(rotate, stream));
     const TokenRows<InputView> rows{.key = scratch.keys.input(), .value = scratch.values.input()};
-    return steps_.backend().write_cache(cache, args.slots.first(scratch.keys.tokens), rows, stream);
+    return common_.backend().write_cache(cache, args.slots.first(scratch.keys.tokens), rows,
+                                         stream);
   }
 
   detail::GqaTensors tensors_;  ///< In the back end's memory.
-  detail::LayerSteps steps_;
+  detail::LayerCommon common_;
   Plan plan_;
   std::size_t workspace_bytes_ = 0;
 };

@@ -80,9 +80,9 @@ class LatentAttention {
     LATENTKV_ASSIGN(Plan plan, Plan::create(backend, absorbed, options.plan));
     LatentAttention attention(backend, expanded, std::move(plan), options.form);
 
-    const bool may_gain = options.form == MlaForm::automatic && options.plan.max_query_tokens > 1;
+    const bool may_expand = options.form == MlaForm::automatic && options.plan.max_query_tokens > 1;
     if (options.form == MlaForm::expanded ||
-        (may_gain && bars_expanded(*backend, options.plan).empty())) {
+        (may_expand && expanded_form_blocker(*backend, options.plan).empty())) {
       LATENTKV_ASSIGN(attention.expanded_,
                       detail::ExpandedAttention::create(backend, expanded, kv_lora_rank,
                                                         options.plan, options.chunk_keys));
@@ -119,8 +119,8 @@ class LatentAttention {
   friend class MlaLayer;
 
   struct Scratch {
-    float* queries;  ///< [tokens, heads, rank]
-    float* mixed;    ///< [tokens, heads, rank]: attention's output, in the latent space.
+    float* queries;        ///< [tokens, heads, rank]
+    float* latent_output;  ///< [tokens, heads, rank]: attention's output, in the latent space.
     std::span<std::byte> plan;
   };
 
@@ -128,7 +128,7 @@ class LatentAttention {
       : backend_(std::move(backend)), shape_(shape), absorbed_(std::move(absorbed)), form_(form) {}
 
   /// The option that rules out the expanded form; empty if nothing does.
-  static std::string bars_expanded(const Backend& backend, const PlanOptions& options) {
+  static std::string expanded_form_blocker(const Backend& backend, const PlanOptions& options) {
     if (backend.is_device()) return "a device back end, whose lengths the host cannot read,";
     if (options.batch_invariant) return "batch_invariant";
     if (detail::is_range_mask(options.mask)) return {};
@@ -147,7 +147,7 @@ class LatentAttention {
         std::int64_t{shape.num_heads()} * (rank + shape.key_dim() + shape.value_dim());
     LATENTKV_TRY(check_workspace_rows("chunk_keys", options.chunk_keys, width));
     LATENTKV_TRY(check_workspace_rows("max_query_tokens", options.plan.max_query_tokens, width));
-    const std::string cause = bars_expanded(backend, options.plan);
+    const std::string cause = expanded_form_blocker(backend, options.plan);
     if (options.form != MlaForm::expanded || cause.empty()) return {};
     return unsupported("form is expanded, but ", cause, " needs the absorbed form");
   }
@@ -178,7 +178,7 @@ class LatentAttention {
     return arena.take<std::int32_t>(absorbed_.options().max_sequences + 1);
   }
 
-  Scratch carve(detail::Arena& arena) const {
+  Scratch partition(detail::Arena& arena) const {
     const std::int64_t rows =
         std::int64_t{absorbed_.options().max_query_tokens} * shape_.num_heads();
     return {arena.take<float>(rows * rank()), arena.take<float>(rows * rank()),
@@ -189,7 +189,7 @@ class LatentAttention {
     detail::Arena for_absorbed;
     take_offsets(for_absorbed);
     detail::Arena for_expanded = for_absorbed;
-    if (form_ != MlaForm::expanded) carve(for_absorbed);
+    if (form_ != MlaForm::expanded) partition(for_absorbed);
     if (expanded_) expanded_->reserve(for_expanded);
     return std::max(for_absorbed.bytes(), for_expanded.bytes());
   }
@@ -232,23 +232,23 @@ class LatentAttention {
     const int first = args.batch.query_offsets[sequence];
     const int end = args.batch.query_offsets[sequence + 1];
     double pairs = 0;
-    KeyRange hull;
+    KeyRange bounds;
     for (int token = first; token < end; ++token) {
       const KeyRange range = detail::visible_range(mask(), args.batch, args.mask, sequence, token);
       pairs += range.end - range.begin;
-      hull = detail::visible_hull(std::array{hull, range}, kMaxKvLength);
+      bounds = detail::visible_hull(std::array{bounds, range}, kMaxKvLength);
     }
     const double projection = static_cast<double>(head_rows()) * rank();
     const double absorbed = (end - first) * projection + pairs * 2 * rank();
     const double expanded =
-        (hull.end - hull.begin + kTokensPerWeightRead) * projection + pairs * head_rows();
+        (bounds.end - bounds.begin + kTokensPerWeightRead) * projection + pairs * head_rows();
     return expanded < absorbed;
   }
 
   Status attend_absorbed(const CacheView& cache, const WeightView& kv_b_proj,
                          const AttentionArgs& args, int tokens, std::int32_t* offsets,
                          detail::Arena arena, Stream stream) const {
-    const Scratch scratch = carve(arena);
+    const Scratch scratch = partition(arena);
     const int heads = shape_.num_heads();
     const OutputView queries = OutputView::dense(scratch.queries, DType::f32, heads, rank());
     ProductArgs product{.weights = kv_b_proj.row_window(0, shape_.key_dim()),
@@ -264,10 +264,10 @@ class LatentAttention {
     AttentionArgs latent = args;
     latent.query = queries;
     // A device's matrix cores run a matmul only if its input has the weights' 16-bit type.
-    const bool narrows = backend_->is_device() && args.output.dtype == kv_b_proj.dtype &&
-                         kv_b_proj.scales == nullptr;
-    latent.output =
-        OutputView::dense(scratch.mixed, narrows ? args.output.dtype : DType::f32, heads, rank());
+    const bool keeps_16_bits = backend_->is_device() && args.output.dtype == kv_b_proj.dtype &&
+                               kv_b_proj.scales == nullptr;
+    latent.output = OutputView::dense(
+        scratch.latent_output, keeps_16_bits ? args.output.dtype : DType::f32, heads, rank());
     LATENTKV_TRY(padded().attend(cache, latent, tokens, offsets, scratch.plan, stream));
 
     product.weights = kv_b_proj.row_window(shape_.key_dim(), shape_.value_dim());

@@ -46,12 +46,12 @@ namespace detail {
 struct LinearParts;
 
 /// A tensor name suffix that identifies a quantisation scheme other than block FP8.
-struct ForeignScheme {
+struct UnsupportedScheme {
   std::string_view suffix;
   std::string_view name;
 };
 
-inline constexpr std::array<ForeignScheme, 6> kForeignSchemes = {{
+inline constexpr std::array<UnsupportedScheme, 6> kUnsupportedSchemes = {{
     {".qweight", "GPTQ or AWQ"},
     {".weight_packed", "compressed-tensors with packed weights"},
     {".weight_scale_2", "NVFP4"},
@@ -61,7 +61,7 @@ inline constexpr std::array<ForeignScheme, 6> kForeignSchemes = {{
 }};
 
 inline Status check_scheme(const TensorSource& source, std::string_view name) {
-  for (const ForeignScheme& scheme : kForeignSchemes) {
+  for (const UnsupportedScheme& scheme : kUnsupportedSchemes) {
     const std::string marker = concat(name, scheme.suffix);
     if (!source.contains(marker)) continue;
     return unsupported("tensor '", marker, "' belongs to the quantisation scheme ", scheme.name,

@@ -24,10 +24,10 @@ class MlaLayer {
   static Result<MlaLayer> create(const BackendPtr& backend, const MlaWeights& weights,
                                  const MlaOptions& options) {
     const AttentionConfig& config = weights.config();
-    LATENTKV_ASSIGN(detail::LayerSteps steps,
-                    detail::LayerSteps::create(backend, config, options.plan));
+    LATENTKV_ASSIGN(detail::LayerCommon common,
+                    detail::LayerCommon::create(backend, config, options.plan));
     MlaOptions inner = options;
-    inner.plan = steps.attention_options();
+    inner.plan = common.attention_options();
     if (const std::optional<IndexerConfig>& indexer = config.fields().indexer) {
       inner.plan.mask = MaskKind::sparse;
       inner.plan.max_kv_length = detail::SelectionShape::of(*indexer, options.plan).width;
@@ -37,17 +37,17 @@ class MlaLayer {
                     LatentAttention::create(backend, shape, config.dims().kv_lora_rank, inner));
     detail::MlaTensors tensors = *weights.tensors_;
     LATENTKV_TRY(detail::place(*backend, tensors));
-    return MlaLayer(std::move(tensors), std::move(steps), std::move(attention));
+    return MlaLayer(std::move(tensors), std::move(common), std::move(attention));
   }
 
-  const AttentionConfig& config() const { return steps_.config(); }
+  const AttentionConfig& config() const { return common_.config(); }
   /// The kernel that decoding runs.
   std::string_view kernel_name() const { return attention_.kernel_name(); }
 
   /// The entries of `LayerArgs::selection` for each token; 0 without sparse attention.
   int selection_width() const {
     const std::optional<IndexerConfig>& indexer = config().fields().indexer;
-    return indexer ? detail::SelectionShape::of(*indexer, steps_.options()).width : 0;
+    return indexer ? detail::SelectionShape::of(*indexer, common_.options()).width : 0;
   }
 
   /// The size of a call's workspace, at any alignment. Layers that run one after another may share
@@ -58,15 +58,15 @@ class MlaLayer {
   Status forward(const CacheView& cache, const LayerArgs& args, std::span<std::byte> workspace,
                  Stream stream = {}) const {
     LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
-    LATENTKV_ASSIGN(const int tokens, steps_.check(cache, args));
+    LATENTKV_ASSIGN(const int tokens, common_.check(cache, args));
     if (tokens == 0) return {};
     detail::Arena arena(workspace);
-    const Scratch scratch = carve(arena, tokens);
+    const Scratch scratch = partition(arena, tokens);
     if (selection_width() > 0) LATENTKV_TRY(check_sparse(cache, args, tokens));
     const AttentionArgs attention = attention_args(args, scratch);
     const WeightView& kv_b_proj = tensors_.kv_b_proj.view();
-    LATENTKV_TRY(steps_.check_addresses(args, workspace));
-    LATENTKV_TRY(steps_.set_up_tokens(args, scratch.common, stream));
+    LATENTKV_TRY(common_.check_addresses(args, workspace));
+    LATENTKV_TRY(common_.set_up_tokens(args, scratch.common, stream));
     // The indexer has not written its selection yet, so only sizes are checked here. `check_sparse`
     // has checked the pages that the selection comes from.
     LATENTKV_TRY(tensors_.indexer ? attention_.padded().check_sizes(cache, attention)
@@ -82,14 +82,14 @@ class MlaLayer {
         attention_.attend_checked(cache, kv_b_proj, attention, tokens, scratch.attention, stream));
     if (gates_from_query()) {
       const detail::Rows gate = scratch.queries.columns(dims().qk_head_dim(), dims().value_dim());
-      LATENTKV_TRY(steps_.apply_gate(scratch.common.attended, gate, stream));
+      LATENTKV_TRY(common_.apply_gate(scratch.common.attention_output, gate, stream));
     }
-    return steps_.finish(tensors_.output, args, scratch.common, stream);
+    return common_.project_output(tensors_.output, args, scratch.common, stream);
   }
 
  private:
   struct Scratch {
-    detail::LayerSteps::Scratch common;
+    detail::LayerCommon::Scratch common;
     /// [tokens, 1, q_lora_rank], normalised. The raw latent follows if the gate reads it.
     detail::Rows query_latent;
     /// [tokens, heads, nope + rope], each row followed by its gate logits if the query projection
@@ -101,10 +101,10 @@ class MlaLayer {
     std::int32_t* selection;  ///< [tokens, selection_width]
   };
 
-  MlaLayer(detail::MlaTensors tensors, detail::LayerSteps steps, LatentAttention attention)
-      : tensors_(std::move(tensors)), steps_(std::move(steps)), attention_(std::move(attention)) {
+  MlaLayer(detail::MlaTensors tensors, detail::LayerCommon common, LatentAttention attention)
+      : tensors_(std::move(tensors)), common_(std::move(common)), attention_(std::move(attention)) {
     detail::Arena arena;
-    carve(arena, 0);
+    partition(arena, 0);
     workspace_bytes_ = arena.bytes();
   }
 
@@ -112,19 +112,20 @@ class MlaLayer {
   const AttentionDims& dims() const { return config().dims(); }
   bool gates_from_query() const { return fields().output_gate == OutputGate::from_query; }
 
-  detail::Indexer indexer() const { return {*fields().indexer, *tensors_.indexer, steps_}; }
+  detail::Indexer indexer() const { return {*fields().indexer, *tensors_.indexer, common_}; }
 
-  Scratch carve(detail::Arena& arena, int tokens) const {
-    const int capacity = steps_.options().max_query_tokens;
+  Scratch partition(detail::Arena& arena, int tokens) const {
+    const int capacity = common_.options().max_query_tokens;
     const int heads = dims().num_heads;
     const int latent_width = tensors_.q_a_proj ? tensors_.query.inputs() : 0;
     Scratch scratch{
-        steps_.carve(arena, tokens), detail::take_rows(arena, capacity, tokens, 1, latent_width),
+        common_.partition(arena, tokens),
+        detail::take_rows(arena, capacity, tokens, 1, latent_width),
         detail::take_rows(arena, capacity, tokens, heads, tensors_.query.outputs() / heads),
         detail::take_rows(arena, capacity, tokens, 1, dims().head_size()),
         detail::take_bytes(arena, attention_.workspace_bytes())};
     if (tensors_.indexer) {
-      scratch.indexer = indexer().carve(arena, tokens);
+      scratch.indexer = indexer().partition(arena, tokens);
       scratch.selection = arena.take<std::int32_t>(std::int64_t{capacity} * selection_width());
     }
     return scratch;
@@ -147,10 +148,11 @@ class MlaLayer {
         check_range("index_cache.page_size", keys.page_size, cache.page_size, cache.page_size));
     LATENTKV_TRY(check_range("index_cache.num_pages", keys.num_pages, cache.num_pages, kMaxCount));
     LATENTKV_TRY(check_range("the slot count of a sparse cache", cache.num_slots(), 1, kMaxCount));
-    if (steps_.backend().is_device()) return attention_.padded().check_table(args.batch.page_table);
+    if (common_.backend().is_device())
+      return attention_.padded().check_table(args.batch.page_table);
     const AttentionArgs causal{.batch = args.batch};
     for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
-      LATENTKV_TRY(check_sequence(steps_.options(), cache, causal, sequence));
+      LATENTKV_TRY(check_sequence(common_.options(), cache, causal, sequence));
     }
     return {};
   }
@@ -163,7 +165,7 @@ class MlaLayer {
   }
 
   AttentionArgs attention_args(const LayerArgs& args, const Scratch& scratch) const {
-    MaskData mask = steps_.mask(args, scratch.common);
+    MaskData mask = common_.mask(args, scratch.common);
     if (fields().indexer) {
       mask = {.sparse_slots = selection(args, scratch), .sparse_width = selection_width()};
     }
@@ -171,7 +173,7 @@ class MlaLayer {
             .mask = mask,
             .query = scratch.queries.input(),
             .query_rope = scratch.queries.input().from(0, 0, dims().qk_nope_head_dim),
-            .output = scratch.common.attended.output(),
+            .output = scratch.common.attention_output.output(),
             .sinks = tensors_.output.sinks.span()};
   }
 
@@ -180,38 +182,39 @@ class MlaLayer {
   }
 
   Status make_queries(const LayerArgs& args, const Scratch& scratch, Stream stream) const {
-    const detail::Projector projector = steps_.projector(stream);
+    const detail::Projector projector = common_.projector(stream);
     InputView source = args.input;
     if (tensors_.q_a_proj) {
       const int rank = dims().q_lora_rank;
-      const detail::Rows normed = scratch.query_latent.columns(0, rank);
+      const detail::Rows normalised = scratch.query_latent.columns(0, rank);
       const detail::Rows raw = scratch.query_latent.columns(gates_from_query() ? rank : 0, rank);
       LATENTKV_TRY(projector.project(*tensors_.q_a_proj, source, raw));
-      TransformArgs norm = normed.in_place();
+      TransformArgs norm = normalised.in_place();
       norm.input = raw.input();
       norm.norm = latent_norm(tensors_.q_a_norm);
-      LATENTKV_TRY(steps_.backend().transform_rows(norm, stream));
+      LATENTKV_TRY(common_.backend().transform_rows(norm, stream));
       source = scratch.query_latent.input();
     }
     LATENTKV_TRY(projector.project(tensors_.query, source, scratch.queries));
-    return steps_.finish_queries(scratch.queries.columns(0, dims().qk_head_dim()),
-                                 dims().qk_nope_head_dim, scratch.common, stream);
+    return common_.rotate_and_scale_queries(scratch.queries.columns(0, dims().qk_head_dim()),
+                                            dims().qk_nope_head_dim, scratch.common, stream);
   }
 
   Status cache_latents(const CacheView& cache, const LayerArgs& args, const Scratch& scratch,
                        Stream stream) const {
-    LATENTKV_TRY(steps_.projector(stream).project(tensors_.kv_a_proj, args.input, scratch.latents));
+    LATENTKV_TRY(
+        common_.projector(stream).project(tensors_.kv_a_proj, args.input, scratch.latents));
     const LatentRows rows{.latent = scratch.latents.input(),
                           .rope = scratch.latents.input().from(0, 0, dims().kv_lora_rank),
                           .norm = latent_norm(tensors_.kv_a_norm),
-                          .rotation = steps_.rotation(scratch.common),
+                          .rotation = common_.rotation(scratch.common),
                           .scale = static_cast<float>(fields().latent_scale)};
-    return steps_.backend().write_latents(cache, args.slots.first(scratch.latents.tokens), rows,
-                                          stream);
+    return common_.backend().write_latents(cache, args.slots.first(scratch.latents.tokens), rows,
+                                           stream);
   }
 
   detail::MlaTensors tensors_;  ///< In the back end's memory.
-  detail::LayerSteps steps_;
+  detail::LayerCommon common_;
   LatentAttention attention_;
   std::size_t workspace_bytes_ = 0;
 };

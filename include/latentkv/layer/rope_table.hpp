@@ -12,7 +12,7 @@
 
 namespace latentkv {
 namespace detail {
-class LayerSteps;
+class LayerCommon;
 }
 
 /// Holds one frequency for each pair of columns, so its size does not depend on the context length.
@@ -24,9 +24,9 @@ class RopeTable {
         short_context_(config.rope().original_max_position_embeddings) {
     if (config.rope().layout == RopeLayout::none) return;
     const int width = config.dims().rope_dim();
-    constexpr std::int64_t kLongest = std::numeric_limits<std::int64_t>::max();
+    constexpr std::int64_t kMaxLength = std::numeric_limits<std::int64_t>::max();
     std::vector<double> both = config.rope().inverse_frequencies(width, 0);
-    const std::vector<double> when_long = config.rope().inverse_frequencies(width, kLongest);
+    const std::vector<double> when_long = config.rope().inverse_frequencies(width, kMaxLength);
     both.insert(both.end(), when_long.begin(), when_long.end());
     frequencies_ = std::move(both);
   }
@@ -45,7 +45,7 @@ class RopeTable {
   }
 
  private:
-  friend class detail::LayerSteps;
+  friend class detail::LayerCommon;
 
   detail::RopeAngles angles() const {
     return {frequencies_.data(), static_cast<int>(frequencies_.span().size() / 2), short_context_,

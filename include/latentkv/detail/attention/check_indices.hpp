@@ -47,13 +47,13 @@ inline int causal_end(const Batch& batch, int sequence, int token) {
 /// The smallest range that covers all of `ranges`, each clamped to [0, length). {0, 0} if all are
 /// empty.
 inline KeyRange visible_hull(std::span<const KeyRange> ranges, int length) {
-  KeyRange hull{length, 0};
+  KeyRange bounds{length, 0};
   for (const KeyRange range : ranges) {
     const KeyRange visible{std::max(range.begin, 0), std::min(range.end, length)};
     if (visible.begin >= visible.end) continue;
-    hull = {std::min(hull.begin, visible.begin), std::max(hull.end, visible.end)};
+    bounds = {std::min(bounds.begin, visible.begin), std::max(bounds.end, visible.end)};
   }
-  return hull.begin < hull.end ? hull : KeyRange{};
+  return bounds.begin < bounds.end ? bounds : KeyRange{};
 }
 
 /// Checks that positions `keys` of a sequence have slots in the cache.

@@ -71,8 +71,8 @@ inline Status check_rotation(const Rotation& rotation, std::int64_t tokens, int 
   LATENTKV_TRY(
       check_range("rotation.first_column", rotation.first_column, 0, width - rotation.width));
   LATENTKV_TRY(check_view("rotation.cos_sin", rotation.cos_sin));
-  const std::int64_t fewest_rows = rotation.positions.empty() ? tokens : 1;
-  LATENTKV_TRY(check_range("rotation.table_rows", rotation.table_rows, fewest_rows, kMaxCount));
+  const std::int64_t min_rows = rotation.positions.empty() ? tokens : 1;
+  LATENTKV_TRY(check_range("rotation.table_rows", rotation.table_rows, min_rows, kMaxCount));
   LATENTKV_TRY(check_stride("rotation.cos_sin", "token_stride", rotation.cos_sin.token_stride,
                             rotation.table_rows, rotation.width));
   if (rotation.positions.empty()) return {};
@@ -116,8 +116,8 @@ inline Status check_merge(const MergeArgs& args) {
   if (args.tokens == 0) return {};
   for (std::size_t index = 0; index < args.states.size(); ++index) {
     const AttentionState& state = args.states[index];
-    const Status of_output = check_view("output", state.output);
-    const Status status = of_output.ok() ? check_f32_view("lse", state.lse) : of_output;
+    const Status output_status = check_view("output", state.output);
+    const Status status = output_status.ok() ? check_f32_view("lse", state.lse) : output_status;
     if (!status.ok()) return status.with_context(concat("states[", index, "]"));
   }
   LATENTKV_TRY(check_output("output", args.output, args.tokens, args.heads, args.width));

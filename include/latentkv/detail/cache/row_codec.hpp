@@ -19,7 +19,7 @@ inline constexpr float kF16Max = 65504.0F;
 inline constexpr float kBf16Max = bf16_to_float(0x7F7F);
 inline constexpr float kE4m3Max = 448.0F;
 inline constexpr float kQ8Max = 127.0F;
-inline constexpr float kSmallestF32 = std::numeric_limits<float>::min();
+inline constexpr float kF32MinNormal = std::numeric_limits<float>::min();
 
 /// Values to quantise, in an array of any element type. The quantisers also accept any other type
 /// with this `operator[]`.
@@ -33,14 +33,14 @@ struct SourceRow {
 };
 
 /// The maximum of |values[i]| over [begin, end), ignoring NaN. The whole group calls it together.
-template <class Values, class Team>
-LATENTKV_HOST_DEVICE float largest_magnitude(const Values& values, int begin, int end,
-                                             const Team& team) {
-  float largest = 0.0F;
-  for (int index = begin + team.rank(); index < end; index += team.size()) {
-    largest = std::max(largest, std::abs(values[index]));
+template <class Values, class ThreadGroup>
+LATENTKV_HOST_DEVICE float abs_max(const Values& values, int begin, int end,
+                                   const ThreadGroup& group) {
+  float absmax = 0.0F;
+  for (int index = begin + group.rank(); index < end; index += group.size()) {
+    absmax = std::max(absmax, std::abs(values[index]));
   }
-  return team.max(largest);
+  return group.max(absmax);
 }
 
 /// Clamps to [-limit, limit]. NaN passes through.
@@ -51,26 +51,26 @@ constexpr float saturate(float value, float limit) {
 
 /// max(absmax / 448, 1e-4), rounded up to a power of two.
 constexpr float fp8_block_scale(float absmax) {
-  constexpr float kSmallest = 1e-4F;
-  constexpr float kLargest = power_of_two(119);  // 448 * 2^120 overflows f32.
+  constexpr float kMinScale = 1e-4F;
+  constexpr float kMaxScale = power_of_two(119);  // 448 * 2^120 overflows f32.
   constexpr std::uint32_t kMantissaMask = (1U << kF32MantissaBits) - 1;
   const auto bits =
-      std::bit_cast<std::uint32_t>(std::clamp(absmax / kE4m3Max, kSmallest, kLargest));
+      std::bit_cast<std::uint32_t>(std::clamp(absmax / kE4m3Max, kMinScale, kMaxScale));
   return std::bit_cast<float>((bits + kMantissaMask) & ~kMantissaMask);
 }
 
-template <class Values, class Team>
-LATENTKV_HOST_DEVICE void encode_fp8_block(const Values& values, int width, std::byte* part,
-                                           const Team& team) {
+template <class Values, class ThreadGroup>
+LATENTKV_HOST_DEVICE void quantise_fp8_block(const Values& values, int width, std::byte* part,
+                                             const ThreadGroup& group) {
   const int scales_offset = fp8_block_scales_offset(width);
-  for (int index = width + team.rank(); index < scales_offset; index += team.size()) {
+  for (int index = width + group.rank(); index < scales_offset; index += group.size()) {
     part[index] = std::byte{0};
   }
   for (int begin = 0; begin < width; begin += kFp8BlockValues) {
     const int end = std::min(begin + kFp8BlockValues, width);
-    const float scale = fp8_block_scale(largest_magnitude(values, begin, end, team));
-    if (team.rank() == 0) write_unaligned(part + scales_offset, begin / kFp8BlockValues, scale);
-    for (int index = begin + team.rank(); index < end; index += team.size()) {
+    const float scale = fp8_block_scale(abs_max(values, begin, end, group));
+    if (group.rank() == 0) write_unaligned(part + scales_offset, begin / kFp8BlockValues, scale);
+    for (int index = begin + group.rank(); index < end; index += group.size()) {
       write_unaligned(part, index, float_to_e4m3(values[index] / scale));
     }
   }
@@ -78,22 +78,22 @@ LATENTKV_HOST_DEVICE void encode_fp8_block(const Values& values, int width, std:
 
 /// Matches ggml: the codes come from the scale before it is rounded to f16, and ties round away
 /// from zero. Codes cannot hold NaN, so a NaN makes its block's scale NaN.
-template <class Values, class Team>
-LATENTKV_HOST_DEVICE void encode_q8_0(const Values& values, int width, std::byte* part,
-                                      const Team& team) {
+template <class Values, class ThreadGroup>
+LATENTKV_HOST_DEVICE void quantise_q8_0(const Values& values, int width, std::byte* part,
+                                        const ThreadGroup& group) {
   for (int begin = 0; begin < width; begin += kQ8BlockValues, part += kQ8BlockBytes) {
-    const float absmax = largest_magnitude(values, begin, begin + kQ8BlockValues, team);
+    const float absmax = abs_max(values, begin, begin + kQ8BlockValues, group);
     const float scale = saturate(absmax / kQ8Max, kF16Max);
-    const float inverse = scale >= kSmallestF32 ? 1.0F / scale : 0.0F;
+    const float inverse = scale >= kF32MinNormal ? 1.0F / scale : 0.0F;
     float nans = 0;
-    for (int index = team.rank(); index < kQ8BlockValues; index += team.size()) {
+    for (int index = group.rank(); index < kQ8BlockValues; index += group.size()) {
       const float code = saturate(std::round(values[begin + index] * inverse), kQ8Max);
       if (is_nan(code)) ++nans;
       write_unaligned(part + kQ8ScaleBytes, index,
                       static_cast<std::int8_t>(is_nan(code) ? 0.0F : code));
     }
-    const bool has_nan = team.max(nans) > 0;
-    if (team.rank() == 0) write_unaligned(part, 0, float_to_f16(has_nan ? kNan : scale));
+    const bool has_nan = group.max(nans) > 0;
+    if (group.rank() == 0) write_unaligned(part, 0, float_to_f16(has_nan ? kNan : scale));
   }
 }
 
@@ -109,17 +109,18 @@ LATENTKV_HOST_DEVICE float q16_scale(const Values& values, int width) {
   }
   const auto scale =
       static_cast<float>(std::max(std::sqrt(squares) / kLargestNorm, absmax / kLargestCode));
-  return scale < kSmallestF32 ? 0.0F : scale;
+  return scale < kF32MinNormal ? 0.0F : scale;
 }
 
-template <class Values, class Team>
-LATENTKV_HOST_DEVICE void encode_q16(const Values& values, int width, std::byte* part,
-                                     const Team& team) {
+template <class Values, class ThreadGroup>
+LATENTKV_HOST_DEVICE void quantise_q16(const Values& values, int width, std::byte* part,
+                                       const ThreadGroup& group) {
   // One thread sums the squares, so that the scale's bits do not depend on the group's size.
-  const auto scale = static_cast<float>(team.sum(team.rank() == 0 ? q16_scale(values, width) : 0));
-  if (team.rank() == 0) write_unaligned(part, 0, scale);
+  const auto scale =
+      static_cast<float>(group.sum(group.rank() == 0 ? q16_scale(values, width) : 0));
+  if (group.rank() == 0) write_unaligned(part, 0, scale);
   const bool has_codes = !is_nan(scale) && scale > 0.0F;
-  for (int index = team.rank(); index < width; index += team.size()) {
+  for (int index = group.rank(); index < width; index += group.size()) {
     const double value = saturate(values[index], kBf16Max);
     const double code = has_codes ? std::nearbyint(value / scale) : 0.0;
     write_unaligned(part + kQ16ScaleBytes, index, static_cast<std::int16_t>(code));
@@ -127,8 +128,8 @@ LATENTKV_HOST_DEVICE void encode_q16(const Values& values, int width, std::byte*
 }
 
 /// Stores one value, in a format whose rows hold no scale.
-LATENTKV_HOST_DEVICE inline void encode_value(CacheFormat format, float fp8_scale, float value,
-                                              std::byte* part, int index) {
+LATENTKV_HOST_DEVICE inline void quantise_value(CacheFormat format, float fp8_scale, float value,
+                                                std::byte* part, int index) {
   switch (format) {
     case CacheFormat::f32: return write_unaligned(part, index, value);
     case CacheFormat::f16:
@@ -145,9 +146,9 @@ LATENTKV_HOST_DEVICE inline void encode_value(CacheFormat format, float fp8_scal
 }
 
 /// Writes part_bytes(format, width) bytes. Values beyond the format's range saturate.
-template <class Values = SourceRow, class Team = OneThread>
+template <class Values = SourceRow, class ThreadGroup = SingleThread>
 LATENTKV_HOST_DEVICE void encode_part(CacheFormat format, float fp8_scale, const Values& values,
-                                      int width, std::byte* part, const Team& team = {}) {
+                                      int width, std::byte* part, const ThreadGroup& group = {}) {
   switch (format) {
     case CacheFormat::f32:
     case CacheFormat::f16:
@@ -155,13 +156,13 @@ LATENTKV_HOST_DEVICE void encode_part(CacheFormat format, float fp8_scale, const
     case CacheFormat::fp8:
     case CacheFormat::fp8_fnuz:
       // One loop serves these formats, so that device code inlines `values[index]` only once.
-      for (int index = team.rank(); index < width; index += team.size()) {
-        encode_value(format, fp8_scale, values[index], part, index);
+      for (int index = group.rank(); index < width; index += group.size()) {
+        quantise_value(format, fp8_scale, values[index], part, index);
       }
       return;
-    case CacheFormat::fp8_block: return encode_fp8_block(values, width, part, team);
-    case CacheFormat::q8_0: return encode_q8_0(values, width, part, team);
-    case CacheFormat::q16: return encode_q16(values, width, part, team);
+    case CacheFormat::fp8_block: return quantise_fp8_block(values, width, part, group);
+    case CacheFormat::q8_0: return quantise_q8_0(values, width, part, group);
+    case CacheFormat::q16: return quantise_q16(values, width, part, group);
   }
 }
 

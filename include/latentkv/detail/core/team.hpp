@@ -7,7 +7,7 @@ namespace latentkv::detail {
 /// The thread group of host code. In any group, thread `rank()` takes columns rank(), rank() +
 /// size() and so on. `max` and `sum` are all-reduces: every thread calls them, and every thread
 /// gets the result.
-struct OneThread {
+struct SingleThread {
   constexpr int rank() const { return 0; }
   constexpr int size() const { return 1; }
   constexpr float max(float value) const { return value; }

@@ -44,10 +44,10 @@ class HostBackend : public Backend {
   bool is_device() const final { return false; }
 
   Result<Buffer> allocate(std::size_t bytes) const final {
-    constexpr auto kLargest = static_cast<std::size_t>(std::numeric_limits<std::ptrdiff_t>::max());
+    constexpr auto kMaxBytes = static_cast<std::size_t>(std::numeric_limits<std::ptrdiff_t>::max());
     // Large blocks come from calloc as fresh mappings, which take no memory until written.
     void* const block =
-        bytes < kLargest - kCacheLineBytes ? std::calloc(bytes + kCacheLineBytes, 1) : nullptr;
+        bytes < kMaxBytes - kCacheLineBytes ? std::calloc(bytes + kCacheLineBytes, 1) : nullptr;
     if (block == nullptr) {
       return Status(StatusCode::out_of_memory, concat("could not allocate ", bytes, " bytes"));
     }
@@ -87,9 +87,10 @@ class HostBackend : public Backend {
     for (std::int64_t token = 0; token < std::ssize(slots); ++token) {
       if (slots[token] >= 0) LATENTKV_TRY(check_position(rows.rotation, token));
     }
-    const auto write = [&](const CachePart& part, const TransformArgs& steps, std::int64_t token) {
+    const auto write = [&](const CachePart& part, const TransformArgs& transform,
+                           std::int64_t token) {
       if (part.width == 0 || slots[token] < 0) return;
-      encode_row(part, steps, token, part.at(slots[token], cache.page_size, 0));
+      encode_row(part, transform, token, part.at(slots[token], cache.page_size, 0));
     };
     const TransformArgs for_latent = latent_steps(rows, cache.layout);
     const TransformArgs for_rope = rope_steps(rows, cache.layout);
@@ -166,14 +167,14 @@ class HostBackend : public Backend {
   const Executor& executor() const { return executor_; }
 
   virtual void transform_row(const TransformArgs& args, std::int64_t token, int head) const {
-    const TransformedRow row(OneThread(), args, token, head);
-    row.store(OneThread(), args.output.dtype, args.output.at(token, head));
+    const TransformedRow row(SingleThread(), args, token, head);
+    row.store(SingleThread(), args.output.dtype, args.output.at(token, head));
   }
 
   /// Applies `transform` to a token's single row, and quantises the result into `stored`.
-  virtual void encode_row(const CachePart& part, const TransformArgs& steps, std::int64_t token,
+  virtual void encode_row(const CachePart& part, const TransformArgs& transform, std::int64_t token,
                           std::byte* stored) const {
-    const TransformedRow row(OneThread(), steps, token, 0);
+    const TransformedRow row(SingleThread(), transform, token, 0);
     encode_part(part.format, part.fp8_scale, row, part.width, stored);
   }
 
@@ -189,7 +190,7 @@ class HostBackend : public Backend {
 
   Status set_up_tokens(const TokenSetup& setup, Stream /*stream*/) const final {
     for (int token = 0; token < setup.tokens; ++token) {
-      set_up_token(OneThread(), setup, token);
+      set_up_token(SingleThread(), setup, token);
     }
     return {};
   }
@@ -220,8 +221,8 @@ class HostBackend : public Backend {
   void for_each_item(std::int64_t count, std::int64_t values_each, const Visit& visit) const {
     const int workers = workers_for(static_cast<double>(count) * static_cast<double>(values_each));
     for_each_worker(executor_, workers, [&](int worker) {
-      const Share share = Share::of(count, worker, workers);
-      for (std::int64_t index = share.begin; index < share.end; ++index) {
+      const Share range = Share::of(count, worker, workers);
+      for (std::int64_t index = range.begin; index < range.end; ++index) {
         visit(index);
       }
     });

@@ -21,22 +21,22 @@ class HostKernel : public AttentionKernel {
 
   std::size_t workspace_bytes() const final {
     Arena arena;
-    arena.take<Stamp>(1);
+    arena.take<Fingerprint>(1);
     reserve(arena);
     return arena.bytes();
   }
 
   Status run_phase(const AttentionCall& call, int phase, int worker, int workers) const final {
     Arena arena(call.workspace);
-    Stamp& stamp = *arena.take<Stamp>(1);
+    Fingerprint& stored = *arena.take<Fingerprint>(1);
     if (phase == 0) {
       if (worker != 0) return {};
-      Status status = prepare(call, stamp, arena, workers);
+      Status status = prepare(call, stored, arena, workers);
       // The other workers cannot see this status, and must not run under a stale fingerprint.
-      if (!status.ok()) stamp = kNoSchedule;
+      if (!status.ok()) stored = kNoSchedule;
       return status;
     }
-    if (stamp != fingerprint(call.args, workers)) {
+    if (stored != fingerprint(call.args, workers)) {
       return invalid("phase ", phase,
                      " needs a successful phase 0 for the same call and workspace");
     }
@@ -47,8 +47,8 @@ class HostKernel : public AttentionKernel {
   Status run(const AttentionCall& call, Stream /*stream*/) const final {
     const int workers = std::min(executor_.workers, options_.max_workers);
     Arena arena(call.workspace);
-    Stamp& stamp = *arena.take<Stamp>(1);
-    LATENTKV_TRY(prepare(call, stamp, arena, workers));
+    Fingerprint& stored = *arena.take<Fingerprint>(1);
+    LATENTKV_TRY(prepare(call, stored, arena, workers));
     for (int phase = 1; phase < num_phases(); ++phase) {
       for_each_worker(executor_, busy_workers(arena, phase, workers),
                       [&](int worker) { compute(call, arena, phase, worker, workers); });
@@ -61,8 +61,8 @@ class HostKernel : public AttentionKernel {
   const PlanOptions& options() const { return options_; }
 
  private:
-  using Stamp = std::uint64_t;
-  static constexpr Stamp kNoSchedule = 0;
+  using Fingerprint = std::uint64_t;
+  static constexpr Fingerprint kNoSchedule = 0;
 
   /// Allocates from `arena` the arrays that `schedule` and `compute` use, to measure the workspace.
   virtual void reserve(Arena& arena) const = 0;
@@ -72,24 +72,24 @@ class HostKernel : public AttentionKernel {
   virtual void compute(const AttentionCall& call, Arena arena, int phase, int worker,
                        int workers) const = 0;
 
-  Status prepare(const AttentionCall& call, Stamp& stamp, Arena arena, int workers) const {
+  Status prepare(const AttentionCall& call, Fingerprint& stored, Arena arena, int workers) const {
     if (!call.indices_checked) LATENTKV_TRY(check_indices(shape_, options_, call.cache, call.args));
-    const Stamp expected = fingerprint(call.args, workers);
+    const Fingerprint expected = fingerprint(call.args, workers);
     if (!call.args.reuse_schedule) {
       schedule(call.args, arena, workers);
-      stamp = expected;
+      stored = expected;
     }
-    if (stamp == expected) return {};
+    if (stored == expected) return {};
     return invalid("reuse_schedule is set, but the workspace holds no schedule of this plan ",
                    "for these lengths and ", workers, " workers");
   }
 
   /// FNV-1a over 64-bit values, not bytes. Never kNoSchedule.
-  Stamp fingerprint(const AttentionArgs& args, int workers) const {
-    constexpr Stamp kOffsetBasis = 0xCBF29CE484222325;
-    constexpr Stamp kPrime = 0x100000001B3;
-    Stamp hash = kOffsetBasis;
-    const auto mix = [&](Stamp value) { hash = (hash ^ value) * kPrime; };
+  Fingerprint fingerprint(const AttentionArgs& args, int workers) const {
+    constexpr Fingerprint kOffsetBasis = 0xCBF29CE484222325;
+    constexpr Fingerprint kPrime = 0x100000001B3;
+    Fingerprint hash = kOffsetBasis;
+    const auto mix = [&](Fingerprint value) { hash = (hash ^ value) * kPrime; };
     mix(reinterpret_cast<std::uintptr_t>(this));
     mix(workers);
     std::for_each(args.batch.query_offsets.begin(), args.batch.query_offsets.end(), mix);

@@ -22,29 +22,29 @@ inline void pool_keys(const Rows& keys, const Rows& logits, const float* bias) {
       const auto logit = [&](int member) {
         return logits.at(pool, member)[column] + bias[std::int64_t{member} * keys.width + column];
       };
-      float largest = logit(0);
+      float row_max = logit(0);
       for (int member = 1; member < keys.heads; ++member) {
-        largest = std::max(largest, logit(member));
+        row_max = std::max(row_max, logit(member));
       }
-      float total = 0;
-      float mixed = 0;
+      float row_sum = 0;
+      float acc = 0;
       for (int member = 0; member < keys.heads; ++member) {
-        const float share = std::exp(logit(member) - largest);
-        total += share;
-        mixed += share * keys.at(pool, member)[column];
+        const float prob = std::exp(logit(member) - row_max);
+        row_sum += prob;
+        acc += prob * keys.at(pool, member)[column];
       }
-      keys.at(pool)[column] = mixed / total;
+      keys.at(pool)[column] = acc / row_sum;
     }
   }
 }
 
 /// scores[key] = the sum over heads of weights[head] * max(dots[token, head, key], 0).
-inline void sum_rectified(const Rows& dots, int token, const float* weights, float* scores) {
-  std::fill_n(scores, dots.width, 0.0F);
-  for (int head = 0; head < dots.heads; ++head) {
-    const float* const row = dots.at(token, head);
+inline void sum_relu_logits(const Rows& logits, int token, const float* weights, float* scores) {
+  std::fill_n(scores, logits.width, 0.0F);
+  for (int head = 0; head < logits.heads; ++head) {
+    const float* const row = logits.at(token, head);
     const float weight = weights[head];
-    for (int key = 0; key < dots.width; ++key) {
+    for (int key = 0; key < logits.width; ++key) {
       scores[key] += weight * std::max(row[key], 0.0F);
     }
   }
@@ -58,11 +58,11 @@ class HostSelection {
         args_(args),
         shape_(args.shape),
         chunk_(chunk_candidates(args.shape)),
-        scratch_(carve(arena, args.shape)) {}
+        scratch_(partition(arena, args.shape)) {}
 
   static std::size_t workspace_bytes(const SelectionShape& shape) {
     Arena arena;
-    carve(arena, shape);
+    partition(arena, shape);
     return arena.bytes();
   }
 
@@ -99,17 +99,17 @@ class HostSelection {
 
   struct Scratch {
     Rows chunk;           ///< [candidates of a chunk, keys of a candidate, row]
-    Rows dots;            ///< [queries of a block, heads, candidates of a chunk]
+    Rows logits;          ///< [queries of a block, heads, candidates of a chunk]
     float* scores;        ///< [candidates of a chunk]
     std::int64_t* slots;  ///< [keys of a chunk]
-    ScoredKey* best;      ///< [tokens, kept]
+    ScoredKey* top_k;     ///< [tokens, kept]
   };
 
   static int chunk_candidates(const SelectionShape& shape) {
     return ceil_div(kChunkKeys, shape.pool);
   }
 
-  static Scratch carve(Arena& arena, const SelectionShape& shape) {
+  static Scratch partition(Arena& arena, const SelectionShape& shape) {
     const int chunk = chunk_candidates(shape);
     return {take_rows(arena, chunk, chunk, shape.pool, shape.row_width()),
             take_rows(arena, kBlockQueries, kBlockQueries, shape.heads, chunk),
@@ -118,18 +118,18 @@ class HostSelection {
   }
 
   /// A query with no more candidates than top-k selects them all, and needs no scores.
-  bool must_choose(const Sequence& sequence, int token) const {
+  bool needs_top_k(const Sequence& sequence, int token) const {
     return sequence.visible_keys(token) / shape_.pool > shape_.kept;
   }
 
-  BestKeys best_of(int token) const {
-    return BestKeys(
-        {scratch_.best + std::int64_t{token} * shape_.kept, static_cast<std::size_t>(shape_.kept)});
+  BestKeys heap_of(int token) const {
+    return BestKeys({scratch_.top_k + std::int64_t{token} * shape_.kept,
+                     static_cast<std::size_t>(shape_.kept)});
   }
 
   Status rank_candidates(const Sequence& sequence) const {
     int token = sequence.first_token;
-    while (token < sequence.end_token && !must_choose(sequence, token)) {
+    while (token < sequence.end_token && !needs_top_k(sequence, token)) {
       ++token;
     }
     if (token == sequence.end_token) return {};
@@ -173,15 +173,15 @@ class HostSelection {
     LATENTKV_TRY(backend_.multiply(
         {.weights = {scratch_.chunk.data, DType::f32, scratch_.chunk.token_stride, chunk_, width},
          .input = InputView::dense(queries, DType::f32, 1, width),
-         .output = OutputView::dense(scratch_.dots.data, DType::f32, 1, chunk_),
+         .output = OutputView::dense(scratch_.logits.data, DType::f32, 1, chunk_),
          .tokens = tokens * shape_.heads,
          .batch_invariant = args_.batch_invariant}));
     for (int token = first_token; token < first_token + tokens; ++token) {
-      sum_rectified(scratch_.dots, token - first_token,
-                    args_.head_weights + std::int64_t{token} * shape_.heads, scratch_.scores);
+      sum_relu_logits(scratch_.logits, token - first_token,
+                      args_.head_weights + std::int64_t{token} * shape_.heads, scratch_.scores);
       const std::size_t visible =
           std::min(chunk_, sequence.visible_keys(token) / shape_.pool - first_candidate);
-      best_of(token).offer(first_candidate, {scratch_.scores, visible});
+      heap_of(token).offer(first_candidate, {scratch_.scores, visible});
     }
     return {};
   }
@@ -196,9 +196,9 @@ class HostSelection {
     };
     const int visible = sequence.visible_keys(token);
     const int pooled = visible - visible % shape_.pool;
-    if (must_choose(sequence, token)) {
-      const BestKeys best = best_of(token);
-      for (const ScoredKey candidate : best.finish()) {
+    if (needs_top_k(sequence, token)) {
+      const BestKeys top_k = heap_of(token);
+      for (const ScoredKey candidate : top_k.finish()) {
         add_positions(candidate.index * shape_.pool, (candidate.index + 1) * shape_.pool);
       }
     } else {

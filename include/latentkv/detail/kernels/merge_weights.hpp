@@ -18,16 +18,16 @@ inline double share_beside_sink(double lse, double sink) {
 class MergeWeights {
  public:
   MergeWeights(const MergeArgs& args, int token, int head) : token_(token), head_(head) {
-    double largest = lse_;
+    double max_lse = lse_;
     for (const AttentionState& state : args.states) {
-      if (!is_empty(state)) largest = std::max(largest, lse_of(state));
+      if (!is_empty(state)) max_lse = std::max(max_lse, lse_of(state));
     }
-    double total = 0.0;
+    double sum = 0.0;
     for (const AttentionState& state : args.states) {
-      if (!is_empty(state)) total += std::exp(lse_of(state) - largest);
+      if (!is_empty(state)) sum += std::exp(lse_of(state) - max_lse);
     }
-    lse_ = largest + std::log(total);
-    if (!args.sinks.empty()) sink_share_ = share_beside_sink(lse_, args.sinks[head]);
+    lse_ = max_lse + std::log(sum);
+    if (!args.sinks.empty()) sink_rescale_ = share_beside_sink(lse_, args.sinks[head]);
   }
 
   bool is_empty(const AttentionState& state) const {
@@ -36,7 +36,7 @@ class MergeWeights {
 
   /// The factor for the output of `state`, which must not be empty.
   double weight(const AttentionState& state) const {
-    return std::exp(lse_of(state) - lse_) * sink_share_;
+    return std::exp(lse_of(state) - lse_) * sink_rescale_;
   }
 
   /// Call this last: it may overwrite a state's own log-sum-exp.
@@ -53,7 +53,7 @@ class MergeWeights {
   int token_;
   int head_;
   double lse_ = -std::numeric_limits<double>::infinity();
-  double sink_share_ = 1.0;
+  double sink_rescale_ = 1.0;
 };
 
 }  // namespace latentkv::detail

@@ -47,9 +47,9 @@ class ReferenceKernel final : public HostKernel {
     float* key;       ///< [key_dim + rope_dim]
     float* value;     ///< [value_dim]
     float* queries;   ///< [group, key_dim + rope_dim]
-    double* largest;  ///< [group]: the maximum logit so far.
-    double* totals;   ///< [group]: the sum of exp(logit - row_max).
-    double* sums;     ///< [group, value_dim]: the sum of exp(logit - row_max) * value.
+    double* row_max;  ///< [group]: the maximum logit so far.
+    double* row_sum;  ///< [group]: the sum of exp(logit - row_max).
+    double* acc;      ///< [group, value_dim]: the sum of exp(logit - row_max) * value.
   };
 
   std::int64_t key_width() const { return shape().key_dim() + shape().rope_dim(); }
@@ -77,15 +77,15 @@ class ReferenceKernel final : public HostKernel {
                int workers) const override {
     const Scratch scratch = take_scratch(arena, worker);
     const Batch& batch = call.args.batch;
-    std::int64_t job = 0;
+    std::int64_t work_item = 0;
     for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
       for (int token = batch.query_offsets[sequence]; token < batch.query_offsets[sequence + 1];
            ++token) {
         for (int kv_head = 0; kv_head < shape().num_kv_heads(); ++kv_head) {
-          if (job++ % workers != worker) continue;
+          if (work_item++ % workers != worker) continue;
           start(call.args, token, kv_head, scratch);
           accumulate(call, sequence, token, kv_head, scratch);
-          finish(call.args, token, kv_head, scratch);
+          epilogue(call.args, token, kv_head, scratch);
         }
       }
     }
@@ -102,9 +102,9 @@ class ReferenceKernel final : public HostKernel {
         *query++ = load_element(args.query_rope.dtype, args.query_rope.at(token, head), column);
       }
     }
-    std::fill_n(scratch.largest, group, -std::numeric_limits<double>::infinity());
-    std::fill_n(scratch.totals, group, 0.0);
-    std::fill_n(scratch.sums, group * shape().value_dim(), 0.0);
+    std::fill_n(scratch.row_max, group, -std::numeric_limits<double>::infinity());
+    std::fill_n(scratch.row_sum, group, 0.0);
+    std::fill_n(scratch.acc, group * shape().value_dim(), 0.0);
   }
 
   void load_key(const CacheView& cache, std::int64_t slot, int kv_head,
@@ -143,31 +143,31 @@ class ReferenceKernel final : public HostKernel {
     }
     logit *= shape().softmax_scale();
 
-    const double largest = std::max(scratch.largest[member], logit);
-    const double decay = std::exp(scratch.largest[member] - largest);
-    const double weight = std::exp(logit - largest);
-    scratch.largest[member] = largest;
-    scratch.totals[member] = scratch.totals[member] * decay + weight;
+    const double row_max = std::max(scratch.row_max[member], logit);
+    const double rescale = std::exp(scratch.row_max[member] - row_max);
+    const double prob = std::exp(logit - row_max);
+    scratch.row_max[member] = row_max;
+    scratch.row_sum[member] = scratch.row_sum[member] * rescale + prob;
     const float* const value = shape().values_alias_keys() ? scratch.key : scratch.value;
-    double* const sums = scratch.sums + member * shape().value_dim();
+    double* const acc = scratch.acc + member * shape().value_dim();
     for (int column = 0; column < shape().value_dim(); ++column) {
-      sums[column] = sums[column] * decay + weight * value[column];
+      acc[column] = acc[column] * rescale + prob * value[column];
     }
   }
 
-  void finish(const AttentionArgs& args, int token, int kv_head, const Scratch& scratch) const {
+  void epilogue(const AttentionArgs& args, int token, int kv_head, const Scratch& scratch) const {
     for (int member = 0; member < shape().group_size(); ++member) {
       const int head = kv_head * shape().group_size() + member;
-      const double total = scratch.totals[member];
-      const double lse = scratch.largest[member] + std::log(total);
+      const double row_sum = scratch.row_sum[member];
+      const double lse = scratch.row_max[member] + std::log(row_sum);
       double factor = 0.0;
-      if (total != 0.0) {
-        factor = (args.sinks.empty() ? 1.0 : share_beside_sink(lse, args.sinks[head])) / total;
+      if (row_sum != 0.0) {
+        factor = (args.sinks.empty() ? 1.0 : share_beside_sink(lse, args.sinks[head])) / row_sum;
       }
-      const double* const sums = scratch.sums + std::int64_t{member} * shape().value_dim();
+      const double* const acc = scratch.acc + std::int64_t{member} * shape().value_dim();
       for (int column = 0; column < shape().value_dim(); ++column) {
         store_element(args.output.dtype, args.output.at(token, head), column,
-                      static_cast<float>(sums[column] * factor));
+                      static_cast<float>(acc[column] * factor));
       }
       if (args.lse.data != nullptr) {
         store_element(DType::f32, args.lse.at(token, head), 0, static_cast<float>(lse));

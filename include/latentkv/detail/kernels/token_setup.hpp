@@ -34,8 +34,9 @@ constexpr TokenPlace place_of(const Batch& batch, int token) {
   return {low, length > later_queries ? length - later_queries : 0};
 }
 
-template <class Team>
-LATENTKV_HOST_DEVICE void set_up_token(const Team& team, const TokenSetup& setup, int token) {
+template <class ThreadGroup>
+LATENTKV_HOST_DEVICE void set_up_token(const ThreadGroup& group, const TokenSetup& setup,
+                                       int token) {
   const TokenPlace place = place_of(setup.batch, token);
   const bool is_padding = place.sequence < 0;
   const int position = is_padding ? 0 : setup.positions.data()[token];
@@ -43,10 +44,10 @@ LATENTKV_HOST_DEVICE void set_up_token(const Team& team, const TokenSetup& setup
   const int prompt_length = has_prompt ? setup.prompt_lengths.data()[place.sequence] : 0;
 
   float* const cos_sin = setup.cos_sin + std::int64_t{token} * 2 * setup.angles.pairs;
-  for (int pair = team.rank(); pair < setup.angles.pairs; pair += team.size()) {
+  for (int pair = group.rank(); pair < setup.angles.pairs; pair += group.size()) {
     setup.angles.fill(position, prompt_length, pair, cos_sin);
   }
-  if (team.rank() != 0) return;
+  if (group.rank() != 0) return;
   if (setup.scaling_beta != 0) {
     setup.query_scales[token] = static_cast<float>(
         position_scale(setup.scaling_beta, setup.angles.short_context, position));

@@ -33,8 +33,8 @@ class TransformedRow {
  public:
   /// All threads of `group` construct the row together. The token's `table_row` must not be
   /// negative.
-  template <class Team>
-  LATENTKV_HOST_DEVICE TransformedRow(const Team& team, const TransformArgs& args,
+  template <class ThreadGroup>
+  LATENTKV_HOST_DEVICE TransformedRow(const ThreadGroup& group, const TransformArgs& args,
                                       std::int64_t token, int head)
       : args_(args),
         input_(args.input.at(token, head)),
@@ -46,31 +46,31 @@ class TransformedRow {
       cos_sin_ = rotation.cos_sin.at(table_row(rotation, token));
       pairs_ = rotation.width / 2;
     }
-    if (args.norm.kind != NormKind::none) measure(team);
+    if (args.norm.kind != NormKind::none) compute_norm_stats(group);
   }
 
   LATENTKV_HOST_DEVICE float operator[](int column) const {
     const int offset = column - args_.rotation.first_column;
-    if (offset < 0 || offset >= 2 * pairs_) return finished(normed(column), column);
+    if (offset < 0 || offset >= 2 * pairs_) return scale_and_gate(normalised(column), column);
     const bool is_second = is_interleaved() ? offset % 2 == 1 : offset >= pairs_;
-    const Pair pair = turned(is_interleaved() ? offset / 2 : offset - (is_second ? pairs_ : 0));
-    return finished(is_second ? pair.second : pair.first, column);
+    const Pair pair = rotated(is_interleaved() ? offset / 2 : offset - (is_second ? pairs_ : 0));
+    return scale_and_gate(is_second ? pair.second : pair.first, column);
   }
 
   /// `output` may be the input's row: a thread reads both columns of a pair before it writes them.
-  template <class Team>
-  LATENTKV_HOST_DEVICE void store(const Team& team, DType dtype, void* output) const {
+  template <class ThreadGroup>
+  LATENTKV_HOST_DEVICE void store(const ThreadGroup& group, DType dtype, void* output) const {
     const auto put = [&](int column, float value) {
-      store_element(dtype, output, column, finished(value, column));
+      store_element(dtype, output, column, scale_and_gate(value, column));
     };
-    for (int index = team.rank(); index < pairs_; index += team.size()) {
-      const Pair pair = turned(index);
+    for (int index = group.rank(); index < pairs_; index += group.size()) {
+      const Pair pair = rotated(index);
       put(pair.first_column, pair.first);
       put(pair.second_column, pair.second);
     }
-    for (int index = team.rank(); index < args_.width - 2 * pairs_; index += team.size()) {
+    for (int index = group.rank(); index < args_.width - 2 * pairs_; index += group.size()) {
       const int column = index < args_.rotation.first_column ? index : index + 2 * pairs_;
-      put(column, normed(column));
+      put(column, normalised(column));
     }
   }
 
@@ -91,48 +91,48 @@ class TransformedRow {
 
   /// Computes the norm's mean and inverse standard deviation. Accumulates in double, where no f32
   /// square overflows.
-  template <class Team>
-  LATENTKV_HOST_DEVICE void measure(const Team& team) {
+  template <class ThreadGroup>
+  LATENTKV_HOST_DEVICE void compute_norm_stats(const ThreadGroup& group) {
     if (args_.norm.kind == NormKind::layer) {
       double sum = 0;
-      for (int column = team.rank(); column < args_.width; column += team.size()) {
+      for (int column = group.rank(); column < args_.width; column += group.size()) {
         sum += input(column);
       }
-      mean_ = static_cast<float>(team.sum(sum) / args_.width);
+      mean_ = static_cast<float>(group.sum(sum) / args_.width);
     }
     double squares = 0;
-    for (int column = team.rank(); column < args_.width; column += team.size()) {
+    for (int column = group.rank(); column < args_.width; column += group.size()) {
       const double centred = input(column) - mean_;
       squares += centred * centred;
     }
-    const double variance = team.sum(squares) / args_.width;
-    factor_ = static_cast<float>(1 / std::sqrt(variance + args_.norm.epsilon));
+    const double variance = group.sum(squares) / args_.width;
+    inv_std_ = static_cast<float>(1 / std::sqrt(variance + args_.norm.epsilon));
   }
 
-  LATENTKV_HOST_DEVICE float normed(int column) const {
+  LATENTKV_HOST_DEVICE float normalised(int column) const {
     const RowNorm& norm = args_.norm;
     const float value = input(column);
     if (norm.kind == NormKind::none) return value;
     const float weighted =
-        (value - mean_) * factor_ * load_element(norm.weight.dtype, norm.weight.data, column);
+        (value - mean_) * inv_std_ * load_element(norm.weight.dtype, norm.weight.data, column);
     if (norm.bias.data == nullptr) return weighted;
     return weighted + load_element(norm.bias.dtype, norm.bias.data, column);
   }
 
-  LATENTKV_HOST_DEVICE Pair turned(int pair) const {
+  LATENTKV_HOST_DEVICE Pair rotated(int pair) const {
     const Rotation& rotation = args_.rotation;
     const int first_column = rotation.first_column + (is_interleaved() ? 2 * pair : pair);
     const int second_column = first_column + (is_interleaved() ? 1 : pairs_);
     const float cosine = load_element(rotation.cos_sin.dtype, cos_sin_, pair);
     const float sine = load_element(rotation.cos_sin.dtype, cos_sin_, pairs_ + pair);
-    const float first = normed(first_column);
-    const float second = normed(second_column);
+    const float first = normalised(first_column);
+    const float second = normalised(second_column);
     return {first_column, second_column, first * cosine - second * sine,
             second * cosine + first * sine};
   }
 
   /// A value that is neither scaled nor gated keeps its bits, a NaN's included.
-  LATENTKV_HOST_DEVICE float finished(float value, int column) const {
+  LATENTKV_HOST_DEVICE float scale_and_gate(float value, int column) const {
     if (scale_ != 1) value *= scale_;
     if (gate_ == nullptr) return value;
     const float logit = load_element(args_.gate.dtype, gate_, args_.gate_per_head ? 0 : column);
@@ -146,7 +146,7 @@ class TransformedRow {
   const void* cos_sin_ = nullptr;
   int pairs_ = 0;  ///< The number of rotated column pairs.
   float mean_ = 0;
-  float factor_ = 1;
+  float inv_std_ = 1;
 };
 
 }  // namespace latentkv::detail

@@ -45,27 +45,27 @@ class ExpandedAttention {
 
   const Plan& plan() const { return plan_; }
 
-  void reserve(Arena& arena) const { carve(arena); }
+  void reserve(Arena& arena) const { partition(arena); }
 
   /// `args` has been checked and holds one sequence, whose queries start at 0.
   Status attend(const CacheView& cache, const WeightView& kv_b_proj, AttentionArgs args,
                 Arena arena, Stream stream) const {
-    const Scratch scratch = carve(arena);
+    const Scratch scratch = partition(arena);
     const int queries = args.batch.query_offsets.back();
     for (int token = 0; token < queries; ++token) {
       scratch.visible[token] = visible_range(mask_, args.batch, args.mask, 0, token);
     }
-    const KeyRange hull = visible_hull({scratch.visible, static_cast<std::size_t>(queries)},
-                                       args.batch.kv_lengths[0]);
+    const KeyRange bounds = visible_hull({scratch.visible, static_cast<std::size_t>(queries)},
+                                         args.batch.kv_lengths[0]);
     if (args.lse.data == nullptr) args.lse = lse_view(scratch.lse);
 
     // An empty range still takes one iteration, which writes the zeros of rows that see nothing.
-    KeyRange keys{hull.begin, hull.begin};
+    KeyRange keys{bounds.begin, bounds.begin};
     do {
-      keys = {keys.end, keys.end + std::min(chunk_keys(), hull.end - keys.end)};
+      keys = {keys.end, keys.end + std::min(chunk_keys(), bounds.end - keys.end)};
       LATENTKV_TRY(expand(cache, kv_b_proj, args.batch.page_table, keys, scratch, stream));
-      LATENTKV_TRY(add_chunk(args, keys, hull, scratch, stream));
-    } while (keys.end < hull.end);
+      LATENTKV_TRY(add_chunk(args, keys, bounds, scratch, stream));
+    } while (keys.end < bounds.end);
     return {};
   }
 
@@ -91,7 +91,7 @@ class ExpandedAttention {
   int expanded_width() const { return plan_.shape().key_dim() + plan_.shape().value_dim(); }
   OutputView lse_view(float* lse) const { return OutputView::dense(lse, DType::f32, heads(), 1); }
 
-  Scratch carve(Arena& arena) const {
+  Scratch partition(Arena& arena) const {
     const std::int64_t queries = plan_.options().max_query_tokens;
     const std::int64_t keys = chunk_keys();
     return {arena.take<KeyRange>(queries),
@@ -142,8 +142,8 @@ class ExpandedAttention {
   }
 
   /// The first chunk's state goes straight into the output. Sinks are passed only to the last call.
-  Status add_chunk(const AttentionArgs& args, KeyRange keys, KeyRange hull, const Scratch& scratch,
-                   Stream stream) const {
+  Status add_chunk(const AttentionArgs& args, KeyRange keys, KeyRange bounds,
+                   const Scratch& scratch, Stream stream) const {
     const int queries = args.batch.query_offsets.back();
     for (int token = 0; token < queries; ++token) {
       const KeyRange visible = scratch.visible[token];
@@ -151,8 +151,8 @@ class ExpandedAttention {
     }
     const std::int32_t length = keys.end - keys.begin;
     const std::int32_t first_slot = 0;
-    const std::span<const float> sinks = keys.end == hull.end ? args.sinks : args.sinks.first(0);
-    const bool is_first = keys.begin == hull.begin;
+    const std::span<const float> sinks = keys.end == bounds.end ? args.sinks : args.sinks.first(0);
+    const bool is_first = keys.begin == bounds.begin;
     const int width = plan_.shape().value_dim();
 
     AttentionArgs chunk = args;

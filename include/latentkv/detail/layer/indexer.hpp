@@ -17,65 +17,65 @@ class Indexer {
     Rows queries;       ///< [tokens, heads, width]
     Rows head_weights;  ///< [tokens, 1, heads]
     Rows new_rows;      ///< [tokens, 1, row]
-    std::span<std::byte> choice;
+    std::span<std::byte> selection_workspace;
   };
 
-  Indexer(const IndexerConfig& config, const IndexerTensors& weights, const LayerSteps& steps)
+  Indexer(const IndexerConfig& config, const IndexerTensors& weights, const LayerCommon& common)
       : config_(config),
         weights_(weights),
-        steps_(steps),
-        shape_(SelectionShape::of(config, steps.options())) {}
+        common_(common),
+        shape_(SelectionShape::of(config, common.options())) {}
 
-  Scratch carve(Arena& arena, int tokens) const {
+  Scratch partition(Arena& arena, int tokens) const {
     const int capacity = shape_.max_query_tokens;
     return {take_rows(arena, capacity, tokens, shape_.heads, shape_.head_dim),
             take_rows(arena, capacity, tokens, 1, shape_.heads),
             take_rows(arena, capacity, tokens, 1, shape_.row_width()),
-            take_bytes(arena, steps_.operations().selection_bytes(shape_))};
+            take_bytes(arena, common_.operations().selection_bytes(shape_))};
   }
 
   /// Caches the new tokens' keys and writes `selection` [tokens, selection_width]. `args` has been
   /// checked. `query_latent` has been normalised.
   Status select(const LayerArgs& args, InputView query_latent, const Rows& cos_sin,
                 const Scratch& scratch, std::int32_t* selection, Stream stream) const {
-    const int first_turned = config_.rope_last ? config_.head_dim - cos_sin.width : 0;
-    const Rotation rotation = rotation_by(cos_sin, config_.rope_layout, first_turned);
+    const int first_rotated = config_.rope_last ? config_.head_dim - cos_sin.width : 0;
+    const Rotation rotation = rotation_by(cos_sin, config_.rope_layout, first_rotated);
     LATENTKV_TRY(cache_keys(args, rotation, scratch.new_rows, stream));
 
-    const Projector projector = steps_.projector(stream);
+    const Projector projector = common_.projector(stream);
     LATENTKV_TRY(projector.project(weights_.query, query_latent, scratch.queries));
     LATENTKV_TRY(projector.project(weights_.head_weights, args.input, scratch.head_weights));
-    TransformArgs turn = scratch.queries.in_place();
-    turn.rotation = rotation;
-    LATENTKV_TRY(steps_.backend().transform_rows(turn, stream));
+    TransformArgs rotate = scratch.queries.in_place();
+    rotate.rotation = rotation;
+    LATENTKV_TRY(common_.backend().transform_rows(rotate, stream));
 
-    return steps_.operations(stream).select_keys({.shape = shape_,
-                                                  .keys = *args.index_cache,
-                                                  .batch = args.batch,
-                                                  .tokens = scratch.queries.tokens,
-                                                  .queries = scratch.queries.data,
-                                                  .head_weights = scratch.head_weights.data,
-                                                  .pool_bias = weights_.pool_bias.data(),
-                                                  .batch_invariant = projector.batch_invariant,
-                                                  .selection = selection},
-                                                 scratch.choice);
+    return common_.operations(stream).select_keys({.shape = shape_,
+                                                   .keys = *args.index_cache,
+                                                   .batch = args.batch,
+                                                   .tokens = scratch.queries.tokens,
+                                                   .queries = scratch.queries.data,
+                                                   .head_weights = scratch.head_weights.data,
+                                                   .pool_bias = weights_.pool_bias.data(),
+                                                   .batch_invariant = projector.batch_invariant,
+                                                   .selection = selection},
+                                                  scratch.selection_workspace);
   }
 
  private:
   /// A cached row is a key, followed by its pooling logits if the indexer pools keys.
   Status cache_keys(const LayerArgs& args, const Rotation& rotation, const Rows& rows,
                     Stream stream) const {
-    const Projector projector = steps_.projector(stream);
+    const Projector projector = common_.projector(stream);
     const int width = config_.head_dim;
     const Rows keys = rows.columns(0, width);
     LATENTKV_TRY(projector.project(weights_.key, args.input, keys));
-    TransformArgs finish = keys.in_place();
-    finish.norm = {config_.key_norm,
-                   {weights_.key_norm_weight.data()},
-                   {weights_.key_norm_bias.data()},
-                   static_cast<float>(config_.key_norm_eps)};
-    finish.rotation = rotation;
-    LATENTKV_TRY(steps_.backend().transform_rows(finish, stream));
+    TransformArgs transform = keys.in_place();
+    transform.norm = {config_.key_norm,
+                      {weights_.key_norm_weight.data()},
+                      {weights_.key_norm_bias.data()},
+                      static_cast<float>(config_.key_norm_eps)};
+    transform.rotation = rotation;
+    LATENTKV_TRY(common_.backend().transform_rows(transform, stream));
     if (shape_.mixes_pools) {
       LATENTKV_TRY(
           projector.multiply({.weights = WeightView::dense(weights_.pool_gate.data(), DType::f32,
@@ -84,13 +84,13 @@ class Indexer {
                               .output = rows.columns(width, width).output(),
                               .tokens = rows.tokens}));
     }
-    return steps_.backend().write_cache(*args.index_cache, args.slots.first(rows.tokens),
-                                        {.key = rows.input()}, stream);
+    return common_.backend().write_cache(*args.index_cache, args.slots.first(rows.tokens),
+                                         {.key = rows.input()}, stream);
   }
 
   const IndexerConfig& config_;
   const IndexerTensors& weights_;
-  const LayerSteps& steps_;
+  const LayerCommon& common_;
   SelectionShape shape_;
 };
 

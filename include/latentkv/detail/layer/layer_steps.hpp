@@ -45,31 +45,31 @@ inline Rotation rotation_by(const Rows& cos_sin, RopeLayout layout, int first_co
           .first_column = first_column};
 }
 
-class LayerSteps {
+class LayerCommon {
  public:
   struct Scratch {
-    Rows cos_sin;         ///< [tokens, 1, rotated columns]
-    Rows attended;        ///< [tokens, heads, v]
-    Rows gate;            ///< [tokens, heads, v or 1], if the gate is a projection of the input.
-    KeyRange* windows;    ///< [tokens]
-    float* query_scales;  ///< [tokens]
+    Rows cos_sin;           ///< [tokens, 1, rotated columns]
+    Rows attention_output;  ///< [tokens, heads, v]
+    Rows gate;              ///< [tokens, heads, v or 1], if the gate is a projection of the input.
+    KeyRange* windows;      ///< [tokens]
+    float* query_scales;    ///< [tokens]
   };
 
   /// `options` are the layer's; `attention_options` derives those of its attention.
-  static Result<LayerSteps> create(BackendPtr backend, const AttentionConfig& config,
-                                   const PlanOptions& options) {
+  static Result<LayerCommon> create(BackendPtr backend, const AttentionConfig& config,
+                                    const PlanOptions& options) {
     if (backend == nullptr) return invalid("backend is null");
     LATENTKV_TRY(check_plan_options(options));
     const AttentionFields& fields = config.fields();
-    LATENTKV_TRY(
-        check_workspace_rows("max_query_tokens", options.max_query_tokens, widest_token(config)));
+    LATENTKV_TRY(check_workspace_rows("max_query_tokens", options.max_query_tokens,
+                                      max_token_width(config)));
     if (options.mask != MaskKind::causal && (fields.indexer || fields.sliding_window > 0)) {
       return unsupported("mask is ", to_string(options.mask), ", expected causal: the module's ",
                          fields.indexer ? "indexer" : "sliding window", " makes its own mask");
     }
-    LayerSteps steps(std::move(backend), config, options);
-    LATENTKV_TRY(place(steps.backend(), steps.rope_.frequencies_));
-    return steps;
+    LayerCommon common(std::move(backend), config, options);
+    LATENTKV_TRY(place(common.backend(), common.rope_.frequencies_));
+    return common;
   }
 
   const Backend& backend() const { return *backend_; }
@@ -85,7 +85,7 @@ class LayerSteps {
     return inner;
   }
 
-  Scratch carve(Arena& arena, int tokens) const {
+  Scratch partition(Arena& arena, int tokens) const {
     const AttentionDims& dims = config_.dims();
     const OutputGate gate = config_.fields().output_gate;
     int gate_width = 0;
@@ -137,7 +137,7 @@ class LayerSteps {
   /// The caller's mask, or the ranges of the module's sliding window.
   MaskData mask(const LayerArgs& args, const Scratch& scratch) const {
     if (config_.fields().sliding_window == 0) return args.mask;
-    return {.ranges = {scratch.windows, static_cast<std::size_t>(scratch.attended.tokens)}};
+    return {.ranges = {scratch.windows, static_cast<std::size_t>(scratch.attention_output.tokens)}};
   }
 
   /// Fills the scratch's cos/sin rows, windows and query scales.
@@ -162,18 +162,18 @@ class LayerSteps {
   }
 
   /// Rotates the queries from column `first_rotated` on, and scales all their columns.
-  Status finish_queries(const Rows& queries, int first_turned, const Scratch& scratch,
-                        Stream stream) const {
+  Status rotate_and_scale_queries(const Rows& queries, int first_rotated, const Scratch& scratch,
+                                  Stream stream) const {
     const bool scales_by_position = config_.rope().llama_4_scaling_beta != 0;
     const bool scales = scales_by_position || config_.fields().query_scale != 1;
-    const int first = scales ? 0 : first_turned;
-    TransformArgs steps = queries.columns(first, queries.width - first).in_place();
-    steps.rotation = rotation(scratch, first_turned - first);
-    if (!scales && steps.rotation.layout == RopeLayout::none) return {};
-    steps.scale = static_cast<float>(config_.fields().query_scale);
+    const int first = scales ? 0 : first_rotated;
+    TransformArgs transform = queries.columns(first, queries.width - first).in_place();
+    transform.rotation = rotation(scratch, first_rotated - first);
+    if (!scales && transform.rotation.layout == RopeLayout::none) return {};
+    transform.scale = static_cast<float>(config_.fields().query_scale);
     if (scales_by_position)
-      steps.token_scales = {scratch.query_scales, std::size_t(queries.tokens)};
-    return backend_->transform_rows(steps, stream);
+      transform.token_scales = {scratch.query_scales, std::size_t(queries.tokens)};
+    return backend_->transform_rows(transform, stream);
   }
 
   /// `logits` is as wide as `values`, or one wide for a gate on each head.
@@ -185,22 +185,22 @@ class LayerSteps {
   }
 
   /// Gates the heads' outputs, if the module has a gate projection, and projects them.
-  Status finish(const OutputTensors& weights, const LayerArgs& args, const Scratch& scratch,
-                Stream stream) const {
+  Status project_output(const OutputTensors& weights, const LayerArgs& args, const Scratch& scratch,
+                        Stream stream) const {
     if (weights.gate) {
       LATENTKV_TRY(projector(stream).project(*weights.gate, args.input, scratch.gate));
-      LATENTKV_TRY(apply_gate(scratch.attended, scratch.gate, stream));
+      LATENTKV_TRY(apply_gate(scratch.attention_output, scratch.gate, stream));
     }
-    return projector(stream).multiply(
-        weights.o_proj.product(scratch.attended.input(), args.output, scratch.attended.tokens));
+    return projector(stream).multiply(weights.o_proj.product(
+        scratch.attention_output.input(), args.output, scratch.attention_output.tokens));
   }
 
  private:
-  LayerSteps(BackendPtr backend, const AttentionConfig& config, const PlanOptions& options)
+  LayerCommon(BackendPtr backend, const AttentionConfig& config, const PlanOptions& options)
       : backend_(std::move(backend)), config_(config), options_(options), rope_(config) {}
 
   /// An upper bound on the values per token of any workspace array.
-  static std::int64_t widest_token(const AttentionConfig& config) {
+  static std::int64_t max_token_width(const AttentionConfig& config) {
     const AttentionDims& dims = config.dims();
     std::int64_t values = std::int64_t{dims.num_heads} * (dims.qk_head_dim() + dims.value_dim());
     if (const std::optional<IndexerConfig>& indexer = config.fields().indexer) {

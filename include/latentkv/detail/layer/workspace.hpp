@@ -15,8 +15,8 @@ namespace latentkv::detail {
 
 /// Bounds a capacity so that no workspace size can overflow.
 inline Status check_workspace_rows(std::string_view field, std::int64_t rows, std::int64_t width) {
-  constexpr std::int64_t kMostValues = std::int64_t{1} << 50;
-  return check_range(field, rows, 1, kMostValues / width);
+  constexpr std::int64_t kMaxValues = std::int64_t{1} << 50;
+  return check_range(field, rows, 1, kMaxValues / width);
 }
 
 /// Allocates rows for `capacity` tokens, and returns the first `tokens` of them.
