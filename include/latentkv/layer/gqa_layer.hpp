@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "latentkv/detail/layer/layer_steps.hpp"
+#include "latentkv/detail/layer/layer_common.hpp"
 #include "latentkv/detail/layer/padded_attention.hpp"
 
 namespace latentkv {

@@ -10,7 +10,7 @@
 
 #include "latentkv/cache/index_layout.hpp"
 #include "latentkv/detail/layer/indexer.hpp"
-#include "latentkv/detail/layer/layer_steps.hpp"
+#include "latentkv/detail/layer/layer_common.hpp"
 #include "latentkv/layer/latent_attention.hpp"
 
 namespace latentkv {

@@ -9,7 +9,7 @@
 #include <span>
 
 #include "latentkv/attention/backend.hpp"
-#include "latentkv/detail/kernels/best_keys.hpp"
+#include "latentkv/detail/kernels/top_k_heap.hpp"
 #include "latentkv/detail/layer/workspace.hpp"
 
 namespace latentkv::detail {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "latentkv/detail/layer/layer_steps.hpp"
+#include "latentkv/detail/layer/layer_common.hpp"
 
 namespace latentkv::detail {
 
