@@ -53,13 +53,13 @@ class DeviceBackend final : public Backend {
 
   Status upload(std::span<const std::byte> host, std::span<std::byte> target,
                 Stream stream) const override {
-    LATENTKV_TRY(check_room("target", target, host.size()));
+    LATENTKV_TRY(check_bytes("target", target, host.size()));
     return device_.copy(target.data(), host.data(), host.size(), stream);
   }
 
   Status download(std::span<const std::byte> source, std::span<std::byte> host,
                   Stream stream) const override {
-    LATENTKV_TRY(check_room("host", host, source.size()));
+    LATENTKV_TRY(check_bytes("host", host, source.size()));
     return device_.copy(host.data(), source.data(), source.size(), stream);
   }
 

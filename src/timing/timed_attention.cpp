@@ -121,7 +121,7 @@ Result<double> TimedAttention::sampled_error() {
     const std::array<std::int32_t, 1> length = {on_host.batch.kv_lengths[sequence] -
                                                 (offsets[sequence + 1] - token - 1)};
     AttentionArgs args = on_host;
-    args.batch = {one_token, length, detail::table_from(on_host.batch.page_table, sequence)};
+    args.batch = {one_token, length, detail::slice_table(on_host.batch.page_table, sequence)};
     args.output = {&expected[sample * values], DType::f32, 0, shape.value_dim()};
     args.lse = {};
     LATENTKV_TRY(reference.attend(problem_->cache(), args, workspace));

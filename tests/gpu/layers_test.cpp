@@ -201,8 +201,8 @@ TEST_CASE("a shard of a block-quantised matrix is uploaded from its first block 
   const Linear whole = must(Linear::load(tensors, "m", 6, 12, /*has_bias=*/false, {2, 3}));
 
   const BackendPtr backend = emulated();
-  const Linear rows = detail::LinearParts::outputs(whole, 1, 2);
-  const Linear shard = must(detail::LinearParts::inputs(rows, 1, 3).placed_on(*backend));
+  const Linear rows = detail::LinearShards::outputs(whole, 1, 2);
+  const Linear shard = must(detail::LinearShards::inputs(rows, 1, 3).placed_on(*backend));
   CHECK(shard.view().first_row == 1);
   CHECK(shard.view().row_stride == 5);
   const OnDevice<float> input(backend, {1, 10, 100, 1000});

@@ -31,11 +31,11 @@ class ScratchFolder {
   ScratchFolder& operator=(const ScratchFolder&) = delete;
 
   const std::string& path() const { return path_; }
-  std::string path(std::string_view name) const { return detail::join_path(path_, name); }
+  std::string path(std::string_view name) const { return std::filesystem::path(path_) / name; }
 
   /// Returns the file's path.
   std::string write(std::string_view name, std::string_view bytes) const {
-    std::filesystem::create_directories(detail::folder_of(path(name)));
+    std::filesystem::create_directories(std::filesystem::path(path(name)).parent_path());
     must(detail::write_file_atomically(path(name), {&bytes, 1}));
     return path(name);
   }
@@ -49,7 +49,7 @@ inline std::string read_file(const std::string& path) {
 }
 
 inline std::string fixture(std::string_view name) {
-  return detail::join_path(LATENTKV_FIXTURES, name);
+  return std::filesystem::path(LATENTKV_FIXTURES) / name;
 }
 
 inline ConfigKeys parse_json(std::string_view text) {

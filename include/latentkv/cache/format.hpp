@@ -74,8 +74,8 @@ inline constexpr int kQ16ScaleBytes = 4;
 /// Limits of int16 codes. By Cauchy-Schwarz, two rows of at most this L2 norm have a dot product
 /// below 2^31, with room for rounding. Bounding the norm keeps far more precision than bounding
 /// each code alone would.
-inline constexpr float kLargestNorm = 46000.0F;
-inline constexpr float kLargestCode = 32700.0F;
+inline constexpr float kMaxInt16Norm = 46000.0F;
+inline constexpr float kMaxInt16Code = 32700.0F;
 
 /// The width of every part stored in `format` must be a multiple of this many values.
 constexpr int width_multiple(CacheFormat format) {

@@ -148,7 +148,7 @@ constexpr std::int64_t first_entry(const PageTableView& table, int sequence) {
 }
 
 /// `table` from sequence number `sequence` onwards. That sequence must exist.
-inline PageTableView table_from(const PageTableView& table, int sequence) {
+inline PageTableView slice_table(const PageTableView& table, int sequence) {
   if (table.kind() == PageTableView::Kind::padded) {
     return PageTableView::padded(table.pages().subspan(first_entry(table, sequence)),
                                  table.row_stride());

@@ -11,7 +11,7 @@
 #include "latentkv/detail/cpu/simd_tile_ops.hpp"
 #include "latentkv/detail/cpu/weight_matmul.hpp"
 #include "latentkv/detail/kernels/host_backend.hpp"
-#include "latentkv/detail/kernels/merge_weights.hpp"
+#include "latentkv/detail/kernels/merge_scales.hpp"
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv {
@@ -32,7 +32,7 @@ class SimdBackend final : public HostBackend {
                                           make_tile_ops<Widths...>(shape, options))};
   }
 
-  void decode(const CachePart& part, const std::byte* stored, OutputView row) const override {
+  void dequantise(const CachePart& part, const std::byte* stored, OutputView row) const override {
     RowWriter writer(row.data, row.dtype, part.width);
     dequantise_row({stored, part.format, part.fp8_scale, part.width}, writer);
   }
@@ -44,21 +44,21 @@ class SimdBackend final : public HostBackend {
     transform_f32(args, token, head, static_cast<float*>(args.output.at(token, head)));
   }
 
-  void encode_row(const CachePart& part, const TransformArgs& transform, std::int64_t token,
-                  std::byte* stored) const override {
+  void transform_and_quantise(const CachePart& part, const TransformArgs& transform,
+                              std::int64_t token, std::byte* stored) const override {
     constexpr int kMaxStackWidth = 2048;
     if (part.width > kMaxStackWidth || !inputs_are_f32(transform)) {
-      return HostBackend::encode_row(part, transform, token, stored);
+      return HostBackend::transform_and_quantise(part, transform, token, stored);
     }
     float values[kMaxStackWidth];
     transform_f32(transform, token, 0, values);
-    encode_part<const float*>(part.format, part.fp8_scale, values, part.width, stored);
+    quantise_part<const float*>(part.format, part.fp8_scale, values, part.width, stored);
   }
 
   void merge_row(const MergeArgs& args, int token, int head) const override {
     // Columns are merged in segments that fit on the stack.
     constexpr int kSegmentColumns = 512;
-    const MergeWeights weights(args, token, head);
+    const MergeScales scales(args, token, head);
     RowWriter writer(args.output.at(token, head), args.output.dtype, args.width);
     for (int first = 0; first < args.width; first += kSegmentColumns) {
       const int width = std::min(kSegmentColumns, args.width - first);
@@ -66,24 +66,24 @@ class SimdBackend final : public HostBackend {
       float acc[kSegmentColumns];
       std::fill_n(acc, round_up(width, kChunk), 0.0F);
       for (const AttentionState& state : args.states) {
-        if (weights.is_empty(state)) continue;
-        const F32 weight = splat(static_cast<float>(weights.weight(state)));
+        if (scales.is_empty(state)) continue;
+        const F32 scale = splat(static_cast<float>(scales.scale(state)));
         const InputView& view = state.output;
         dequantise_chunks(array_row(view.at(token, head, first), view.dtype, width), values,
                           kChunk);
         for (int column = 0; column < width; column += kChunk) {
           store(acc + column,
-                multiply_add(load_chunk(values + column), weight, load_chunk(acc + column)));
+                multiply_add(load_chunk(values + column), scale, load_chunk(acc + column)));
         }
       }
       for (int column = 0; column < width; column += kChunk) {
         writer.write(load_chunk(acc + column));
       }
     }
-    weights.store_lse(args.lse);
+    scales.store_lse(args.lse);
   }
 
-  void multiply_share(const ProductArgs& args, int worker, int workers) const override {
+  void multiply_slice(const ProductArgs& args, int worker, int workers) const override {
     matmul_for_worker(args, worker, workers);
   }
 };

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "latentkv/detail/kernels/host_backend.hpp"
-#include "latentkv/detail/kernels/merge_weights.hpp"
+#include "latentkv/detail/kernels/merge_scales.hpp"
 #include "latentkv/detail/kernels/reference_attention.hpp"
 
 namespace latentkv {
@@ -26,28 +26,28 @@ class ReferenceBackend final : public HostBackend {
     return {std::make_shared<ReferenceKernel>(shape, options, executor())};
   }
 
-  void decode(const CachePart& part, const std::byte* stored, OutputView row) const override {
-    decode_part(part.format, part.fp8_scale, stored, part.width, row.dtype, row.data);
+  void dequantise(const CachePart& part, const std::byte* stored, OutputView row) const override {
+    dequantise_part(part.format, part.fp8_scale, stored, part.width, row.dtype, row.data);
   }
 
   void merge_row(const MergeArgs& args, int token, int head) const override {
-    const MergeWeights weights(args, token, head);
+    const MergeScales scales(args, token, head);
     for (int column = 0; column < args.width; ++column) {
       double acc = 0.0;
       for (const AttentionState& state : args.states) {
-        if (weights.is_empty(state)) continue;
+        if (scales.is_empty(state)) continue;
         const float value = load_element(state.output.dtype, state.output.at(token, head), column);
-        acc += weights.weight(state) * value;
+        acc += scales.scale(state) * value;
       }
       store_element(args.output.dtype, args.output.at(token, head), column,
                     static_cast<float>(acc));
     }
-    weights.store_lse(args.lse);
+    scales.store_lse(args.lse);
   }
 
-  void multiply_share(const ProductArgs& args, int worker, int workers) const override {
+  void multiply_slice(const ProductArgs& args, int worker, int workers) const override {
     const int width = args.output_width();
-    const Share range = Share::of(std::int64_t{args.heads} * width, worker, workers);
+    const WorkRange range = WorkRange::of(std::int64_t{args.heads} * width, worker, workers);
     for (std::int64_t index = range.begin; index < range.end; ++index) {
       for (int token = 0; token < args.tokens; token += kTokenTile) {
         multiply_column(args, static_cast<int>(index / width), static_cast<int>(index % width),

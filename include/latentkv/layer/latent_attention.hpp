@@ -51,7 +51,7 @@ inline AttentionArgs sub_batch(AttentionArgs args, MaskKind mask, int first, int
     data.sparse_slots = data.sparse_slots.subspan(std::int64_t{token} * data.sparse_width);
   } else {
     args.batch.kv_lengths = args.batch.kv_lengths.subspan(first, count);
-    args.batch.page_table = table_from(args.batch.page_table, first);
+    args.batch.page_table = slice_table(args.batch.page_table, first);
   }
   if (mask == MaskKind::ranges) data.ranges = data.ranges.subspan(token);
   if (mask == MaskKind::tree) data.tree = data.tree.subspan(token);
@@ -236,7 +236,7 @@ class LatentAttention {
     for (int token = first; token < end; ++token) {
       const KeyRange range = detail::visible_range(mask(), args.batch, args.mask, sequence, token);
       pairs += range.end - range.begin;
-      bounds = detail::visible_hull(std::array{bounds, range}, kMaxKvLength);
+      bounds = detail::covering_range(std::array{bounds, range}, kMaxKvLength);
     }
     const double projection = static_cast<double>(head_rows()) * rank();
     const double absorbed = (end - first) * projection + pairs * 2 * rank();

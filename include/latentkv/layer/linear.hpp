@@ -43,7 +43,7 @@ inline Result<std::vector<float>> load_floats(const TensorSource& source, std::s
 
 namespace detail {
 
-struct LinearParts;
+struct LinearShards;
 
 /// A tensor name suffix that identifies a quantisation scheme other than block FP8.
 struct UnsupportedScheme {
@@ -147,7 +147,7 @@ class Linear {
   }
 
  private:
-  friend struct detail::LinearParts;
+  friend struct detail::LinearShards;
 
   Linear(std::shared_ptr<const void> owner, const WeightView& view)
       : owner_(std::move(owner)), view_(view) {}
@@ -187,7 +187,7 @@ namespace detail {
 
 /// Tensor-parallel shards of a matrix: part `index` of `parts` equal ranges of its outputs or
 /// inputs. A shard is a window that keeps the matrix alive. `parts` divides the extent.
-struct LinearParts {
+struct LinearShards {
   static Linear outputs(Linear linear, int index, int parts) {
     const int count = linear.outputs() / parts;
     const int first = index * count;

@@ -106,10 +106,10 @@ inline Result<AttentionConfig> runnable_shard(const AttentionConfig& config, Att
 inline Result<OutputTensors> load_output(const ModuleLoader& loader, const WeightOptions& options) {
   LATENTKV_ASSIGN(const Linear o_proj, loader.linear("o_proj"));
   LATENTKV_ASSIGN(std::optional<Linear> gate, loader.optional_linear("linear_gate"));
-  if (gate) gate = LinearParts::outputs(*gate, options.rank, options.ranks);
+  if (gate) gate = LinearShards::outputs(*gate, options.rank, options.ranks);
   LATENTKV_ASSIGN(const SharedArray<float> sinks, loader.floats("learnable_sink_param"));
   const std::size_t own_sinks = sinks.span().size() / options.ranks;
-  return OutputTensors{LinearParts::inputs(o_proj, options.rank, options.ranks), gate,
+  return OutputTensors{LinearShards::inputs(o_proj, options.rank, options.ranks), gate,
                        sinks.part(options.rank * own_sinks, own_sinks)};
 }
 
@@ -147,9 +147,9 @@ class MlaWeights {
     LATENTKV_ASSIGN(const detail::OutputTensors output, detail::load_output(loader, options));
     detail::MlaTensors tensors{
         .q_a_proj = q_a_proj,
-        .query = detail::LinearParts::outputs(query, options.rank, options.ranks),
+        .query = detail::LinearShards::outputs(query, options.rank, options.ranks),
         .kv_a_proj = kv_a_proj,
-        .kv_b_proj = detail::LinearParts::outputs(kv_b_proj, options.rank, options.ranks),
+        .kv_b_proj = detail::LinearShards::outputs(kv_b_proj, options.rank, options.ranks),
         .output = output};
     LATENTKV_ASSIGN(tensors.q_a_norm, loader.floats("q_a_layernorm.weight"));
     LATENTKV_ASSIGN(tensors.kv_a_norm, loader.floats("kv_a_layernorm.weight"));
@@ -189,9 +189,9 @@ class GqaWeights {
     const int kv_parts = std::min(options.ranks, config.dims().num_kv_heads());
     const int kv_part = options.rank / (options.ranks / kv_parts);
     return GqaWeights(shard,
-                      {.query = detail::LinearParts::outputs(query, options.rank, options.ranks),
-                       .key = detail::LinearParts::outputs(key, kv_part, kv_parts),
-                       .value = detail::LinearParts::outputs(value, kv_part, kv_parts),
+                      {.query = detail::LinearShards::outputs(query, options.rank, options.ranks),
+                       .key = detail::LinearShards::outputs(key, kv_part, kv_parts),
+                       .value = detail::LinearShards::outputs(value, kv_part, kv_parts),
                        .output = output});
   }
 

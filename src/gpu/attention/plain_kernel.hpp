@@ -75,7 +75,7 @@ struct PlainKernel {
 
   LATENTKV_DEVICE float dequantise(const std::byte* row, int part, int column) const {
     const CachePart& stored = call.parts[part];
-    return decode_value(stored.format, stored.fp8_scale, row, stored.width, column);
+    return dequantise_value(stored.format, stored.fp8_scale, row, stored.width, column);
   }
 
   /// The dot product of this thread's row and key.

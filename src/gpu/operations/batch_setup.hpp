@@ -34,7 +34,7 @@ struct PaddingKernel {
     const auto entries = static_cast<std::int64_t>(args.query_offsets.size());
     for (std::int64_t entry = Gpu::thread(); Gpu::block() == 0 && entry < entries;
          entry += kThreads) {
-      args.bounded_offsets[entry] = min(max(offsets[entry], 0), args.tokens);
+      args.clamped_offsets[entry] = min(max(offsets[entry], 0), args.tokens);
     }
     for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
       if (token >= offsets[0] && token < offsets[entries - 1]) continue;

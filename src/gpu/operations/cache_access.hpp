@@ -32,7 +32,7 @@ struct WriteKernel {
       const CacheParts::Segment segment = cache.segment(static_cast<int>(row % segments));
       const CachePart& part = cache.parts[segment.part];
       const TransformedRow values(warp, sources[segment.part], token, segment.head);
-      encode_part(part.format, part.fp8_scale, values, part.width, cache.at(slot, segment), warp);
+      quantise_part(part.format, part.fp8_scale, values, part.width, cache.at(slot, segment), warp);
     }
   }
 };
@@ -58,8 +58,8 @@ struct GatherKernel {
       const std::byte* const stored = cache.holds(slot) ? cache.at(slot, segment) : nullptr;
       for (int column = warp.rank(); column < part.width; column += warp.size()) {
         const float value = stored == nullptr ? 0
-                                              : decode_value(part.format, part.fp8_scale, stored,
-                                                             part.width, column);
+                                              : dequantise_value(part.format, part.fp8_scale,
+                                                                 stored, part.width, column);
         store_element(target.dtype, target.data, column, value);
       }
     }
@@ -103,7 +103,7 @@ Status write_latents(const Device<Api>& device, const CacheView& cache,
       CacheParts::of(cache),
       slots.data(),
       std::ssize(slots),
-      {latent_steps(rows, cache.layout), rope_steps(rows, cache.layout), {}}};
+      {latent_transform(rows, cache.layout), rope_transform(rows, cache.layout), {}}};
   return launch_on_segments(device, kernel, TokenRows<InputView>{rows.latent, rows.rope}, stream);
 }
 

@@ -12,7 +12,7 @@ namespace latentkv::detail::gpu {
 /// The block size of a kernel that gives each row to a warp.
 inline constexpr int kRowThreads = 128;
 
-/// A warp as the cooperative group of the code that CPUs and GPUs share. The grid's warps stride
+/// A warp as a thread group (detail/core/thread_group.hpp). The grid's warps stride
 /// over the rows.
 template <class Gpu>
 struct Warp {

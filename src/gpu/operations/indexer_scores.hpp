@@ -49,7 +49,7 @@ class Candidate {
       const std::int64_t first_row = std::int64_t{token} * shape.heads + first;
       float dots[kHeadsAtOnce] = {};
       for (int column = 0; column < shape.head_dim; ++column) {
-        const float key = shape.mixes_pools ? pooled(column) : value(first_row_, column);
+        const float key = shape.has_pool_logits ? pooled(column) : value(first_row_, column);
         LATENTKV_GPU_UNROLL
         for (int head = 0; head < kHeadsAtOnce; ++head) {
           if (head < heads)
@@ -75,7 +75,8 @@ class Candidate {
   LATENTKV_DEVICE float value(const std::byte* row, int column) const {
     if (row == nullptr) return 0;
     const CacheView& keys = args_.keys;
-    return decode_value(keys.layout.format(), keys.fp8_scale, row, keys.layout.key_dim(), column);
+    return dequantise_value(keys.layout.format(), keys.fp8_scale, row, keys.layout.key_dim(),
+                            column);
   }
 
   /// One column of the pooled key: the pool's keys averaged under that column's online softmax.

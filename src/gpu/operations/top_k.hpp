@@ -36,8 +36,9 @@ struct SelectionLists {
   static constexpr SelectionLists of(const SelectionShape& shape) {
     constexpr int kMaxBlocks = 512;
     constexpr int kMinChunk = 256;
-    const int chunk = max(shape.kept, kMinChunk);
-    return {min(shape.max_query_tokens, kMaxBlocks), chunk, std::int64_t{shape.kept} + chunk};
+    const int chunk = max(shape.top_candidates, kMinChunk);
+    return {min(shape.max_query_tokens, kMaxBlocks), chunk,
+            std::int64_t{shape.top_candidates} + chunk};
   }
 
   RankedCandidate* take(Arena& arena) const {
@@ -61,10 +62,10 @@ struct SelectionKernel {
 
   LATENTKV_DEVICE void operator()() const {
     for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
-      TokenPlace place = place_of(args.batch, token);
+      TokenLocation place = locate_token(args.batch, token);
       place.visible = min(place.visible, args.shape.max_kv_length);
       const int candidates = place.visible / args.shape.pool;
-      const bool must_choose = candidates > args.shape.kept;
+      const bool must_choose = candidates > args.shape.top_candidates;
       write_selection(token, place,
                       must_choose ? choose(token, place.sequence, candidates) : nullptr);
       Gpu::barrier();  // The next token reuses the lists.
@@ -76,7 +77,7 @@ struct SelectionKernel {
     return *reinterpret_cast<Shared*>(Gpu::shared_memory());
   }
 
-  /// Returns the list of the top `kept` candidates.
+  /// Returns the list of the top `top_candidates` candidates.
   LATENTKV_DEVICE const RankedCandidate* choose(int token, int sequence, int candidates) const {
     RankedCandidate* list = lists + 2 * sizes.capacity * Gpu::block();
     RankedCandidate* spare = list + sizes.capacity;
@@ -89,10 +90,10 @@ struct SelectionKernel {
       }
       Gpu::barrier();
       held += count;
-      if (held <= args.shape.kept) continue;
+      if (held <= args.shape.top_candidates) continue;
 
       keep_best(list, held, threshold(list, held), spare);
-      held = args.shape.kept;
+      held = args.shape.top_candidates;
       RankedCandidate* const emptied = list;
       list = spare;
       spare = emptied;
@@ -100,7 +101,8 @@ struct SelectionKernel {
     return list;
   }
 
-  /// Radix select: finds a rank that at least `kept` entries reach and at most `kept` exceed.
+  /// Radix select: finds a rank that at least `top_candidates` entries reach and at most
+  /// `top_candidates` exceed.
   LATENTKV_DEVICE std::uint32_t threshold(const RankedCandidate* list, int held) const {
     std::uint32_t found = 0;
     for (std::uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
@@ -109,8 +111,8 @@ struct SelectionKernel {
         if (list[entry].rank >= (found | bit)) ++not_below;
       }
       not_below = block_reduce_sum<Gpu, kThreads>(not_below, shared().warp_sums);
-      if (not_below >= args.shape.kept) found |= bit;
-      if (not_below == args.shape.kept) break;
+      if (not_below >= args.shape.top_candidates) found |= bit;
+      if (not_below == args.shape.top_candidates) break;
     }
     return found;
   }
@@ -133,7 +135,7 @@ struct SelectionKernel {
     counts.tied[own] = tied;
     Gpu::barrier();
 
-    int places_for_ties = args.shape.kept;
+    int places_for_ties = args.shape.top_candidates;
     int above_before = 0;
     int tied_before = 0;
     for (int other = 0; begin < end && other * per_thread < held; ++other) {
@@ -151,11 +153,11 @@ struct SelectionKernel {
   }
 
   /// `best` is null if the query selects all its candidates.
-  LATENTKV_DEVICE void write_selection(int token, TokenPlace place,
+  LATENTKV_DEVICE void write_selection(int token, TokenLocation place,
                                        const RankedCandidate* best) const {
     const SelectionShape& shape = args.shape;
     const int pooled = place.visible - place.visible % shape.pool;
-    const int chosen = best == nullptr ? pooled : shape.kept * shape.pool;
+    const int chosen = best == nullptr ? pooled : shape.top_candidates * shape.pool;
     const int tail = shape.selects_tail ? place.visible - pooled : 0;
     std::int32_t* const selection = args.selection + std::int64_t{token} * shape.width;
     for (int entry = Gpu::thread(); entry < shape.width; entry += kThreads) {

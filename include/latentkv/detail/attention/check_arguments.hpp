@@ -23,13 +23,13 @@ inline Status check_size(std::string_view name, std::size_t size, std::int64_t n
   return invalid(name, " has ", size, " entries, expected at least ", needed);
 }
 
-inline Status check_room(std::string_view name, std::span<std::byte> memory, std::size_t needed) {
+inline Status check_bytes(std::string_view name, std::span<std::byte> memory, std::size_t needed) {
   if (memory.size() >= needed) return {};
   return invalid(name, " has ", memory.size(), " bytes, expected at least ", needed);
 }
 
 inline Status check_workspace(std::span<std::byte> workspace, std::size_t needed) {
-  return check_room("workspace", workspace, needed);
+  return check_bytes("workspace", workspace, needed);
 }
 
 /// Checks that an optional array is empty or has exactly `expected` entries.

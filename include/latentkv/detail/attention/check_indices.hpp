@@ -46,7 +46,7 @@ inline int causal_end(const Batch& batch, int sequence, int token) {
 
 /// The smallest range that covers all of `ranges`, each clamped to [0, length). {0, 0} if all are
 /// empty.
-inline KeyRange visible_hull(std::span<const KeyRange> ranges, int length) {
+inline KeyRange covering_range(std::span<const KeyRange> ranges, int length) {
   KeyRange bounds{length, 0};
   for (const KeyRange range : ranges) {
     const KeyRange visible{std::max(range.begin, 0), std::min(range.end, length)};
@@ -119,7 +119,7 @@ inline Status check_sequence(const PlanOptions& options, const CacheView& cache,
   }
   // An engine may have freed the pages that lie before a sliding window.
   const KeyRange read = options.mask == MaskKind::ranges
-                            ? visible_hull(args.mask.ranges.subspan(first_token, queries), length)
+                            ? covering_range(args.mask.ranges.subspan(first_token, queries), length)
                             : KeyRange{0, length};
   return check_pages(batch.page_table, sequence, read, cache);
 }

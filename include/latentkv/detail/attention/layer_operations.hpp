@@ -32,7 +32,7 @@ struct TokenSetup {
 /// those rows, and zeroes the output rows that attention will not write.
 struct PaddingArgs {
   std::span<const std::int32_t> query_offsets;
-  std::int32_t* bounded_offsets = nullptr;  ///< Receives the offsets, clamped to [0, tokens].
+  std::int32_t* clamped_offsets = nullptr;  ///< Receives the offsets, clamped to [0, tokens].
   int tokens = 0;
   OutputView rows;  ///< Contiguous. A token outside the offsets gets zeros.
 };
@@ -42,11 +42,11 @@ struct PaddingArgs {
 struct SelectionShape {
   int heads = 0;
   int head_dim = 0;
-  int pool = 1;              ///< Keys per candidate.
-  bool mixes_pools = false;  ///< Whether a cached key is followed by its pooling logits.
+  int pool = 1;                  ///< Keys per candidate.
+  bool has_pool_logits = false;  ///< Whether a cached key is followed by its pooling logits.
   bool selects_tail = false;
-  int kept = 0;   ///< Candidates that a query selects.
-  int width = 0;  ///< The maximum slots that one query selects.
+  int top_candidates = 0;  ///< Candidates that a query selects.
+  int width = 0;           ///< The maximum slots that one query selects.
   int max_query_tokens = 0;
   int max_kv_length = 0;
 
@@ -56,16 +56,16 @@ struct SelectionShape {
     return {.heads = indexer.num_heads,
             .head_dim = indexer.head_dim,
             .pool = pool,
-            .mixes_pools = indexer.pool_size > 0,
+            .has_pool_logits = indexer.pool_size > 0,
             .selects_tail = indexer.always_select_tail,
-            .kept = within_context(indexer.top_k) / pool,
+            .top_candidates = within_context(indexer.top_k) / pool,
             .width = within_context(indexer.top_k + (indexer.always_select_tail ? pool - 1 : 0)),
             .max_query_tokens = options.max_query_tokens,
             .max_kv_length = options.max_kv_length};
   }
 
   /// The number of values in one cached row.
-  constexpr int row_width() const { return head_dim * (mixes_pools ? 2 : 1); }
+  constexpr int row_width() const { return head_dim * (has_pool_logits ? 2 : 1); }
 };
 
 /// A candidate's score for a query is the sum over heads of weight * max(q . k, 0). The models also

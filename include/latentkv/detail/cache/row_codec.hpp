@@ -11,7 +11,7 @@
 
 #include "latentkv/cache/format.hpp"
 #include "latentkv/core/dtype.hpp"
-#include "latentkv/detail/core/team.hpp"
+#include "latentkv/detail/core/thread_group.hpp"
 
 namespace latentkv::detail {
 
@@ -108,7 +108,7 @@ LATENTKV_HOST_DEVICE float q16_scale(const Values& values, int width) {
     absmax = std::max(absmax, std::abs(value));
   }
   const auto scale =
-      static_cast<float>(std::max(std::sqrt(squares) / kLargestNorm, absmax / kLargestCode));
+      static_cast<float>(std::max(std::sqrt(squares) / kMaxInt16Norm, absmax / kMaxInt16Code));
   return scale < kF32MinNormal ? 0.0F : scale;
 }
 
@@ -147,8 +147,8 @@ LATENTKV_HOST_DEVICE inline void quantise_value(CacheFormat format, float fp8_sc
 
 /// Writes part_bytes(format, width) bytes. Values beyond the format's range saturate.
 template <class Values = SourceRow, class ThreadGroup = SingleThread>
-LATENTKV_HOST_DEVICE void encode_part(CacheFormat format, float fp8_scale, const Values& values,
-                                      int width, std::byte* part, const ThreadGroup& group = {}) {
+LATENTKV_HOST_DEVICE void quantise_part(CacheFormat format, float fp8_scale, const Values& values,
+                                        int width, std::byte* part, const ThreadGroup& group = {}) {
   switch (format) {
     case CacheFormat::f32:
     case CacheFormat::f16:
@@ -168,8 +168,8 @@ LATENTKV_HOST_DEVICE void encode_part(CacheFormat format, float fp8_scale, const
 
 /// Dequantises value `index` of a stored part of `width` values. Stored scales are used as they
 /// are.
-LATENTKV_HOST_DEVICE inline float decode_value(CacheFormat format, float fp8_scale,
-                                               const std::byte* part, int width, int index) {
+LATENTKV_HOST_DEVICE inline float dequantise_value(CacheFormat format, float fp8_scale,
+                                                   const std::byte* part, int width, int index) {
   switch (format) {
     case CacheFormat::f32: return load_element(DType::f32, part, index);
     case CacheFormat::f16: return load_element(DType::f16, part, index);
@@ -195,10 +195,10 @@ LATENTKV_HOST_DEVICE inline float decode_value(CacheFormat format, float fp8_sca
 }
 
 /// Dequantises a stored part into a host array of `dtype`.
-inline void decode_part(CacheFormat format, float fp8_scale, const std::byte* part, int width,
-                        DType dtype, void* values) {
+inline void dequantise_part(CacheFormat format, float fp8_scale, const std::byte* part, int width,
+                            DType dtype, void* values) {
   for (int index = 0; index < width; ++index) {
-    store_element(dtype, values, index, decode_value(format, fp8_scale, part, width, index));
+    store_element(dtype, values, index, dequantise_value(format, fp8_scale, part, width, index));
   }
 }
 

@@ -88,7 +88,7 @@ class Int16Gemms {
       max_prob = maximum(max_prob, maximum(even, odd));
     }
     const F32 scale =
-        maximum(max_prob * splat(1.0F / kLargestCode), prob_sum * splat(1.0F / kMaxProbSum));
+        maximum(max_prob * splat(1.0F / kMaxInt16Code), prob_sum * splat(1.0F / kMaxProbSum));
     store(scales_->prob + first_row, scale);
 
     const F32 inv_scale = splat(1.0F) / maximum(scale, splat(std::numeric_limits<float>::min()));

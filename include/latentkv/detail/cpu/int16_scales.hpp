@@ -1,5 +1,5 @@
 // Per-row int16 scales, chosen so that no dot product of two rows can overflow int32. The scale is
-// max(L2 norm / kLargestNorm, absmax / kLargestCode).
+// max(L2 norm / kMaxInt16Norm, absmax / kMaxInt16Code).
 //
 // The quantisation error grows with the square root of the width. So the dot product of a wide part
 // is accumulated in two halves, the columns in the lower lanes and those in the upper lanes, and
@@ -37,7 +37,7 @@ constexpr bool is_in_safe_range(float scale) {
 }
 
 /// The slow path, for rows with outliers and rows whose squares overflow or underflow in f32.
-/// `norm_scale` is L2 norm / kLargestNorm as computed in f32. A zero row gets scale 0, and a row
+/// `norm_scale` is L2 norm / kMaxInt16Norm as computed in f32. A zero row gets scale 0, and a row
 /// that is not finite gets NaN.
 template <class Reader>
 [[gnu::noinline]] RowScale outlier_row_scale(const Reader& row, float norm_scale) {
@@ -51,7 +51,7 @@ template <class Reader>
         squares += value * value;
       }
     }
-    scale = std::sqrt(squares) / kLargestNorm;
+    scale = std::sqrt(squares) / kMaxInt16Norm;
   }
   if (scale < std::numeric_limits<float>::min()) return {0.0F, 0.0F};
   if (!(scale < std::numeric_limits<float>::max())) return {kNan, 0.0F};
@@ -63,7 +63,7 @@ template <class Reader>
                      maximum(maximum(values.low, -values.low), maximum(values.high, -values.high)));
   }
   store(lanes, absmax);
-  scale = std::max<double>(scale, *std::max_element(lanes, lanes + kLanes) / kLargestCode);
+  scale = std::max<double>(scale, *std::max_element(lanes, lanes + kLanes) / kMaxInt16Code);
   return {static_cast<float>(scale), static_cast<float>(1.0 / scale)};
 }
 
@@ -106,12 +106,13 @@ class RowScales {
     const F32 max_half = maximum(halves[0], halves[1]) + whole_row * splat(0.0F);
     const F32 norm_squared =
         lane_indices() < splat(static_cast<float>(halved_rows_)) ? max_half : whole_row;
-    const F32 scales = square_root(norm_squared) * splat(1.0F / kLargestNorm);
+    const F32 scales = square_root(norm_squared) * splat(1.0F / kMaxInt16Norm);
     store(scales_, scales);
     store(inv_scales_, splat(1.0F) / scales);
     // No element's square exceeds its lane's sum. So unless one lane holds this fraction of the
     // squared norm, all quantised values fit, and the absmax is not needed.
-    constexpr float kSafeFraction = (kLargestCode / kLargestNorm) * (kLargestCode / kLargestNorm);
+    constexpr float kSafeFraction =
+        (kMaxInt16Code / kMaxInt16Norm) * (kMaxInt16Code / kMaxInt16Norm);
     store(outlier_margins_, max_lane - norm_squared * splat(kSafeFraction));
   }
 

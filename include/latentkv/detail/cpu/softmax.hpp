@@ -14,7 +14,7 @@
 
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 #include "latentkv/detail/cpu/tiled_kernel.hpp"
-#include "latentkv/detail/kernels/merge_weights.hpp"
+#include "latentkv/detail/kernels/merge_scales.hpp"
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
@@ -144,7 +144,7 @@ inline void store_output_row(const AttentionArgs& args, const Tile& tile, const 
     const double lse = state.row_max[row] * std::numbers::ln2 + std::log(row_sum);
     if (args.lse.data != nullptr)
       write_unaligned(args.lse.at(token, head), 0, static_cast<float>(lse));
-    if (!args.sinks.empty()) factor *= share_beside_sink(lse, args.sinks[head]);
+    if (!args.sinks.empty()) factor *= sink_rescale(lse, args.sinks[head]);
   }
 
   RowWriter writer(args.output.at(token, head), args.output.dtype, value_dim);

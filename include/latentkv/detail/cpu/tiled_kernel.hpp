@@ -189,7 +189,7 @@ class TiledKernel final : public HostKernel {
          std::span(schedule.split_tiles, schedule.counts->split_tiles)) {
       const Tile tile = tiling_of(args).tile(split_tile.tile);
       const SoftmaxState state = state_at(workspace.partials, split_tile.first_partial);
-      const Share rows = Share::of(tile.rows, worker, schedule.counts->workers);
+      const WorkRange rows = WorkRange::of(tile.rows, worker, schedule.counts->workers);
       for (int row = static_cast<int>(rows.begin); row < rows.end; ++row) {
         for (int split = 1; split < split_tile.partials; ++split) {
           ops_->merge_row(state, state_at(workspace.partials, split_tile.first_partial + split),

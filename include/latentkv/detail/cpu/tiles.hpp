@@ -130,8 +130,8 @@ class Tiling {
     const int length = args_.batch.kv_lengths[tile.sequence];
     const int end_token = tile.token(tile.rows - 1) + 1;
     if (mask_ == MaskKind::ranges) {
-      return visible_hull(args_.mask.ranges.subspan(tile.first_token, end_token - tile.first_token),
-                          length);
+      return covering_range(
+          args_.mask.ranges.subspan(tile.first_token, end_token - tile.first_token), length);
     }
     if (mask_ != MaskKind::causal) return {0, length};
     return {0, std::max(causal_end(args_.batch, tile.sequence, end_token - 1), 0)};

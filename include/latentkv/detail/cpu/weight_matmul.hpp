@@ -115,10 +115,10 @@ inline void matmul_columns(const ProductArgs& args, int head, int begin, int end
 inline void matmul_for_worker(const ProductArgs& args, int worker, int workers) {
   const int width = args.output_width();
   const std::int64_t chunks = ceil_div(width, kChunk);
-  const Share share = Share::of(args.heads * chunks, worker, workers);
-  for (std::int64_t chunk = share.begin; chunk < share.end;) {
+  const WorkRange range = WorkRange::of(args.heads * chunks, worker, workers);
+  for (std::int64_t chunk = range.begin; chunk < range.end;) {
     const std::int64_t head = chunk / chunks;
-    const std::int64_t end = std::min(share.end, (head + 1) * chunks);
+    const std::int64_t end = std::min(range.end, (head + 1) * chunks);
     const std::int64_t end_column = std::min<std::int64_t>((end - head * chunks) * kChunk, width);
     matmul_columns(args, static_cast<int>(head), static_cast<int>(chunk % chunks * kChunk),
                    static_cast<int>(end_column));

@@ -17,7 +17,7 @@
 #include "latentkv/detail/cache/part.hpp"
 #include "latentkv/detail/cache/row_codec.hpp"
 #include "latentkv/detail/core/arena.hpp"
-#include "latentkv/detail/core/team.hpp"
+#include "latentkv/detail/core/thread_group.hpp"
 #include "latentkv/detail/kernels/host_selection.hpp"
 #include "latentkv/detail/kernels/token_setup.hpp"
 #include "latentkv/detail/kernels/transformed_row.hpp"
@@ -25,11 +25,11 @@
 namespace latentkv::detail {
 
 /// One worker's range [begin, end) when `count` work items are split evenly.
-struct Share {
+struct WorkRange {
   std::int64_t begin;
   std::int64_t end;
 
-  static constexpr Share of(std::int64_t count, int worker, int workers) {
+  static constexpr WorkRange of(std::int64_t count, int worker, int workers) {
     return {count * worker / workers, count * (worker + 1) / workers};
   }
 };
@@ -57,14 +57,14 @@ class HostBackend : public Backend {
 
   Status upload(std::span<const std::byte> host, std::span<std::byte> target,
                 Stream /*stream*/) const final {
-    LATENTKV_TRY(check_room("target", target, host.size()));
+    LATENTKV_TRY(check_bytes("target", target, host.size()));
     std::copy(host.begin(), host.end(), target.begin());
     return {};
   }
 
   Status download(std::span<const std::byte> source, std::span<std::byte> host,
                   Stream /*stream*/) const final {
-    LATENTKV_TRY(check_room("host", host, source.size()));
+    LATENTKV_TRY(check_bytes("host", host, source.size()));
     std::copy(source.begin(), source.end(), host.begin());
     return {};
   }
@@ -75,7 +75,8 @@ class HostBackend : public Backend {
     LATENTKV_TRY(check_slots("slots", slots, cache));
     for_each_row(cache, slots, rows, [](const CachePart& part, std::byte* stored, InputView row) {
       if (stored == nullptr) return;
-      encode_part(part.format, part.fp8_scale, SourceRow{row.data, row.dtype}, part.width, stored);
+      quantise_part(part.format, part.fp8_scale, SourceRow{row.data, row.dtype}, part.width,
+                    stored);
     });
     return {};
   }
@@ -90,10 +91,10 @@ class HostBackend : public Backend {
     const auto write = [&](const CachePart& part, const TransformArgs& transform,
                            std::int64_t token) {
       if (part.width == 0 || slots[token] < 0) return;
-      encode_row(part, transform, token, part.at(slots[token], cache.page_size, 0));
+      transform_and_quantise(part, transform, token, part.at(slots[token], cache.page_size, 0));
     };
-    const TransformArgs for_latent = latent_steps(rows, cache.layout);
-    const TransformArgs for_rope = rope_steps(rows, cache.layout);
+    const TransformArgs for_latent = latent_transform(rows, cache.layout);
+    const TransformArgs for_rope = rope_transform(rows, cache.layout);
     for_each_item(std::ssize(slots), cache.layout.row_bytes(), [&](std::int64_t token) {
       write(CachePart::key(cache), for_latent, token);
       write(CachePart::rope(cache), for_rope, token);
@@ -106,7 +107,7 @@ class HostBackend : public Backend {
     LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
     LATENTKV_TRY(check_slots("slots", slots, cache));
     for_each_row(cache, slots, rows, [&](const CachePart& part, std::byte* stored, OutputView row) {
-      if (stored != nullptr) return decode(part, stored, row);
+      if (stored != nullptr) return dequantise(part, stored, row);
       std::memset(row.data, 0, static_cast<std::size_t>(part.width) * dtype_bytes(row.dtype));
     });
     return {};
@@ -159,7 +160,7 @@ class HostBackend : public Backend {
     if (args.tokens == 0) return {};
     const double weights = static_cast<double>(args.weights.rows) * args.weights.cols * args.heads;
     const int workers = workers_for(weights * args.tokens);
-    for_each_worker(executor_, workers, [&](int worker) { multiply_share(args, worker, workers); });
+    for_each_worker(executor_, workers, [&](int worker) { multiply_slice(args, worker, workers); });
     return {};
   }
 
@@ -172,17 +173,17 @@ class HostBackend : public Backend {
   }
 
   /// Applies `transform` to a token's single row, and quantises the result into `stored`.
-  virtual void encode_row(const CachePart& part, const TransformArgs& transform, std::int64_t token,
-                          std::byte* stored) const {
+  virtual void transform_and_quantise(const CachePart& part, const TransformArgs& transform,
+                                      std::int64_t token, std::byte* stored) const {
     const TransformedRow row(SingleThread(), transform, token, 0);
-    encode_part(part.format, part.fp8_scale, row, part.width, stored);
+    quantise_part(part.format, part.fp8_scale, row, part.width, stored);
   }
 
  private:
   /// Dequantises one stored part into the first row of `row`.
-  virtual void decode(const CachePart& part, const std::byte* stored, OutputView row) const = 0;
+  virtual void dequantise(const CachePart& part, const std::byte* stored, OutputView row) const = 0;
   virtual void merge_row(const MergeArgs& args, int token, int head) const = 0;
-  virtual void multiply_share(const ProductArgs& args, int worker, int workers) const = 0;
+  virtual void multiply_slice(const ProductArgs& args, int worker, int workers) const = 0;
 
   Status check_address(std::string_view /*name*/, const void* /*address*/) const final {
     return {};
@@ -221,7 +222,7 @@ class HostBackend : public Backend {
   void for_each_item(std::int64_t count, std::int64_t values_each, const Visit& visit) const {
     const int workers = workers_for(static_cast<double>(count) * static_cast<double>(values_each));
     for_each_worker(executor_, workers, [&](int worker) {
-      const Share range = Share::of(count, worker, workers);
+      const WorkRange range = WorkRange::of(count, worker, workers);
       for (std::int64_t index = range.begin; index < range.end; ++index) {
         visit(index);
       }

@@ -69,7 +69,7 @@ class HostSelection {
   Status run() const {
     const Batch& batch = args_.batch;
     for (int index = 0; index < batch.num_sequences(); ++index) {
-      const Sequence sequence{args_.keys, table_from(batch.page_table, index),
+      const Sequence sequence{args_.keys, slice_table(batch.page_table, index),
                               batch.query_offsets[index], batch.query_offsets[index + 1],
                               batch.kv_lengths[index]};
       if (sequence.first_token == sequence.end_token) continue;
@@ -102,7 +102,7 @@ class HostSelection {
     Rows logits;          ///< [queries of a block, heads, candidates of a chunk]
     float* scores;        ///< [candidates of a chunk]
     std::int64_t* slots;  ///< [keys of a chunk]
-    ScoredKey* top_k;     ///< [tokens, kept]
+    ScoredKey* top_k;     ///< [tokens, top_candidates]
   };
 
   static int chunk_candidates(const SelectionShape& shape) {
@@ -114,17 +114,17 @@ class HostSelection {
     return {take_rows(arena, chunk, chunk, shape.pool, shape.row_width()),
             take_rows(arena, kBlockQueries, kBlockQueries, shape.heads, chunk),
             arena.take<float>(chunk), arena.take<std::int64_t>(std::int64_t{chunk} * shape.pool),
-            arena.take<ScoredKey>(std::int64_t{shape.max_query_tokens} * shape.kept)};
+            arena.take<ScoredKey>(std::int64_t{shape.max_query_tokens} * shape.top_candidates)};
   }
 
   /// A query with no more candidates than top-k selects them all, and needs no scores.
   bool needs_top_k(const Sequence& sequence, int token) const {
-    return sequence.visible_keys(token) / shape_.pool > shape_.kept;
+    return sequence.visible_keys(token) / shape_.pool > shape_.top_candidates;
   }
 
-  BestKeys heap_of(int token) const {
-    return BestKeys({scratch_.top_k + std::int64_t{token} * shape_.kept,
-                     static_cast<std::size_t>(shape_.kept)});
+  TopKHeap heap_of(int token) const {
+    return TopKHeap({scratch_.top_k + std::int64_t{token} * shape_.top_candidates,
+                     static_cast<std::size_t>(shape_.top_candidates)});
   }
 
   Status rank_candidates(const Sequence& sequence) const {
@@ -156,7 +156,7 @@ class HostSelection {
     const Rows rows = Rows::dense(scratch_.chunk.data, keys, 1, scratch_.chunk.width);
     LATENTKV_TRY(backend_.gather_cache(
         sequence.cache, {scratch_.slots, static_cast<std::size_t>(keys)}, {.key = rows.output()}));
-    if (!shape_.mixes_pools) return {};
+    if (!shape_.has_pool_logits) return {};
     const int width = shape_.head_dim;
     Rows pools = scratch_.chunk;
     pools.tokens = std::min(chunk_, sequence.length / shape_.pool - first_candidate);
@@ -197,7 +197,7 @@ class HostSelection {
     const int visible = sequence.visible_keys(token);
     const int pooled = visible - visible % shape_.pool;
     if (needs_top_k(sequence, token)) {
-      const BestKeys top_k = heap_of(token);
+      const TopKHeap top_k = heap_of(token);
       for (const ScoredKey candidate : top_k.finish()) {
         add_positions(candidate.index * shape_.pool, (candidate.index + 1) * shape_.pool);
       }

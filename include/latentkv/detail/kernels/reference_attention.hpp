@@ -9,7 +9,7 @@
 
 #include "latentkv/detail/kernels/host_backend.hpp"
 #include "latentkv/detail/kernels/host_kernel.hpp"
-#include "latentkv/detail/kernels/merge_weights.hpp"
+#include "latentkv/detail/kernels/merge_scales.hpp"
 
 namespace latentkv::detail {
 
@@ -111,8 +111,8 @@ class ReferenceKernel final : public HostKernel {
                 const Scratch& scratch) const {
     const auto load = [&](const CachePart& part, int head, float* values) {
       if (part.width == 0) return;
-      decode_part(part.format, part.fp8_scale, part.at(slot, cache.page_size, head), part.width,
-                  DType::f32, values);
+      dequantise_part(part.format, part.fp8_scale, part.at(slot, cache.page_size, head), part.width,
+                      DType::f32, values);
     };
     load(CachePart::key(cache), kv_head, scratch.key);
     load(CachePart::rope(cache), 0, scratch.key + shape().key_dim());
@@ -162,7 +162,7 @@ class ReferenceKernel final : public HostKernel {
       const double lse = scratch.row_max[member] + std::log(row_sum);
       double factor = 0.0;
       if (row_sum != 0.0) {
-        factor = (args.sinks.empty() ? 1.0 : share_beside_sink(lse, args.sinks[head])) / row_sum;
+        factor = (args.sinks.empty() ? 1.0 : sink_rescale(lse, args.sinks[head])) / row_sum;
       }
       const double* const acc = scratch.acc + std::int64_t{member} * shape().value_dim();
       for (int column = 0; column < shape().value_dim(); ++column) {

@@ -9,13 +9,13 @@
 namespace latentkv::detail {
 
 /// A query token's sequence and causal length.
-struct TokenPlace {
+struct TokenLocation {
   int sequence = -1;  ///< -1 for padding: a token that is in no sequence.
   int visible = 0;    ///< Keys visible under the causal mask; 0 in a batch without lengths.
 };
 
 /// Never reads out of bounds, even if the batch's offsets are invalid.
-constexpr TokenPlace place_of(const Batch& batch, int token) {
+constexpr TokenLocation locate_token(const Batch& batch, int token) {
   const std::int32_t* const offsets = batch.query_offsets.data();
   const int sequences = static_cast<int>(batch.query_offsets.size()) - 1;
   // Finds the first sequence that ends after the token.
@@ -37,7 +37,7 @@ constexpr TokenPlace place_of(const Batch& batch, int token) {
 template <class ThreadGroup>
 LATENTKV_HOST_DEVICE void set_up_token(const ThreadGroup& group, const TokenSetup& setup,
                                        int token) {
-  const TokenPlace place = place_of(setup.batch, token);
+  const TokenLocation place = locate_token(setup.batch, token);
   const bool is_padding = place.sequence < 0;
   const int position = is_padding ? 0 : setup.positions.data()[token];
   const bool has_prompt = !is_padding && !setup.prompt_lengths.empty();

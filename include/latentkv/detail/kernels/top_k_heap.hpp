@@ -16,9 +16,9 @@ struct ScoredKey {
 
 /// A heap of the top k keys, where k is the size of the caller's memory. Ties go to the earlier
 /// key, and NaN ranks below every number.
-class BestKeys {
+class TopKHeap {
  public:
-  explicit BestKeys(std::span<ScoredKey> memory) : heap_(memory) {}
+  explicit TopKHeap(std::span<ScoredKey> memory) : heap_(memory) {}
 
   /// Adds the scores of keys `first` onwards. Keys must be added in order, from key 0.
   void offer(int first, std::span<const float> scores) const {

@@ -11,12 +11,12 @@
 namespace latentkv::detail {
 
 /// The transform that `write_latents` applies to a token's latent before quantising it.
-inline TransformArgs latent_steps(const LatentRows& rows, const RowLayout& layout) {
+inline TransformArgs latent_transform(const LatentRows& rows, const RowLayout& layout) {
   return {.input = rows.latent, .width = layout.key_dim(), .norm = rows.norm, .scale = rows.scale};
 }
 
 /// The transform that `write_latents` applies to a token's rope key.
-inline TransformArgs rope_steps(const LatentRows& rows, const RowLayout& layout) {
+inline TransformArgs rope_transform(const LatentRows& rows, const RowLayout& layout) {
   if (layout.rope_dim() == 0) return {};
   return {.input = rows.rope, .width = layout.rope_dim(), .rotation = rows.rotation};
 }

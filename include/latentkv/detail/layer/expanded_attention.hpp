@@ -25,7 +25,7 @@ inline KeyRange visible_range(MaskKind mask, const Batch& batch, const MaskData&
   KeyRange range{0, length};
   if (mask == MaskKind::ranges) range = data.ranges[token];
   if (mask == MaskKind::causal) range.end = causal_end(batch, sequence, token);
-  return visible_hull({&range, 1}, length);
+  return covering_range({&range, 1}, length);
 }
 
 /// For each chunk: gathers its latents, expands them through `kv_b_proj` into every head's keys and
@@ -55,8 +55,8 @@ class ExpandedAttention {
     for (int token = 0; token < queries; ++token) {
       scratch.visible[token] = visible_range(mask_, args.batch, args.mask, 0, token);
     }
-    const KeyRange bounds = visible_hull({scratch.visible, static_cast<std::size_t>(queries)},
-                                         args.batch.kv_lengths[0]);
+    const KeyRange bounds = covering_range({scratch.visible, static_cast<std::size_t>(queries)},
+                                           args.batch.kv_lengths[0]);
     if (args.lse.data == nullptr) args.lse = lse_view(scratch.lse);
 
     // An empty range still takes one iteration, which writes the zeros of rows that see nothing.

@@ -76,7 +76,7 @@ class Indexer {
                       static_cast<float>(config_.key_norm_eps)};
     transform.rotation = rotation;
     LATENTKV_TRY(common_.backend().transform_rows(transform, stream));
-    if (shape_.mixes_pools) {
+    if (shape_.has_pool_logits) {
       LATENTKV_TRY(
           projector.multiply({.weights = WeightView::dense(weights_.pool_gate.data(), DType::f32,
                                                            width, weights_.key.inputs()),

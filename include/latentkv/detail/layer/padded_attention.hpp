@@ -55,7 +55,7 @@ struct PaddedAttention {
     const PrivateOperations operations{backend, stream};
     if (backend.is_device()) {
       LATENTKV_TRY(operations.pad_batch({.query_offsets = args.batch.query_offsets,
-                                         .bounded_offsets = offsets,
+                                         .clamped_offsets = offsets,
                                          .tokens = tokens,
                                          .rows = args.output}));
       args.batch.query_offsets = {offsets, args.batch.query_offsets.size()};

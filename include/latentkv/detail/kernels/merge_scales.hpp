@@ -11,13 +11,13 @@
 namespace latentkv::detail {
 
 /// The factor that rescales an output when a sink logit joins the softmax denominator.
-inline double share_beside_sink(double lse, double sink) {
+inline double sink_rescale(double lse, double sink) {
   return 1.0 / (1.0 + std::exp(sink - lse));
 }
 
-class MergeWeights {
+class MergeScales {
  public:
-  MergeWeights(const MergeArgs& args, int token, int head) : token_(token), head_(head) {
+  MergeScales(const MergeArgs& args, int token, int head) : token_(token), head_(head) {
     double max_lse = lse_;
     for (const AttentionState& state : args.states) {
       if (!is_empty(state)) max_lse = std::max(max_lse, lse_of(state));
@@ -27,7 +27,7 @@ class MergeWeights {
       if (!is_empty(state)) sum += std::exp(lse_of(state) - max_lse);
     }
     lse_ = max_lse + std::log(sum);
-    if (!args.sinks.empty()) sink_rescale_ = share_beside_sink(lse_, args.sinks[head]);
+    if (!args.sinks.empty()) sink_rescale_ = sink_rescale(lse_, args.sinks[head]);
   }
 
   bool is_empty(const AttentionState& state) const {
@@ -35,7 +35,7 @@ class MergeWeights {
   }
 
   /// The factor for the output of `state`, which must not be empty.
-  double weight(const AttentionState& state) const {
+  double scale(const AttentionState& state) const {
     return std::exp(lse_of(state) - lse_) * sink_rescale_;
   }
 
