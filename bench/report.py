@@ -82,7 +82,7 @@ def peers_table(threads: int, comparisons: Sequence[Comparison]) -> str:
     return (
         f"### GFLOP/s on {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n"
         f"Decode over the best peer: geometric mean {statistics.geometric_mean(speedups):.2f}×, "
-        f"least {min(speedups):.2f}×.\n"
+        f"min {min(speedups):.2f}×.\n"
     )
 
 
