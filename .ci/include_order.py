@@ -1,4 +1,7 @@
-"""Checks that includes point only downwards, and that third-party headers keep to their folders."""
+"""Checks that includes point only downwards, and that third-party headers keep to their folders.
+
+Also checks that the examples and the code that they share use only the public API.
+"""
 
 import re
 import subprocess
@@ -26,6 +29,7 @@ LAYERS = [
     ["include/latentkv/core"],
 ]
 BACK_ENDS = {"src/cpu", "cuda", "hip"}
+PUBLIC_API_ONLY = {"examples", "src/program"}
 THIRD_PARTY = {
     "nlohmann/": ("src/io", "src/cli", "src/program", "tests"),
     "simdjson": ("src/io",),
@@ -40,12 +44,13 @@ THIRD_PARTY = {
 }
 SEARCHED = ["include", "src", "tests", "examples"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
+DETAIL_NAMESPACE = re.compile(r"\bdetail::|::detail\b")
 
 
 def place(path: Path) -> tuple[int, str]:
     """The file's depth in LAYERS, and the folder that holds it.
 
-    A private header under detail/ lies on the floor of the public folder of the same name.
+    A private header under detail/ is in the layer of the public folder of the same name.
     """
     path = Path(*(part for part in path.parts if part != "detail"))
     for depth, folders in enumerate(LAYERS):
@@ -75,7 +80,16 @@ def fault(source: Path, name: str) -> str | None:
         return f"points upwards, to {target_folder}"
     if folder != target_folder and {folder, target_folder} <= BACK_ENDS:
         return "belongs to another back end"
+    is_public = target.is_relative_to("include") and "detail" not in target.parts
+    if folder in PUBLIC_API_ONLY and target_folder not in PUBLIC_API_ONLY and not is_public:
+        return "is not a public header"
     return None
+
+
+def uses_private_names(source: Path) -> bool:
+    _, folder = place(source)
+    text = source.read_text(encoding="utf-8")
+    return folder in PUBLIC_API_ONLY and DETAIL_NAMESPACE.search(text) is not None
 
 
 def main() -> None:
@@ -88,6 +102,7 @@ def main() -> None:
         for name in INCLUDE.findall(source.read_text(encoding="utf-8"))
         if (reason := fault(source, name))
     ]
+    faults += [f"{source}: uses latentkv::detail" for source in filter(uses_private_names, sources)]
     if faults:
         sys.exit("\n".join(faults))
     print(f"include order: {len(sources)} files checked")

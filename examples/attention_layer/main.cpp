@@ -10,12 +10,12 @@
 #include <utility>
 #include <vector>
 
-#include "attention_layer/module_choice.hpp"
 #include "common/attention_module.hpp"
 #include "common/model_files.hpp"
 #include "common/options.hpp"
-#include "conformance/relative_error.hpp"
+#include "common/relative_error.hpp"
 #include "latentkv/cache/footprint.hpp"
+#include "module_choice.hpp"
 #include "program/memory_limit.hpp"
 #include "program/output.hpp"
 
@@ -135,7 +135,7 @@ Result<double> error_against_reference(const std::vector<AttentionModule::Weight
   options.form = "auto";
   LATENTKV_ASSIGN(const Outcome expected,
                   run_shards(reference, shards, options, input, input.tokens));
-  return conformance::relative_error(output, expected.output);
+  return relative_error(output, expected.output);
 }
 
 Status check_finite(const std::vector<float>& output, int hidden) {

@@ -1,16 +1,15 @@
-// Builds the examples' one-line errors from strings and numbers.
+// Brings the status types and the helpers for one-line errors into the examples' namespace.
 #pragma once
 
 #include "latentkv/core/status.hpp"
+#include "program/messages.hpp"
 
 namespace example {
 
-// Conveniences of this repository, and no part of the library's interface.
-using latentkv::detail::concat;
-using latentkv::detail::invalid;
-using latentkv::detail::unsupported;
-
 using latentkv::Result;
 using latentkv::Status;
+using latentkv::cli::concat;
+using latentkv::cli::invalid;
+using latentkv::cli::unsupported;
 
 }  // namespace example

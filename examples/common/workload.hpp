@@ -6,7 +6,7 @@
 #include <numeric>
 #include <vector>
 
-#include "conformance/random.hpp"
+#include "common/random.hpp"
 #include "latentkv/attention/problem.hpp"
 #include "latentkv/config/attention_config.hpp"
 #include "program/command_line.hpp"
@@ -68,10 +68,10 @@ struct Workload {
   /// numbers, the same in every process.
   template <class Visit>
   latentkv::Status for_each_step(int query_width, int latent_width, const Visit& visit) const {
-    latentkv::conformance::Random random(0);
+    NormalGenerator normal;
     const auto draw = [&](std::int64_t count) {
       std::vector<float> values(count);
-      std::generate(values.begin(), values.end(), [&] { return random.normal(); });
+      std::generate(values.begin(), values.end(), [&] { return normal(); });
       return values;
     };
     WorkloadStep step = after(std::vector<std::int32_t>(prompts.size(), 0));

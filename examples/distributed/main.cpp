@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "conformance/relative_error.hpp"
+#include "common/relative_error.hpp"
 #include "context_parallel.hpp"
 #include "latentkv/cpu.hpp"
 #include "program/memory_limit.hpp"
@@ -98,7 +98,7 @@ Result<Report> compare(const Options& options, const World& world, const Module&
     LATENTKV_ASSIGN(const std::vector<float> output, parallel->forward(step));
     if (!alone) return {};
     LATENTKV_ASSIGN(const std::vector<float> expected, alone->forward(step));
-    const double error = conformance::relative_error(output, expected);
+    const double error = example::relative_error(output, expected);
     if (std::isnan(error) || error > report.error) report.error = error;
     return {};
   };

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <string>
 
+#include "common/relative_error.hpp"
 #include "common/workload.hpp"
 #include "comparison.hpp"
-#include "conformance/relative_error.hpp"
 #include "latentkv/cpu.hpp"
 #include "program/memory_limit.hpp"
 #include "program/output.hpp"
@@ -13,9 +13,9 @@ namespace ggml_example {
 namespace {
 
 namespace cli = latentkv::cli;
+using example::relative_error;
 using example::WorkloadStep;
 using latentkv::Precision;
-using latentkv::conformance::relative_error;
 
 /// The library's bounds on the relative L2 error.
 constexpr double kExactBound = 1e-5;

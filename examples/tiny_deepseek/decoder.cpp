@@ -1,4 +1,4 @@
-#include "tiny_deepseek/decoder.hpp"
+#include "decoder.hpp"
 
 #include <algorithm>
 #include <chrono>

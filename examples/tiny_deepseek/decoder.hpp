@@ -10,9 +10,9 @@
 
 #include "common/attention_module.hpp"
 #include "common/model_files.hpp"
-#include "tiny_deepseek/decoder_config.hpp"
-#include "tiny_deepseek/feed_forward.hpp"
-#include "tiny_deepseek/rms_norm.hpp"
+#include "decoder_config.hpp"
+#include "feed_forward.hpp"
+#include "rms_norm.hpp"
 
 namespace example {
 

@@ -1,4 +1,4 @@
-#include "tiny_deepseek/decoder_config.hpp"
+#include "decoder_config.hpp"
 
 #include <algorithm>
 #include <cmath>

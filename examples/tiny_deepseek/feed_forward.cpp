@@ -1,4 +1,4 @@
-#include "tiny_deepseek/feed_forward.hpp"
+#include "feed_forward.hpp"
 
 #include <cmath>
 #include <cstddef>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "latentkv/layer/tensor_map.hpp"
-#include "tiny_deepseek/router.hpp"
+#include "router.hpp"
 
 namespace example {
 namespace {

@@ -8,10 +8,10 @@
 
 #include "common/model_files.hpp"
 #include "common/staging.hpp"
+#include "decoder_config.hpp"
 #include "latentkv/attention/backend.hpp"
 #include "latentkv/layer/linear.hpp"
-#include "tiny_deepseek/decoder_config.hpp"
-#include "tiny_deepseek/rms_norm.hpp"
+#include "rms_norm.hpp"
 
 namespace example {
 

@@ -10,8 +10,8 @@
 #include <span>
 #include <vector>
 
-#include "tiny_deepseek/decoder.hpp"
-#include "tiny_deepseek/sampler.hpp"
+#include "decoder.hpp"
+#include "sampler.hpp"
 
 namespace example {
 

@@ -11,12 +11,12 @@
 
 #include "common/model_files.hpp"
 #include "common/options.hpp"
+#include "decoder.hpp"
+#include "generation.hpp"
 #include "latentkv/cache/footprint.hpp"
 #include "program/memory_limit.hpp"
 #include "program/output.hpp"
-#include "tiny_deepseek/decoder.hpp"
-#include "tiny_deepseek/generation.hpp"
-#include "tiny_deepseek/tokens.hpp"
+#include "tokens.hpp"
 
 namespace example {
 namespace {

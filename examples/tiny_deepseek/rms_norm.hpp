@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "common/errors.hpp"
+#include "decoder_config.hpp"
 #include "latentkv/layer/linear.hpp"
-#include "tiny_deepseek/decoder_config.hpp"
 
 namespace example {
 

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "tiny_deepseek/decoder_config.hpp"
-#include "tiny_deepseek/scores.hpp"
+#include "decoder_config.hpp"
+#include "scores.hpp"
 
 namespace example {
 

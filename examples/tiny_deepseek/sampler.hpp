@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "tiny_deepseek/scores.hpp"
+#include "scores.hpp"
 
 namespace example {
 

@@ -5,9 +5,10 @@
 
 #include "commands.hpp"
 #include "program/backends.hpp"
-#include "program/gpus.hpp"
 #include "program/memory_limit.hpp"
+#include "program/messages.hpp"
 #include "program/output.hpp"
+#include "recorders.hpp"
 #include "timing/device_timing.hpp"
 #include "timing/machine_limits.hpp"
 #include "timing/timed_attention.hpp"
@@ -88,7 +89,6 @@ void report(const benchmark::TimedAttention& attention, const Backend& backend,
                           .set("precision", to_string(plan.options().precision))
                           .set("core_fma_peak_gflops", peak));
   }
-  using detail::concat;
   std::string runner = concat(threads, threads == 1 ? " thread" : " threads");
   std::string arithmetic = concat(format_number(gflops, 4), " GFLOP/s; one core's f32 FMA peak is ",
                                   format_number(peak, 4));

@@ -22,8 +22,8 @@ Status inspect(const InspectOptions& options) {
   }
   if (!report.tensors || report.tensors->problems.empty()) return {};
   const std::string& implied = report.tensors->implied;
-  return detail::invalid(report.tensors->problems.front(),
-                         implied.empty() ? "" : "; the tensors imply ", implied);
+  return invalid(report.tensors->problems.front(), implied.empty() ? "" : "; the tensors imply ",
+                 implied);
 }
 
 }  // namespace

@@ -2,13 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "inspect_tensors.hpp"
-#include "io/file.hpp"
 #include "latentkv/cache/footprint.hpp"
 #include "latentkv/io/checkpoint.hpp"
 #include "latentkv/io/config_file.hpp"
@@ -88,8 +89,7 @@ inline Result<CacheReport> report_cache(const ModelArchConfig& model,
   if (options.context > 0) {
     report.at_context = footprint.bytes(options.context);
     if (!report.at_context) {
-      return detail::invalid("--context is ", options.context,
-                             ", whose cache size overflows 63 bits");
+      return invalid("--context is ", options.context, ", whose cache size overflows 63 bits");
     }
   }
   if (options.memory_bytes > 0) {
@@ -117,7 +117,8 @@ inline Result<ShardReport> report_shard(const ModelArchConfig& whole,
 
 /// Nothing unless `path` is a folder.
 inline std::optional<TensorCheck> check_folder(const ConfigFile& config, const std::string& path) {
-  if (!detail::is_folder(path)) return std::nullopt;
+  std::error_code error;
+  if (!std::filesystem::is_directory(path, error)) return std::nullopt;
   const Result<Checkpoint> checkpoint = Checkpoint::open(path);
   if (checkpoint.ok()) return TensorChecker::run(config, *checkpoint);
   // Weights that were never downloaded are no fault.

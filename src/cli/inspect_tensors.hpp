@@ -16,10 +16,9 @@
 #include "latentkv/detail/layer/module_loader.hpp"
 #include "latentkv/io/checkpoint.hpp"
 #include "latentkv/io/config_file.hpp"
+#include "program/messages.hpp"
 
 namespace latentkv::cli {
-
-using detail::concat;
 
 /// The shapes that a checkpoint has for one module, by the names in `expected_tensors`.
 using FoundShapes = std::map<std::string, TensorShape>;

@@ -13,6 +13,7 @@
 
 #include "latentkv/config/tensor_shapes.hpp"
 #include "latentkv/io/config_file.hpp"
+#include "program/messages.hpp"
 #include "program/output.hpp"
 
 namespace latentkv::cli {
@@ -22,7 +23,7 @@ inline std::string scalar_text(const Json& json) {
   constexpr int kDigits = 8;
   const Json::Value& value = json.value();
   if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "yes" : "no";
-  if (const auto* integer = std::get_if<std::int64_t>(&value)) return detail::concat(*integer);
+  if (const auto* integer = std::get_if<std::int64_t>(&value)) return concat(*integer);
   if (const auto* number = std::get_if<double>(&value)) return format_number(*number, kDigits);
   if (const auto* text = std::get_if<std::string>(&value)) return *text;
   return "";
@@ -105,7 +106,7 @@ inline ReportedValue merge(const std::string& name, const std::vector<Json>& val
   if (texts.size() == 1) return {name, values.front(), texts.front()};
   std::string choices;
   for (const std::string& text : texts) {
-    choices += detail::concat(choices.empty() ? "" : " or ", text.empty() ? "none" : text);
+    choices += concat(choices.empty() ? "" : " or ", text.empty() ? "none" : text);
   }
   return {name, Json(), choices};
 }

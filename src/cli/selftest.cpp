@@ -7,8 +7,9 @@
 #include "conformance/suite.hpp"
 #include "latentkv/cpu.hpp"
 #include "program/backends.hpp"
-#include "program/gpus.hpp"
+#include "program/messages.hpp"
 #include "program/output.hpp"
+#include "recorders.hpp"
 
 namespace latentkv::cli {
 namespace {
@@ -40,8 +41,8 @@ void report(const SelftestOptions& options, const std::vector<BackendPtr>& backe
   for (std::size_t index = 0; index < backends.size(); ++index) {
     Json entry = Json::object().set("name", backends[index]->name());
     for (const auto& [arithmetic, errors] : worst[index]) {
-      entry.set(detail::concat(arithmetic, "_rel_error"), errors.output);
-      entry.set(detail::concat(arithmetic, "_lse_error"), errors.lse);
+      entry.set(concat(arithmetic, "_rel_error"), errors.output);
+      entry.set(concat(arithmetic, "_lse_error"), errors.lse);
       rows.push_back({std::string(backends[index]->name()), std::string(arithmetic),
                       format_number(errors.output, 2), format_number(errors.lse, 2)});
     }
@@ -52,15 +53,14 @@ void report(const SelftestOptions& options, const std::vector<BackendPtr>& backe
         Json::object().set("passed", true).set("cases", options.cases).set("backends", entries));
     return;
   }
-  print_line(
-      detail::concat("Passed ", options.cases, " cases. Largest errors against the reference:"));
+  print_line(concat("Passed ", options.cases, " cases. Largest errors against the reference:"));
   print_table(rows, "  ");
 }
 
 Result<std::vector<conformance::WorstErrors>> run_checks(const SelftestOptions& options,
                                                          const std::vector<BackendPtr>& backends) {
   constexpr int kCasesPerReplay = 4;
-  print_note(detail::concat("checking ", options.cases, " cases from seed ", options.seed));
+  print_note(concat("checking ", options.cases, " cases from seed ", options.seed));
   LATENTKV_ASSIGN(auto worst, conformance::run_suite(options.seed, options.cases, backends));
   if (!backends.front()->is_device()) return worst;
   print_note("checking graph capture and replay");

@@ -1,27 +1,29 @@
-# Options, exit codes and output, shared by the command and the examples. Not installed.
-add_library(
-  latentkv_cli_support STATIC backends.cpp
-                              command_line.cpp memory_limit.cpp output.cpp)
-target_include_directories(latentkv_cli_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
+# Option parsing, exit codes, output and the choice of back end, for the command and the examples.
+# This folder is installed as source inside examples/common, so it uses only the public API.
+add_library(latentkv_program STATIC backends.cpp command_line.cpp memory_limit.cpp output.cpp)
+target_include_directories(latentkv_program PUBLIC ..)
 target_link_libraries(
-  latentkv_cli_support
+  latentkv_program
   PUBLIC latentkv::latentkv
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
-latentkv_configure(latentkv_cli_support GLUE)
+  PRIVATE latentkv_program_gpus CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 
-# The GPUs, apart from the rest so that the tests can link emulated ones in their place.
-add_library(latentkv_cli_gpus STATIC gpus.cpp)
-target_include_directories(latentkv_cli_gpus PUBLIC ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(latentkv_cli_gpus PUBLIC latentkv::core)
-latentkv_configure(latentkv_cli_gpus GLUE)
-if(TARGET latentkv::cuda)
-  target_sources(latentkv_cli_gpus PRIVATE ../conformance/cuda_recorder.cpp)
-  target_compile_definitions(latentkv_cli_gpus PRIVATE LATENTKV_HAS_CUDA)
-  target_link_libraries(latentkv_cli_gpus PRIVATE latentkv::cuda ${LATENTKV_CUDA_RUNTIME})
+# A separate library, so that the tests can link emulated GPUs in its place.
+add_library(latentkv_program_gpus STATIC gpus.cpp)
+target_include_directories(latentkv_program_gpus PRIVATE ..)
+target_link_libraries(latentkv_program_gpus PRIVATE latentkv::core)
+foreach(vendor IN ITEMS cuda hip)
+  # An installed package has the target even on a machine that lacks the vendor's runtime.
+  if(DEFINED latentkv_${vendor}_FOUND AND NOT latentkv_${vendor}_FOUND)
+    continue()
+  endif()
+  if(TARGET latentkv::${vendor})
+    string(TOUPPER LATENTKV_HAS_${vendor} definition)
+    target_compile_definitions(latentkv_program_gpus PRIVATE ${definition})
+    target_link_libraries(latentkv_program_gpus PRIVATE latentkv::${vendor})
+  endif()
+endforeach()
+
+if(COMMAND latentkv_configure)  # Defined only in latentkv's own build.
+  latentkv_configure(latentkv_program GLUE)
+  latentkv_configure(latentkv_program_gpus GLUE)
 endif()
-if(TARGET latentkv::hip)
-  target_sources(latentkv_cli_gpus PRIVATE ../conformance/hip_recorder.cpp)
-  target_compile_definitions(latentkv_cli_gpus PRIVATE LATENTKV_HAS_HIP)
-  target_link_libraries(latentkv_cli_gpus PRIVATE latentkv::hip hip::host)
-endif()
-target_link_libraries(latentkv_cli_support PRIVATE latentkv_cli_gpus)

@@ -1,8 +1,10 @@
 #include "program/command_line.hpp"
 
+#include <algorithm>
+#include <cctype>
+#include <charconv>
 #include <cstdio>
 #include <exception>
-#include <limits>
 #include <new>
 #include <optional>
 #include <string_view>
@@ -12,13 +14,26 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 
-#include "io/text.hpp"
+#include "program/messages.hpp"
 #include "program/output.hpp"
 
 namespace latentkv::cli {
 namespace {
 
-using detail::concat;
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kWhitespace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kWhitespace), text.size()));
+  return text.substr(0, text.find_last_not_of(kWhitespace) + 1);
+}
+
+/// Returns nothing unless all of `text` is one decimal number.
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return number;
+}
 
 /// Stores an option's text in its target, or says what was expected instead.
 using Store = std::function<Status(const std::string&)>;
@@ -26,10 +41,10 @@ using Store = std::function<Status(const std::string&)>;
 /// Numbers are parsed here because CLI11 reads "010" as octal and lets NaN through a range.
 template <class Number>
 Status store_number(std::string_view text, Number low, Number high, Number& target) {
-  const std::optional<Number> value = detail::parse_number<Number>(detail::trimmed(text));
+  const std::optional<Number> value = parse_number<Number>(trimmed(text));
   if (!value || !(*value >= low && *value <= high)) {
-    return detail::invalid(std::is_integral_v<Number> ? "a whole number" : "a number", " from ",
-                           low, " to ", high);
+    return invalid(std::is_integral_v<Number> ? "a whole number" : "a number", " from ", low,
+                   " to ", high);
   }
   target = *value;
   return {};
@@ -42,14 +57,17 @@ Status store_bytes(std::string_view text, std::int64_t& target) {
       {"k", 0x1p10}, {"m", 0x1p20},   {"g", 0x1p30},   {"t", 0x1p40}};
   constexpr double kLargest = 0x1p62;
   const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
-  const double count = detail::parse_number<double>(text.substr(0, digits)).value_or(0);
-  const std::string unit = detail::lower_case(detail::trimmed(text.substr(digits)));
+  const double count = parse_number<double>(text.substr(0, digits)).value_or(0);
+  std::string unit(trimmed(text.substr(digits)));
+  for (char& letter : unit) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
   for (const auto& [name, bytes] : kUnits) {
     if (unit != name || count * bytes < 1 || count * bytes > kLargest) continue;
     target = static_cast<std::int64_t>(count * bytes);
     return {};
   }
-  return detail::invalid("a size such as 4096, 512MiB or 1.5GB");
+  return invalid("a size such as 4096, 512MiB or 1.5GB");
 }
 
 std::string joined(const std::vector<std::string>& names, std::string_view separator) {
@@ -96,7 +114,7 @@ struct Command::Parser {
                   const std::function<void(std::size_t)>& choose) const {
     const auto store = [choices, choose](const std::string& text) -> Status {
       const auto choice = std::find(choices.begin(), choices.end(), text);
-      if (choice == choices.end()) return detail::invalid("one of ", joined(choices, ", "));
+      if (choice == choices.end()) return invalid("one of ", joined(choices, ", "));
       choose(choice - choices.begin());
       return {};
     };
@@ -137,7 +155,7 @@ struct Command::Parser {
     } catch (const std::bad_alloc&) {
       return {StatusCode::out_of_memory, "out of memory"};
     } catch (const std::exception& error) {
-      return detail::invalid(error.what());
+      return invalid(error.what());
     }
     if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return {};
     return {StatusCode::io_error, "cannot write to standard output"};
@@ -218,7 +236,7 @@ void Command::add_int_list(const std::string& name, std::vector<int>& target, in
     for (std::size_t start = 0; start <= text.size();) {
       const std::string_view item = text.substr(start, text.find(',', start) - start);
       if (!store_number(item, low, high, target.emplace_back()).ok()) {
-        return detail::invalid("whole numbers from ", low, " to ", high, ", separated by commas");
+        return invalid("whole numbers from ", low, " to ", high, ", separated by commas");
       }
       start += item.size() + 1;
     }
@@ -229,7 +247,7 @@ void Command::add_int_list(const std::string& name, std::vector<int>& target, in
 void Command::add_overrides(std::vector<std::string>& target) {
   const auto store = [&target](const std::string& text) -> Status {
     const std::size_t equals = text.find('=');
-    if (equals == 0 || equals == std::string::npos) return detail::invalid("KEY=VALUE");
+    if (equals == 0 || equals == std::string::npos) return invalid("KEY=VALUE");
     target.push_back(text);
     return {};
   };

@@ -1,17 +1,13 @@
-// The GPUs that the programs can use. `name` is cuda or hip, and the device is the runtime's first:
-// CUDA_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES choose another.
+// Opens a GPU back end by name.
 #pragma once
 
-#include <memory>
 #include <string>
 
-#include "conformance/recorder.hpp"
+#include "latentkv/attention/backend.hpp"
 
 namespace latentkv::cli {
 
-using conformance::RecorderPtr;
-
+/// `name` is cuda or hip. Uses device 0, which CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES selects.
 Result<BackendPtr> make_gpu_backend(const std::string& name);
-Result<RecorderPtr> make_recorder(const std::string& name);
 
 }  // namespace latentkv::cli

@@ -8,12 +8,11 @@
 #include <sstream>
 #include <string_view>
 
+#include "program/messages.hpp"
 #include "program/output.hpp"
 
 namespace latentkv::cli {
 namespace {
-
-using detail::concat;
 
 constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 constexpr double kKibibyte = 1024;

@@ -1,7 +1,8 @@
-// Takes the place of support/gpus.cpp in test builds of the programs. "cuda" is the emulator with
-// NVIDIA's lanes, and "hip" has CDNA's, or RDNA3's if EMULATE_RDNA3 is set.
+// Replaces src/program/gpus.cpp and src/cli/recorders.cpp in test builds of the programs. "cuda" is
+// the emulator with NVIDIA's lane layout. "hip" has CDNA's, or RDNA3's if EMULATE_RDNA3 is set.
 #include <cstdlib>
 
+#include "cli/recorders.hpp"
 #include "emulator/recorder.hpp"
 #include "program/gpus.hpp"
 
@@ -14,7 +15,7 @@ Result<BackendPtr> make_gpu_backend(const std::string& name) {
   return emulator::open_backend(is_rdna3 ? Family::rdna3 : Family::cdna);
 }
 
-Result<RecorderPtr> make_recorder(const std::string& /*name*/) {
+Result<RecorderPtr> make_recorder(const std::string& /*backend*/) {
   return RecorderPtr(std::make_shared<emulator::Recorder>());
 }
 
