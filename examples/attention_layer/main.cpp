@@ -16,6 +16,7 @@
 #include "common/relative_error.hpp"
 #include "latentkv/cache/footprint.hpp"
 #include "module_choice.hpp"
+#include "program/json.hpp"
 #include "program/memory_limit.hpp"
 #include "program/output.hpp"
 
@@ -165,16 +166,15 @@ void print_report(const Options& options, const ModuleChoice& module, int tokens
   const CacheFormat format = options.common.backend.cache;
   const std::string_view precision = to_string(options.common.backend.precision());
   if (options.common.json) {
-    cli::print_json(cli::Json()
-                        .set("module", module.prefix)
-                        .set("kind", to_string(dims.kind()))
-                        .set("num_heads", dims.num_heads)
-                        .set("head_size", dims.head_size())
-                        .set("tokens", tokens)
-                        .set("cache", to_string(format))
-                        .set("precision", precision)
-                        .set("kernel", kernel)
-                        .set("rel_error", error));
+    cli::print_json({{"module", module.prefix},
+                     {"kind", to_string(dims.kind())},
+                     {"num_heads", dims.num_heads},
+                     {"head_size", dims.head_size()},
+                     {"tokens", tokens},
+                     {"cache", to_string(format)},
+                     {"precision", precision},
+                     {"kernel", kernel},
+                     {"rel_error", cli::or_null(error)}});
     return;
   }
   cli::print_table(

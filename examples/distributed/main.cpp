@@ -10,6 +10,7 @@
 #include "common/relative_error.hpp"
 #include "context_parallel.hpp"
 #include "latentkv/cpu.hpp"
+#include "program/json.hpp"
 #include "program/memory_limit.hpp"
 #include "program/output.hpp"
 #include "tensor_parallel.hpp"
@@ -122,12 +123,12 @@ Result<Report> run_split(const Options& options, World& world, const Module& mod
 
 void print(const Options& options, const Report& report) {
   if (options.json) {
-    cli::Json json = cli::Json::object();
-    json.set("tokens", report.tokens).set("rel_error", report.error);
-    json.set("heads", report.heads).set("cached_tokens", report.cached_tokens);
-    json.set("all_reduce_bytes_per_token", report.summed_bytes_per_token);
-    json.set("all_to_all_bytes_per_token", report.sent_bytes_per_token);
-    return cli::print_json(json);
+    return cli::print_json({{"tokens", report.tokens},
+                            {"rel_error", report.error},
+                            {"heads", report.heads},
+                            {"cached_tokens", report.cached_tokens},
+                            {"all_reduce_bytes_per_token", report.summed_bytes_per_token},
+                            {"all_to_all_bytes_per_token", report.sent_bytes_per_token}});
   }
   std::vector<std::vector<std::string>> rows = {
       {"rank", "heads", "cached tokens", "all-reduce bytes a token", "all-to-all bytes a token"}};

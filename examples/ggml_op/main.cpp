@@ -6,6 +6,7 @@
 #include "common/workload.hpp"
 #include "comparison.hpp"
 #include "latentkv/cpu.hpp"
+#include "program/json.hpp"
 #include "program/memory_limit.hpp"
 #include "program/output.hpp"
 
@@ -78,13 +79,13 @@ Status check_memory(const example::Workload& workload, const latentkv::Plan& pla
 
 void report(const Options& options, const MlaOp& op, int steps, const Errors& errors) {
   if (options.json) {
-    cli::Json json = cli::Json::object();
-    json.set("ggml_version", ggml_version()).set("kernel", op.plan().kernel_name());
-    json.set("workers", op.workers()).set("steps", steps);
-    json.set("rel_error_against_f32", errors.against_f32);
-    json.set("rel_error_against_flash", errors.against_flash);
-    json.set("rel_error_of_flash_against_f32", errors.flash_against_f32);
-    return cli::print_json(json);
+    return cli::print_json({{"ggml_version", ggml_version()},
+                            {"kernel", op.plan().kernel_name()},
+                            {"workers", op.workers()},
+                            {"steps", steps},
+                            {"rel_error_against_f32", errors.against_f32},
+                            {"rel_error_against_flash", errors.against_flash},
+                            {"rel_error_of_flash_against_f32", errors.flash_against_f32}});
   }
   cli::print_table(
       {{"ggml", ggml_version()},

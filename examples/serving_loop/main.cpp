@@ -8,6 +8,7 @@
 
 #include "engine.hpp"
 #include "program/backends.hpp"
+#include "program/json.hpp"
 #include "program/output.hpp"
 
 namespace serving {
@@ -86,7 +87,7 @@ void report(const Options& options, const EngineCounts& counts, int identical) {
   cli::Json json = cli::Json::object();
   std::vector<std::vector<std::string>> rows;
   for (auto [name, value] : figures) {
-    json.set(name, value);
+    json[name] = value;
     std::replace(name.begin(), name.end(), '_', ' ');
     rows.push_back({name, std::to_string(value)});
   }

@@ -14,6 +14,7 @@
 #include "decoder.hpp"
 #include "generation.hpp"
 #include "latentkv/cache/footprint.hpp"
+#include "program/json.hpp"
 #include "program/memory_limit.hpp"
 #include "program/output.hpp"
 #include "tokens.hpp"
@@ -136,16 +137,16 @@ void print_report(const Options& options, const Request& request, const Generate
   const double expanded_bytes = static_cast<double>(stats.num_tokens) * expanded_per_token;
   if (options.common.json) {
     cli::Json report;
-    report.set("generated_ids", generated.ids);
-    if (request.is_text)
-      report.set("text", std::string(generated.ids.begin(), generated.ids.end()));
-    cli::print_json(report.set("kernel", kernel)
-                        .set("cache", to_string(format))
-                        .set("precision", precision)
-                        .set("prefill_tokens_per_s", generated.prefill_tokens_per_s)
-                        .set("decode_tokens_per_s", generated.decode_tokens_per_s)
-                        .set("cache_bytes", bytes)
-                        .set("expanded_cache_bytes", static_cast<std::int64_t>(expanded_bytes)));
+    report["generated_ids"] = generated.ids;
+    if (request.is_text) report["text"] = std::string(generated.ids.begin(), generated.ids.end());
+    report["kernel"] = kernel;
+    report["cache"] = to_string(format);
+    report["precision"] = precision;
+    report["prefill_tokens_per_s"] = generated.prefill_tokens_per_s;
+    report["decode_tokens_per_s"] = cli::or_null(generated.decode_tokens_per_s);
+    report["cache_bytes"] = bytes;
+    report["expanded_cache_bytes"] = static_cast<std::int64_t>(expanded_bytes);
+    cli::print_json(report);
     return;
   }
   const auto speed = [](std::size_t tokens, double rate) {
@@ -185,7 +186,7 @@ Status score_text(const Options& options, const Request& request, Decoder& decod
   LATENTKV_ASSIGN(const double result,
                   perplexity(decoder, cache, request.ids, request.context, request.feeding));
   if (options.common.json) {
-    cli::print_json(cli::Json().set("perplexity", result).set("kernel", decoder.kernel_name()));
+    cli::print_json({{"perplexity", result}, {"kernel", decoder.kernel_name()}});
   } else {
     cli::print_table({{"perplexity for each byte", cli::format_number(result, kDigits)},
                       {"kernel", std::string(decoder.kernel_name())}});

@@ -5,6 +5,7 @@
 
 #include "commands.hpp"
 #include "program/backends.hpp"
+#include "program/json.hpp"
 #include "program/memory_limit.hpp"
 #include "program/messages.hpp"
 #include "program/output.hpp"
@@ -74,20 +75,23 @@ void report(const benchmark::TimedAttention& attention, const Backend& backend,
   const double peak = timing.peak_flops / 1e9;
   const double copy = timing.copy_bytes_per_second / 1e9;
   if (json) {
-    Json figures = Json::object()
-                       .set("kernel", plan.kernel_name())
-                       .set("median_ms", milliseconds)
-                       .set("gflops", gflops)
-                       .set("gbytes_per_s", gbytes)
-                       .set("rel_error", error)
-                       .set("backend", backend.name())
-                       .set("cache", to_string(plan.options().cache_format))
-                       .set("calls", timing.calls)
-                       .set("workspace_bytes", plan.workspace_bytes());
-    if (backend.is_device()) return print_json(figures.set("copy_gbytes_per_s", copy));
-    return print_json(figures.set("threads", threads)
-                          .set("precision", to_string(plan.options().precision))
-                          .set("core_fma_peak_gflops", peak));
+    Json figures = {{"kernel", plan.kernel_name()},
+                    {"median_ms", milliseconds},
+                    {"gflops", gflops},
+                    {"gbytes_per_s", gbytes},
+                    {"rel_error", error},
+                    {"backend", backend.name()},
+                    {"cache", to_string(plan.options().cache_format)},
+                    {"calls", timing.calls},
+                    {"workspace_bytes", plan.workspace_bytes()}};
+    if (backend.is_device()) {
+      figures["copy_gbytes_per_s"] = copy;
+    } else {
+      figures["threads"] = threads;
+      figures["precision"] = to_string(plan.options().precision);
+      figures["core_fma_peak_gflops"] = peak;
+    }
+    return print_json(figures);
   }
   std::string runner = concat(threads, threads == 1 ? " thread" : " threads");
   std::string arithmetic = concat(format_number(gflops, 4), " GFLOP/s; one core's f32 FMA peak is ",

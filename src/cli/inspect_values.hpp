@@ -2,30 +2,29 @@
 #pragma once
 
 #include <algorithm>
-#include <functional>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "latentkv/config/tensor_shapes.hpp"
 #include "latentkv/io/config_file.hpp"
+#include "program/json.hpp"
 #include "program/messages.hpp"
 #include "program/output.hpp"
 
 namespace latentkv::cli {
 
 /// A number, a boolean or a string for people. Other values give an empty string.
-inline std::string scalar_text(const Json& json) {
+inline std::string scalar_text(const Json& value) {
   constexpr int kDigits = 8;
-  const Json::Value& value = json.value();
-  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "yes" : "no";
-  if (const auto* integer = std::get_if<std::int64_t>(&value)) return concat(*integer);
-  if (const auto* number = std::get_if<double>(&value)) return format_number(*number, kDigits);
-  if (const auto* text = std::get_if<std::string>(&value)) return *text;
+  if (value.is_boolean()) return value.get<bool>() ? "yes" : "no";
+  if (value.is_number_integer()) return concat(value.get<std::int64_t>());
+  if (value.is_number_float()) return format_number(value.get<double>(), kDigits);
+  if (value.is_string()) return value.get<std::string>();
   return "";
 }
 
@@ -34,7 +33,7 @@ inline Json only_if(bool applies, Json value) {
 }
 
 /// Null means "does not apply".
-inline Json::Object module_values(const AttentionConfig& attention) {
+inline std::vector<std::pair<std::string, Json>> module_values(const AttentionConfig& attention) {
   const AttentionFields& fields = attention.fields();
   const AttentionDims& dims = fields.dims;
   const RopeConfig& rope = fields.rope;

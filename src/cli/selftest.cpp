@@ -7,6 +7,7 @@
 #include "conformance/suite.hpp"
 #include "latentkv/cpu.hpp"
 #include "program/backends.hpp"
+#include "program/json.hpp"
 #include "program/messages.hpp"
 #include "program/output.hpp"
 #include "recorders.hpp"
@@ -35,22 +36,21 @@ Result<std::vector<BackendPtr>> backends_to_test(const BackendOptions& options) 
 
 void report(const SelftestOptions& options, const std::vector<BackendPtr>& backends,
             const std::vector<conformance::WorstErrors>& worst) {
-  std::vector<Json> entries;
+  Json entries = Json::array();
   std::vector<std::vector<std::string>> rows = {
       {"back end", "arithmetic", "output", "log-sum-exp"}};
   for (std::size_t index = 0; index < backends.size(); ++index) {
-    Json entry = Json::object().set("name", backends[index]->name());
+    Json entry = {{"name", backends[index]->name()}};
     for (const auto& [arithmetic, errors] : worst[index]) {
-      entry.set(concat(arithmetic, "_rel_error"), errors.output);
-      entry.set(concat(arithmetic, "_lse_error"), errors.lse);
+      entry[concat(arithmetic, "_rel_error")] = errors.output;
+      entry[concat(arithmetic, "_lse_error")] = errors.lse;
       rows.push_back({std::string(backends[index]->name()), std::string(arithmetic),
                       format_number(errors.output, 2), format_number(errors.lse, 2)});
     }
     entries.push_back(entry);
   }
   if (options.json) {
-    print_json(
-        Json::object().set("passed", true).set("cases", options.cases).set("backends", entries));
+    print_json({{"passed", true}, {"cases", options.cases}, {"backends", entries}});
     return;
   }
   print_line(concat("Passed ", options.cases, " cases. Largest errors against the reference:"));
@@ -75,7 +75,7 @@ Status selftest(const SelftestOptions& options) {
   LATENTKV_ASSIGN(const std::vector<BackendPtr> backends, backends_to_test(options.backend));
   const auto worst = run_checks(options, backends);
   if (!worst.ok() && options.json) {
-    print_json(Json::object().set("passed", false).set("error", worst.status().message()));
+    print_json({{"passed", false}, {"error", worst.status().message()}});
   }
   LATENTKV_TRY(worst.status());
   report(options, backends, *worst);

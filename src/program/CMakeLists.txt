@@ -4,8 +4,8 @@ add_library(latentkv_program STATIC backends.cpp command_line.cpp memory_limit.c
 target_include_directories(latentkv_program PUBLIC ..)
 target_link_libraries(
   latentkv_program
-  PUBLIC latentkv::latentkv
-  PRIVATE latentkv_program_gpus CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
+  PUBLIC latentkv::latentkv nlohmann_json::nlohmann_json
+  PRIVATE latentkv_program_gpus CLI11::CLI11 Threads::Threads)
 
 # A separate library, so that the tests can link emulated GPUs in its place.
 add_library(latentkv_program_gpus STATIC gpus.cpp)

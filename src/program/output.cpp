@@ -6,47 +6,11 @@
 #include <charconv>
 #include <cstdio>
 #include <limits>
-#include <type_traits>
-
-#include <nlohmann/json.hpp>
 
 #include "program/messages.hpp"
 
 namespace latentkv::cli {
 namespace {
-
-using Tree = nlohmann::ordered_json;
-
-Tree to_tree(const Json& json);
-
-struct ToTree {
-  Tree operator()(std::monostate /*null*/) const { return nullptr; }
-
-  Tree operator()(const Json::List& items) const {
-    Tree list = Tree::array();
-    for (const Json& item : items) {
-      list.push_back(to_tree(item));
-    }
-    return list;
-  }
-
-  Tree operator()(const Json::Object& members) const {
-    Tree object = Tree::object();
-    for (const auto& [key, value] : members) {
-      object[key] = to_tree(value);
-    }
-    return object;
-  }
-
-  template <class Scalar>
-  Tree operator()(const Scalar& value) const {
-    return value;
-  }
-};
-
-Tree to_tree(const Json& json) {
-  return std::visit(ToTree(), json.value());
-}
 
 void write_line(std::FILE* stream, std::string_view text) {
   std::fwrite(text.data(), 1, text.size(), stream);
@@ -103,34 +67,6 @@ std::string escape_for_terminal(std::string_view text) {
 }
 
 }  // namespace
-
-Json Json::object() {
-  Json json;
-  json.value_ = Object();
-  return json;
-}
-
-Json& Json::set(std::string_view key, Json value) {
-  if (!std::holds_alternative<Object>(value_)) value_ = Object();
-  auto& members = std::get<Object>(value_);
-  const auto member = std::find_if(members.begin(), members.end(),
-                                   [&](const auto& other) { return other.first == key; });
-  if (member == members.end()) {
-    members.emplace_back(key, std::move(value));
-  } else {
-    member->second = std::move(value);
-  }
-  return *this;
-}
-
-std::string Json::text() const {
-  constexpr int kIndent = 2;
-  return to_tree(*this).dump(kIndent, ' ', /*ensure_ascii=*/true, Tree::error_handler_t::replace);
-}
-
-void print_json(const Json& json) {
-  print_line(json.text());
-}
 
 void print_line(std::string_view text) {
   write_line(stdout, text);

@@ -43,6 +43,22 @@ TEST_CASE("bench tells bad usage from bad input") {
               {"needs", "TiB"});
 }
 
+TEST_CASE("an error keeps printable UTF-8 and escapes every other byte") {
+  const auto check_shown = [](std::string_view value, std::string_view shown) {
+    check_fails(run_program(LATENTKV_COMMAND, "bench --cache " + shell_word(value)), 2,
+                {shell_word(shown)});
+  };
+  const std::string printable = "a\xC3\xA9\xE2\x82\xAC\xF0\x9F\x99\x82";
+  check_shown(printable, printable);
+  check_shown("\n\x1B\x7F", R"(\x0a\x1b\x7f)");
+  check_shown("\xC2\x9B", R"(\xc2\x9b)");                  // A C1 control.
+  check_shown("\xE2\x80\xA8", R"(\xe2\x80\xa8)");          // A line separator.
+  check_shown("\xC0\xAF", R"(\xc0\xaf)");                  // An overlong form.
+  check_shown("\xED\xA0\x80", R"(\xed\xa0\x80)");          // A surrogate.
+  check_shown("\xF4\x90\x80\x80", R"(\xf4\x90\x80\x80)");  // Beyond U+10FFFF.
+  check_shown("\x80\xE2\x82", R"(\x80\xe2\x82)");          // Incomplete characters.
+}
+
 TEST_CASE("selftest covers every instruction set of this CPU") {
   const Run run = run_program(LATENTKV_COMMAND, "selftest --cases 5 --json");
   CHECK(must(json_of(run).get_bool("passed")));
