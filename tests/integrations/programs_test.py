@@ -1,4 +1,4 @@
-"""Runs the examples ggml_op and distributed from build/bin, as a user does."""
+"""Runs the examples ggml_op and distributed as a user does, from EXAMPLES_BIN or build/bin."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-BIN = Path(__file__).resolve().parents[2] / "build" / "bin"
+BIN = Path(os.environ.get("EXAMPLES_BIN", Path(__file__).resolve().parents[2] / "build" / "bin"))
 EXACT_BOUND = 1e-5
 FAST_BOUND = 2e-3
 # ggml's flash attention sums f16 values in f16, and rounds queries to q8_0 for a q8_0 cache.
