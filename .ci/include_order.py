@@ -47,7 +47,7 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 DETAIL_NAMESPACE = re.compile(r"\bdetail::|::detail\b")
 
 
-def place(path: Path) -> tuple[int, str]:
+def layer_of(path: Path) -> tuple[int, str]:
     """The file's depth in LAYERS, and the folder that holds it.
 
     A private header under detail/ is in the layer of the public folder of the same name.
@@ -67,15 +67,15 @@ def resolve(source: Path, name: str) -> Path | None:
     return None
 
 
-def fault(source: Path, name: str) -> str | None:
-    depth, folder = place(source)
+def violation(source: Path, name: str) -> str | None:
+    depth, folder = layer_of(source)
     for prefix, allowed in THIRD_PARTY.items():
         if name.startswith(prefix) and folder not in allowed:
             return f"belongs in {' or '.join(allowed)} only"
     target = resolve(source, name)
     if target is None:
         return None
-    target_depth, target_folder = place(target)
+    target_depth, target_folder = layer_of(target)
     if target_depth < depth:
         return f"points upwards, to {target_folder}"
     if folder != target_folder and {folder, target_folder} <= BACK_ENDS:
@@ -87,7 +87,7 @@ def fault(source: Path, name: str) -> str | None:
 
 
 def uses_private_names(source: Path) -> bool:
-    _, folder = place(source)
+    _, folder = layer_of(source)
     text = source.read_text(encoding="utf-8")
     return folder in PUBLIC_API_ONLY and DETAIL_NAMESPACE.search(text) is not None
 
@@ -96,15 +96,17 @@ def main() -> None:
     patterns = ["*.hpp", "*.cpp", "*.h", "*.cu", "*.cuh", "*.hip", "*.c"]
     listing = subprocess.check_output(["git", "ls-files", *patterns], text=True)
     sources = [Path(line) for line in listing.splitlines()]
-    faults = [
+    violations = [
         f"{source}: {name} {reason}"
         for source in sources
         for name in INCLUDE.findall(source.read_text(encoding="utf-8"))
-        if (reason := fault(source, name))
+        if (reason := violation(source, name))
     ]
-    faults += [f"{source}: uses latentkv::detail" for source in filter(uses_private_names, sources)]
-    if faults:
-        sys.exit("\n".join(faults))
+    violations += [
+        f"{source}: uses latentkv::detail" for source in filter(uses_private_names, sources)
+    ]
+    if violations:
+        sys.exit("\n".join(violations))
     print(f"include order: {len(sources)} files checked")
 
 

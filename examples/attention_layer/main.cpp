@@ -80,14 +80,14 @@ Status check_request_fits(const Options& options, const AttentionConfig& config,
        {"input and output", kSequenceCopies * sizeof(float) * values}});
 }
 
-/// Feeds `input` to a fresh cache in steps of the given sizes.
+/// Runs `input` through the module with an empty cache, in steps of the given sizes.
 Result<Outcome> run_shard(const BackendPtr& backend, const AttentionModule::Weights& weights,
                           const CommonOptions& options, const Sequence& input,
                           const std::vector<int>& steps) {
-  const int largest_step = *std::max_element(steps.begin(), steps.end());
-  LATENTKV_ASSIGN(
-      const AttentionModule module,
-      AttentionModule::create(backend, weights, options.layer_options(largest_step, input.tokens)));
+  const int max_step_tokens = *std::max_element(steps.begin(), steps.end());
+  LATENTKV_ASSIGN(const AttentionModule module,
+                  AttentionModule::create(backend, weights,
+                                          options.layer_options(max_step_tokens, input.tokens)));
   LATENTKV_TRY(
       latentkv::cli::check_memory({{"workspace", static_cast<double>(module.workspace_bytes())}}));
   LATENTKV_ASSIGN(const Buffer workspace, backend->allocate(module.workspace_bytes()));
@@ -125,8 +125,8 @@ Result<Outcome> run_shards(const BackendPtr& backend,
   return sum;
 }
 
-/// The relative L2 error against the double-precision back end, with the same cache format. That
-/// prefills the whole sequence, so the comparison covers the split into steps too.
+/// The relative L2 error against the double-precision back end, with the same cache format. The
+/// reference prefills the whole sequence, so the comparison covers the split into steps too.
 Result<double> error_against_reference(const std::vector<AttentionModule::Weights>& shards,
                                        CommonOptions options, const Sequence& input,
                                        const std::vector<float>& output) {
@@ -156,7 +156,7 @@ Result<std::vector<AttentionModule::Weights>> load_shards(const ModuleChoice& mo
                                           {weights.scale_block(), rank, ranks}));
     shards.push_back(std::move(shard));
   }
-  LATENTKV_TRY(weights.check_all_taken(module.prefix + (module.prefix.ends_with('.') ? "" : ".")));
+  LATENTKV_TRY(weights.check_all_loaded(module.prefix + (module.prefix.ends_with('.') ? "" : ".")));
   return shards;
 }
 

@@ -34,7 +34,7 @@ inline Result<ModuleChoice> module_named(const latentkv::ModelArchConfig& model,
                                          const std::string& prefix) {
   const std::optional<int> layer = number_after(prefix, "layers.");
   if (!layer || *layer >= model.num_layers()) {
-    // Such as a multi-token prediction layer, which repeats the model's attention.
+    // The prefix may name a multi-token prediction layer, which repeats the model's attention.
     const auto all = model.attentions();
     if (std::count(all.begin(), all.end(), all.front()) == std::ssize(all)) {
       return ModuleChoice{all.front(), prefix};
@@ -49,7 +49,7 @@ inline Result<ModuleChoice> module_named(const latentkv::ModelArchConfig& model,
                  " attention modules with a KV cache");
 }
 
-/// The first module of layer `layer`; for -1, of the first layer that has one.
+/// The first module of layer `layer`. If `layer` is -1, the first module of the model.
 inline Result<ModuleChoice> module_in_layer(const latentkv::ModelArchConfig& model,
                                             const std::string& model_prefix, int layer) {
   if (layer >= model.num_layers()) {

@@ -27,7 +27,7 @@ enum {
 
 static const int32_t lengths[SEQUENCES] = {FIRST_LENGTH, SECOND_LENGTH};
 
-/* What an engine's projections would have made. A row is the latent part, then the rope part. */
+/* Stand-ins for an engine's projected tokens. A row is the latent part, then the rope part. */
 static float keys[TOKENS][ROW];
 static float queries[SEQUENCES][HEADS][ROW];
 static float outputs[SEQUENCES][HEADS][LATENT];

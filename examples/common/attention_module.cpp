@@ -76,7 +76,7 @@ Result<LayerArgs> Step::begin(PagedCache& cache, SequenceId sequence, int tokens
   }
   indices_.insert(indices_.end(), table.pages.begin(), table.pages.end());
 
-  LATENTKV_ASSIGN(std::span<const std::int32_t> rest, staged_indices_.send(indices_));
+  LATENTKV_ASSIGN(std::span<const std::int32_t> rest, staged_indices_.upload(indices_));
   const auto take = [&rest](std::size_t count) {
     return std::exchange(rest, rest.subspan(count)).first(count);
   };
@@ -86,19 +86,19 @@ Result<LayerArgs> Step::begin(PagedCache& cache, SequenceId sequence, int tokens
   args.prompt_lengths = take(1);
   args.positions = take(tokens);
   args.batch.page_table = PageTableView::padded(rest, static_cast<int>(rest.size()));
-  LATENTKV_ASSIGN(args.slots, staged_slots_.send(slots_));
+  LATENTKV_ASSIGN(args.slots, staged_slots_.upload(slots_));
   return args;
 }
 
 Status Step::forward(const AttentionModule& module, const CacheView& cache, LayerArgs args,
                      std::span<float> states, std::span<std::byte> workspace) {
-  LATENTKV_ASSIGN(const std::span<const float> read, input_.send(states));
-  LATENTKV_ASSIGN(const std::span<float> written, output_.expect(states));
+  LATENTKV_ASSIGN(const std::span<const float> read, input_.upload(states));
+  LATENTKV_ASSIGN(const std::span<float> written, output_.output_buffer(states));
   const int hidden = module.config().dims().hidden_size;
   args.input = InputView::dense(read.data(), DType::f32, 1, hidden);
   args.output = OutputView::dense(written.data(), DType::f32, 1, hidden);
   LATENTKV_TRY(module.forward(cache, args, workspace));
-  return output_.fetch(states);
+  return output_.download(states);
 }
 
 }  // namespace example

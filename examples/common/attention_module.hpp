@@ -49,14 +49,14 @@ class AttentionModule {
   Layer layer_;
 };
 
-/// Owns the arrays of one sequence's steps, where the back end can read them. All layers of a step
+/// Owns the arrays of one sequence's steps, in the back end's memory. All layers of a step
 /// share the indices.
 class Step {
  public:
   explicit Step(const latentkv::BackendPtr& backend);
 
-  /// Makes room in the cache for `tokens` more tokens, and returns the arguments that do not depend
-  /// on the layer. They hold until the next step. Only LongRoPE reads `prompt_length`.
+  /// Allocates cache slots for `tokens` more tokens, and returns the arguments that do not depend
+  /// on the layer. They are valid until the next step. Only LongRoPE reads `prompt_length`.
   Result<latentkv::LayerArgs> begin(latentkv::PagedCache& cache, latentkv::SequenceId sequence,
                                     int tokens, int prompt_length);
 
@@ -65,7 +65,7 @@ class Step {
                  latentkv::LayerArgs args, std::span<float> states, std::span<std::byte> workspace);
 
  private:
-  /// The 32-bit arrays, one after another, so that one upload takes them all.
+  /// The 32-bit arrays, concatenated so that they need only one upload.
   std::vector<std::int32_t> indices_;
   std::vector<std::int64_t> slots_;
   Staging<std::int32_t> staged_indices_;

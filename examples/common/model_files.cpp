@@ -20,10 +20,10 @@ DType dummy_dtype(const std::string& name) {
   return DType::bf16;
 }
 
-/// The first of these keys that a quantisation block has tells its scheme.
+/// A config key that identifies a quantisation scheme. The first key that is present decides.
 struct SchemeKey {
   std::string_view key;
-  std::string_view maker;
+  std::string_view tool;
 };
 
 constexpr SchemeKey kSchemeKeys[] = {
@@ -36,13 +36,13 @@ constexpr SchemeKey kSchemeKeys[] = {
     {"quantization.bits", "MLX's "},
 };
 
-/// Passes a config that names no scheme, or block FP8.
+/// Accepts a config that names no scheme, or block FP8.
 Status check_scheme(const latentkv::ConfigKeys& keys) {
-  for (const auto& [key, maker] : kSchemeKeys) {
+  for (const auto& [key, tool] : kSchemeKeys) {
     if (!keys.has(key)) continue;
     const Result<std::string> method = keys.get_string(key);
-    if (maker.empty() && method.ok() && *method == "fp8") return {};
-    return unsupported(maker.empty() ? "the " : maker, "quantisation scheme with ", keys.path(key),
+    if (tool.empty() && method.ok() && *method == "fp8") return {};
+    return unsupported(tool.empty() ? "the " : tool, "quantisation scheme with ", keys.path(key),
                        " ", keys.describe(key), " is not supported, expected \"fp8\" in blocks");
   }
   if (!keys.has("quantization_config")) return {};
@@ -52,7 +52,7 @@ Status check_scheme(const latentkv::ConfigKeys& keys) {
 
 Result<latentkv::ScaleBlock> read_scale_block(const latentkv::ConfigKeys& keys) {
   constexpr std::string_view kBlock = "quantization_config.weight_block_size";
-  constexpr std::int64_t kLargestBlock = 1 << 30;
+  constexpr std::int64_t kMaxBlock = 1 << 30;
   LATENTKV_TRY(check_scheme(keys));
   if (keys.is_null(kBlock)) {
     return unsupported("the quantisation scheme \"fp8\" with one scale for each tensor (",
@@ -61,7 +61,7 @@ Result<latentkv::ScaleBlock> read_scale_block(const latentkv::ConfigKeys& keys) 
   if (!keys.has(kBlock)) return latentkv::ScaleBlock{};
   LATENTKV_ASSIGN(const std::vector<std::int64_t> block, keys.get_ints(kBlock));
   if (block.size() != 2 || std::min(block[0], block[1]) < 1 ||
-      std::max(block[0], block[1]) > kLargestBlock) {
+      std::max(block[0], block[1]) > kMaxBlock) {
     return invalid(keys.path(kBlock), " is ", keys.describe(kBlock), ", expected two sizes");
   }
   return latentkv::ScaleBlock{static_cast<int>(block[0]), static_cast<int>(block[1])};
@@ -78,7 +78,7 @@ Result<latentkv::Checkpoint> open_checkpoint(std::filesystem::path path) {
                 checkpoint.status().message() + "; --dummy-weights runs a config by itself");
 }
 
-/// Models with vision nest the decoder.
+/// Finds the decoder's tensor prefix, which is nested in vision-language models.
 std::optional<std::string> decoder_prefix(const latentkv::Checkpoint& checkpoint) {
   const std::vector<std::string_view> names = checkpoint.names();
   for (const char* prefix : {"model.", "model.language_model.", "language_model.model.", ""}) {
@@ -112,7 +112,7 @@ Result<ModelWeights> ModelWeights::open(const CommonOptions& options,
 
 Result<latentkv::Tensor> ModelWeights::get(std::string_view name,
                                            const latentkv::TensorShape& expected) const {
-  taken_.emplace(name);
+  loaded_.emplace(name);
   return source().get(name, expected);
 }
 
@@ -120,11 +120,11 @@ double ModelWeights::resident_bytes(double count) const {
   return checkpoint_ ? 0 : count * latentkv::dtype_bytes(dummy_type_);
 }
 
-Status ModelWeights::check_all_taken(const std::string& prefix) const {
+Status ModelWeights::check_all_loaded(const std::string& prefix) const {
   if (!checkpoint_) return {};
   for (const std::string_view name : checkpoint_->names()) {
-    if (!name.starts_with(prefix) || taken_.contains(name)) continue;
-    // RoPE frequencies follow from the config. The scales are for engines that round activations.
+    if (!name.starts_with(prefix) || loaded_.contains(name)) continue;
+    // RoPE frequencies follow from the config. The scales serve only to quantise activations.
     if (name.ends_with(".inv_freq") || name.ends_with(".input_scale") ||
         name.ends_with(".activation_scale")) {
       continue;

@@ -19,8 +19,8 @@ namespace example {
 /// Reads the config and prints its warnings.
 Result<latentkv::ConfigFile> read_config(const CommonOptions& options);
 
-/// A checkpoint or dummy weights. It remembers which tensors were taken, so that one which nothing
-/// reads is noticed: such a tensor belongs to a part of the model that would be left out.
+/// A checkpoint or dummy weights. Records which tensors were loaded, because an unused tensor
+/// belongs to a part of the model that would otherwise be left out silently.
 class ModelWeights final : public latentkv::TensorSource {
  public:
   /// Refuses a checkpoint whose quantisation scheme is not block FP8, by the scheme's name.
@@ -35,11 +35,11 @@ class ModelWeights final : public latentkv::TensorSource {
   /// What precedes "layers.0" in tensor names: usually "model.".
   const std::string& prefix() const { return prefix_; }
 
-  /// The memory that `count` weights take. None for a checkpoint, whose pages the system can drop.
+  /// The bytes that `count` weights keep resident. 0 for a checkpoint, which is memory-mapped.
   double resident_bytes(double count) const;
 
-  /// Fails if the checkpoint has a tensor whose name starts with `prefix` and that was not taken.
-  Status check_all_taken(const std::string& prefix) const;
+  /// Fails if the checkpoint has a tensor whose name starts with `prefix` and that was not loaded.
+  Status check_all_loaded(const std::string& prefix) const;
 
  private:
   ModelWeights(latentkv::DType dummy_type, std::uint64_t seed)
@@ -55,7 +55,7 @@ class ModelWeights final : public latentkv::TensorSource {
   std::optional<latentkv::Checkpoint> checkpoint_;
   latentkv::ScaleBlock scale_block_;
   std::string prefix_ = "model.";
-  mutable std::set<std::string, std::less<>> taken_;
+  mutable std::set<std::string, std::less<>> loaded_;
 };
 
 }  // namespace example

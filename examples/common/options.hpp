@@ -44,7 +44,7 @@ struct CommonOptions {
                     "The seed of everything random");
     command.add_int("--prefill", prefill, 0, kMaxTokens,
                     "Prefill this many of the given tokens, and decode the rest one by one");
-    command.add_int("--chunk", chunk, 1, kMaxTokens, "The most tokens of one prefill step");
+    command.add_int("--chunk", chunk, 1, kMaxTokens, "Maximum tokens in a prefill step");
     command.add_choice("--form", form, {"auto", "absorbed", "expanded"}, "How MLA is computed");
     command.add_flag("--batch-invariant", batch_invariant,
                      "Make the output's bits independent of chunking, paging and threads");
@@ -53,7 +53,7 @@ struct CommonOptions {
     command.add_flag("--json", json, "Print one JSON object");
   }
 
-  /// For one sequence of up to `context` tokens, fed at most `step` at a time.
+  /// Options for one sequence of up to `context` tokens, with at most `step` tokens in a step.
   latentkv::MlaOptions layer_options(int step, int context) const {
     latentkv::MlaOptions options{.plan = {.cache_format = backend.cache,
                                           .precision = backend.precision(),
@@ -70,7 +70,7 @@ struct CommonOptions {
   }
 };
 
-/// The sizes of the steps that take in `tokens` tokens: the first `prefill` of them in chunks, and
+/// The sizes of the steps that process `tokens` tokens: the first `prefill` of them in chunks, and
 /// the others one by one.
 inline std::vector<int> step_sizes(int tokens, int prefill, int chunk) {
   prefill = std::min(prefill, tokens);

@@ -1,4 +1,4 @@
-// Takes host arrays to a back end and brings results back.
+// Uploads arrays from host memory to a back end, and downloads results.
 #pragma once
 
 #include <cstddef>
@@ -10,27 +10,27 @@
 
 namespace example {
 
-/// Room on a device for one array at a time, which grows as needed. A CPU back end works on the
-/// host's own array, and nothing is copied.
+/// A device buffer for one array at a time, which grows as needed. A CPU back end uses the host
+/// array in place, so nothing is copied.
 template <class T>
 class Staging {
  public:
   explicit Staging(latentkv::BackendPtr backend) : backend_(std::move(backend)) {}
 
-  /// Where the back end reads `host`, until the next call.
-  Result<std::span<const T>> send(std::span<const T> host) {
+  /// Returns the contents of `host` in the back end's memory, valid until the next call.
+  Result<std::span<const T>> upload(std::span<const T> host) {
     if (!backend_->is_device()) return host;
-    LATENTKV_ASSIGN(const std::span<T> room, reserve(host.size()));
+    LATENTKV_ASSIGN(const std::span<T> device, reserve(host.size()));
     LATENTKV_TRY(backend_->upload(std::as_bytes(host), memory_.span()));
-    return std::span<const T>(room);
+    return std::span<const T>(device);
   }
 
-  /// Where the back end writes what `fetch` then brings to `host`.
-  Result<std::span<T>> expect(std::span<T> host) {
+  /// Returns memory for the back end to write to, which `download` then copies to `host`.
+  Result<std::span<T>> output_buffer(std::span<T> host) {
     return backend_->is_device() ? reserve(host.size()) : host;
   }
 
-  Status fetch(std::span<T> host) const {
+  Status download(std::span<T> host) const {
     if (!backend_->is_device()) return {};
     return backend_->download(memory_.span().first(host.size_bytes()),
                               std::as_writable_bytes(host));

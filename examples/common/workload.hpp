@@ -19,15 +19,15 @@ struct WorkloadStep {
   std::vector<std::int32_t> kv_lengths;           ///< [sequences], the new tokens included.
   std::vector<int> sequences;                     ///< [tokens]: the sequence of each token.
   std::vector<int> positions;                     ///< [tokens]: its position in that sequence.
-  /// [tokens, heads, query width]. Each head's last columns are its rope part, taken as rotated.
+  /// [tokens, heads, query width]. Each head's last columns are its rope part, already rotated.
   std::vector<float> queries;
   std::vector<float> latents;  ///< [tokens, rank + rope]: the new rows of the cache.
 
   int tokens() const { return query_offsets.back(); }
 };
 
-/// Each sequence prefills its prompt in chunks and then decodes, so short prompts decode beside the
-/// prefill of long ones.
+/// Each sequence prefills its prompt in chunks and then decodes, so short prompts decode in the
+/// same batch as the prefill of long ones.
 struct Workload {
   int heads = 16;
   std::vector<int> prompts = {150, 1, 37};  ///< The length of each sequence's prompt.
@@ -37,12 +37,12 @@ struct Workload {
   void declare(latentkv::cli::Command& command) {
     command.add_int("--heads", heads, 1, 1024, "Query heads");
     command.add_int_list("--prompts", prompts, 1, 65'536, "The length of each sequence's prompt");
-    command.add_int("--chunk", chunk, 1, 4096, "The most tokens of one prompt in a step");
+    command.add_int("--chunk", chunk, 1, 4096, "Maximum tokens of one prompt in a step");
     command.add_int("--new", new_tokens, 0, 4096, "Tokens to decode after each prompt");
   }
 
   int num_sequences() const { return static_cast<int>(prompts.size()); }
-  int longest_sequence() const {
+  int max_sequence_length() const {
     return *std::max_element(prompts.begin(), prompts.end()) + new_tokens;
   }
 
@@ -61,7 +61,7 @@ struct Workload {
     const auto add_chunk = [&](int sum, int prompt) { return sum + std::min(prompt, chunk); };
     return {.max_sequences = num_sequences(),
             .max_query_tokens = std::accumulate(prompts.begin(), prompts.end(), 0, add_chunk),
-            .max_kv_length = longest_sequence()};
+            .max_kv_length = max_sequence_length()};
   }
 
   /// Calls `visit(step)`, which returns a Status, for each step in turn. The inputs are normal
@@ -74,8 +74,8 @@ struct Workload {
       std::generate(values.begin(), values.end(), [&] { return normal(); });
       return values;
     };
-    WorkloadStep step = after(std::vector<std::int32_t>(prompts.size(), 0));
-    for (; step.tokens() > 0; step = after(step.kv_lengths)) {
+    WorkloadStep step = next_step(std::vector<std::int32_t>(prompts.size(), 0));
+    for (; step.tokens() > 0; step = next_step(step.kv_lengths)) {
       step.queries = draw(std::int64_t{step.tokens()} * heads * query_width);
       step.latents = draw(std::int64_t{step.tokens()} * latent_width);
       LATENTKV_TRY(visit(step));
@@ -85,7 +85,7 @@ struct Workload {
 
  private:
   /// The step that follows when the sequences have `lengths`, without its inputs.
-  WorkloadStep after(const std::vector<std::int32_t>& lengths) const {
+  WorkloadStep next_step(const std::vector<std::int32_t>& lengths) const {
     WorkloadStep step;
     for (int sequence = 0; sequence < num_sequences(); ++sequence) {
       const int length = lengths[sequence];

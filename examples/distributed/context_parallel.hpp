@@ -12,7 +12,7 @@ namespace distributed {
 
 class ContextParallel {
  public:
-  /// `shards` [sequences] are this rank's. `world` and `module` must outlive it.
+  /// `shards` [sequences] are this rank's. `world` and `module` must outlive the result.
   static Result<ContextParallel> create(World& world, const Module& module, PlanOptions options,
                                         std::vector<ContextShard> shards) {
     options.mask = MaskKind::ranges;
@@ -26,7 +26,7 @@ class ContextParallel {
                            std::move(heads));
   }
 
-  /// Those whose states this rank merges.
+  /// The number of heads whose states this rank merges.
   int heads() const { return own_heads().count; }
   std::int64_t cached_tokens() const { return attention_.cached_tokens(); }
 
@@ -38,10 +38,10 @@ class ContextParallel {
     for (const HeadShard heads : heads_of_ranks_) {
       counts.push_back(heads.count * tokens * state_width());
     }
-    std::vector<float> received = world_->exchange(states, counts);
+    std::vector<float> received = world_->all_to_all(states, counts);
     LATENTKV_ASSIGN(const std::vector<float> attended, merge(received, tokens));
     LATENTKV_ASSIGN(std::vector<float> output, module_->project(own_heads(), attended, tokens));
-    world_->sum(output);
+    world_->all_reduce(output);
     return output;
   }
 
@@ -60,7 +60,7 @@ class ContextParallel {
   /// `kv_b_proj`, where it is narrower than the latent; merging is linear in it, so either works.
   int state_width() const { return value_width() + 1; }
 
-  /// States lie as [heads, tokens, state], so that each rank's heads are one run of memory.
+  /// States are laid out as [heads, tokens, state], so that each rank's heads are contiguous.
   OutputView view_of(std::vector<float>& states, int tokens) const {
     return {.data = states.data(),
             .dtype = DType::f32,
@@ -85,7 +85,7 @@ class ContextParallel {
     return states;
   }
 
-  /// From `received` [ranks, own heads, tokens, state] to [tokens, own heads, v].
+  /// Merges `received` [ranks, own heads, tokens, state] into [tokens, own heads, v].
   Result<std::vector<float>> merge(std::vector<float>& received, int tokens) const {
     std::vector<float> merged(static_cast<std::size_t>(tokens) * heads() * value_width());
     if (heads() == 0) return merged;

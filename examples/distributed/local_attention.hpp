@@ -1,4 +1,4 @@
-// One rank's cache, and attention of some of the heads to it. It knows nothing of other ranks.
+// One rank's KV cache and its attention over a range of heads, without any communication.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace distributed {
 
 class LocalAttention {
  public:
-  /// `heads` is not empty. `module` must outlive it.
+  /// `heads` is not empty. `module` must outlive the result.
   static Result<LocalAttention> create(const Module& module, HeadShard heads,
                                        const PlanOptions& options) {
     const AttentionDims& dims = module.dims();
@@ -24,12 +24,12 @@ class LocalAttention {
     LATENTKV_ASSIGN(
         LatentAttention attention,
         LatentAttention::create(module.backend(), shape, dims.kv_lora_rank, {.plan = options}));
-    // Room for whole sequences. Only the pages that are used take memory.
-    CacheOptions room{.cache_format = options.cache_format};
-    room.max_tokens =
-        std::int64_t{options.max_sequences} * (options.max_kv_length + room.page_size);
-    LATENTKV_ASSIGN(PagedCache cache,
-                    PagedCache::create(module.backend(), module.config().shape(), 1, room));
+    // The capacity covers whole sequences. Only the pages that are used take memory.
+    CacheOptions cache_options{.cache_format = options.cache_format};
+    cache_options.max_tokens =
+        std::int64_t{options.max_sequences} * (options.max_kv_length + cache_options.page_size);
+    LATENTKV_ASSIGN(PagedCache cache, PagedCache::create(module.backend(), module.config().shape(),
+                                                         1, cache_options));
     return LocalAttention(module, heads, std::move(attention), std::move(cache),
                           options.max_sequences);
   }

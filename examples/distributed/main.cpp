@@ -18,8 +18,8 @@
 namespace distributed {
 namespace {
 
-/// On the relative L2 error, at `exact` precision.
-constexpr double kBound = 1e-5;
+/// The limit on the relative L2 error, at `exact` precision.
+constexpr double kTolerance = 1e-5;
 
 struct Options {
   Workload workload;
@@ -40,25 +40,25 @@ struct Options {
 /// The lists have an entry for each rank.
 struct Report {
   std::int64_t tokens = 0;
-  double error = 0;  ///< On rank 0: the largest of any step.
+  double error = 0;  ///< On rank 0: the maximum over all steps.
   std::vector<std::int64_t> heads;
   std::vector<std::int64_t> cached_tokens;
-  std::vector<std::int64_t> summed_bytes_per_token;
-  std::vector<std::int64_t> sent_bytes_per_token;
+  std::vector<std::int64_t> all_reduce_bytes_per_token;
+  std::vector<std::int64_t> all_to_all_bytes_per_token;
 };
 
 /// MPI counts a message's values in an int.
 Status check_message_sizes(const Options& options, const AttentionDims& dims) {
   const int tokens = options.plan().max_query_tokens;
-  const int widest = std::max(dims.hidden_size, dims.num_heads * (dims.v_head_dim + 1));
-  const int most_tokens = std::numeric_limits<int>::max() / widest;
-  if (tokens <= most_tokens) return {};
+  const int max_width = std::max(dims.hidden_size, dims.num_heads * (dims.v_head_dim + 1));
+  const int max_tokens = std::numeric_limits<int>::max() / max_width;
+  if (tokens <= max_tokens) return {};
   return {StatusCode::invalid_argument, "a step has " + std::to_string(tokens) +
                                             " tokens, but an MPI message holds at most " +
-                                            std::to_string(most_tokens) + "; lower --chunk"};
+                                            std::to_string(max_tokens) + "; lower --chunk"};
 }
 
-/// For one rank. Others on the same machine are not counted.
+/// Checks one rank's memory. Other ranks on the same machine are not counted.
 Status check_memory(const Options& options, const AttentionDims& dims) {
   constexpr double kBf16Bytes = 2;
   constexpr double kRowCopies = 6;  // Queries, states, and two workspaces with two arrays each.
@@ -105,10 +105,12 @@ Result<Report> compare(const Options& options, const World& world, const Module&
   };
   const AttentionDims& dims = module.dims();
   LATENTKV_TRY(options.workload.for_each_step(dims.qk_head_dim(), dims.head_size(), run_step));
-  report.heads = world.gather(parallel->heads());
-  report.cached_tokens = world.gather(parallel->cached_tokens());
-  report.summed_bytes_per_token = world.gather(world.traffic().summed_bytes / report.tokens);
-  report.sent_bytes_per_token = world.gather(world.traffic().sent_bytes / report.tokens);
+  report.heads = world.all_gather(parallel->heads());
+  report.cached_tokens = world.all_gather(parallel->cached_tokens());
+  report.all_reduce_bytes_per_token =
+      world.all_gather(world.traffic().all_reduce_bytes / report.tokens);
+  report.all_to_all_bytes_per_token =
+      world.all_gather(world.traffic().all_to_all_bytes / report.tokens);
   return report;
 }
 
@@ -127,16 +129,16 @@ void print(const Options& options, const Report& report) {
                             {"rel_error", report.error},
                             {"heads", report.heads},
                             {"cached_tokens", report.cached_tokens},
-                            {"all_reduce_bytes_per_token", report.summed_bytes_per_token},
-                            {"all_to_all_bytes_per_token", report.sent_bytes_per_token}});
+                            {"all_reduce_bytes_per_token", report.all_reduce_bytes_per_token},
+                            {"all_to_all_bytes_per_token", report.all_to_all_bytes_per_token}});
   }
   std::vector<std::vector<std::string>> rows = {
       {"rank", "heads", "cached tokens", "all-reduce bytes a token", "all-to-all bytes a token"}};
   for (std::size_t rank = 0; rank < report.heads.size(); ++rank) {
     rows.push_back({std::to_string(rank), std::to_string(report.heads[rank]),
                     std::to_string(report.cached_tokens[rank]),
-                    std::to_string(report.summed_bytes_per_token[rank]),
-                    std::to_string(report.sent_bytes_per_token[rank])});
+                    std::to_string(report.all_reduce_bytes_per_token[rank]),
+                    std::to_string(report.all_to_all_bytes_per_token[rank])});
   }
   cli::print_table(rows);
   cli::print_line("error against one process: " + cli::format_number(report.error, 2));
@@ -158,9 +160,9 @@ Status run(const Options& options) {
   MPI_Finalize();
 
   if (world.rank() == 0) print(options, report);
-  if (report.error <= kBound) return {};
+  if (report.error <= kTolerance) return {};
   return {StatusCode::invalid_argument,
-          "the error against one process exceeds " + cli::format_number(kBound, 1)};
+          "the error against one process exceeds " + cli::format_number(kTolerance, 1)};
 }
 
 }  // namespace
@@ -171,7 +173,7 @@ int main(int argc, char** argv) {
   latentkv::cli::Command command(
       "distributed", "Tensor and context parallelism over MPI. Start it with mpirun -n RANKS.");
   command.add_choice("--split", options.split, {"heads", "contiguous", "interleaved"},
-                     "What the ranks share out: the heads, or the cache in runs or in blocks");
+                     "What to shard: the heads, or the cache in contiguous ranges or in blocks");
   command.add_int("--block", options.block_size, 1, 65'536, "Positions in an interleaved block");
   options.workload.declare(command);
   command.add_int("--hidden", options.hidden_size, 1, 65'536, "The hidden size");

@@ -1,4 +1,4 @@
-// The weights from the queries on, and the windows of them that belong to some of the heads.
+// The weights kv_b_proj and o_proj, and their shards for a range of heads.
 #pragma once
 
 #include <span>
@@ -14,7 +14,7 @@ using namespace latentkv;
 using example::Workload;
 using example::WorkloadStep;
 
-/// Every rank draws the same dummy weights. An engine would load only its windows.
+/// Every rank draws the same dummy weights. An engine would load only its shard.
 class Module {
  public:
   static Result<Module> create(const BackendPtr& backend, const AttentionConfig& config) {

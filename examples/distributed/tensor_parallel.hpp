@@ -11,7 +11,7 @@ namespace distributed {
 
 class TensorParallel {
  public:
-  /// `world` and `module` must outlive it.
+  /// `world` and `module` must outlive the result.
   static Result<TensorParallel> create(World& world, const Module& module,
                                        const PlanOptions& options) {
     TensorParallel made(world, module);
@@ -31,7 +31,7 @@ class TensorParallel {
     LATENTKV_ASSIGN(std::vector<float> output, attention_
                                                    ? attention_->forward(step)
                                                    : module_->project(heads_, {}, step.tokens()));
-    world_->sum(output);
+    world_->all_reduce(output);
     return output;
   }
 

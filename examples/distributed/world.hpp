@@ -13,8 +13,8 @@ namespace distributed {
 
 /// The payload that one rank has handed to MPI.
 struct Traffic {
-  std::int64_t summed_bytes = 0;  ///< Of the arrays that were summed.
-  std::int64_t sent_bytes = 0;    ///< Of the parts that exchanges sent to other ranks.
+  std::int64_t all_reduce_bytes = 0;  ///< The size of the reduced arrays.
+  std::int64_t all_to_all_bytes = 0;  ///< Counts only the parts sent to other ranks.
 };
 
 /// The ranks of the job. Needs MPI to be initialised. Every rank makes the same calls in turn.
@@ -30,33 +30,33 @@ class World {
   const Traffic& traffic() const { return traffic_; }
 
   /// Replaces `values` with their sum over the ranks.
-  void sum(std::span<float> values) {
+  void all_reduce(std::span<float> values) {
     MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_FLOAT, MPI_SUM,
                   MPI_COMM_WORLD);
-    traffic_.summed_bytes += static_cast<std::int64_t>(values.size_bytes());
+    traffic_.all_reduce_bytes += static_cast<std::int64_t>(values.size_bytes());
   }
 
   /// `parts` holds counts[r] values for each rank r in turn, and `counts` is the same on all ranks.
   /// Returns what each rank had for this one: [ranks, counts[rank()]].
-  std::vector<float> exchange(std::span<const float> parts, const std::vector<int>& counts) {
+  std::vector<float> all_to_all(std::span<const float> parts, const std::vector<int>& counts) {
     const std::vector<int> received_counts(size_, counts[rank_]);
     std::vector<float> received(static_cast<std::size_t>(size_) * counts[rank_]);
-    MPI_Alltoallv(parts.data(), counts.data(), starts_of(counts).data(), MPI_FLOAT, received.data(),
-                  received_counts.data(), starts_of(received_counts).data(), MPI_FLOAT,
-                  MPI_COMM_WORLD);
-    traffic_.sent_bytes += (std::ssize(parts) - counts[rank_]) * std::int64_t{sizeof(float)};
+    MPI_Alltoallv(parts.data(), counts.data(), displacements(counts).data(), MPI_FLOAT,
+                  received.data(), received_counts.data(), displacements(received_counts).data(),
+                  MPI_FLOAT, MPI_COMM_WORLD);
+    traffic_.all_to_all_bytes += (std::ssize(parts) - counts[rank_]) * std::int64_t{sizeof(float)};
     return received;
   }
 
-  /// Each rank's `figure`, for the report.
-  std::vector<std::int64_t> gather(std::int64_t figure) const {
-    std::vector<std::int64_t> figures(size_);
-    MPI_Allgather(&figure, 1, MPI_INT64_T, figures.data(), 1, MPI_INT64_T, MPI_COMM_WORLD);
-    return figures;
+  /// Each rank's `value`, for the report.
+  std::vector<std::int64_t> all_gather(std::int64_t value) const {
+    std::vector<std::int64_t> values(size_);
+    MPI_Allgather(&value, 1, MPI_INT64_T, values.data(), 1, MPI_INT64_T, MPI_COMM_WORLD);
+    return values;
   }
 
  private:
-  static std::vector<int> starts_of(const std::vector<int>& counts) {
+  static std::vector<int> displacements(const std::vector<int>& counts) {
     std::vector<int> starts(counts.size());
     std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), 0);
     return starts;

@@ -6,8 +6,8 @@ if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(${latentkv_EXAMPLES_COMMON_DIR} common EXCLUDE_FROM_ALL)
 endif()
 
-# latentkv's scripts/ggml installs ggml and prints the value for -Dggml_ROOT. The version is compared
-# here because find_package does not recognise the name of ggml's version file.
+# latentkv's scripts/ggml installs ggml and prints the value for -Dggml_ROOT. The version is
+# compared here because find_package does not recognise the name of ggml's version file.
 find_package(ggml CONFIG QUIET)
 if(NOT TARGET ggml::ggml-cpu OR NOT "${GGML_VERSION}" VERSION_GREATER_EQUAL 0.12)
   if(PROJECT_IS_TOP_LEVEL)

@@ -16,8 +16,8 @@ using latentkv::StatusCode;
 
 /// A context for the descriptions of one graph's tensors. Their data lies in buffers.
 ggml_context_ptr new_context() {
-  constexpr std::size_t kMostTensors = 64;
-  const std::size_t bytes = kMostTensors * ggml_tensor_overhead() + ggml_graph_overhead();
+  constexpr std::size_t kMaxTensors = 64;
+  const std::size_t bytes = kMaxTensors * ggml_tensor_overhead() + ggml_graph_overhead();
   return ggml_context_ptr(ggml_init({.mem_size = bytes, .mem_buffer = nullptr, .no_alloc = true}));
 }
 
@@ -47,7 +47,7 @@ ggml_tensor* values_of(ggml_context* context, const AttentionShape& shape, ggml_
   return ggml_view_2d(context, keys, shape.value_dim(), keys->ne[1], keys->nb[1], 0);
 }
 
-/// Rounds the queries to the cache's type, and sums f16 values in f16.
+/// ggml's kernel rounds the queries to the cache's type, and accumulates f16 values in f16.
 ggml_tensor* flash_attention(ggml_context* context, const AttentionShape& shape, ggml_tensor* query,
                              ggml_tensor* cache, ggml_tensor* mask) {
   return ggml_flash_attn_ext(context, swap_tokens_and_heads(context, query), cache,
@@ -60,11 +60,11 @@ ggml_tensor* f32_attention(ggml_context* context, const AttentionShape& shape, g
                            ggml_tensor* cache, ggml_tensor* mask) {
   ggml_tensor* const keys = ggml_cast(context, cache, GGML_TYPE_F32);
   ggml_tensor* const logits = ggml_mul_mat(context, keys, swap_tokens_and_heads(context, query));
-  ggml_tensor* const weights = ggml_soft_max_ext(
+  ggml_tensor* const probs = ggml_soft_max_ext(
       context, logits, mask, static_cast<float>(shape.softmax_scale()), /*max_bias=*/0);
   ggml_tensor* const values =
       ggml_cont(context, ggml_transpose(context, values_of(context, shape, keys)));
-  return ggml_cont(context, swap_tokens_and_heads(context, ggml_mul_mat(context, values, weights)));
+  return ggml_cont(context, swap_tokens_and_heads(context, ggml_mul_mat(context, values, probs)));
 }
 
 }  // namespace
@@ -80,9 +80,9 @@ struct Comparison::Graph {
   ggml_tensor* f32;
 };
 
-Result<Comparison> Comparison::create(MlaOp& op, ggml_type cache_type, int sequences, int room,
+Result<Comparison> Comparison::create(MlaOp& op, ggml_type cache_type, int sequences, int capacity,
                                       int threads) {
-  const std::int64_t slots = std::int64_t{sequences} * room;
+  const std::int64_t slots = std::int64_t{sequences} * capacity;
   if (slots > latentkv::kMaxKvLength) {
     return Status(StatusCode::invalid_argument, "the sequences need " + std::to_string(slots) +
                                                     " cache slots, expected at most " +
@@ -90,7 +90,7 @@ Result<Comparison> Comparison::create(MlaOp& op, ggml_type cache_type, int seque
   }
   Comparison made(op);
   for (int sequence = 0; sequence < sequences; ++sequence) {
-    made.first_slots_.push_back(sequence * room);
+    made.first_slots_.push_back(sequence * capacity);
   }
   made.backend_.reset(ggml_backend_cpu_init());
   ggml_backend_cpu_set_n_threads(made.backend_.get(), threads);
@@ -103,7 +103,7 @@ Result<Comparison> Comparison::create(MlaOp& op, ggml_type cache_type, int seque
   made.cache_buffer_.reset(
       ggml_backend_alloc_ctx_tensors(made.cache_context_.get(), made.backend_.get()));
   if (!made.cache_buffer_) return Status(StatusCode::out_of_memory, "no memory for ggml's cache");
-  // ggml's products read masked rows too, so those must be finite.
+  // ggml's matmuls read masked rows too, so those must be finite.
   ggml_backend_buffer_clear(made.cache_buffer_.get(), 0);
   return made;
 }
@@ -143,8 +143,8 @@ Result<Comparison::Graph> Comparison::build(ggml_context* context, int tokens) c
 
 void Comparison::set_inputs(const Graph& graph, const WorkloadStep& step) const {
   const std::int64_t num_slots = cache_->ne[1];
-  const ggml_fp16_t hidden = ggml_fp32_to_fp16(-std::numeric_limits<float>::infinity());
-  std::vector<ggml_fp16_t> mask(step.tokens() * num_slots, hidden);
+  const ggml_fp16_t masked = ggml_fp32_to_fp16(-std::numeric_limits<float>::infinity());
+  std::vector<ggml_fp16_t> mask(step.tokens() * num_slots, masked);
   std::vector<std::int64_t> slots(step.tokens());
   for (int token = 0; token < step.tokens(); ++token) {
     const int first_slot = first_slots_[step.sequences[token]];

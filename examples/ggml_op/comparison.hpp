@@ -11,17 +11,17 @@
 
 namespace ggml_example {
 
-/// Each is [tokens, heads, rank].
+/// Each output is [tokens, heads, rank].
 struct Outputs {
   std::vector<float> latentkv;  ///< From MlaOp.
   std::vector<float> flash;     ///< From `ggml_flash_attn_ext`, as llama.cpp calls it.
-  std::vector<float> f32;       ///< From ggml's products and softmax, on the cache cast to f32.
+  std::vector<float> f32;       ///< From ggml's matmuls and softmax, on the cache cast to f32.
 };
 
 class Comparison {
  public:
-  /// `op` must outlive it. Sequence s has the `room` slots from s * room on.
-  static Result<Comparison> create(MlaOp& op, ggml_type cache_type, int sequences, int room,
+  /// `op` must outlive the result. Sequence s has `capacity` slots, starting at s * capacity.
+  static Result<Comparison> create(MlaOp& op, ggml_type cache_type, int sequences, int capacity,
                                    int threads);
 
   /// Caches the step's tokens with ggml's own writer, and attends.

@@ -19,8 +19,8 @@ using example::WorkloadStep;
 using latentkv::Precision;
 
 /// The library's bounds on the relative L2 error.
-constexpr double kExactBound = 1e-5;
-constexpr double kFastBound = 2e-3;
+constexpr double kExactTolerance = 1e-5;
+constexpr double kFastTolerance = 2e-3;
 
 struct Options {
   example::Workload workload;
@@ -30,19 +30,19 @@ struct Options {
   bool json = false;
 };
 
-/// Relative L2 errors, each the largest of any step.
+/// Relative L2 errors, each the maximum over all steps.
 struct Errors {
   double against_f32 = 0;
   double against_flash = 0;
   double flash_against_f32 = 0;
 
   void add(const Outputs& outputs) {
-    const auto keep_worst = [](double& worst, double error) {
-      if (std::isnan(error) || error > worst) worst = error;
+    const auto update_max = [](double& max_error, double error) {
+      if (std::isnan(error) || error > max_error) max_error = error;
     };
-    keep_worst(against_f32, relative_error(outputs.latentkv, outputs.f32));
-    keep_worst(against_flash, relative_error(outputs.latentkv, outputs.flash));
-    keep_worst(flash_against_f32, relative_error(outputs.flash, outputs.f32));
+    update_max(against_f32, relative_error(outputs.latentkv, outputs.f32));
+    update_max(against_flash, relative_error(outputs.latentkv, outputs.flash));
+    update_max(flash_against_f32, relative_error(outputs.flash, outputs.f32));
   }
 };
 
@@ -65,12 +65,13 @@ Result<latentkv::Plan> make_plan(const Options& options, ggml_type cache_type) {
   return latentkv::Plan::create(backend, config.shape(), plan);
 }
 
-/// ggml's f32 attention holds a logit for every head, token and slot, and that is most of it.
+/// Most of the memory goes to ggml's f32 attention: one logit for every head, token and slot.
 Status check_memory(const example::Workload& workload, const latentkv::Plan& plan) {
-  constexpr double kRowCopies = 10;   // Of the queries and the three outputs, in and beside ggml.
-  constexpr double kCacheCopies = 3;  // As stored, in f32, and transposed.
+  constexpr double kRowCopies = 10;   // Queries and three outputs, inside and outside ggml.
+  constexpr double kCacheCopies = 3;  // The stored cache, its f32 cast and its transpose.
   const double rows = static_cast<double>(plan.options().max_query_tokens) * workload.heads;
-  const double slots = static_cast<double>(workload.num_sequences()) * workload.longest_sequence();
+  const double slots =
+      static_cast<double>(workload.num_sequences()) * workload.max_sequence_length();
   const double row_bytes = 1.0 * (plan.shape().key_dim() + plan.shape().rope_dim()) * sizeof(float);
   return cli::check_memory({{"logits", rows * slots * sizeof(float)},
                             {"queries and outputs", kRowCopies * rows * row_bytes},
@@ -105,7 +106,7 @@ Status run(const Options& options) {
   MlaOp op(plan);
   LATENTKV_ASSIGN(Comparison comparison,
                   Comparison::create(op, cache_type, workload.num_sequences(),
-                                     workload.longest_sequence(), options.threads));
+                                     workload.max_sequence_length(), options.threads));
   Errors errors;
   int steps = 0;
   const int width = plan.shape().key_dim() + plan.shape().rope_dim();
@@ -118,7 +119,8 @@ Status run(const Options& options) {
   report(options, op, steps, errors);
 
   // Flash attention's own error grows with the context, so no one bound suits it.
-  const double bound = plan.options().precision == Precision::exact ? kExactBound : kFastBound;
+  const double bound =
+      plan.options().precision == Precision::exact ? kExactTolerance : kFastTolerance;
   if (errors.against_f32 <= bound) return {};
   return {latentkv::StatusCode::invalid_argument,
           "the error against ggml's f32 attention exceeds " + cli::format_number(bound, 1)};

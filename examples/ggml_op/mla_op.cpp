@@ -55,7 +55,7 @@ MlaOp::MlaOp(latentkv::Plan plan) : plan_(std::move(plan)) {
   }
 }
 
-/// The plan checks what its arguments show. Types and extents are known only here.
+/// Checks the tensors' types and extents, which the plan cannot see.
 Status MlaOp::check(const MlaOperands& operands) const {
   const latentkv::AttentionShape& shape = plan_.shape();
   const int width = shape.key_dim() + shape.rope_dim();
@@ -119,7 +119,7 @@ Status MlaOp::run_phase(int phase, int worker, int workers, const MlaOperands& o
   if (!offsets.empty() && offsets.back() > output->ne[2]) {
     return {StatusCode::invalid_argument, "query_offsets ends beyond the query tensor's tokens"};
   }
-  // ggml's cache has no pages, which is to say one page of all its rows.
+  // ggml's cache is not paged, so it is described as one page that holds all its rows.
   const int slots = static_cast<int>(ggml_nrows(operands.cache));
   LATENTKV_ASSIGN(const latentkv::CacheView cache,
                   latentkv::CacheView::packed(plan_.layout(), bytes_of(operands.cache), slots));

@@ -22,14 +22,14 @@ struct MlaOperands {
   ggml_tensor* cache;
   ggml_tensor* query_offsets;  ///< i32 [sequences + 1]
   ggml_tensor* kv_lengths;     ///< i32 [sequences]
-  ggml_tensor* first_slots;    ///< i32 [sequences]: each sequence's rows follow each other.
-  ggml_tensor* workspace;      ///< Of `plan().workspace_bytes()`. All layers may share one.
+  ggml_tensor* first_slots;    ///< i32 [sequences]: each sequence's rows are contiguous.
+  ggml_tensor* workspace;      ///< `plan().workspace_bytes()` bytes, shareable between layers.
 };
 
 /// The cache format whose bytes are those of rows of `type`.
 Result<latentkv::CacheFormat> cache_format_of(ggml_type type);
 
-/// A custom operator cannot reach ggml's barrier, but ggml's threads meet at it after every node.
+/// A custom operator cannot reach ggml's barrier, but ggml's threads synchronise after every node.
 /// So each of the plan's phases is one node. One MlaOp serves all layers of a shape, and must
 /// outlive the graphs that it is in.
 class MlaOp {
@@ -37,7 +37,7 @@ class MlaOp {
   /// `plan` is a CPU back end's, for an absorbed shape and a causal mask. At most its `max_workers`
   /// of ggml's threads share the work.
   explicit MlaOp(latentkv::Plan plan);
-  // Nodes point to it.
+  // Graph nodes hold pointers to this object.
   MlaOp(const MlaOp&) = delete;
   MlaOp& operator=(const MlaOp&) = delete;
 
@@ -69,7 +69,7 @@ class MlaOp {
   latentkv::Plan plan_;
   std::vector<Phase> phases_;
   int workers_ = 0;
-  std::mutex status_mutex_;  ///< Workers take it only to report an error.
+  std::mutex status_mutex_;  ///< Workers lock it only to report an error.
   Status status_;
 };
 

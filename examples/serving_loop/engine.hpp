@@ -15,13 +15,13 @@ namespace serving {
 struct Request {
   std::vector<int> tokens;    ///< The whole prompt, then what has been generated.
   int remaining = 0;          ///< Tokens still to generate.
-  std::vector<float> logits;  ///< [generated, kVocabulary]: what chose each token.
+  std::vector<float> logits;  ///< [generated, kVocabulary]: the logits of each new token.
 };
 
 struct EngineOptions {
   int max_running = 1;
-  int step_tokens = 1;   ///< The most tokens of one step. Longer prompts are prefilled in chunks.
-  int draft_tokens = 0;  ///< How many tokens to guess ahead for a decoding request.
+  int step_tokens = 1;   ///< Maximum tokens in a step. Longer prompts are prefilled in chunks.
+  int draft_tokens = 0;  ///< Speculative tokens for each decoding request.
 };
 
 struct EngineCounts {
@@ -30,7 +30,7 @@ struct EngineCounts {
   int accepted_drafts = 0;
   int rejected_drafts = 0;
   int preemptions = 0;
-  int most_shared_pages = 0;
+  int max_shared_pages = 0;
 };
 
 class Engine {
@@ -55,13 +55,13 @@ class Engine {
     return {};
   }
 
-  /// Runs the requests to their ends. One joins at each step, and each leaves as it finishes.
+  /// Runs the requests to completion. One joins at each step, and each leaves as it finishes.
   Status serve(std::span<Request> requests) {
     for (Request& request : requests) {
       waiting_.push_back(&request);
     }
     while (!waiting_.empty() || !running_.empty()) {
-      if (!waiting_.empty() && std::ssize(running_) < options_.max_running && !pool_is_tight_) {
+      if (!waiting_.empty() && std::ssize(running_) < options_.max_running && !admission_paused_) {
         LATENTKV_ASSIGN(const latentkv::SequenceId sequence, cache_.fork(prefix_));
         running_.push_back({waiting_.front(), sequence});
         waiting_.pop_front();
@@ -75,10 +75,10 @@ class Engine {
   struct Running {
     Request* request;
     latentkv::SequenceId sequence;
-    int drafts = 0;  ///< Guessed tokens at the end of the current step.
+    int drafts = 0;  ///< Draft tokens at the end of the current step.
   };
 
-  /// Guesses what follows by copying what followed the last token the previous time.
+  /// Prompt-lookup drafting: copies the tokens that followed the last token's previous occurrence.
   static std::vector<int> draft(const std::vector<int>& tokens, int count) {
     const auto earlier = std::find(tokens.rbegin() + 1, tokens.rend(), tokens.back());
     if (earlier == tokens.rend()) return {};
@@ -99,30 +99,31 @@ class Engine {
     return {};
   }
 
-  /// The request's tokens that the cache lacks, and drafts if that is its last token alone.
+  /// Adds the request's uncached tokens to the step, and draft tokens if the request is decoding.
   Status schedule(Step& step, Running& running) {
     const std::vector<int>& known = running.request->tokens;
-    const int room = options_.step_tokens - static_cast<int>(step.tokens.size());
+    const int budget = options_.step_tokens - static_cast<int>(step.tokens.size());
     LATENTKV_ASSIGN(const int cached, cache_.length(running.sequence));
     const int missing = static_cast<int>(known.size()) - cached;
     std::vector<int> tokens(known.begin() + cached,
-                            known.begin() + cached + std::min(missing, room));
+                            known.begin() + cached + std::min(missing, budget));
     running.drafts = 0;
     if (missing == 1) {
-      const std::vector<int> drafts =
-          draft(known, std::min({options_.draft_tokens, room - 1, running.request->remaining - 1}));
+      const std::vector<int> drafts = draft(
+          known, std::min({options_.draft_tokens, budget - 1, running.request->remaining - 1}));
       tokens.insert(tokens.end(), drafts.begin(), drafts.end());
       running.drafts = static_cast<int>(drafts.size());
     }
     return add_tokens(step, running.sequence, tokens);
   }
 
-  /// Frees the youngest request's pages. It will be prefilled again, generated tokens included.
+  /// Frees the youngest request's pages. The request is prefilled again later, with its
+  /// generated tokens.
   Status preempt() {
     LATENTKV_TRY(cache_.release(running_.back().sequence));
     waiting_.push_front(running_.back().request);
     running_.pop_back();
-    pool_is_tight_ = true;
+    admission_paused_ = true;
     ++counts_.preemptions;
     return {};
   }
@@ -145,13 +146,13 @@ class Engine {
     for (const Running& running : running_) {
       if (running.request->remaining > 0) continue;
       LATENTKV_TRY(cache_.release(running.sequence));
-      pool_is_tight_ = false;
+      admission_paused_ = false;
     }
     std::erase_if(running_, [](const Running& running) { return running.request->remaining == 0; });
     return {};
   }
 
-  /// Takes the model's tokens for as long as the drafts foresaw them, and rolls the rest back.
+  /// Accepts draft tokens for as long as they match the model's, and rolls the rest back.
   /// `end` is where the request's tokens end in the step.
   Status verify(const Running& running, const Step& step, int end, std::span<const float> logits) {
     Request& request = *running.request;
@@ -178,7 +179,7 @@ class Engine {
     }
     ++counts_.steps;
     counts_.mixed_steps += decoding > 0 && decoding < step.sequences.size() ? 1 : 0;
-    counts_.most_shared_pages = std::max(counts_.most_shared_pages, cache_.stats().shared_pages);
+    counts_.max_shared_pages = std::max(counts_.max_shared_pages, cache_.stats().shared_pages);
   }
 
   Model& model_;
@@ -187,7 +188,7 @@ class Engine {
   latentkv::SequenceId prefix_;
   std::deque<Request*> waiting_;
   std::vector<Running> running_;
-  bool pool_is_tight_ = false;  ///< From a preemption until a request ends, none is admitted.
+  bool admission_paused_ = false;  ///< Set by a preemption, and cleared when a request ends.
   EngineCounts counts_;
 };
 

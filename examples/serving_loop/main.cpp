@@ -1,5 +1,5 @@
 // Serves a batch of requests the way an engine does, then runs each alone, token by token, on one
-// thread and other pages. In batch-invariant mode every logit has the same bits both times.
+// thread and another page size. In batch-invariant mode every logit has the same bits both times.
 #include <algorithm>
 #include <cstring>
 #include <random>
@@ -16,7 +16,7 @@ namespace {
 
 namespace cli = latentkv::cli;
 
-constexpr int kLongestQuestion = 60;
+constexpr int kMaxQuestionLength = 60;
 constexpr int kPageSize = 16;
 constexpr EngineOptions kBatched{.max_running = 4, .step_tokens = 48, .draft_tokens = 3};
 
@@ -29,7 +29,7 @@ struct Options {
   bool no_invariance = false;
   bool json = false;
 
-  int longest_sequence() const { return prefix + kLongestQuestion + new_tokens; }
+  int max_sequence_length() const { return prefix + kMaxQuestionLength + new_tokens; }
 };
 
 std::vector<Request> make_requests(const Options& options) {
@@ -42,7 +42,7 @@ std::vector<Request> make_requests(const Options& options) {
   add_random(prefix, options.prefix);
   std::vector<Request> requests(options.requests, Request{.tokens = prefix});
   for (Request& request : requests) {
-    add_random(request.tokens, 1 + random() % kLongestQuestion);
+    add_random(request.tokens, 1 + random() % kMaxQuestionLength);
     request.remaining =
         options.new_tokens - static_cast<int>(random() % (options.new_tokens + 1) / 2);
   }
@@ -60,7 +60,7 @@ Result<EngineCounts> serve(const Options& options, const latentkv::BackendPtr& b
                                           .batch_invariant = !options.no_invariance,
                                           .max_sequences = engine_options.max_running,
                                           .max_query_tokens = engine_options.step_tokens,
-                                          .max_kv_length = options.longest_sequence()}));
+                                          .max_kv_length = options.max_sequence_length()}));
   LATENTKV_ASSIGN(auto cache, latentkv::PagedCache::create(backend, model.config(), cache_options));
   Engine engine(model, std::move(cache), engine_options);
   LATENTKV_TRY(engine.share_prefix(std::span(requests[0].tokens).first(shared)));
@@ -79,7 +79,7 @@ void report(const Options& options, const EngineCounts& counts, int identical) {
       {"requests", options.requests},
       {"steps", counts.steps},
       {"steps_mixing_prefill_and_decode", counts.mixed_steps},
-      {"most_shared_pages", counts.most_shared_pages},
+      {"most_shared_pages", counts.max_shared_pages},
       {"accepted_drafts", counts.accepted_drafts},
       {"rejected_drafts", counts.rejected_drafts},
       {"preemptions", counts.preemptions},
@@ -98,8 +98,8 @@ Status run(const Options& options) {
   std::vector<Request> batched = make_requests(options);
   std::vector<Request> alone = batched;
 
-  // Little more room than the longest request needs, so that the pool runs out now and then.
-  const int pool = options.longest_sequence() + 3 * kPageSize;
+  // The pool is barely larger than the longest request, so that preemptions happen.
+  const int pool = options.max_sequence_length() + 3 * kPageSize;
   const latentkv::CacheFormat format = options.backend.cache;
   LATENTKV_ASSIGN(const latentkv::BackendPtr backend, options.backend.make());
   LATENTKV_ASSIGN(const EngineCounts counts,
@@ -110,7 +110,7 @@ Status run(const Options& options) {
   LATENTKV_ASSIGN(const latentkv::BackendPtr one_thread,
                   cli::make_backend(options.backend.backend, 1));
   const latentkv::CacheOptions own_cache{
-      .cache_format = format, .page_size = 7, .max_tokens = options.longest_sequence()};
+      .cache_format = format, .page_size = 7, .max_tokens = options.max_sequence_length()};
   int identical = 0;
   for (std::size_t index = 0; index < alone.size(); ++index) {
     LATENTKV_TRY(serve(options, one_thread, {}, own_cache, 0, {&alone[index], 1}).status());
@@ -130,7 +130,7 @@ int main(int argc, char** argv) {
       "serving_loop", "Continuous batching with a shared prefix and speculative rollback");
   command.add_int("--requests", options.requests, 1, 1000, "Requests to serve");
   command.add_int("--prefix", options.prefix, 0, 100'000, "Tokens that all prompts start with");
-  command.add_int("--new", options.new_tokens, 1, 10'000, "The most tokens to generate for one");
+  command.add_int("--new", options.new_tokens, 1, 10'000, "Maximum new tokens of a request");
   command.add_int("--seed", options.seed, 0, 1'000'000'000, "Seed of the prompts");
   command.add_flag("--no-invariance", options.no_invariance,
                    "Turn batch-invariant mode off, to see the bits differ");

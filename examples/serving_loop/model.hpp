@@ -19,7 +19,7 @@ inline constexpr int kVocabulary = 64;
 inline constexpr int kHidden = 256;
 inline constexpr int kLayers = 2;
 
-/// The new tokens of several sequences, which the cache has already made room for.
+/// The new tokens of several sequences, whose cache slots are already allocated.
 struct Step {
   std::vector<latentkv::SequenceId> sequences;
   std::vector<std::int32_t> query_offsets = {0};
@@ -79,7 +79,7 @@ class Model {
     for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
       LATENTKV_TRY(layers_[layer].forward(cache.views()[layer], args, workspace_));
       for (std::size_t index = 0; index < hidden.size(); ++index) {
-        hidden[index] += kBranchScale * attended[index];
+        hidden[index] += kResidualScale * attended[index];
       }
     }
     std::vector<float> logits(step.tokens.size() * kVocabulary);
@@ -93,8 +93,8 @@ class Model {
   }
 
  private:
-  /// Leaves the last token enough say that a draft from earlier text is sometimes right.
-  static constexpr float kBranchScale = 0.05F;
+  /// Small, so that the last token dominates the logits and drafts are sometimes accepted.
+  static constexpr float kResidualScale = 0.05F;
 
   Model(latentkv::BackendPtr backend, latentkv::ModelArchConfig config, latentkv::Tensor embedding,
         latentkv::Tensor head, bool batch_invariant)

@@ -14,7 +14,7 @@ using namespace latentkv;
 
 Result<std::vector<float>> Decoder::forward(PagedCache& cache, SequenceId sequence,
                                             std::span<const int> ids, int prompt_length,
-                                            int wanted) {
+                                            int num_logits) {
   // The cache hands out the new tokens' slots once, for all layers.
   LATENTKV_ASSIGN(LayerArgs args,
                   step_.begin(cache, sequence, static_cast<int>(ids.size()), prompt_length));
@@ -24,27 +24,27 @@ Result<std::vector<float>> Decoder::forward(PagedCache& cache, SequenceId sequen
   std::vector<float> states = embed(ids);
   for (std::size_t index = 0; index < layers_.size(); ++index) {
     const Layer& layer = layers_[index];
-    std::vector<float> branch = layer.input_norm.apply(states);
+    std::vector<float> block_output = layer.input_norm.apply(states);
     args.index_cache = cache.index_views()[index];
-    LATENTKV_TRY(
-        step_.forward(layer.attention, cache.views()[index], args, branch, workspace_.span()));
-    add_branch(states, branch);
+    LATENTKV_TRY(step_.forward(layer.attention, cache.views()[index], args, block_output,
+                               workspace_.span()));
+    add_residual(states, block_output);
 
-    LATENTKV_ASSIGN(branch,
-                    layer.feed_forward.apply(multiplier_, layer.post_attention_norm.apply(states)));
-    add_branch(states, branch);
+    LATENTKV_ASSIGN(block_output,
+                    layer.feed_forward.apply(gemm_, layer.post_attention_norm.apply(states)));
+    add_residual(states, block_output);
   }
 
-  const std::size_t last_values = static_cast<std::size_t>(wanted) * config_.hidden_size;
-  std::vector<float> last = ends_.final_norm.apply(std::span(states).last(last_values));
+  const std::size_t last_values = static_cast<std::size_t>(num_logits) * config_.hidden_size;
+  std::vector<float> last = outer_.final_norm.apply(std::span(states).last(last_values));
   for (float& value : last) {
     value *= config_.final_scale;
   }
-  return multiplier_.apply(ends_.lm_head, last);
+  return gemm_.apply(outer_.lm_head, last);
 }
 
 std::vector<float> Decoder::embed(std::span<const int> ids) const {
-  const WeightView& table = ends_.embeddings.view();
+  const WeightView& table = outer_.embeddings.view();
   std::vector<float> states;
   states.reserve(ids.size() * table.cols);
   for (const int id : ids) {
@@ -56,17 +56,18 @@ std::vector<float> Decoder::embed(std::span<const int> ids) const {
   return states;
 }
 
-void Decoder::add_branch(std::vector<float>& states, const std::vector<float>& branch) const {
+void Decoder::add_residual(std::vector<float>& states,
+                           const std::vector<float>& block_output) const {
   for (std::size_t index = 0; index < states.size(); ++index) {
-    states[index] += branch[index] * config_.branch_scale;
+    states[index] += block_output[index] * config_.residual_scale;
   }
 }
 
-Decoder::Decoder(DecoderConfig config, Multiplier multiplier, Ends ends)
+Decoder::Decoder(DecoderConfig config, Gemm gemm, OuterWeights outer)
     : config_(std::move(config)),
-      multiplier_(std::move(multiplier)),
-      ends_(std::move(ends)),
-      step_(multiplier_.backend()) {}
+      gemm_(std::move(gemm)),
+      outer_(std::move(outer)),
+      step_(gemm_.backend()) {}
 
 double Decoder::count_weights(const ModelArchConfig& arch, const DecoderConfig& config) {
   const double table = static_cast<double>(config.vocab_size) * config.hidden_size;
@@ -82,14 +83,14 @@ Result<Decoder> Decoder::load(const BackendPtr& backend, const ModelArchConfig& 
                               const DecoderConfig& config, const ModelWeights& weights,
                               const MlaOptions& options) {
   using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::milliseconds kQuietTime{500};
+  constexpr std::chrono::milliseconds kProgressInterval{500};
   Clock::time_point last_report = Clock::now();
 
-  LATENTKV_ASSIGN(Ends ends, load_ends(weights, config));
-  LATENTKV_ASSIGN(ends.lm_head, ends.lm_head.placed_on(*backend));
-  Decoder decoder(config, Multiplier(backend, options.plan.batch_invariant), std::move(ends));
+  LATENTKV_ASSIGN(OuterWeights outer, load_outer_weights(weights, config));
+  LATENTKV_ASSIGN(outer.lm_head, outer.lm_head.placed_on(*backend));
+  Decoder decoder(config, Gemm(backend, options.plan.batch_invariant), std::move(outer));
   for (int layer = 0; layer < arch.num_layers(); ++layer) {
-    if (Clock::now() - last_report > kQuietTime) {
+    if (Clock::now() - last_report > kProgressInterval) {
       cli::print_note(concat("loading layer ", layer + 1, " of ", arch.num_layers()));
       last_report = Clock::now();
     }
@@ -99,7 +100,8 @@ Result<Decoder> Decoder::load(const BackendPtr& backend, const ModelArchConfig& 
   return decoder;
 }
 
-Result<Decoder::Ends> Decoder::load_ends(const ModelWeights& weights, const DecoderConfig& config) {
+Result<Decoder::OuterWeights> Decoder::load_outer_weights(const ModelWeights& weights,
+                                                          const DecoderConfig& config) {
   const auto load_table = [&](const std::string& name) {
     return Linear::load(weights, name, config.vocab_size, config.hidden_size, /*has_bias=*/false,
                         weights.scale_block());
@@ -108,11 +110,11 @@ Result<Decoder::Ends> Decoder::load_ends(const ModelWeights& weights, const Deco
   LATENTKV_ASSIGN(RmsNorm norm, RmsNorm::load(weights, weights.prefix() + "norm", config));
   const bool is_nested = weights.prefix().starts_with("language_model.");
   const std::string head = is_nested ? "language_model.lm_head" : "lm_head";
-  Ends ends{embeddings, std::move(norm), embeddings};
+  OuterWeights outer{embeddings, std::move(norm), embeddings};
   if (!config.tie_word_embeddings || weights.contains(head + ".weight")) {
-    LATENTKV_ASSIGN(ends.lm_head, load_table(head));
+    LATENTKV_ASSIGN(outer.lm_head, load_table(head));
   }
-  return ends;
+  return outer;
 }
 
 Status Decoder::add_layer(const AttentionConfig& attention, const ModelWeights& weights,
@@ -124,14 +126,14 @@ Status Decoder::add_layer(const AttentionConfig& attention, const ModelWeights& 
                   AttentionModule::load(attention, weights, prefix + "self_attn",
                                         {.scale_block = weights.scale_block()}));
   LATENTKV_ASSIGN(AttentionModule module,
-                  AttentionModule::create(multiplier_.backend(), attention_weights, options));
+                  AttentionModule::create(gemm_.backend(), attention_weights, options));
   LATENTKV_ASSIGN(RmsNorm post_attention_norm,
                   RmsNorm::load(weights, prefix + "post_attention_layernorm", config_));
   LATENTKV_ASSIGN(FeedForward feed_forward, FeedForward::load(weights, prefix, config_, index));
-  LATENTKV_TRY(feed_forward.place_on(*multiplier_.backend()));
+  LATENTKV_TRY(feed_forward.place_on(*gemm_.backend()));
   layers_.push_back({std::move(input_norm), std::move(module), std::move(post_attention_norm),
                      std::move(feed_forward)});
-  return weights.check_all_taken(prefix);
+  return weights.check_all_loaded(prefix);
 }
 
 Status Decoder::allocate_scratch(int max_tokens) {
@@ -145,9 +147,8 @@ Status Decoder::allocate_scratch(int max_tokens) {
   LATENTKV_TRY(latentkv::cli::check_memory(
       {{"workspace, which a smaller --chunk shrinks,", static_cast<double>(workspace_bytes)},
        {"selected keys", static_cast<double>(selection_entries * sizeof(std::int32_t))}}));
-  LATENTKV_ASSIGN(workspace_, multiplier_.backend()->allocate(workspace_bytes));
-  LATENTKV_ASSIGN(selection_,
-                  multiplier_.backend()->allocate(selection_entries * sizeof(std::int32_t)));
+  LATENTKV_ASSIGN(workspace_, gemm_.backend()->allocate(workspace_bytes));
+  LATENTKV_ASSIGN(selection_, gemm_.backend()->allocate(selection_entries * sizeof(std::int32_t)));
   return {};
 }
 

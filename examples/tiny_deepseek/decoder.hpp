@@ -1,5 +1,5 @@
 // A whole decoder around latentkv's attention layers and paged cache. Start reading at `forward`.
-// The back end runs attention and the weight products; the residual stream stays on the host.
+// The back end runs attention and the GEMMs; the residual stream stays in host memory.
 #pragma once
 
 #include <cstddef>
@@ -28,10 +28,10 @@ class Decoder {
   int vocab_size() const { return config_.vocab_size; }
   std::string_view kernel_name() const { return layers_.front().attention.kernel_name(); }
 
-  /// Appends the tokens `ids` to `sequence`, and returns the logits [wanted, vocabulary] that
-  /// follow the last `wanted` of them.
+  /// Appends the tokens `ids` to `sequence`, and returns the logits [num_logits, vocabulary] that
+  /// follow the last `num_logits` of them.
   Result<std::vector<float>> forward(latentkv::PagedCache& cache, latentkv::SequenceId sequence,
-                                     std::span<const int> ids, int prompt_length, int wanted);
+                                     std::span<const int> ids, int prompt_length, int num_logits);
 
  private:
   struct Layer {
@@ -41,29 +41,31 @@ class Decoder {
     FeedForward feed_forward;
   };
 
-  /// What lies before and after the layers.
-  struct Ends {
+  /// The weights before the first layer and after the last.
+  struct OuterWeights {
     latentkv::Linear embeddings;
     RmsNorm final_norm;
     latentkv::Linear lm_head;
   };
 
-  Decoder(DecoderConfig config, Multiplier multiplier, Ends ends);
+  Decoder(DecoderConfig config, Gemm gemm, OuterWeights outer);
 
-  static Result<Ends> load_ends(const ModelWeights& weights, const DecoderConfig& config);
+  static Result<OuterWeights> load_outer_weights(const ModelWeights& weights,
+                                                 const DecoderConfig& config);
   Status add_layer(const latentkv::AttentionConfig& attention, const ModelWeights& weights,
                    const latentkv::MlaOptions& options);
   Status allocate_scratch(int max_tokens);
   std::vector<float> embed(std::span<const int> ids) const;
-  void add_branch(std::vector<float>& states, const std::vector<float>& branch) const;
+  void add_residual(std::vector<float>& states, const std::vector<float>& block_output) const;
 
   DecoderConfig config_;
-  Multiplier multiplier_;
-  Ends ends_;
+  Gemm gemm_;
+  OuterWeights outer_;
   Step step_;
   std::vector<Layer> layers_;
-  latentkv::Buffer workspace_;  ///< The layers take turns with it.
-  /// Sparse attention: a layer with an indexer writes it, and the following ones without read it.
+  latentkv::Buffer workspace_;  ///< Shared by all layers.
+  /// The top-k keys of sparse attention. A layer with an indexer writes them, and the following
+  /// layers without one reuse them.
   latentkv::Buffer selection_;
 };
 

@@ -22,8 +22,8 @@ constexpr int kMaxSharedExperts = 64;
 enum class Routing {
   from_keys,    ///< By `scoring_func` and `topk_method`.
   deepseek_v2,  ///< Softmax, `topk_method`, never normalised.
-  deepseek_v3,  ///< Sigmoid with a selection bias, groups by their two best.
-  mistral4,     ///< Softmax without a bias, groups by their two best.
+  deepseek_v3,  ///< Sigmoid with a selection bias, groups ranked by top-2 sum.
+  mistral4,     ///< Softmax without a bias, groups ranked by top-2 sum.
 };
 
 /// What transformers' model of a family does, and its values for keys that a config leaves out.
@@ -39,7 +39,7 @@ struct Family {
   bool tie_word_embeddings = false;
   bool norm_after_experts = false;
   bool minicpm_scales = false;
-  bool ignores_mlp_bias = false;  ///< So do all that route as DeepSeek-V3 does.
+  bool ignores_mlp_bias = false;  ///< Implied by Routing::deepseek_v3.
 };
 
 constexpr Family kFamilies[] = {
@@ -62,12 +62,12 @@ constexpr Family kFamilies[] = {
 };
 
 /// A key that, unless it is absent, null, false or 0, asks for a part that this decoder lacks.
-struct ForeignPart {
+struct UnsupportedPart {
   std::string_view key;
   std::string_view part;
 };
 
-constexpr ForeignPart kForeignParts[] = {
+constexpr UnsupportedPart kUnsupportedParts[] = {
     {"hc_mult", "hyper-connections"},
     {"attn_res_block_size", "attention over residuals"},
     {"gated_norm_rank", "gated RMSNorms"},
@@ -83,16 +83,17 @@ constexpr ForeignPart kForeignParts[] = {
 };
 
 /// Keys that count experts in models whose mixture is not DeepSeek's.
-constexpr std::string_view kForeignExpertKeys[] = {"num_experts", "num_local_experts",
-                                                   "num_routed_experts", "moe"};
+constexpr std::string_view kUnsupportedExpertKeys[] = {"num_experts", "num_local_experts",
+                                                       "num_routed_experts", "moe"};
 
 bool is_set(const ConfigKeys& keys, std::string_view key) {
   const Result<bool> flag = keys.get_bool(key, false);
   return !flag.ok() || *flag;
 }
 
-/// `key`, or its spelling in DeepSeek's own inference configs if only that is there.
-std::string_view either(const ConfigKeys& keys, std::string_view key, std::string_view native) {
+/// `key`, or its spelling in DeepSeek's own inference configs if only that one is present.
+std::string_view key_or_alias(const ConfigKeys& keys, std::string_view key,
+                              std::string_view native) {
   return !keys.has(key) && keys.has(native) ? native : key;
 }
 
@@ -118,15 +119,15 @@ Status check_parts(const latentkv::ConfigFile& file, int layers) {
   if (std::any_of(run.begin(), run.end(), [](const auto& layer) { return layer.size() > 1; })) {
     add("double layers with a shortcut mixture of experts");
   }
-  for (const ForeignPart& entry : kForeignParts) {
+  for (const UnsupportedPart& entry : kUnsupportedParts) {
     if (is_set(keys, entry.key)) add(entry.part, " (", entry.key, ")");
   }
-  for (const std::string_view key : kForeignExpertKeys) {
+  for (const std::string_view key : kUnsupportedExpertKeys) {
     if (is_set(keys, key) && !keys.has("n_routed_experts")) {
       add("a mixture of experts other than DeepSeek's (", key, ")");
     }
   }
-  const std::string_view activation_key = either(keys, "hidden_act", "hidden_activation");
+  const std::string_view activation_key = key_or_alias(keys, "hidden_act", "hidden_activation");
   LATENTKV_ASSIGN(const std::string activation, keys.get_string(activation_key, "silu"));
   if (activation != "silu" && activation != "swish") {
     add("the activation ", keys.describe(activation_key));
@@ -156,7 +157,7 @@ Status read_routing_rule(const ConfigKeys& keys, Routing routing, RouterConfig& 
     LATENTKV_ASSIGN(router.norm_topk_prob, keys.get_bool("norm_topk_prob", true));
     return {};
   }
-  const std::string_view scoring_key = either(keys, "scoring_func", "score_func");
+  const std::string_view scoring_key = key_or_alias(keys, "scoring_func", "score_func");
   LATENTKV_ASSIGN(const std::string scoring, keys.get_string(scoring_key, "softmax"));
   if (scoring != "softmax" && scoring != "sigmoid") {
     return unsupported("this example's decoder lacks the router ", keys.describe(scoring_key));
@@ -186,11 +187,11 @@ Result<RouterConfig> read_router(const ConfigKeys& keys, const Family& family) {
   const int experts = router.n_routed_experts;
   LATENTKV_TRY(read_routing_rule(keys, family.routing, router));
   if (router.group_score != GroupScore::none) {
-    LATENTKV_ASSIGN(router.n_group, keys.get_size(either(keys, "n_group", "n_expert_groups"), 1,
-                                                  experts, family.n_group));
+    LATENTKV_ASSIGN(router.n_group, keys.get_size(key_or_alias(keys, "n_group", "n_expert_groups"),
+                                                  1, experts, family.n_group));
     LATENTKV_ASSIGN(router.topk_group,
-                    keys.get_size(either(keys, "topk_group", "n_limited_groups"), 1, router.n_group,
-                                  std::min(family.topk_group, router.n_group)));
+                    keys.get_size(key_or_alias(keys, "topk_group", "n_limited_groups"), 1,
+                                  router.n_group, std::min(family.topk_group, router.n_group)));
   }
   if (experts % router.n_group != 0) {
     return invalid("n_group is ", router.n_group, ", expected a divisor of n_routed_experts (",
@@ -199,9 +200,9 @@ Result<RouterConfig> read_router(const ConfigKeys& keys, const Family& family) {
   const int eligible = experts / router.n_group * router.topk_group;
   LATENTKV_ASSIGN(
       router.num_experts_per_tok,
-      keys.get_size(either(keys, "num_experts_per_tok", "n_activated_experts"), 1, eligible));
+      keys.get_size(key_or_alias(keys, "num_experts_per_tok", "n_activated_experts"), 1, eligible));
   LATENTKV_ASSIGN(router.routed_scaling_factor,
-                  keys.get_double(either(keys, "routed_scaling_factor", "route_scale"),
+                  keys.get_double(key_or_alias(keys, "routed_scaling_factor", "route_scale"),
                                   family.routed_scaling_factor));
   return router;
 }
@@ -219,7 +220,7 @@ Result<std::vector<bool>> place_experts(const ConfigKeys& keys, const Family& fa
     return has_experts;
   }
   LATENTKV_ASSIGN(const int first,
-                  keys.get_size(either(keys, "first_k_dense_replace", "n_dense_layers"), 0,
+                  keys.get_size(key_or_alias(keys, "first_k_dense_replace", "n_dense_layers"), 0,
                                 kMaxWidth, family.first_k_dense_replace));
   LATENTKV_ASSIGN(const int period, keys.get_size("moe_layer_freq", 1, kMaxWidth, 1));
   for (int layer = first; layer < layers; ++layer) {
@@ -238,7 +239,7 @@ Status read_minicpm_scales(const latentkv::ConfigFile& file, DecoderConfig& conf
   LATENTKV_ASSIGN(const double depth, read("scale_depth", 1.4, root_of_depth));
   LATENTKV_ASSIGN(const double base, read("dim_model_base", 256, config.hidden_size));
   config.embedding_scale = static_cast<float>(embedding);
-  config.branch_scale = static_cast<float>(depth / root_of_depth);
+  config.residual_scale = static_cast<float>(depth / root_of_depth);
   config.final_scale = static_cast<float>(base / config.hidden_size);
   return {};
 }
@@ -255,8 +256,9 @@ Result<DecoderConfig> read_decoder_config(const latentkv::ConfigFile& file, int 
   LATENTKV_ASSIGN(config.rms_norm_eps, keys.get_double("rms_norm_eps", family.rms_norm_eps));
   LATENTKV_ASSIGN(config.tie_word_embeddings,
                   keys.get_bool("tie_word_embeddings", family.tie_word_embeddings));
-  LATENTKV_ASSIGN(config.intermediate_size,
-                  keys.get_size(either(keys, "intermediate_size", "inter_dim"), 1, kMaxWidth));
+  LATENTKV_ASSIGN(
+      config.intermediate_size,
+      keys.get_size(key_or_alias(keys, "intermediate_size", "inter_dim"), 1, kMaxWidth));
   // DeepSeek-V3's MLPs have no biases, though some of its descendants' configs have the key.
   if (family.routing != Routing::deepseek_v3 && !family.ignores_mlp_bias) {
     LATENTKV_ASSIGN(config.mlp_bias, keys.get_bool("mlp_bias", false));
@@ -271,7 +273,7 @@ Result<DecoderConfig> read_decoder_config(const latentkv::ConfigFile& file, int 
   LATENTKV_ASSIGN(config.router, read_router(keys, family));
   LATENTKV_ASSIGN(
       config.moe_intermediate_size,
-      keys.get_size(either(keys, "moe_intermediate_size", "moe_inter_dim"), 1, kMaxWidth));
+      keys.get_size(key_or_alias(keys, "moe_intermediate_size", "moe_inter_dim"), 1, kMaxWidth));
   const int shared_if_absent = keys.is_null("n_shared_experts") ? 0 : family.n_shared_experts;
   LATENTKV_ASSIGN(config.n_shared_experts,
                   keys.get_size("n_shared_experts", 0, kMaxSharedExperts, shared_if_absent));

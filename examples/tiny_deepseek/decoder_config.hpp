@@ -17,7 +17,7 @@ struct RouterConfig {
   int n_routed_experts = 0;  ///< 0 in a dense model.
   int num_experts_per_tok = 0;
   Scoring scoring = Scoring::softmax;
-  bool selection_bias = false;  ///< `e_score_correction_bias` steers the choice, not the weights.
+  bool selection_bias = false;  ///< `e_score_correction_bias` affects only the selection.
   GroupScore group_score = GroupScore::none;
   int n_group = 1;
   int topk_group = 1;
@@ -42,11 +42,11 @@ struct DecoderConfig {
 
   // MiniCPM's factors on the embeddings, on what each block adds, and on the final states.
   float embedding_scale = 1;
-  float branch_scale = 1;
+  float residual_scale = 1;
   float final_scale = 1;
 };
 
-/// For the model's first `layers` layers. Refuses a model that is not a plain dense or
+/// Reads the config for the first `layers` layers. Refuses a model that is not a plain dense or
 /// DeepSeek-style decoder, naming each part that this example lacks.
 Result<DecoderConfig> read_decoder_config(const latentkv::ConfigFile& file, int layers);
 

@@ -83,39 +83,38 @@ Status place_mlp(const latentkv::Backend& backend, Mlp& mlp) {
   return {};
 }
 
-Result<std::vector<float>> apply_mlp(Multiplier& multiplier, const Mlp& mlp,
-                                     std::span<const float> input) {
-  LATENTKV_ASSIGN(const std::vector<float> gate, multiplier.apply(mlp.gate, input));
-  LATENTKV_ASSIGN(std::vector<float> inner, multiplier.apply(mlp.up, input));
+Result<std::vector<float>> apply_mlp(Gemm& gemm, const Mlp& mlp, std::span<const float> input) {
+  LATENTKV_ASSIGN(const std::vector<float> gate, gemm.apply(mlp.gate, input));
+  LATENTKV_ASSIGN(std::vector<float> inner, gemm.apply(mlp.up, input));
   for (std::size_t index = 0; index < inner.size(); ++index) {
     inner[index] *= gate[index] / (1 + std::exp(-gate[index]));
   }
-  return multiplier.apply(mlp.down, inner);
+  return gemm.apply(mlp.down, inner);
 }
 
 }  // namespace
 
-Result<std::vector<float>> Multiplier::apply(const Linear& linear, std::span<const float> input) {
+Result<std::vector<float>> Gemm::apply(const Linear& linear, std::span<const float> input) {
   const std::size_t tokens = input.size() / linear.inputs();
   std::vector<float> output(tokens * linear.outputs());
-  LATENTKV_ASSIGN(const std::span<const float> read, input_.send(input));
-  LATENTKV_ASSIGN(const std::span<float> written, output_.expect(output));
+  LATENTKV_ASSIGN(const std::span<const float> read, input_.upload(input));
+  LATENTKV_ASSIGN(const std::span<float> written, output_.output_buffer(output));
   constexpr latentkv::DType kType = latentkv::DType::f32;
-  latentkv::ProductArgs product =
+  latentkv::ProductArgs args =
       linear.product(latentkv::InputView::dense(read.data(), kType, 1, linear.inputs()),
                      latentkv::OutputView::dense(written.data(), kType, 1, linear.outputs()),
                      static_cast<int>(tokens));
-  product.batch_invariant = batch_invariant_;
-  LATENTKV_TRY(backend_->multiply(product));
-  LATENTKV_TRY(output_.fetch(output));
+  args.batch_invariant = batch_invariant_;
+  LATENTKV_TRY(backend_->multiply(args));
+  LATENTKV_TRY(output_.download(output));
   return output;
 }
 
 double FeedForward::count_weights(const DecoderConfig& config, int layer) {
-  const double for_each_inner_value = 3.0 * config.hidden_size;
-  if (!config.layer_has_experts[layer]) return for_each_inner_value * config.intermediate_size;
+  const double weights_per_channel = 3.0 * config.hidden_size;
+  if (!config.layer_has_experts[layer]) return weights_per_channel * config.intermediate_size;
   const double routed = config.router.n_routed_experts;
-  return for_each_inner_value * config.moe_intermediate_size * (routed + config.n_shared_experts) +
+  return weights_per_channel * config.moe_intermediate_size * (routed + config.n_shared_experts) +
          routed * config.hidden_size;
 }
 
@@ -162,47 +161,46 @@ Status FeedForward::place_on(const latentkv::Backend& backend) {
   return {};
 }
 
-Result<std::vector<float>> FeedForward::apply(Multiplier& multiplier,
-                                              std::span<const float> input) const {
+Result<std::vector<float>> FeedForward::apply(Gemm& gemm, std::span<const float> input) const {
   std::vector<float> output(input.size());
   if (shared_) {
-    LATENTKV_ASSIGN(output, apply_mlp(multiplier, *shared_, input));
+    LATENTKV_ASSIGN(output, apply_mlp(gemm, *shared_, input));
   }
-  if (router_) LATENTKV_TRY(add_experts(multiplier, input, output));
+  if (router_) LATENTKV_TRY(add_experts(gemm, input, output));
   if (output_norm_) return output_norm_->apply(output);
   return output;
 }
 
 /// Sorts the tokens by expert, so that a step reads each expert's weights once at most.
-Status FeedForward::add_experts(Multiplier& multiplier, std::span<const float> input,
+Status FeedForward::add_experts(Gemm& gemm, std::span<const float> input,
                                 std::span<float> output) const {
-  struct Visit {
+  struct Assignment {
     std::size_t token;
     float weight;
   };
   const std::size_t hidden = router_->inputs();
   const std::size_t experts = experts_.size();
-  LATENTKV_ASSIGN(const std::vector<float> logits, multiplier.apply(*router_, input));
-  std::vector<std::vector<Visit>> visits(experts);
+  LATENTKV_ASSIGN(const std::vector<float> logits, gemm.apply(*router_, input));
+  std::vector<std::vector<Assignment>> assignments(experts);
   for (std::size_t token = 0; token < input.size() / hidden; ++token) {
     const std::span<const float> own_logits = std::span(logits).subspan(token * experts, experts);
     for (const Route& chosen : route(routing_, own_logits, selection_bias_)) {
-      visits[chosen.expert].push_back({token, static_cast<float>(chosen.weight)});
+      assignments[chosen.expert].push_back({token, static_cast<float>(chosen.weight)});
     }
   }
 
   for (std::size_t expert = 0; expert < experts; ++expert) {
-    if (visits[expert].empty()) continue;
+    if (assignments[expert].empty()) continue;
     std::vector<float> rows;
-    for (const Visit& visit : visits[expert]) {
-      const std::span<const float> row = input.subspan(visit.token * hidden, hidden);
+    for (const Assignment& assignment : assignments[expert]) {
+      const std::span<const float> row = input.subspan(assignment.token * hidden, hidden);
       rows.insert(rows.end(), row.begin(), row.end());
     }
-    LATENTKV_ASSIGN(rows, apply_mlp(multiplier, experts_[expert], rows));
+    LATENTKV_ASSIGN(rows, apply_mlp(gemm, experts_[expert], rows));
     const float* result = rows.data();
-    for (const Visit& visit : visits[expert]) {
-      for (float& value : output.subspan(visit.token * hidden, hidden)) {
-        value += visit.weight * *result++;
+    for (const Assignment& assignment : assignments[expert]) {
+      for (float& value : output.subspan(assignment.token * hidden, hidden)) {
+        value += assignment.weight * *result++;
       }
     }
   }

@@ -15,10 +15,10 @@
 
 namespace example {
 
-/// Runs weight products on the back end. An engine with its own GEMM would call that instead.
-class Multiplier {
+/// Multiplies by weight matrices on the back end. An engine may call its own GEMM instead.
+class Gemm {
  public:
-  Multiplier(const latentkv::BackendPtr& backend, bool batch_invariant)
+  Gemm(const latentkv::BackendPtr& backend, bool batch_invariant)
       : backend_(backend), batch_invariant_(batch_invariant), input_(backend), output_(backend) {}
 
   const latentkv::BackendPtr& backend() const { return backend_; }
@@ -41,8 +41,8 @@ struct Mlp {
   latentkv::Linear down;
 };
 
-/// The sum of an MLP that every token takes and of the experts that the router picks for it. A
-/// dense layer has the first alone.
+/// The sum of a shared MLP and of the experts that the router picks for each token. A
+/// dense layer has only the shared MLP.
 class FeedForward {
  public:
   static double count_weights(const DecoderConfig& config, int layer);
@@ -55,13 +55,12 @@ class FeedForward {
   Status place_on(const latentkv::Backend& backend);
 
   /// `input` and the result are [tokens, hidden].
-  Result<std::vector<float>> apply(Multiplier& multiplier, std::span<const float> input) const;
+  Result<std::vector<float>> apply(Gemm& gemm, std::span<const float> input) const;
 
  private:
   FeedForward() = default;
 
-  Status add_experts(Multiplier& multiplier, std::span<const float> input,
-                     std::span<float> output) const;
+  Status add_experts(Gemm& gemm, std::span<const float> input, std::span<float> output) const;
 
   std::optional<Mlp> shared_;
   std::vector<Mlp> experts_;

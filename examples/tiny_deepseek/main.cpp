@@ -41,17 +41,17 @@ struct Options {
   int window = 256;
 };
 
-/// The tokens to feed, and the room that they and their continuation need.
+/// The prompt, and the context length that it and its continuation need.
 struct Request {
   std::vector<int> ids;
   bool is_text = false;
   int new_tokens = 0;
   int context = 0;
-  Feeding feeding{};
+  PrefillOptions prefill{};
 
-  int largest_step() const {
+  int max_step_tokens() const {
     const int given = std::min(static_cast<int>(ids.size()), context);
-    return std::max(std::min({given, feeding.prefill, feeding.chunk}), 1);
+    return std::max(std::min({given, prefill.tokens, prefill.chunk}), 1);
   }
 };
 
@@ -75,15 +75,16 @@ Result<Request> make_request(const Options& options, int vocab_size) {
     if (id >= vocab_size) return invalid("token id is ", id, ", expected 0 to ", vocab_size - 1);
   }
   const int length = static_cast<int>(request.ids.size());
-  const bool scores_text = !options.perplexity.empty();
+  const bool measures_perplexity = !options.perplexity.empty();
   request.is_text = vocab_size == kByteVocabulary && options.ids.empty();
   request.new_tokens = options.new_tokens;
   if (options.new_tokens < 0)
     request.new_tokens = request.is_text ? kDefaultNewBytes : kDefaultNewIds;
-  request.context = scores_text ? std::min(options.window, length) : length + request.new_tokens;
-  request.feeding = {.prefill = options.common.prefill < 0 ? length : options.common.prefill,
+  request.context =
+      measures_perplexity ? std::min(options.window, length) : length + request.new_tokens;
+  request.prefill = {.tokens = options.common.prefill < 0 ? length : options.common.prefill,
                      .chunk = options.common.chunk,
-                     .keep_all_logits = scores_text || !options.logits.empty()};
+                     .keep_all_logits = measures_perplexity || !options.logits.empty()};
   return request;
 }
 
@@ -92,16 +93,16 @@ Status check_request_fits(const Request& request, const ModelArchConfig& arch,
                           CacheFormat format) {
   LATENTKV_ASSIGN(const CacheFootprint footprint, CacheFootprint::create(arch, format));
   const double context = request.context;
-  const double logit_rows = request.feeding.keep_all_logits ? context : 1;
+  const double logit_rows = request.prefill.keep_all_logits ? context : 1;
   const double step_width = 3.0 * config.hidden_size + 2.0 * config.intermediate_size;
-  const double values = logit_rows * config.vocab_size + request.largest_step() * step_width;
+  const double values = logit_rows * config.vocab_size + request.max_step_tokens() * step_width;
   return latentkv::cli::check_memory(
       {{"weights", weights.resident_bytes(Decoder::count_weights(arch, config))},
        {"cache", context * static_cast<double>(footprint.bytes_per_token())},
        {"activations", values * sizeof(float)}});
 }
 
-/// What a token would take if every head's keys and values were cached, at the same bytes a value.
+/// The bytes per token if every head's keys and values were cached, at the same bytes per value.
 double expanded_bytes_per_token(const ModelArchConfig& arch, const PagedCache& cache) {
   double bytes = static_cast<double>(cache.stats().bytes_per_token);
   for (int layer = 0; layer < arch.num_layers(); ++layer) {
@@ -170,7 +171,7 @@ Status continue_prompt(const Options& options, const Request& request, const Mod
   };
   if (request.is_text) std::for_each(request.ids.begin(), request.ids.end(), show);
   const Sampler sampler(options.temperature, options.top_p, options.common.seed);
-  LATENTKV_ASSIGN(const Generated generated, generate(decoder, cache, request.ids, request.feeding,
+  LATENTKV_ASSIGN(const Generated generated, generate(decoder, cache, request.ids, request.prefill,
                                                       request.new_tokens, sampler, show));
   if (!options.logits.empty()) {
     LATENTKV_TRY(write_logits(options.logits, generated, decoder.vocab_size()));
@@ -180,11 +181,11 @@ Status continue_prompt(const Options& options, const Request& request, const Mod
   return {};
 }
 
-Status score_text(const Options& options, const Request& request, Decoder& decoder,
-                  PagedCache& cache) {
+Status report_perplexity(const Options& options, const Request& request, Decoder& decoder,
+                         PagedCache& cache) {
   constexpr int kDigits = 6;
   LATENTKV_ASSIGN(const double result,
-                  perplexity(decoder, cache, request.ids, request.context, request.feeding));
+                  perplexity(decoder, cache, request.ids, request.context, request.prefill));
   if (options.common.json) {
     cli::print_json({{"perplexity", result}, {"kernel", decoder.kernel_name()}});
   } else {
@@ -198,7 +199,7 @@ Status run(const Options& options) {
   const CommonOptions& common = options.common;
   LATENTKV_ASSIGN(const BackendPtr backend, common.backend.make());
 
-  // All that can be refused from the config is refused before a weight is read or drawn.
+  // The config is checked in full before any weight is loaded.
   LATENTKV_ASSIGN(const ConfigFile file, read_config(common));
   const int layers = options.layers == 0 ? file.arch.num_layers() : options.layers;
   if (layers > file.arch.num_layers()) {
@@ -210,11 +211,11 @@ Status run(const Options& options) {
   LATENTKV_ASSIGN(const ModelWeights weights, ModelWeights::open(common, file.keys));
   LATENTKV_TRY(check_request_fits(request, arch, config, weights, common.backend.cache));
 
-  const MlaOptions layer_options = common.layer_options(request.largest_step(), request.context);
+  const MlaOptions layer_options = common.layer_options(request.max_step_tokens(), request.context);
   LATENTKV_ASSIGN(Decoder decoder, Decoder::load(backend, arch, config, weights, layer_options));
   LATENTKV_ASSIGN(PagedCache cache,
                   PagedCache::create(backend, arch, common.cache_options(request.context)));
-  if (!options.perplexity.empty()) return score_text(options, request, decoder, cache);
+  if (!options.perplexity.empty()) return report_perplexity(options, request, decoder, cache);
   return continue_prompt(options, request, arch, decoder, cache);
 }
 
@@ -223,7 +224,7 @@ Status run(const Options& options) {
 
 int main(int argc, char** argv) {
   using example::kMaxTokens;
-  constexpr double kHottest = 100;
+  constexpr double kMaxTemperature = 100;
   example::Options options;
   latentkv::cli::Command command(
       "tiny_deepseek",
@@ -234,7 +235,7 @@ int main(int argc, char** argv) {
   command.add_int_list("--ids", options.ids, 0, kMaxTokens, "The prompt's tokens, such as 1,2,3");
   command.add_int("--new", options.new_tokens, 0, kMaxTokens,
                   "The tokens to generate: by default 176 bytes of text, or 16 ids");
-  command.add_double("--temperature", options.temperature, 0, kHottest, "0 is greedy");
+  command.add_double("--temperature", options.temperature, 0, kMaxTemperature, "0 is greedy");
   command.add_double("--top-p", options.top_p, 0, 1,
                      "Sample among the likeliest tokens that together have this probability");
   command.add_string("--logits", options.logits,

@@ -14,8 +14,8 @@ namespace example {
 
 class Sampler {
  public:
-  /// Temperature 0 is greedy. Otherwise it draws among the fewest likeliest tokens whose
-  /// probabilities reach `top_p`.
+  /// Temperature 0 is greedy. Otherwise samples from the smallest set of most likely tokens
+  /// whose probabilities add up to `top_p`.
   Sampler(double temperature, double top_p, std::uint64_t seed)
       : temperature_(temperature), top_p_(top_p), generator_(seed) {}
 
@@ -23,19 +23,20 @@ class Sampler {
     if (temperature_ == 0) {
       return static_cast<int>(std::max_element(logits.begin(), logits.end()) - logits.begin());
     }
-    const std::vector<double> shares = softmax(logits, temperature_);
-    const std::vector<int> ranking = best_indices(shares, static_cast<int>(shares.size()));
-    std::vector<double> running_totals;
-    double total = 0;
+    const std::vector<double> probs = softmax(logits, temperature_);
+    const std::vector<int> ranking = top_k_indices(probs, static_cast<int>(probs.size()));
+    std::vector<double> cumulative_probs;
+    double sum = 0;
     for (const int token : ranking) {
-      total += shares[token];
-      running_totals.push_back(total);
-      if (total >= top_p_) break;
+      sum += probs[token];
+      cumulative_probs.push_back(sum);
+      if (sum >= top_p_) break;
     }
-    // The standard fixes the generator's bits, but not what its distributions make of them.
-    const double point = std::ldexp(static_cast<double>(generator_()), -64) * total;
-    const auto drawn = std::upper_bound(running_totals.begin(), running_totals.end() - 1, point);
-    return ranking[drawn - running_totals.begin()];
+    // The standard's distributions differ between libraries, so this uses the generator's bits.
+    const double point = std::ldexp(static_cast<double>(generator_()), -64) * sum;
+    const auto drawn =
+        std::upper_bound(cumulative_probs.begin(), cumulative_probs.end() - 1, point);
+    return ranking[drawn - cumulative_probs.begin()];
   }
 
  private:

@@ -11,20 +11,20 @@
 namespace example {
 
 inline std::vector<double> softmax(std::span<const float> logits, double temperature = 1) {
-  const double largest = *std::max_element(logits.begin(), logits.end());
-  std::vector<double> shares;
+  const double max_logit = *std::max_element(logits.begin(), logits.end());
+  std::vector<double> probs;
   for (const float logit : logits) {
-    shares.push_back(std::exp((logit - largest) / temperature));
+    probs.push_back(std::exp((logit - max_logit) / temperature));
   }
-  const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
-  for (double& share : shares) {
-    share /= total;
+  const double sum = std::accumulate(probs.begin(), probs.end(), 0.0);
+  for (double& prob : probs) {
+    prob /= sum;
   }
-  return shares;
+  return probs;
 }
 
 /// The indices of the `count` highest scores, best first. Ties go to the lower index, and NaN last.
-inline std::vector<int> best_indices(std::span<const double> scores, int count) {
+inline std::vector<int> top_k_indices(std::span<const double> scores, int count) {
   const auto score = [&](int index) {
     return std::isnan(scores[index]) ? -std::numeric_limits<double>::infinity() : scores[index];
   };

@@ -30,18 +30,18 @@ struct BenchOptions {
 struct Timing {
   double call_seconds;
   int calls;
-  double peak_flops = 0;             ///< On a CPU, of one core.
-  double copy_bytes_per_second = 0;  ///< On a GPU.
+  double peak_flops = 0;             ///< CPU only: one core's FMA peak.
+  double copy_bytes_per_second = 0;  ///< GPU only: the bandwidth of a copy.
 };
 
-/// Calls and FMA loops take turns, so that a change of clock speed or load touches both alike.
+/// Alternates calls with FMA loops, so that a change of clock speed or load affects both equally.
 Result<Timing> measure_on_cpu(benchmark::TimedAttention& attention, double seconds) {
-  constexpr int kFewestRounds = 3;
+  constexpr int kMinRounds = 3;
   constexpr double kRoundSeconds = 0.02;
   LATENTKV_TRY(attention.run());
   std::vector<double> calls;
   std::vector<double> peaks;
-  for (const double end = now() + seconds; now() < end || peaks.size() < kFewestRounds;) {
+  for (const double end = now() + seconds; now() < end || peaks.size() < kMinRounds;) {
     const double round_start = now();
     const double operations = benchmark::run_fma_loop();
     peaks.push_back(operations / (now() - round_start));
@@ -131,14 +131,14 @@ Status bench(const BenchOptions& options) {
 }  // namespace
 
 void add_bench_command(Command& program) {
-  constexpr int kMostSequences = 1 << 16;
+  constexpr int kMaxSequences = 1 << 16;
   const auto options = std::make_shared<BenchOptions>();
   benchmark::Workload& workload = options->workload;
   Command& command = program.add_subcommand("bench", "Time one attention call over shuffled pages");
   command.add_int("--heads", workload.heads, 1, kMaxHeads, "Query heads");
   command.add_int("--context", workload.context, 1, kMaxKvLength, "Cached tokens of each sequence");
   command.add_int("--queries", workload.queries, 1, kMaxKvLength, "Query tokens of each sequence");
-  command.add_int("--batch", workload.batch, 1, kMostSequences, "Sequences");
+  command.add_int("--batch", workload.batch, 1, kMaxSequences, "Sequences");
   command.add_int("--min-context", workload.min_context, 1, kMaxKvLength,
                   "Make the batch ragged, with lengths from this to --context");
   command.add_int("--prefill", workload.prefill, 1, kMaxKvLength,

@@ -1,4 +1,4 @@
-// All that `latentkv inspect` finds out, before it is printed in either form.
+// The data that `latentkv inspect` collects, before it is printed as text or JSON.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ struct InspectOptions {
   std::string path;
   std::vector<std::string> overrides;
   bool json = false;
-  int ranks = 0;  ///< 0, here and below: not asked for.
+  int ranks = 0;  ///< 0 if not requested, as for `context` and `memory_bytes`.
   CacheFormat format = CacheFormat::bf16;
   std::int64_t context = 0;
   std::int64_t memory_bytes = 0;
@@ -40,7 +40,7 @@ struct CacheReport {
 
 struct ShardReport {
   ModelArchConfig model;
-  std::optional<int> num_heads;  ///< Absent, like the next, where layers differ.
+  std::optional<int> num_heads;  ///< Both head counts are absent if layers differ.
   std::optional<int> num_kv_heads;
   CacheReport cache;
 };
@@ -52,7 +52,7 @@ struct InspectReport {
   std::optional<TensorCheck> tensors;
 };
 
-/// How much more a token would take if every head's key and value were cached, as an engine that
+/// The extra bytes per token if every head's key and value were cached, as an engine that
 /// does not absorb `kv_b_proj` caches them.
 inline std::optional<std::int64_t> expansion_bytes(const ModelArchConfig& model,
                                                    CacheFormat format) {
@@ -115,13 +115,13 @@ inline Result<ShardReport> report_shard(const ModelArchConfig& whole,
       std::move(cache)};
 }
 
-/// Nothing unless `path` is a folder.
+/// Returns nothing unless `path` is a folder.
 inline std::optional<TensorCheck> check_folder(const ConfigFile& config, const std::string& path) {
   std::error_code error;
   if (!std::filesystem::is_directory(path, error)) return std::nullopt;
   const Result<Checkpoint> checkpoint = Checkpoint::open(path);
   if (checkpoint.ok()) return TensorChecker::run(config, *checkpoint);
-  // Weights that were never downloaded are no fault.
+  // Weights that were never downloaded are not an error.
   const Status& status = checkpoint.status();
   if (status.code() == StatusCode::not_found) return TensorCheck{.unchecked = {status.message()}};
   return TensorCheck{.problems = {status.message()}};

@@ -26,7 +26,7 @@ using FoundShapes = std::map<std::string, TensorShape>;
 /// Finds the config values that would give the shapes found.
 class ImpliedSizes {
  public:
-  /// Such as "kv_lora_rank 256 (the config gives 512)". Empty if no change of sizes fits.
+  /// Returns text like "kv_lora_rank 256 (the config gives 512)", or "" if no sizes fit.
   static std::string find(const AttentionFields& configured, const FoundShapes& found) {
     const auto latent_norm = found.find("kv_a_layernorm.weight");
     if (configured.dims.kind() == AttentionKind::grouped && latent_norm != found.end() &&
@@ -35,7 +35,7 @@ class ImpliedSizes {
     }
     AttentionFields fields = configured;
     if (fields.dims.kind() == AttentionKind::mla) follow_query_tensors(found, fields.dims);
-    // Every extent is linear in each size. Take the change that mends most extents, and repeat.
+    // Every extent is linear in each size. Repeatedly apply the change that fixes the most extents.
     while (wrong_extents(fields, found) > 0) {
       AttentionFields best = fields;
       for (const Size& size : sizes_of(fields)) {
@@ -46,18 +46,18 @@ class ImpliedSizes {
       if (best == fields) return "";
       fields = std::move(best);
     }
-    // Sizes that fit only the part of a module that is there prove nothing.
+    // If some weights are missing, sizes that fit the others are not reliable.
     return has_every_weight(fields, found) ? differences(configured, std::move(fields)) : "";
   }
 
  private:
   struct Size {
     std::string_view key;
-    int AttentionDims::*of_dims = nullptr;
-    int IndexerConfig::*of_indexer = nullptr;
+    int AttentionDims::*dims_field = nullptr;
+    int IndexerConfig::*indexer_field = nullptr;
 
     int& in(AttentionFields& fields) const {
-      return of_dims != nullptr ? fields.dims.*of_dims : *fields.indexer.*of_indexer;
+      return dims_field != nullptr ? fields.dims.*dims_field : *fields.indexer.*indexer_field;
     }
   };
 
@@ -85,7 +85,7 @@ class ImpliedSizes {
     if (down != found.end() && dims.q_lora_rank == 0) dims.q_lora_rank = 1;
   }
 
-  /// Calls `visit(expected, found)` for each axis of each tensor that is there with the right rank.
+  /// Calls `visit(expected, found)` for each axis of each tensor that exists with the right rank.
   template <class Visit>
   static void for_each_extent(const AttentionFields& fields, const FoundShapes& found,
                               const Visit& visit) {
@@ -124,7 +124,7 @@ class ImpliedSizes {
     return fields;
   }
 
-  /// `fields` with each value of `size` that mends some extent.
+  /// `fields` with each value of `size` that fixes at least one extent.
   static std::vector<AttentionFields> trials(AttentionFields fields, const Size& size,
                                              const FoundShapes& found) {
     const int current = size.in(fields);
@@ -197,7 +197,7 @@ class TensorChecker {
   TensorChecker(const Checkpoint& checkpoint, std::optional<ScaleBlock> scale_block)
       : checkpoint_(checkpoint), names_(checkpoint.names()), scale_block_(scale_block) {}
 
-  /// Nothing if the config quantises in another way than by FP8 blocks.
+  /// Returns nothing if the config's quantisation scheme is not block FP8.
   static std::optional<ScaleBlock> scale_block_of(const ConfigKeys& keys) {
     constexpr std::string_view kBlock = "quantization_config.weight_block_size";
     const Result<std::string> method = keys.get_string("quantization_config.quant_method", "fp8");
@@ -205,12 +205,12 @@ class TensorChecker {
     if (!keys.has(kBlock)) return ScaleBlock{};
     const Result<std::vector<std::int64_t>> block = keys.get_ints(kBlock);
     if (!block.ok() || block->size() != 2) return std::nullopt;
-    const auto [least, most] = std::minmax(block->front(), block->back());
-    if (least < 1 || most > detail::kMaxCount) return std::nullopt;
+    const auto [min_size, max_size] = std::minmax(block->front(), block->back());
+    if (min_size < 1 || max_size > detail::kMaxCount) return std::nullopt;
     return ScaleBlock{static_cast<int>(block->front()), static_cast<int>(block->back())};
   }
 
-  /// Such as "model.language_model.layers.".
+  /// The prefix of the decoder's layers, such as "model.language_model.layers.".
   std::optional<std::string> find_layers_prefix() const {
     for (const std::string_view name : names_) {
       const std::size_t module = name.find(kModule);
@@ -245,8 +245,8 @@ class TensorChecker {
       reasons.push_back(reason);
   }
 
-  /// Why a tensor that is absent or has another shape is no fault. Empty if it is one.
-  std::string excuse(const std::string& prefix, const std::string& name) const {
+  /// Why a missing or misshapen tensor is skipped and not reported. Empty if it is an error.
+  std::string skip_reason(const std::string& prefix, const std::string& name) const {
     const Result<StoredTensor> tensor = checkpoint_.stored(prefix + name);
     if (tensor.status().code() == StatusCode::io_error) {
       return "tensors in shards that are missing or cannot be read";
@@ -280,7 +280,7 @@ class TensorChecker {
       if (status.ok()) {
         ++check_.matching;
         check_scales(prefix, tensor);
-      } else if (const std::string reason = excuse(prefix, tensor.name); !reason.empty()) {
+      } else if (const std::string reason = skip_reason(prefix, tensor.name); !reason.empty()) {
         skip(reason);
       } else if (is_certain) {
         check_.problems.push_back(status.message());
@@ -294,7 +294,7 @@ class TensorChecker {
     }
   }
 
-  /// For a tensor that is there with its expected shape.
+  /// Checks the block scales of `tensor`, which exists and has the expected shape.
   void check_scales(const std::string& prefix, const ExpectedTensor& tensor) {
     if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight")) return;
     const std::string weight = prefix + tensor.name;
@@ -313,13 +313,13 @@ class TensorChecker {
                                blocks(tensor.shape[1], scale_block_->cols)};
     const Status status = checkpoint_.stored(scales, shape).status();
     if (status.code() == StatusCode::io_error) {
-      skip(excuse(prefix, tensor.name + "_scale_inv"));
+      skip(skip_reason(prefix, tensor.name + "_scale_inv"));
     } else if (!status.ok()) {
       check_.problems.push_back(status.message());
     }
   }
 
-  /// "o_proj" of "o_proj.weight".
+  /// Turns "o_proj.weight" into "o_proj".
   static std::string_view stem(std::string_view name) { return name.substr(0, name.rfind('.')); }
 
   /// Whether `name` is `tensor` under any of its spellings, or a part of its quantised form.
@@ -358,14 +358,15 @@ class TensorChecker {
   }
 
   FoundShapes found_shapes(std::vector<ExpectedTensor> tensors, const std::string& prefix) const {
-    for (const char* telling : {"q_proj.weight", "q_a_proj.weight", "q_a_layernorm.weight",
-                                "q_b_proj.weight", "kv_a_layernorm.weight"}) {
-      tensors.push_back({telling});
+    for (const char* name : {"q_proj.weight", "q_a_proj.weight", "q_a_layernorm.weight",
+                             "q_b_proj.weight", "kv_a_layernorm.weight"}) {
+      tensors.push_back({name});
     }
     FoundShapes found;
     for (const ExpectedTensor& tensor : tensors) {
       const Result<StoredTensor> stored = checkpoint_.stored(prefix + tensor.name);
-      if (stored.ok() && excuse(prefix, tensor.name).empty()) found[tensor.name] = stored->shape;
+      if (stored.ok() && skip_reason(prefix, tensor.name).empty())
+        found[tensor.name] = stored->shape;
     }
     return found;
   }

@@ -18,7 +18,7 @@
 
 namespace latentkv::cli {
 
-/// A number, a boolean or a string for people. Other values give an empty string.
+/// Formats a number, a boolean or a string as text. Other values give an empty string.
 inline std::string scalar_text(const Json& value) {
   constexpr int kDigits = 8;
   if (value.is_boolean()) return value.get<bool>() ? "yes" : "no";
@@ -32,7 +32,7 @@ inline Json only_if(bool applies, Json value) {
   return applies ? std::move(value) : Json();
 }
 
-/// Null means "does not apply".
+/// The names and values of one module. Null means "does not apply".
 inline std::vector<std::pair<std::string, Json>> module_values(const AttentionConfig& attention) {
   const AttentionFields& fields = attention.fields();
   const AttentionDims& dims = fields.dims;
@@ -67,7 +67,7 @@ inline std::vector<std::pair<std::string, Json>> module_values(const AttentionCo
 
 /// Modules with the same description, and the layers that have them.
 struct LayerKind {
-  std::optional<AttentionConfig> attention;  ///< Nothing for the layers without a KV cache.
+  std::optional<AttentionConfig> attention;  ///< Absent for layers without a KV cache.
   std::vector<int> layers;
 };
 
@@ -91,11 +91,11 @@ inline std::vector<LayerKind> layer_kinds(const ModelArchConfig& model) {
 struct ReportedValue {
   std::string name;
   Json value;        ///< Null where it does not apply, is not known, or differs between layers.
-  std::string text;  ///< For people: "576", "64 or 128", "unknown". Empty where it does not apply.
+  std::string text;  ///< Such as "576", "64 or 128", "unknown". Empty where it does not apply.
   std::string origin;
 };
 
-/// `values`: what each kind of layer has.
+/// Combines `values`, one for each kind of layer, into the value for the whole model.
 inline ReportedValue merge(const std::string& name, const std::vector<Json>& values) {
   std::vector<std::string> texts;
   for (const Json& value : values) {

@@ -22,7 +22,7 @@ struct SelftestOptions {
   bool json = false;
 };
 
-/// The back end that would be used, and for the CPU every other instruction set that it runs.
+/// The back end that would be used, and for the CPU one for each other supported instruction set.
 Result<std::vector<BackendPtr>> backends_to_test(const BackendOptions& options) {
   LATENTKV_ASSIGN(const BackendPtr chosen, options.make());
   std::vector backends{chosen};

@@ -11,7 +11,8 @@
 namespace latentkv::cli {
 namespace {
 
-/// For the reference, beside which starting threads costs nothing, and for builds without OpenMP.
+/// Starts threads for each call. Used in builds without OpenMP, and by the reference back end,
+/// which is so slow that the cost of starting them is negligible.
 void run_on_new_threads(void* /*pool*/, int count, Executor::Task task, const void* context) {
   std::vector<std::jthread> threads;
   for (int worker = 1; worker < count; ++worker) {

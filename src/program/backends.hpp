@@ -11,7 +11,7 @@ namespace latentkv::cli {
 /// `name` is reference, cpu, cuda or hip. `threads` 0 means all.
 Result<BackendPtr> make_backend(const std::string& name, int threads);
 
-/// `fast`, except on an f32 cache: whoever pays for that wants every digit.
+/// `fast`, except on an f32 cache, which users choose for its accuracy.
 constexpr Precision default_precision(CacheFormat format) {
   return format == CacheFormat::f32 ? Precision::exact : Precision::fast;
 }
@@ -25,7 +25,7 @@ struct BackendOptions {
 
   /// Declares --backend alone.
   void declare_backend(Command& command);
-  /// Declares all four.
+  /// Declares all four options.
   void declare(Command& command);
 
   Result<BackendPtr> make() const { return make_backend(backend, threads); }

@@ -40,11 +40,11 @@ using Store = std::function<Status(const std::string&)>;
 
 /// Numbers are parsed here because CLI11 reads "010" as octal and lets NaN through a range.
 template <class Number>
-Status store_number(std::string_view text, Number low, Number high, Number& target) {
+Status store_number(std::string_view text, Number min, Number max, Number& target) {
   const std::optional<Number> value = parse_number<Number>(trimmed(text));
-  if (!value || !(*value >= low && *value <= high)) {
-    return invalid(std::is_integral_v<Number> ? "a whole number" : "a number", " from ", low,
-                   " to ", high);
+  if (!value || !(*value >= min && *value <= max)) {
+    return invalid(std::is_integral_v<Number> ? "a whole number" : "a number", " from ", min,
+                   " to ", max);
   }
   target = *value;
   return {};
@@ -55,7 +55,7 @@ Status store_bytes(std::string_view text, std::int64_t& target) {
       {"", 1},       {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
       {"tb", 1e12},  {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40},
       {"k", 0x1p10}, {"m", 0x1p20},   {"g", 0x1p30},   {"t", 0x1p40}};
-  constexpr double kLargest = 0x1p62;
+  constexpr double kMaxBytes = 0x1p62;
   const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const double count = parse_number<double>(text.substr(0, digits)).value_or(0);
   std::string unit(trimmed(text.substr(digits)));
@@ -63,7 +63,7 @@ Status store_bytes(std::string_view text, std::int64_t& target) {
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   }
   for (const auto& [name, bytes] : kUnits) {
-    if (unit != name || count * bytes < 1 || count * bytes > kLargest) continue;
+    if (unit != name || count * bytes < 1 || count * bytes > kMaxBytes) continue;
     target = static_cast<std::int64_t>(count * bytes);
     return {};
   }
@@ -81,7 +81,7 @@ std::string joined(const std::vector<std::string>& names, std::string_view separ
 }  // namespace
 
 struct Command::Parser {
-  std::unique_ptr<CLI::App> program;  ///< Owns the subcommands' parsers too. Null in those.
+  std::unique_ptr<CLI::App> program;  ///< Owns all the parsers. Null in a subcommand.
   CLI::App* app = nullptr;
   std::vector<std::unique_ptr<Command>> subcommands;
   std::function<Status()> action;
@@ -100,13 +100,13 @@ struct Command::Parser {
   }
 
   template <class Number>
-  void add_number(const std::string& name, Number& target, Number low, Number high,
+  void add_number(const std::string& name, Number& target, Number min, Number max,
                   const std::string& help) const {
-    const auto store = [&target, low, high](const std::string& text) {
-      return store_number(text, low, high, target);
+    const auto store = [&target, min, max](const std::string& text) {
+      return store_number(text, min, max, target);
     };
     CLI::Option* option = add(name, std::is_integral_v<Number> ? "N" : "X", help, store);
-    if (target >= low && target <= high) option->default_str(concat(target));
+    if (target >= min && target <= max) option->default_str(concat(target));
   }
 
   void add_choice(const std::string& name, const std::vector<std::string>& choices,
@@ -131,7 +131,7 @@ struct Command::Parser {
 
   /// The exit code if the program ends here, for --help, --version or bad usage.
   std::optional<int> parse(int argc, const char* const* argv) const {
-    std::string complaint;
+    std::string problem;
     try {
       app->parse(argc, argv);
       if (chosen().action) return std::nullopt;
@@ -139,17 +139,17 @@ struct Command::Parser {
       for (const auto& subcommand : chosen().subcommands) {
         names.push_back(subcommand->parser_->app->get_name());
       }
-      complaint = "expected a command: " + joined(names, ", ");
+      problem = "expected a command: " + joined(names, ", ");
     } catch (const CLI::Success& request) {
       return app->exit(request);
     } catch (const CLI::ParseError& error) {
-      complaint = error.what();
+      problem = error.what();
     }
-    print_note(concat(app->get_name(), ": ", complaint, " (see --help)"));
+    print_note(concat(app->get_name(), ": ", problem, " (see --help)"));
     return kExitBadUsage;
   }
 
-  Status act() const {
+  Status run_action() const {
     try {
       LATENTKV_TRY(chosen().action());
     } catch (const std::bad_alloc&) {
@@ -184,19 +184,19 @@ void Command::add_flag(const std::string& name, bool& target, const std::string&
   parser_->app->add_flag(name, target, help);
 }
 
-void Command::add_int(const std::string& name, int& target, int low, int high,
+void Command::add_int(const std::string& name, int& target, int min, int max,
                       const std::string& help) {
-  parser_->add_number(name, target, low, high, help);
+  parser_->add_number(name, target, min, max, help);
 }
 
-void Command::add_int(const std::string& name, std::int64_t& target, std::int64_t low,
-                      std::int64_t high, const std::string& help) {
-  parser_->add_number(name, target, low, high, help);
+void Command::add_int(const std::string& name, std::int64_t& target, std::int64_t min,
+                      std::int64_t max, const std::string& help) {
+  parser_->add_number(name, target, min, max, help);
 }
 
-void Command::add_double(const std::string& name, double& target, double low, double high,
+void Command::add_double(const std::string& name, double& target, double min, double max,
                          const std::string& help) {
-  parser_->add_number(name, target, low, high, help);
+  parser_->add_number(name, target, min, max, help);
 }
 
 void Command::add_bytes(const std::string& name, std::int64_t& target, const std::string& help) {
@@ -229,14 +229,14 @@ void Command::add_cache_format(const std::string& name, CacheFormat& target,
                       [&target](std::size_t index) { target = kCacheFormats[index]; });
 }
 
-void Command::add_int_list(const std::string& name, std::vector<int>& target, int low, int high,
+void Command::add_int_list(const std::string& name, std::vector<int>& target, int min, int max,
                            const std::string& help) {
-  parser_->add(name, "N,N,...", help, [&target, low, high](std::string_view text) -> Status {
+  parser_->add(name, "N,N,...", help, [&target, min, max](std::string_view text) -> Status {
     target.clear();
     for (std::size_t start = 0; start <= text.size();) {
       const std::string_view item = text.substr(start, text.find(',', start) - start);
-      if (!store_number(item, low, high, target.emplace_back()).ok()) {
-        return invalid("whole numbers from ", low, " to ", high, ", separated by commas");
+      if (!store_number(item, min, max, target.emplace_back()).ok()) {
+        return invalid("whole numbers from ", min, " to ", max, ", separated by commas");
       }
       start += item.size() + 1;
     }
@@ -280,7 +280,7 @@ void Command::set_action(std::function<Status()> action) {
 
 int Command::run(int argc, const char* const* argv) {
   if (const std::optional<int> exit_code = parser_->parse(argc, argv)) return *exit_code;
-  const Status status = parser_->act();
+  const Status status = parser_->run_action();
   if (status.ok()) return 0;
   std::fflush(stdout);  // So that the error comes last where both streams go to one place.
   print_note(concat(parser_->app->get_name(), ": ", status.message()));

@@ -1,4 +1,4 @@
-// Declares and parses a program's options. It hides CLI11, which is slow to compile.
+// Declares and parses a program's options. This header hides CLI11, which is slow to compile.
 #pragma once
 
 #include <cstdint>
@@ -31,10 +31,10 @@ class Command {
   Command& add_subcommand(const std::string& name, const std::string& description);
 
   void add_flag(const std::string& name, bool& target, const std::string& help);
-  void add_int(const std::string& name, int& target, int low, int high, const std::string& help);
-  void add_int(const std::string& name, std::int64_t& target, std::int64_t low, std::int64_t high,
+  void add_int(const std::string& name, int& target, int min, int max, const std::string& help);
+  void add_int(const std::string& name, std::int64_t& target, std::int64_t min, std::int64_t max,
                const std::string& help);
-  void add_double(const std::string& name, double& target, double low, double high,
+  void add_double(const std::string& name, double& target, double min, double max,
                   const std::string& help);
   /// A byte count such as 4096, 512MiB or 1.5GB.
   void add_bytes(const std::string& name, std::int64_t& target, const std::string& help);
@@ -43,13 +43,13 @@ class Command {
                   const std::vector<std::string>& choices, const std::string& help);
   void add_cache_format(const std::string& name, CacheFormat& target, const std::string& help);
   /// Integers separated by commas: --ids 1,2,3.
-  void add_int_list(const std::string& name, std::vector<int>& target, int low, int high,
+  void add_int_list(const std::string& name, std::vector<int>& target, int min, int max,
                     const std::string& help);
   /// Adds "--set KEY=VALUE", which may be repeated, for `load_config`'s overrides.
   void add_overrides(std::vector<std::string>& target);
   void add_version(const std::string& version);
 
-  // Each of these names options that are already declared.
+  // These calls take the names of options that are already declared.
   void require(const std::string& name);
   void exclude(const std::string& name, const std::string& other);
   void need(const std::string& name, const std::string& other);

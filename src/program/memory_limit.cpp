@@ -29,31 +29,32 @@ std::optional<double> read_number(const std::string& path, std::string_view labe
   return std::nullopt;
 }
 
-/// The file names of one version of control groups.
-struct GroupFiles {
+/// The file names of one version of Linux's control groups (cgroups).
+struct CgroupFiles {
   const char* mount;
   const char* limit;
-  const char* resident;  ///< In memory.stat: what the group holds and cannot drop.
+  const char* resident;  ///< The key in memory.stat for memory that cannot be reclaimed.
 };
 
-constexpr GroupFiles kVersion1{"/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "total_rss "};
-constexpr GroupFiles kVersion2{"/sys/fs/cgroup", "/memory.max", "anon "};
+constexpr CgroupFiles kVersion1{"/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "total_rss "};
+constexpr CgroupFiles kVersion2{"/sys/fs/cgroup", "/memory.max", "anon "};
 
-/// The least room in `group` and in the groups above it.
-double room_in_group(const std::string& root, const GroupFiles& files, std::string group) {
-  double room = kUnlimited;
+/// The minimum of limit minus usage, in bytes, over `group` and its ancestors.
+double available_in_cgroup(const std::string& root, const CgroupFiles& files, std::string group) {
+  double available = kUnlimited;
   while (true) {
     const std::string folder = concat(root, files.mount, group);
     const double limit = read_number(folder + files.limit).value_or(kUnlimited);
-    room = std::min(room, limit - read_number(folder + "/memory.stat", files.resident).value_or(0));
+    available = std::min(available,
+                         limit - read_number(folder + "/memory.stat", files.resident).value_or(0));
     const std::size_t parent_end = group.rfind('/');
-    if (parent_end == std::string::npos) return room;
+    if (parent_end == std::string::npos) return available;
     group.resize(parent_end);
   }
 }
 
-double room_in_groups(const std::string& root) {
-  double room = kUnlimited;
+double available_in_cgroups(const std::string& root) {
+  double available = kUnlimited;
   std::ifstream groups(root + "/proc/self/cgroup");
   // Each line is "number:controllers:path". Version 2 lists no controllers.
   for (std::string line; std::getline(groups, line);) {
@@ -64,15 +65,16 @@ double room_in_groups(const std::string& root) {
     std::getline(fields, number, ':');
     std::getline(fields, controllers, ':');
     std::getline(fields, path);
-    if (controllers.empty()) room = std::min(room, room_in_group(root, kVersion2, path));
+    if (controllers.empty())
+      available = std::min(available, available_in_cgroup(root, kVersion2, path));
     if (controllers.find("memory") != std::string::npos) {
-      room = std::min(room, room_in_group(root, kVersion1, path));
+      available = std::min(available, available_in_cgroup(root, kVersion1, path));
     }
   }
-  return room;
+  return available;
 }
 
-double room_in_address_space(const std::string& root) {
+double available_address_space(const std::string& root) {
   rlimit limit{};
   if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return kUnlimited;
   const double used = kKibibyte * read_number(root + "/proc/self/status", "VmSize:").value_or(0);
@@ -84,9 +86,10 @@ double room_in_address_space(const std::string& root) {
 std::optional<double> available_memory(const std::string& root) {
   const double in_system =
       kKibibyte * read_number(root + "/proc/meminfo", "MemAvailable:").value_or(kUnlimited);
-  const double room = std::min({in_system, room_in_groups(root), room_in_address_space(root)});
-  if (room == kUnlimited) return std::nullopt;
-  return std::max(room, 0.0);
+  const double available =
+      std::min({in_system, available_in_cgroups(root), available_address_space(root)});
+  if (available == kUnlimited) return std::nullopt;
+  return std::max(available, 0.0);
 }
 
 Status check_memory(const std::vector<MemoryNeed>& needs) {

@@ -14,12 +14,12 @@ struct MemoryNeed {
   double bytes;
 };
 
-/// The bytes that the process can still take: the least of the system's available memory, its
-/// control groups' limits and its address-space limit. Nothing where none of them is known.
-/// `root` stands before "/proc" and "/sys".
+/// The bytes that the process can still allocate: the minimum that the system's available memory,
+/// the cgroups' limits and the address-space limit allow. Returns nothing if none of them is known.
+/// `root` is prepended to "/proc" and "/sys", for tests.
 std::optional<double> available_memory(const std::string& root = "");
 
-/// Fails with each need, their sum and what is available, if the sum is more than that.
+/// Fails if the needs add up to more than is available. The message lists each of them.
 Status check_memory(const std::vector<MemoryNeed>& needs);
 
 }  // namespace latentkv::cli

@@ -78,10 +78,10 @@ void print_note(std::string_view text) {
 
 std::string format_bytes(double bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  constexpr double kStep = 1024;
+  constexpr double kUnitRatio = 1024;
   std::size_t unit = 0;
-  while (bytes >= kStep && unit + 1 < kUnits.size()) {
-    bytes /= kStep;
+  while (bytes >= kUnitRatio && unit + 1 < kUnits.size()) {
+    bytes /= kUnitRatio;
     ++unit;
   }
   constexpr double kRoundsToFourDigits = 999.5;

@@ -11,7 +11,7 @@ ConfigKeys bench(std::string_view arguments) {
   return json_of(run_program(LATENTKV_COMMAND, concat("bench --json --seconds 0 ", arguments)));
 }
 
-/// What the report's rate and time multiply to, which does not depend on the speed.
+/// The operations or bytes of one call: the reported rate times the reported time.
 long total(const ConfigKeys& report, std::string_view rate) {
   return std::lround(must(report.get_double(rate)) * must(report.get_double("median_ms")) * 1e6);
 }

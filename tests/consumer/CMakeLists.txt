@@ -1,4 +1,4 @@
-# A host's C++ project, which .ci/consumer builds outside the checkout.
+# A consumer's C++ project, which .ci/consumer builds outside the checkout.
 cmake_minimum_required(VERSION 3.22)
 project(consumer LANGUAGES CXX)
 enable_testing()

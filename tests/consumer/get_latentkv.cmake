@@ -1,11 +1,11 @@
 # Gets latentkv as a subproject if LATENTKV_FOLDER or LATENTKV_GIT_URL is set, and otherwise as an
-# installed package with the components named. Fails if that changes anything of the host's.
+# installed package with the components named. Fails if a subproject changes its parent's settings.
 
-# "name=value" for each variable and directory property that belongs to CMake or to the host.
-function(host_settings result)
+# "name=value" for each variable and directory property that belongs to CMake or to the parent.
+function(parent_settings result)
   get_cmake_property(variables VARIABLES)
   list(FILTER variables INCLUDE REGEX "^(CMAKE|CPACK|BUILD|HOST)_")
-  # Enabling a language defines its variables, which a host without that language never reads.
+  # Enabling a language defines its variables, which a parent without that language never reads.
   if(NOT CMAKE_CXX_COMPILER_LOADED)
     list(FILTER variables EXCLUDE REGEX "^CMAKE_CXX")
   endif()
@@ -30,7 +30,7 @@ function(check_same_settings before after)
   list(REMOVE_ITEM gone ${after})
   list(REMOVE_ITEM new ${before})
   if(gone OR new)
-    message(FATAL_ERROR "latentkv changed the host's settings from [${gone}] to [${new}]")
+    message(FATAL_ERROR "latentkv changed the parent project's settings from [${gone}] to [${new}]")
   endif()
 endfunction()
 
@@ -38,13 +38,13 @@ endfunction()
 function(check_libraries_only folder)
   get_directory_property(tests DIRECTORY ${folder} TESTS)
   if(tests)
-    message(FATAL_ERROR "latentkv added tests to its host: ${tests}")
+    message(FATAL_ERROR "latentkv added tests to its parent project: ${tests}")
   endif()
   get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
   foreach(target IN LISTS targets)
     get_target_property(type ${target} TYPE)
     if(NOT type MATCHES "_LIBRARY$")
-      message(FATAL_ERROR "latentkv added ${target}, which is no library, to its host")
+      message(FATAL_ERROR "latentkv added ${target}, which is no library, to its parent project")
     endif()
   endforeach()
   get_directory_property(children DIRECTORY ${folder} SUBDIRECTORIES)
@@ -55,7 +55,7 @@ endfunction()
 
 macro(get_latentkv)
   if(LATENTKV_FOLDER OR LATENTKV_GIT_URL)
-    host_settings(before)
+    parent_settings(before)
     if(LATENTKV_FOLDER)
       add_subdirectory(${LATENTKV_FOLDER} latentkv)
     else()
@@ -63,7 +63,7 @@ macro(get_latentkv)
       FetchContent_Declare(latentkv GIT_REPOSITORY ${LATENTKV_GIT_URL} GIT_TAG ${LATENTKV_GIT_TAG})
       FetchContent_MakeAvailable(latentkv)
     endif()
-    host_settings(after)
+    parent_settings(after)
     check_same_settings("${before}" "${after}")
     check_libraries_only(${latentkv_SOURCE_DIR})
   else()

@@ -75,11 +75,11 @@ void check_cache_formats(const std::string& folder) {
   }
 }
 
-TEST_CASE("narrow cache formats stay near transformers") {
+TEST_CASE("low-precision caches stay near transformers") {
   check_cache_formats(own("v3_fp8_indivisible_hidden"));
 }
 
-TEST_CASE("narrow cache formats stay near transformers at DeepSeek's widths", "[data]") {
+TEST_CASE("low-precision caches stay near transformers at DeepSeek's widths", "[data]") {
   check_cache_formats(published("checkpoints/real_geometry"));
 }
 
@@ -123,22 +123,22 @@ TEST_CASE("with no argument tiny_deepseek prints text, speeds, its kernel and it
   CHECK(must(report.get_double("prefill_tokens_per_s")) > 0);
   CHECK(must(report.get_double("decode_tokens_per_s")) > 0);
   CHECK(must(report.get_string("precision")) == "fast");
-  // Tokens, layers, values of a row, bytes of a value.
+  // Tokens * layers * values per row * bytes per value.
   CHECK(must(report.get_int("cache_bytes")) == std::int64_t{10} * 4 * 96 * 2);
   CHECK(must(report.get_int("expanded_cache_bytes")) == std::int64_t{10} * 4 * 512 * 2);
 }
 
 TEST_CASE("the byte model's perplexity is the one that transformers gives") {
-  constexpr double kOfFirst600Bytes = 3.08815;
+  constexpr double kPerplexityOf600Bytes = 3.08815;
   const ScratchFolder folder;
   const std::string text = folder.write("text", read_file(BYTE_MODEL "/unseen.txt").substr(0, 600));
   const ConfigKeys report =
       json_of(tiny_deepseek(BYTE_MODEL, "--json --cache f32 --perplexity " + shell_word(text)));
-  CHECK(is_close(must(report.get_double("perplexity")), kOfFirst600Bytes, 1e-4));
+  CHECK(is_close(must(report.get_double("perplexity")), kPerplexityOf600Bytes, 1e-4));
 }
 
 TEST_CASE("sampling follows the temperature, top-p and the seed") {
-  const auto share_of = [](int token, double temperature, double top_p) {
+  const auto frequency_of = [](int token, double temperature, double top_p) {
     constexpr int kDraws = 4000;
     const std::vector<float> logits = {std::log(0.1F), std::log(0.6F), std::log(0.3F)};
     example::Sampler sampler(temperature, top_p, 1);
@@ -148,11 +148,11 @@ TEST_CASE("sampling follows the temperature, top-p and the seed") {
     }
     return hits / kDraws;
   };
-  CHECK(share_of(1, 0, 1) == 1);
-  CHECK(is_close(share_of(2, 1, 1), 0.3, 0.1));
-  CHECK(is_close(share_of(2, 0.5, 1), 0.09 / 0.46, 0.1));
-  CHECK(share_of(0, 1, 0.8) == 0);
-  CHECK(is_close(share_of(1, 1, 0.8), 0.6 / 0.9, 0.05));
+  CHECK(frequency_of(1, 0, 1) == 1);
+  CHECK(is_close(frequency_of(2, 1, 1), 0.3, 0.1));
+  CHECK(is_close(frequency_of(2, 0.5, 1), 0.09 / 0.46, 0.1));
+  CHECK(frequency_of(0, 1, 0.8) == 0);
+  CHECK(is_close(frequency_of(1, 1, 0.8), 0.6 / 0.9, 0.05));
 
   const auto text = [](int seed) {
     const std::string options = concat("--json --new 30 --temperature 1 --seed ", seed);
@@ -281,7 +281,7 @@ TEST_CASE("a request that cannot fit in memory is refused with the size it needs
       {"needs 256 TiB"});
 }
 
-TEST_CASE("available memory is the least that the system and the control groups allow") {
+TEST_CASE("available memory is the minimum that the system and the cgroups allow") {
   const ScratchFolder root;
   root.write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:   8000 kB\n");
   CHECK(cli::available_memory(root.path()).value() == 8192000);

@@ -19,8 +19,8 @@ constexpr int kWidth = kRank + 32;
 constexpr int kSlots = 8;
 constexpr int kFirstSlot = 3;
 
-/// One zero query and two keys, of all ones and of all threes, among rows of NaN. It weighs the
-/// keys equally, so every output is 2.
+/// One zero query and two keys, of all ones and of all threes, among rows of NaN. Both keys get
+/// the same probability, so every output is 2.
 struct TwoKeys {
   static Plan plan() {
     const AttentionShape shape = must(AttentionShape::absorbed(kHeads, kRank, kWidth - kRank, 1));

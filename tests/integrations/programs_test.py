@@ -10,7 +10,7 @@ from typing import Any
 BIN = Path(os.environ.get("EXAMPLES_BIN", Path(__file__).resolve().parents[2] / "build" / "bin"))
 EXACT_BOUND = 1e-5
 FAST_BOUND = 2e-3
-# ggml's flash attention sums f16 values in f16, and rounds queries to q8_0 for a q8_0 cache.
+# ggml's flash attention accumulates f16 values in f16, and quantises queries for a q8_0 cache.
 FLASH_BOUNDS = {"f32": EXACT_BOUND, "f16": 4e-3, "q8_0": 2e-2}
 SPLITS = ("heads", "contiguous", "interleaved")
 HANG_SECONDS = 120
@@ -24,7 +24,7 @@ ONE_MACHINE = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",  # Containers often forbid the others.
-    "HWLOC_COMPONENTS": "-gl",  # It would look for X servers.
+    "HWLOC_COMPONENTS": "-gl",  # hwloc's gl component would look for X servers.
 }
 
 
@@ -60,8 +60,8 @@ class GgmlOp(ProgramTest):
                 with self.subTest(cache=cache, threads=threads):
                     report = self.report("ggml_op", f"--cache {cache} --threads {threads}")
                     self.assertEqual(report["workers"], threads)
-                    self.assertEqual(report["steps"], 3 + 4)  # Of prefill, and of decode.
-                    # Two different sums never agree in every bit, unless both are zero.
+                    self.assertEqual(report["steps"], 3 + 4)  # Prefill and decode steps.
+                    # Two implementations agree in every bit only if both outputs are zero.
                     self.assertGreater(report["rel_error_against_f32"], 0)
                     self.assertLessEqual(report["rel_error_against_f32"], EXACT_BOUND)
                     self.assertLessEqual(report["rel_error_against_flash"], flash_bound)
@@ -86,7 +86,7 @@ class Distributed(ProgramTest):
         self.assertEqual(len(report["heads"]), ranks)
         self.assertLessEqual(report["rel_error"], EXACT_BOUND)
         if ranks > 1:
-            # Sums in another order never agree in every bit, unless both are zero.
+            # Another summation order agrees in every bit only if the outputs are zero.
             self.assertGreater(report["rel_error"], 0)
         return report
 

@@ -147,7 +147,7 @@ def train(model: DeepseekV3ForCausalLM, text: bytes, steps: int, state_path: Pat
 
 @torch.no_grad()
 def perplexity(model: DeepseekV3ForCausalLM, text: bytes) -> float:
-    """As `tiny_deepseek --perplexity` measures it: each window of CONTEXT bytes starts afresh."""
+    """As `tiny_deepseek --perplexity` measures it: each window of CONTEXT bytes is independent."""
     total_loss, predictions = 0.0, 0
     for start in range(0, len(text) - 1, CONTEXT):
         window = torch.tensor([list(text[start : start + CONTEXT])])

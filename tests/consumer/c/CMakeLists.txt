@@ -1,4 +1,4 @@
-# A host's project that knows only C, which .ci/consumer builds outside the checkout, with
+# A consumer that enables only C, which .ci/consumer builds outside the checkout, with
 # examples/c_decode/main.c copied beside this file.
 cmake_minimum_required(VERSION 3.22)
 project(c_consumer VERSION 7.8 LANGUAGES C)

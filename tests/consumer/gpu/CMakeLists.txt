@@ -1,4 +1,4 @@
-# A host of one GPU back end: -DVENDOR=cuda or hip. It needs no GPU compiler of its own.
+# A consumer of one GPU back end: -DVENDOR=cuda or hip. It needs no GPU compiler of its own.
 cmake_minimum_required(VERSION 3.22)
 project(gpu_consumer LANGUAGES CXX)
 enable_testing()
