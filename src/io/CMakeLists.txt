@@ -8,7 +8,7 @@ target_link_libraries(
 latentkv_configure(latentkv_io GLUE)
 latentkv_export(latentkv_io io)
 
-# The command and the tests also call functions of this folder that a shared library hides.
+# The tests also call functions of this folder that a shared library hides.
 if(BUILD_SHARED_LIBS)
   add_library(latentkv_io_internals STATIC EXCLUDE_FROM_ALL $<TARGET_OBJECTS:latentkv_io>)
   target_link_libraries(latentkv_io_internals PUBLIC latentkv::core PRIVATE simdjson::simdjson)
