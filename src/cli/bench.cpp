@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "commands.hpp"
+#include "graph_runners.hpp"
 #include "program/backends.hpp"
 #include "program/json.hpp"
 #include "program/memory_limit.hpp"
 #include "program/messages.hpp"
 #include "program/output.hpp"
-#include "recorders.hpp"
 #include "timing/device_timing.hpp"
 #include "timing/machine_limits.hpp"
 #include "timing/timed_attention.hpp"
@@ -57,9 +57,9 @@ Result<Timing> measure_on_cpu(benchmark::TimedAttention& attention, double secon
 Result<Timing> measure(benchmark::TimedAttention& attention, const Backend& backend,
                        const BenchOptions& options) {
   if (!backend.is_device()) return measure_on_cpu(attention, options.seconds);
-  LATENTKV_ASSIGN(const RecorderPtr recorder, make_recorder(options.backend.backend));
+  LATENTKV_ASSIGN(const GraphRunnerPtr graph_runner, make_graph_runner(options.backend.backend));
   LATENTKV_ASSIGN(const benchmark::DeviceTiming timing,
-                  benchmark::time_on_device(attention, backend, *recorder, options.seconds));
+                  benchmark::time_on_device(attention, backend, *graph_runner, options.seconds));
   return Timing{.call_seconds = timing.call_seconds,
                 .calls = timing.calls,
                 .copy_bytes_per_second = timing.copy_bytes_per_second};

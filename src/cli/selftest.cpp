@@ -5,12 +5,12 @@
 
 #include "commands.hpp"
 #include "conformance/suite.hpp"
+#include "graph_runners.hpp"
 #include "latentkv/cpu.hpp"
 #include "program/backends.hpp"
 #include "program/json.hpp"
 #include "program/messages.hpp"
 #include "program/output.hpp"
-#include "recorders.hpp"
 
 namespace latentkv::cli {
 namespace {
@@ -35,7 +35,7 @@ Result<std::vector<BackendPtr>> backends_to_test(const BackendOptions& options) 
 }
 
 void report(const SelftestOptions& options, const std::vector<BackendPtr>& backends,
-            const std::vector<conformance::WorstErrors>& worst) {
+            const std::vector<conformance::MaxErrors>& worst) {
   Json entries = Json::array();
   std::vector<std::vector<std::string>> rows = {
       {"back end", "arithmetic", "output", "log-sum-exp"}};
@@ -57,16 +57,16 @@ void report(const SelftestOptions& options, const std::vector<BackendPtr>& backe
   print_table(rows, "  ");
 }
 
-Result<std::vector<conformance::WorstErrors>> run_checks(const SelftestOptions& options,
-                                                         const std::vector<BackendPtr>& backends) {
+Result<std::vector<conformance::MaxErrors>> run_checks(const SelftestOptions& options,
+                                                       const std::vector<BackendPtr>& backends) {
   constexpr int kCasesPerReplay = 4;
   print_note(concat("checking ", options.cases, " cases from seed ", options.seed));
   LATENTKV_ASSIGN(auto worst, conformance::run_suite(options.seed, options.cases, backends));
   if (!backends.front()->is_device()) return worst;
   print_note("checking graph capture and replay");
-  LATENTKV_ASSIGN(const RecorderPtr recorder, make_recorder(options.backend.backend));
+  LATENTKV_ASSIGN(const GraphRunnerPtr graph_runner, make_graph_runner(options.backend.backend));
   for (int index = 0; index < options.cases; index += kCasesPerReplay) {
-    LATENTKV_TRY(conformance::check_replay(options.seed + index, backends.front(), *recorder));
+    LATENTKV_TRY(conformance::check_replay(options.seed + index, backends.front(), *graph_runner));
   }
   return worst;
 }

@@ -93,8 +93,8 @@ Status check_bounds(const Errors& errors, const Errors& bounds) {
                          errors.lse, ", expected at most ", bounds.output, " and ", bounds.lse);
 }
 
-Result<WorstErrors> check_backend(Problem& problem, const Outcome& expected,
-                                  const BackendPtr& backend) {
+Result<MaxErrors> check_backend(Problem& problem, const Outcome& expected,
+                                const BackendPtr& backend) {
   const ProblemSpec& spec = problem.spec();
   Random random(spec.seed);
   const int workers = random.pick({0, 1, 2, 3, 7, 16});
@@ -108,7 +108,7 @@ Result<WorstErrors> check_backend(Problem& problem, const Outcome& expected,
     return detail::invalid("the ", to_string(output_type),
                            " output is not the f32 output, rounded");
   }
-  return WorstErrors{{mode.name, errors}};
+  return MaxErrors{{mode.name, errors}};
 }
 
 /// Runs `spec`. Returns the output rows of `count` tokens from `first`, then their log-sum-exps.
@@ -142,9 +142,9 @@ Errors compare(const Outcome& found, const Outcome& expected) {
   return errors;
 }
 
-Errors error_bounds(Precision precision, Profile profile) {
+Errors error_bounds(Precision precision, InputProfile profile) {
   if (precision == Precision::exact) return {.output = 1e-5, .lse = 1e-4};
-  const bool uneven = profile != Profile::plain && profile != Profile::dominant_key;
+  const bool uneven = profile != InputProfile::plain && profile != InputProfile::dominant_key;
   return uneven ? Errors{.output = 6e-3, .lse = 6e-2} : Errors{.output = 2e-3, .lse = 2e-2};
 }
 
@@ -178,24 +178,25 @@ ProblemSpec draw_attention_case(std::uint64_t seed) {
   spec.batch_invariant = random.one_in(4);
   spec.query_type = random.pick({DType::f32, DType::f16, DType::bf16});
   spec.sinks = random.one_in(3);
-  spec.profile = random.pick({Profile::plain, Profile::plain, Profile::plain, Profile::spread_norms,
-                              Profile::outlier_keys, Profile::outlier_both, Profile::large_rope,
-                              Profile::dominant_key});
+  spec.profile = random.pick({InputProfile::plain, InputProfile::plain, InputProfile::plain,
+                              InputProfile::spread_norms, InputProfile::outlier_keys,
+                              InputProfile::outlier_both, InputProfile::large_rope,
+                              InputProfile::dominant_key});
   spec.logit_deviation = random.pick({0.1F, 1.0F, 3.0F, 10.0F});
   draw_memory_layout(random, spec);
   draw_sequences(random, spec);
   return spec;
 }
 
-Result<std::vector<WorstErrors>> check_attention(const ProblemSpec& spec,
-                                                 std::span<const BackendPtr> backends) {
+Result<std::vector<MaxErrors>> check_attention(const ProblemSpec& spec,
+                                               std::span<const BackendPtr> backends) {
   const bool has_gpu = std::any_of(backends.begin(), backends.end(),
                                    [](const BackendPtr& backend) { return backend->is_device(); });
   LATENTKV_ASSIGN(const auto problem, Problem::create(has_gpu ? with_mma_queries(spec) : spec));
   LATENTKV_ASSIGN(const Outcome expected, problem->run(reference_backend()));
-  std::vector<WorstErrors> all;
+  std::vector<MaxErrors> all;
   for (const BackendPtr& backend : backends) {
-    const Result<WorstErrors> errors = check_backend(*problem, expected, backend);
+    const Result<MaxErrors> errors = check_backend(*problem, expected, backend);
     if (!errors.ok()) {
       return errors.status().with_context(detail::concat(backend->name(), " (", spec.text(), ")"));
     }
@@ -235,15 +236,15 @@ Status check_invariance(std::uint64_t seed, const BackendPtr& backend) {
                          " workers in (", batched.text(), ")");
 }
 
-Status check_replay(std::uint64_t seed, const BackendPtr& backend, Recorder& recorder) {
+Status check_replay(std::uint64_t seed, const BackendPtr& backend, GraphRunner& graph_runner) {
   const ProblemSpec spec = with_mma_queries(draw_attention_case(seed));
   LATENTKV_ASSIGN(const auto problem, Problem::create(spec));
   if (problem->tokens() == 0) return {};
   LATENTKV_ASSIGN(const ComputeMode mode, compute_mode_of(*problem, backend));
   LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec.shape, problem->plan_options()));
   LATENTKV_ASSIGN(const Buffer workspace, backend->allocate(plan.workspace_bytes()));
-  LATENTKV_ASSIGN(const PlacedCall call, problem->place(backend));
-  LATENTKV_TRY(recorder.capture(
+  LATENTKV_ASSIGN(const PreparedCall call, problem->place(backend));
+  LATENTKV_TRY(graph_runner.capture(
       [&](Stream stream) { return plan.attend(call.cache, call.args, workspace.span(), stream); }));
 
   Random random = Random::at({static_cast<std::int64_t>(seed), 3});
@@ -251,7 +252,7 @@ Status check_replay(std::uint64_t seed, const BackendPtr& backend, Recorder& rec
     LATENTKV_ASSIGN(const Outcome expected, problem->run(reference_backend()));
     problem->prepare();
     LATENTKV_TRY(call.mirror.refresh());
-    LATENTKV_TRY(recorder.replay(2));
+    LATENTKV_TRY(graph_runner.replay(2));
     LATENTKV_TRY(call.mirror.fetch());
     LATENTKV_ASSIGN(const Outcome found, problem->outcome());
     LATENTKV_TRY(
@@ -267,15 +268,15 @@ Status check_replay(std::uint64_t seed, const BackendPtr& backend, Recorder& rec
   return {};
 }
 
-Result<std::vector<WorstErrors>> run_suite(std::uint64_t first_seed, int cases,
-                                           std::span<const BackendPtr> backends) {
+Result<std::vector<MaxErrors>> run_suite(std::uint64_t first_seed, int cases,
+                                         std::span<const BackendPtr> backends) {
   // The operation and invariance checks cost more and have fewer variants, so most seeds skip them.
   constexpr int kOperationsEvery = 2;
   constexpr int kInvarianceEvery = 8;
-  std::vector<WorstErrors> max_errors(backends.size());
+  std::vector<MaxErrors> max_errors(backends.size());
   for (std::uint64_t seed = first_seed; seed < first_seed + cases; ++seed) {
     const ProblemSpec spec = draw_attention_case(seed);
-    LATENTKV_ASSIGN(const std::vector<WorstErrors> errors, check_attention(spec, backends));
+    LATENTKV_ASSIGN(const std::vector<MaxErrors> errors, check_attention(spec, backends));
     for (std::size_t index = 0; index < backends.size(); ++index) {
       for (const auto& [mode, found] : errors[index]) {
         max_errors[index][mode].update_max(found);

@@ -25,7 +25,7 @@ class SmallCache {
 
   std::span<std::byte> bytes() { return memory_; }
 
-  Result<CacheView> view(const Mirror& mirror) {
+  Result<CacheView> view(const DeviceMirror& mirror) {
     LATENTKV_ASSIGN(CacheView cache, CacheView::packed(layout_, bytes().subspan(misalignment_), 3));
     cache.fp8_scale = 0.3F;
     cache.fp8_value_scale = 0.02F;
@@ -60,7 +60,7 @@ Result<std::vector<std::byte>> round_trip(Random random, const RowLayout& layout
   RandomArray value = draw(layout.num_kv_heads(), layout.stored_value_dim());
   SmallCache memory(layout, draw_misalignment(random));
 
-  Mirror mirror(backend);
+  DeviceMirror mirror(backend);
   LATENTKV_TRY(add_all(mirror, key.bytes(), rope.bytes(), value.bytes(), memory.bytes(),
                        std::span(written), std::span(copied), std::span(read)));
   const auto slots = [&](const Slots& list) { return mirror(std::span(list)); };
@@ -108,7 +108,7 @@ struct NewLatents {
   /// The unfused result: the reference applies the norm and RoPE separately, in f32, with no cache.
   Result<RandomArray> transformed() {
     const BackendPtr reference = reference_backend();
-    const Mirror host(reference);
+    const DeviceMirror host(reference);
     RandomArray result = projected.to_f32();
     const OutputView rope = result.view().from(0, 0, rank());
     LATENTKV_TRY(reference->transform_rows(
@@ -122,7 +122,7 @@ struct NewLatents {
   /// Writes the tokens on `backend`, then gathers and dequantises them with the reference.
   Result<RandomArray> written_by(const BackendPtr& backend, std::span<const std::int64_t> slots) {
     SmallCache memory(layout, misalignment);
-    Mirror mirror(backend);
+    DeviceMirror mirror(backend);
     LATENTKV_TRY(add_all(mirror, projected.bytes(), memory.bytes(), slots));
     LATENTKV_TRY(norm_rope.add_to(mirror));
     LATENTKV_ASSIGN(const CacheView cache, memory.view(mirror));
@@ -134,7 +134,7 @@ struct NewLatents {
 
     const BackendPtr reference = reference_backend();
     RandomArray result = projected.to_f32();
-    LATENTKV_ASSIGN(const CacheView fetched, memory.view(Mirror(reference)));
+    LATENTKV_ASSIGN(const CacheView fetched, memory.view(DeviceMirror(reference)));
     LATENTKV_TRY(
         reference->gather_cache(fetched, slots, {result.view(), result.view().from(0, 0, rank())}));
     return result;

@@ -15,9 +15,9 @@ namespace latentkv::conformance {
 /// For a GPU back end, holds a device copy of each array, with the same misalignment as the
 /// original and no padding after it. A CPU back end uses the originals. The arrays must outlive the
 /// mirror.
-class Mirror {
+class DeviceMirror {
  public:
-  explicit Mirror(BackendPtr backend) : backend_(std::move(backend)) {}
+  explicit DeviceMirror(BackendPtr backend) : backend_(std::move(backend)) {}
 
   /// Uploads `array`. If its elements are not const it is an output, which `fetch` downloads.
   template <class T>
@@ -73,7 +73,7 @@ class Mirror {
   }
 
   AttentionArgs operator()(const AttentionArgs& args) const {
-    const Mirror& mirror = *this;
+    const DeviceMirror& mirror = *this;
     const MaskData& mask = args.mask;
     return {.batch = {mirror(args.batch.query_offsets), mirror(args.batch.kv_lengths),
                       mirror(args.batch.page_table)},
@@ -122,7 +122,7 @@ class Mirror {
 
 /// Adds each span in `arrays`, and stops at the first failure.
 template <class... Arrays>
-Status add_all(Mirror& mirror, Arrays... arrays) {
+Status add_all(DeviceMirror& mirror, Arrays... arrays) {
   Status status;
   ((status = status.ok() ? mirror.add(arrays) : status), ...);
   return status;

@@ -9,8 +9,8 @@ namespace latentkv::conformance {
 namespace {
 
 /// The last token of a matmul must have the same bits alone as in its batch.
-Status check_matmul_invariance(ProductArgs args, const Mirror& mirror, const RandomArray& found,
-                               const BackendPtr& backend) {
+Status check_matmul_invariance(ProductArgs args, const DeviceMirror& mirror,
+                               const RandomArray& found, const BackendPtr& backend) {
   const std::vector<float> in_batch = found.values();
   args.input = args.input.from(args.tokens - 1);
   args.output = args.output.from(args.tokens - 1);
@@ -70,7 +70,7 @@ Status check_matmul(Random& random, const BackendPtr& backend) {
   args.output = expected.view();
   LATENTKV_TRY(reference_backend()->multiply(args));
 
-  Mirror mirror(backend);
+  DeviceMirror mirror(backend);
   LATENTKV_TRY(add_all(mirror, stored.bytes(), std::span(scales), std::span(bias), input.bytes(),
                        found.bytes()));
   args.weights.data = mirror(stored.view().data);
@@ -116,7 +116,7 @@ Status check_merge(Random& random, const BackendPtr& backend) {
   args.lse = expected_lse.view();
   LATENTKV_TRY(reference_backend()->merge_states(args));
 
-  Mirror mirror(backend);
+  DeviceMirror mirror(backend);
   LATENTKV_TRY(add_all(mirror, found.bytes(), std::span(sinks)));
   for (int index = 0; index < count; ++index) {
     LATENTKV_TRY(add_all(mirror, outputs[index].bytes(), lses[index].bytes()));
@@ -148,7 +148,7 @@ Status check_transform(Random& random, const BackendPtr& backend) {
   std::generate(token_scales.begin(), token_scales.end(), [&] { return 1 + random.uniform(); });
 
   const auto run = [&](const BackendPtr& runner, RandomArray& output) {
-    Mirror mirror(runner);
+    DeviceMirror mirror(runner);
     LATENTKV_TRY(add_all(mirror, input.bytes(), gate.bytes(), std::span(token_scales)));
     if (&output != &input) LATENTKV_TRY(mirror.add(output.bytes()));
     LATENTKV_TRY(norm_rope.add_to(mirror));

@@ -51,12 +51,13 @@ std::vector<ChannelScale> channel_scales(const ProblemSpec& spec) {
   std::vector<ChannelScale> scales(spec.shape.key_dim() + spec.shape.rope_dim());
   const ChannelScale balanced{kOutlierFactor, 1 / kOutlierFactor};
   for (int column = 0; column < std::ssize(scales); ++column) {
-    if (spec.profile == Profile::large_rope && column >= spec.shape.key_dim())
+    if (spec.profile == InputProfile::large_rope && column >= spec.shape.key_dim())
       scales[column] = balanced;
     if (column % kOutlierPeriod != 1) continue;
-    if (spec.profile == Profile::outlier_keys) scales[column] = {kOutlierFactor, 1};
-    if (spec.profile == Profile::outlier_both) scales[column] = {kOutlierFactor, kOutlierFactor};
-    if (spec.profile == Profile::outlier_balanced) scales[column] = balanced;
+    if (spec.profile == InputProfile::outlier_keys) scales[column] = {kOutlierFactor, 1};
+    if (spec.profile == InputProfile::outlier_both)
+      scales[column] = {kOutlierFactor, kOutlierFactor};
+    if (spec.profile == InputProfile::outlier_balanced) scales[column] = balanced;
   }
   return scales;
 }
@@ -69,14 +70,15 @@ constexpr float kSinkLogit = 20.0F;
 void draw_token(const ProblemSpec& spec, const RowLayout& layout,
                 std::span<const ChannelScale> channels, int id, int position, float* values) {
   Random random = Random::at({static_cast<std::int64_t>(spec.seed), RngStream::keys, id, position});
-  const bool dominant = spec.profile == Profile::dominant_key && position == 0;
+  const bool dominant = spec.profile == InputProfile::dominant_key && position == 0;
   float norm = dominant ? 0.1F : 1.0F;
-  if (spec.profile == Profile::spread_norms) norm = std::pow(0.01F, random.uniform());
+  if (spec.profile == InputProfile::spread_norms) norm = std::pow(0.01F, random.uniform());
   for (int head = 0; head < layout.num_kv_heads(); ++head) {
     for (int column = 0; column < layout.key_dim(); ++column) {
       float value = random.normal() * norm * channels[column].key;
       if (dominant && column == 0) value = kDominantValue;
-      if (spec.profile == Profile::sink_key && column == 0) value = position == 0 ? 1.0F : 0.0F;
+      if (spec.profile == InputProfile::sink_key && column == 0)
+        value = position == 0 ? 1.0F : 0.0F;
       *values++ = value;
     }
   }
@@ -261,11 +263,11 @@ void Problem::fill_queries() {
       for (int head = 0; head < shape.num_heads(); ++head, ++row) {
         for (int column = 0; column < std::ssize(channels); ++column) {
           float value = random.normal() * query_deviation * channels[column].query;
-          if (spec_.profile == Profile::dominant_key && column == 0) {
+          if (spec_.profile == InputProfile::dominant_key && column == 0) {
             // Gives key 0 a logit of six standard deviations.
             value = spec_.logit_deviation / static_cast<float>(shape.softmax_scale());
           }
-          if (spec_.profile == Profile::sink_key && column == 0) {
+          if (spec_.profile == InputProfile::sink_key && column == 0) {
             value = kSinkLogit / static_cast<float>(shape.softmax_scale());
           }
           store_element(spec_.query_type, queries_.data(), row * row_stride + column,
@@ -339,19 +341,19 @@ AttentionArgs Problem::prepare(DType output_type) {
           .sinks = sinks_};
 }
 
-Result<PlacedCall> Problem::place(const BackendPtr& backend, DType output_type) {
+Result<PreparedCall> Problem::place(const BackendPtr& backend, DType output_type) {
   AttentionArgs args = prepare(output_type);
   // A GPU back end cannot see from the host that no sequence has queries, and would refuse the
   // empty arrays.
   if (backend->is_device() && tokens() == 0) args.batch = {};
-  Mirror mirror(backend);
+  DeviceMirror mirror(backend);
   const auto add_inputs = [&](const auto&... arrays) {
     return add_all(mirror, std::span(arrays)...);
   };
   LATENTKV_TRY(add_inputs(cache_memory_, query_offsets_, lengths_, pages_, page_offsets_, ranges_,
                           tree_, sparse_slots_, sinks_, queries_));
   LATENTKV_TRY(add_all(mirror, std::span(output_), std::span(lse_)));
-  return PlacedCall{mirror, mirror(cache_), mirror(args), args};
+  return PreparedCall{mirror, mirror(cache_), mirror(args), args};
 }
 
 void Problem::truncate(std::span<const int> lengths) {
@@ -379,7 +381,7 @@ Result<Outcome> Problem::run(const BackendPtr& backend, int workers, DType outpu
   LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec_.shape, plan_options(workers)));
   std::vector<std::byte> memory(plan.workspace_bytes() + 1, std::byte{0xFF});
   const std::span workspace = std::span(memory).subspan(1);  // Misaligned, with no spare bytes.
-  LATENTKV_ASSIGN(PlacedCall call, place(backend, output_type));
+  LATENTKV_ASSIGN(PreparedCall call, place(backend, output_type));
   if (workers == 0 || backend->is_device()) {
     LATENTKV_TRY(call.mirror.add(std::span<const std::byte>(workspace)));
     LATENTKV_TRY(plan.attend(call.cache, call.args, call.mirror(workspace)));

@@ -16,7 +16,7 @@
 namespace latentkv::conformance {
 
 /// Input distributions that stress quantised arithmetic in different ways.
-enum class Profile {
+enum class InputProfile {
   plain,
   spread_norms,      ///< Key norms differ 100-fold.
   outlier_keys,      ///< Every 64th channel of the keys is 30 times larger.
@@ -57,7 +57,7 @@ struct ProblemSpec {
   DType query_rounding = DType::f32;  ///< Queries are rounded to this type first.
   int row_gap = 0;                    ///< Unused elements after each row of queries and outputs.
   bool sinks = false;
-  Profile profile = Profile::plain;
+  InputProfile profile = InputProfile::plain;
   float logit_deviation = 1.0F;
   std::uint64_t seed = 0;
 
@@ -71,8 +71,8 @@ struct Outcome {
 };
 
 /// A call's arguments in a back end's memory. `host_args` points to the host originals.
-struct PlacedCall {
-  Mirror mirror;
+struct PreparedCall {
+  DeviceMirror mirror;
   CacheView cache;
   AttentionArgs args;
   AttentionArgs host_args;
@@ -98,7 +98,7 @@ class Problem {
   AttentionArgs prepare(DType output_type = DType::f32);
   /// Calls `prepare` and mirrors the arrays to `backend`. Call the mirror's `fetch` before
   /// `outcome`.
-  Result<PlacedCall> place(const BackendPtr& backend, DType output_type = DType::f32);
+  Result<PreparedCall> place(const BackendPtr& backend, DType output_type = DType::f32);
   /// Truncates sequence s to its first `lengths[s]` keys, in place.
   void truncate(std::span<const int> lengths);
   /// Returns the outputs written since `prepare`. Fails if a gap between rows was overwritten.

@@ -28,17 +28,17 @@ class RandomNormRope {
     }
   }
 
-  Status add_to(Mirror& mirror) {
+  Status add_to(DeviceMirror& mirror) {
     return add_all(mirror, weight_.bytes(), bias_.bytes(), table_.bytes(), std::span(positions_));
   }
 
-  RowNorm norm(const Mirror& mirror) {
+  RowNorm norm(const DeviceMirror& mirror) {
     constexpr float kEpsilon = 0.1F;  // Large enough that omitting it fails the check.
     if (kind_ == NormKind::none) return {};
     return {kind_, mirror(weight_.input()), mirror(bias_.input()), kEpsilon};
   }
 
-  Rotation rotation(const Mirror& mirror) {
+  Rotation rotation(const DeviceMirror& mirror) {
     if (layout_ == RopeLayout::none || width_ == 0) return {};
     return {layout_, mirror(table_.input()), table_rows_, mirror(std::span(positions_)),
             width_,  first_column_};

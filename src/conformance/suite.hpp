@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "conformance/graph_runner.hpp"
 #include "conformance/problem.hpp"
-#include "conformance/recorder.hpp"
 
 namespace latentkv::conformance {
 
@@ -24,7 +24,7 @@ struct Errors {
 Errors compare(const Outcome& found, const Outcome& expected);
 
 /// The error bounds of a CPU back end, for logits of standard deviation up to 10.
-Errors error_bounds(Precision precision, Profile profile);
+Errors error_bounds(Precision precision, InputProfile profile);
 
 /// The precision or MMA type in which a back end computes a problem, and its error bounds.
 struct ComputeMode {
@@ -38,15 +38,15 @@ Result<ComputeMode> compute_mode_of(const Problem& problem, const BackendPtr& ba
 ProblemSpec with_mma_queries(ProblemSpec spec);
 
 /// The max errors for each `ComputeMode::name`.
-using WorstErrors = std::map<std::string_view, Errors>;
+using MaxErrors = std::map<std::string_view, Errors>;
 
 /// Draws a shape, format, mask, precision, batch, paging and memory layout.
 ProblemSpec draw_attention_case(std::uint64_t seed);
 
 /// Checks each back end's attention on `spec`, with a worker count and a 16-bit output type drawn
 /// from its seed. Returns each back end's errors, or a message that describes the first failure.
-Result<std::vector<WorstErrors>> check_attention(const ProblemSpec& spec,
-                                                 std::span<const BackendPtr> backends);
+Result<std::vector<MaxErrors>> check_attention(const ProblemSpec& spec,
+                                               std::span<const BackendPtr> backends);
 
 /// Checks that in batch-invariant mode a row's bits do not depend on the batch, chunking, pages or
 /// worker count.
@@ -57,11 +57,11 @@ Status check_operations(std::uint64_t seed, const BackendPtr& backend);
 
 /// Captures one call in a graph, and checks replays with the captured lengths and with shorter
 /// ones.
-Status check_replay(std::uint64_t seed, const BackendPtr& backend, Recorder& recorder);
+Status check_replay(std::uint64_t seed, const BackendPtr& backend, GraphRunner& graph_runner);
 
 /// Runs `check_attention`, `check_operations` and `check_invariance` over `cases` seeds from
 /// `first_seed`. Returns each back end's max errors.
-Result<std::vector<WorstErrors>> run_suite(std::uint64_t first_seed, int cases,
-                                           std::span<const BackendPtr> backends);
+Result<std::vector<MaxErrors>> run_suite(std::uint64_t first_seed, int cases,
+                                         std::span<const BackendPtr> backends);
 
 }  // namespace latentkv::conformance

@@ -35,12 +35,12 @@ struct RoundTimer {
 }  // namespace
 
 Result<DeviceTiming> time_on_device(TimedAttention& attention, const Backend& backend,
-                                    conformance::Recorder& recorder, double seconds) {
+                                    conformance::GraphRunner& graph_runner, double seconds) {
   LATENTKV_ASSIGN(const Buffer source, backend.allocate(kCopyBytes));
   LATENTKV_ASSIGN(const Buffer target, backend.allocate(kCopyBytes));
-  LATENTKV_TRY(recorder.capture([&](Stream stream) { return attention.run(stream); }));
-  const auto replay = [&](int runs) { return recorder.replay(runs); };
-  const auto copy = [&](int runs) { return recorder.copy(source, target, runs); };
+  LATENTKV_TRY(graph_runner.capture([&](Stream stream) { return attention.run(stream); }));
+  const auto replay = [&](int runs) { return graph_runner.replay(runs); };
+  const auto copy = [&](int runs) { return graph_runner.copy(source, target, runs); };
   RoundTimer<decltype(replay)> calls{replay};
   RoundTimer<decltype(copy)> copies{copy};
   for (const double end = now() + seconds;

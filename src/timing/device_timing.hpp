@@ -1,7 +1,7 @@
 // Times attention on a GPU, and measures device-to-device memcpy bandwidth for comparison.
 #pragma once
 
-#include "conformance/recorder.hpp"
+#include "conformance/graph_runner.hpp"
 #include "timing/timed_attention.hpp"
 
 namespace latentkv::benchmark {
@@ -14,6 +14,6 @@ struct DeviceTiming {
 
 /// Alternates replays of the call's graph with copies for about `seconds`. Returns the medians.
 Result<DeviceTiming> time_on_device(TimedAttention& attention, const Backend& backend,
-                                    conformance::Recorder& recorder, double seconds);
+                                    conformance::GraphRunner& graph_runner, double seconds);
 
 }  // namespace latentkv::benchmark

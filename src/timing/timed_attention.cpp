@@ -53,7 +53,7 @@ Result<conformance::ProblemSpec> describe(const Workload& workload) {
 }
 
 TimedAttention::TimedAttention(std::unique_ptr<conformance::Problem> problem, Plan plan,
-                               conformance::PlacedCall call, Buffer workspace)
+                               conformance::PreparedCall call, Buffer workspace)
     : problem_(std::move(problem)),
       plan_(std::move(plan)),
       call_(std::move(call)),
@@ -64,7 +64,7 @@ Result<TimedAttention> TimedAttention::create(conformance::ProblemSpec spec,
   if (backend->is_device()) spec.query_type = conformance::with_mma_queries(spec).query_rounding;
   LATENTKV_ASSIGN(auto problem, conformance::Problem::create(spec));
   LATENTKV_ASSIGN(Plan plan, Plan::create(backend, spec.shape, problem->plan_options()));
-  LATENTKV_ASSIGN(conformance::PlacedCall call, problem->place(backend, spec.query_type));
+  LATENTKV_ASSIGN(conformance::PreparedCall call, problem->place(backend, spec.query_type));
   LATENTKV_ASSIGN(Buffer workspace, backend->allocate(plan.workspace_bytes()));
   return TimedAttention(std::move(problem), std::move(plan), std::move(call), std::move(workspace));
 }

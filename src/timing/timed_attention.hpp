@@ -56,11 +56,11 @@ class TimedAttention {
 
  private:
   TimedAttention(std::unique_ptr<conformance::Problem> problem, Plan plan,
-                 conformance::PlacedCall call, Buffer workspace);
+                 conformance::PreparedCall call, Buffer workspace);
 
   std::unique_ptr<conformance::Problem> problem_;
   Plan plan_;
-  conformance::PlacedCall call_;
+  conformance::PreparedCall call_;
   Buffer workspace_;
 };
 

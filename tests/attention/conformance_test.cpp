@@ -7,8 +7,8 @@
 namespace latentkv::testing {
 namespace {
 
+using conformance::InputProfile;
 using conformance::ProblemSpec;
-using conformance::Profile;
 
 AttentionShape deepseek(int heads) {
   return must(AttentionShape::absorbed(heads, 512, 64, 0.1352));
@@ -20,9 +20,10 @@ TEST_CASE("every kernel agrees with the reference on seeded random problems") {
 }
 
 TEST_CASE("both precisions keep their bounds on hard inputs at logit deviation 10") {
-  for (const Profile profile :
-       {Profile::plain, Profile::spread_norms, Profile::outlier_keys, Profile::outlier_both,
-        Profile::outlier_balanced, Profile::large_rope, Profile::dominant_key}) {
+  for (const InputProfile profile :
+       {InputProfile::plain, InputProfile::spread_norms, InputProfile::outlier_keys,
+        InputProfile::outlier_both, InputProfile::outlier_balanced, InputProfile::large_rope,
+        InputProfile::dominant_key}) {
     for (const Precision precision : {Precision::exact, Precision::fast}) {
       ProblemSpec spec{.shape = deepseek(32), .sequences = {{2, 1500}}};
       spec.precision = precision;
@@ -45,8 +46,8 @@ TEST_CASE("both precisions keep their bounds over 128k tokens") {
     std::vector<std::byte> workspace(plan.workspace_bytes());
     must(plan.attend(problem->cache(), problem->prepare(), workspace));
     const conformance::Errors errors = conformance::compare(must(problem->outcome()), expected);
-    CHECK(errors.output <= conformance::error_bounds(precision, Profile::plain).output);
-    CHECK(errors.lse <= conformance::error_bounds(precision, Profile::plain).lse);
+    CHECK(errors.output <= conformance::error_bounds(precision, InputProfile::plain).output);
+    CHECK(errors.lse <= conformance::error_bounds(precision, InputProfile::plain).lse);
   }
 }
 
@@ -54,7 +55,7 @@ TEST_CASE("exact precision keeps the small probabilities of 128k keys beside a d
   for (const int heads : {1, 6}) {
     ProblemSpec spec{.shape = must(AttentionShape::absorbed(heads, 32, 0, 1)),
                      .sequences = {{1, 131072}}};
-    spec.profile = Profile::sink_key;
+    spec.profile = InputProfile::sink_key;
     must(conformance::check_attention(spec, cpu_backends()));
   }
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cuda/kernels.hpp"
-#include "emulator/recorder.hpp"
+#include "emulator/graph_runner.hpp"
 #include "gpu/divisor.hpp"
 #include "gpu/problems.hpp"
 #include "hip/kernels.hpp"
@@ -12,7 +12,7 @@
 namespace latentkv::testing {
 namespace {
 
-using conformance::Profile;
+using conformance::InputProfile;
 
 #ifdef LATENTKV_SANITIZED
 constexpr int kSuiteCases = 24;
@@ -64,8 +64,9 @@ TEST_CASE("every tiling is chosen for some shape, and agrees with the reference 
 }
 
 TEST_CASE("every format keeps its bound on hard inputs at logit deviation 10") {
-  const std::array profiles = {Profile::plain, Profile::spread_norms, Profile::outlier_balanced,
-                               Profile::large_rope, Profile::dominant_key};
+  const std::array profiles = {InputProfile::plain, InputProfile::spread_norms,
+                               InputProfile::outlier_balanced, InputProfile::large_rope,
+                               InputProfile::dominant_key};
   std::size_t turn = 0;
   for (const CacheFormat format : kCacheFormats) {
     for (const DType queries : {DType::f16, DType::bf16}) {
@@ -82,7 +83,7 @@ TEST_CASE("every format keeps its bound on hard inputs at logit deviation 10") {
 TEST_CASE("tiny f16 queries count on matrix cores that take subnormals as zero") {
   ProblemSpec spec{.shape = must(AttentionShape::absorbed(16, 64, 64, 1)), .sequences = {{1, 100}}};
   spec.query_type = DType::f16;
-  spec.profile = Profile::large_rope;
+  spec.profile = InputProfile::large_rope;
   spec.logit_deviation = 0.1F;
   must(check_on(emulated(Family::cdna), spec));
 }
@@ -113,11 +114,11 @@ TEST_CASE("a chip with 99 KiB of shared memory gets tiles that fit") {
 }
 
 TEST_CASE("a captured call is replayed with other lengths") {
-  emulator::Recorder recorder;
+  emulator::GraphRunner graph_runner;
   std::uint64_t seed = 3000;
   for (const Family family : emulator::kFamilies) {
     for (int round = 0; round < kSuiteCases / 12; ++round) {
-      must(conformance::check_replay(seed++, emulated(family), recorder));
+      must(conformance::check_replay(seed++, emulated(family), graph_runner));
     }
   }
 }

@@ -41,7 +41,7 @@ struct Call {
   std::unique_ptr<conformance::Problem> problem;
   Plan plan;
   Buffer workspace;
-  conformance::PlacedCall placed;
+  conformance::PreparedCall placed;
 };
 
 ProblemSpec small_problem() {

@@ -1,9 +1,10 @@
-// Replaces src/program/gpus.cpp and src/cli/recorders.cpp in test builds of the programs. "cuda" is
-// the emulator with NVIDIA's lane layout. "hip" has CDNA's, or RDNA3's if EMULATE_RDNA3 is set.
+// Replaces src/program/gpus.cpp and src/cli/graph_runners.cpp in test builds of the programs.
+// "cuda" is the emulator with NVIDIA's lane layout. "hip" has CDNA's, or RDNA3's if EMULATE_RDNA3
+// is set.
 #include <cstdlib>
 
-#include "cli/recorders.hpp"
-#include "emulator/recorder.hpp"
+#include "cli/graph_runners.hpp"
+#include "emulator/graph_runner.hpp"
 #include "program/gpus.hpp"
 
 namespace latentkv::cli {
@@ -15,8 +16,8 @@ Result<BackendPtr> make_gpu_backend(const std::string& name) {
   return emulator::open_backend(is_rdna3 ? Family::rdna3 : Family::cdna);
 }
 
-Result<RecorderPtr> make_recorder(const std::string& /*backend*/) {
-  return RecorderPtr(std::make_shared<emulator::Recorder>());
+Result<GraphRunnerPtr> make_graph_runner(const std::string& /*backend*/) {
+  return GraphRunnerPtr(std::make_shared<emulator::GraphRunner>());
 }
 
 }  // namespace latentkv::cli

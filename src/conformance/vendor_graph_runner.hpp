@@ -1,11 +1,11 @@
-// Implements Recorder on the CUDA or HIP runtime, whose calls differ only in their prefix. Include
-// the runtime's header and define LATENTKV_VENDOR(name) first.
+// Implements GraphRunner on the CUDA or HIP runtime, whose calls differ only in their prefix.
+// Include the runtime's header and define LATENTKV_VENDOR(name) first.
 #pragma once
 
 #include <memory>
 #include <utility>
 
-#include "conformance/recorder.hpp"
+#include "conformance/graph_runner.hpp"
 
 /// Returns from the calling function if the runtime's function `name` fails.
 #define LATENTKV_VENDOR_TRY(name, ...) \
@@ -15,21 +15,21 @@ namespace latentkv::conformance {
 
 /// The `VendorStream` parameter makes the CUDA and HIP classes distinct types.
 template <class VendorStream = LATENTKV_VENDOR(Stream_t)>
-class VendorRecorder final : public Recorder {
+class VendorGraphRunner final : public GraphRunner {
  public:
-  static Result<std::shared_ptr<Recorder>> create() {
-    const auto recorder = std::make_shared<VendorRecorder>();
-    LATENTKV_VENDOR_TRY(StreamCreateWithFlags, &recorder->stream_,
+  static Result<std::shared_ptr<GraphRunner>> create() {
+    const auto graph_runner = std::make_shared<VendorGraphRunner>();
+    LATENTKV_VENDOR_TRY(StreamCreateWithFlags, &graph_runner->stream_,
                         LATENTKV_VENDOR(StreamNonBlocking));
-    return {recorder};
+    return {graph_runner};
   }
 
-  VendorRecorder() = default;
-  VendorRecorder(const VendorRecorder&) = delete;
-  VendorRecorder& operator=(const VendorRecorder&) = delete;
+  VendorGraphRunner() = default;
+  VendorGraphRunner(const VendorGraphRunner&) = delete;
+  VendorGraphRunner& operator=(const VendorGraphRunner&) = delete;
 
   /// A destructor cannot report a failure, so errors are ignored.
-  ~VendorRecorder() override {
+  ~VendorGraphRunner() override {
     static_cast<void>(destroy_graph());
     if (stream_ != nullptr) static_cast<void>(LATENTKV_VENDOR(StreamDestroy)(stream_));
   }

@@ -1,12 +1,12 @@
-// The conformance suite's Recorder, on the emulator.
+// The conformance suite's GraphRunner, on the emulator.
 #pragma once
 
-#include "conformance/recorder.hpp"
+#include "conformance/graph_runner.hpp"
 #include "emulator/runtime.hpp"
 
 namespace latentkv::emulator {
 
-class Recorder final : public conformance::Recorder {
+class GraphRunner final : public conformance::GraphRunner {
  public:
   Status capture(const Work& work) override { return graph_.capture(work); }
 

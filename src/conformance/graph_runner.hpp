@@ -10,11 +10,11 @@
 namespace latentkv::conformance {
 
 /// Owns a stream and one graph.
-class Recorder {
+class GraphRunner {
  public:
   using Work = std::function<Status(Stream)>;
 
-  virtual ~Recorder() = default;
+  virtual ~GraphRunner() = default;
 
   /// Replaces the graph with what `work` queues on the stream.
   virtual Status capture(const Work& work) = 0;
@@ -24,10 +24,10 @@ class Recorder {
   virtual Status copy(const Buffer& source, const Buffer& target, int times) = 0;
 };
 
-using RecorderPtr = std::shared_ptr<Recorder>;
+using GraphRunnerPtr = std::shared_ptr<GraphRunner>;
 
 // Each factory is defined only when its back end is built.
-Result<RecorderPtr> make_cuda_recorder();
-Result<RecorderPtr> make_hip_recorder();
+Result<GraphRunnerPtr> make_cuda_graph_runner();
+Result<GraphRunnerPtr> make_hip_graph_runner();
 
 }  // namespace latentkv::conformance

@@ -1,12 +1,12 @@
 #include <hip/hip_runtime_api.h>
 
 #define LATENTKV_VENDOR(name) hip##name
-#include "conformance/vendor_recorder.hpp"
+#include "conformance/vendor_graph_runner.hpp"
 
 namespace latentkv::conformance {
 
-Result<RecorderPtr> make_hip_recorder() {
-  return VendorRecorder<>::create();
+Result<GraphRunnerPtr> make_hip_graph_runner() {
+  return VendorGraphRunner<>::create();
 }
 
 }  // namespace latentkv::conformance
