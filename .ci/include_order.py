@@ -38,11 +38,11 @@ THIRD_PARTY = {
     "omp.h": ("src/cpu",),
     "ggml": ("examples", "tests", "bench"),
     "cuda_runtime": ("cuda", "src/conformance"),
-    "hip/": ("hip", "src/conformance"),
+    "hip/hip_": ("hip", "src/conformance"),
     "boost/": ("tests",),
     "mpi.h": ("examples",),
 }
-SEARCHED = ["include", "src", "tests", "examples"]
+SEARCHED = [".", "include", "src", "tests", "examples"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 DETAIL_NAMESPACE = re.compile(r"\bdetail::|::detail\b")
 

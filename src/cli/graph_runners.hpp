@@ -1,4 +1,4 @@
-// Chooses the graph graph_runner with which `bench` and `selftest` capture and replay GPU work.
+// Chooses the graph runner with which `bench` and `selftest` capture and replay GPU work.
 #pragma once
 
 #include <string>
