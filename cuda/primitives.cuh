@@ -25,7 +25,6 @@ struct Nvidia {
 
   template <class T>
   static LATENTKV_DEVICE T shuffle_xor(T value, int mask) {
-    constexpr unsigned kAllLanes = 0xFFFFFFFF;
     return __shfl_xor_sync(kAllLanes, value, mask);
   }
 
@@ -138,7 +137,9 @@ struct Nvidia {
     return c;
   }
 
- private:
+ protected:
+  static constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
   static LATENTKV_DEVICE std::uint32_t shared_offset(const void* address) {
     return static_cast<std::uint32_t>(__cvta_generic_to_shared(address));
   }

@@ -24,6 +24,7 @@ struct Chip {
   int multiprocessors = 0;
   int shared_bytes = 0;  ///< The max dynamic shared memory of one block.
   bool accesses_host_memory = false;
+  bool uses_wgmma = false;  ///< Whether plans may take the kernels of cuda/sm90.
 };
 
 /// Null for an empty array.
