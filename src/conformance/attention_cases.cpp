@@ -4,7 +4,7 @@
 
 #include "conformance/random.hpp"
 #include "conformance/suite.hpp"
-#include "gpu/attention/compute_type.hpp"
+#include "gpu/attention/cache_codecs.hpp"
 #include "latentkv/kernels/reference.hpp"
 
 namespace latentkv::conformance {
