@@ -4,6 +4,7 @@
 
 #include "gpu/attention/mma_launcher.hpp"
 #include "gpu/attention/plain_launcher.hpp"
+#include "sm90/launchers.hpp"
 
 namespace latentkv::detail::gpu {
 
@@ -20,18 +21,33 @@ struct CudaTilings {
   using Heads128Rows128 = Tiling<Gpu, Heads128,  128,        32,      2,   32,      2>;
   using Heads256Rows32  = Tiling<Gpu, Heads256,   32,        32,      4,   16,      4>;
   // clang-format on
+
+  /// Only a fallback for Hopper's prefill kernel.
+  using Heads256Rows128 = SubTiled<Heads256Rows32, 128>;
 };
 
-/// Narrow widths come before wide ones, and within a width many rows before few.
-template <class Gpu, class Tilings = CudaTilings<Gpu>>
-using CudaKernels =
-    KernelList<MmaLauncher<typename Tilings::Latent256Rows32>,
-               MmaLauncher<typename Tilings::Latent512Rows64, /*AboveRows=*/32>,  // Needs over 99
-                                                                                  // KiB.
+/// The kernels of every chip from sm_80 on, after `First`. Narrow widths come before wide ones, and
+/// within a width many rows before few. Latent512Rows64 does not fit chips with 99 KiB.
+template <class Tilings, class... First>
+using Sm80KernelsAfter =
+    KernelList<First..., MmaLauncher<typename Tilings::Latent256Rows32>,
+               MmaLauncher<typename Tilings::Latent512Rows64, /*AboveRows=*/32>,
                MmaLauncher<typename Tilings::Latent512Rows32, /*AboveRows=*/16>,
                MmaLauncher<typename Tilings::Latent512Rows16>,
                MmaLauncher<typename Tilings::Heads128Rows128, /*AboveRows=*/16>,
                MmaLauncher<typename Tilings::Heads128Rows16>,
                MmaLauncher<typename Tilings::Heads256Rows32>, PlainLauncher>;
+
+/// The list of a build without sm90/.
+template <class Gpu>
+using Sm80Kernels = Sm80KernelsAfter<CudaTilings<Gpu>>;
+
+/// The whole list. Hopper's kernels take only plans on a chip that `uses_wgmma`.
+template <class Gpu, class Tilings = CudaTilings<Gpu>>
+using CudaKernels = Sm80KernelsAfter<
+    Tilings, sm90::AbsorbedLauncher<MmaLauncher<typename Tilings::Latent512Rows64>>,
+    sm90::PrefillLauncher<sm90::Prefill128, MmaLauncher<typename Tilings::Heads128Rows128>>,
+    sm90::PrefillLauncher<sm90::Prefill192, MmaLauncher<typename Tilings::Heads128Rows128>>,
+    sm90::PrefillLauncher<sm90::Prefill256, MmaLauncher<typename Tilings::Heads256Rows128>>>;
 
 }  // namespace latentkv::detail::gpu

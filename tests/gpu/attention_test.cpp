@@ -45,7 +45,7 @@ TEST_CASE("every tiling is chosen for some shape, and agrees with the reference 
       bf16_problem(must(AttentionShape::expanded(1, 192, 64, 256, 0.06)), {{40, 70}})};
   using emulator::EmulatedGpu;
   const std::array tilings = {
-      count_tilings(detail::gpu::CudaKernels<EmulatedGpu<Family::nvidia>>{}),
+      count_tilings(detail::gpu::Sm80Kernels<EmulatedGpu<Family::nvidia>>{}),
       count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::cdna>>{}),
       count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::rdna3>>{})};
   for (const Family family : emulator::kFamilies) {

@@ -35,9 +35,13 @@ struct MmaKernel {
 
   LATENTKV_DEVICE void operator()() const {
     for (WorkIterator<Gpu> work(schedule, call.kv_heads); !work.done(); work.next()) {
-      Accumulator acc;
-      Gpu::reload(*this).attend(work.split(), acc);
-      Gpu::reload(*this).epilogue(work.split(), acc);
+      LATENTKV_GPU_NO_UNROLL
+      for (int first = 0; first < Tiling::kTileRows; first += Tiling::kRows) {
+        if (first > 0 && first >= work.split().tile.rows) break;
+        Accumulator acc;
+        Gpu::reload(*this).attend(sub_tile(work.split(), first), acc);
+        Gpu::reload(*this).epilogue(sub_tile(work.split(), first), acc);
+      }
     }
   }
 
@@ -60,6 +64,20 @@ struct MmaKernel {
   static constexpr float kMaxOffset = Type == DType::f16 ? 14 : 0;
 
   using Queries = typename Mma::Fragment[kRowBlocks][kDepthBlocks];
+
+  /// The part of `split` that has up to kRows rows from `first_row` on.
+  LATENTKV_DEVICE KvSplit sub_tile(KvSplit split, int first_row) const {
+    if constexpr (Tiling::kTileRows > Tiling::kRows) {
+      RowTile& tile = split.tile;
+      const QueryRow first = tile.row(first_row, /*kv_head=*/0, call.group);
+      tile.causal_end += first.token - tile.token;
+      tile.token = first.token;
+      tile.first_head = first.head;
+      tile.rows = min(tile.rows - first_row, Tiling::kRows);
+      if (split.partial_row >= 0) split.partial_row += first_row;
+    }
+    return split;
+  }
 
   LATENTKV_DEVICE void attend(const KvSplit& split, Accumulator& acc) const {
     Loader loader(call, split, direct_keys);

@@ -55,6 +55,8 @@ inline std::int64_t expected_rows(const AttentionShape& shape, const PlanOptions
 template <class Tiling, int AboveRows = 0>
 class MmaLauncher {
  public:
+  static constexpr int kTileRows = Tiling::kTileRows;
+
   static bool supports(const KernelRequest& request) {
     return codec_of(request.options.cache_format) != Codec::none && Tiling::holds(request.shape) &&
            Tiling::kMaxSharedBytes <= request.chip.shared_bytes &&
@@ -76,7 +78,7 @@ class MmaLauncher {
                  ? launch_as<DType::f16>(device, call, schedule, bytes, stream)
                  : launch_as<DType::bf16>(device, call, schedule, bytes, stream);
     };
-    return MainKernel{name(Api::Gpu::kFamily), std::min(f16_blocks, bf16_blocks), Tiling::kRows,
+    return MainKernel{name(Api::Gpu::kFamily), std::min(f16_blocks, bf16_blocks), kTileRows,
                       Tiling::kKeys, launch};
   }
 

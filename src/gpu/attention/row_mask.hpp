@@ -15,6 +15,11 @@ struct alignas(kVecBytes) RowMask {
   template <class Gpu>
   static LATENTKV_DEVICE RowMask of(const Call& call, const RowTile& tile, int row) {
     const int token = row < tile.rows ? tile.row(row, 0, call.group).token : tile.token;
+    return of_token<Gpu>(call, tile, token);
+  }
+
+  template <class Gpu>
+  static LATENTKV_DEVICE RowMask of_token(const Call& call, const RowTile& tile, int token) {
     if (call.mask == MaskKind::causal) return {{0, tile.causal_end + (token - tile.token)}, 0};
     if (call.mask == MaskKind::tree) return {{0, tile.prefix}, Gpu::load(call.tree + token)};
     if (call.mask != MaskKind::ranges) return {tile.keys, 0};

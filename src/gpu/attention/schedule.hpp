@@ -73,6 +73,12 @@ struct KvSplit {
   std::int64_t partial_row;  ///< -1 if the split has all the row tile's keys.
 };
 
+/// All that a WorkIterator holds, for a kernel that keeps it in shared memory.
+struct alignas(8) WorkPosition {
+  int kv_head;
+  int item;
+};
+
 /// Iterates over this block's KV splits. Holds only the item index and reloads the rest, to save
 /// registers in the main loop.
 template <class Gpu>
@@ -92,6 +98,10 @@ class WorkIterator {
     if (!planned.splits_keys && Gpu::load(planned.item_starts + item_) < offset) advance(header);
   }
 
+  LATENTKV_DEVICE WorkIterator(const Schedule& planned, int kv_heads, WorkPosition position)
+      : schedule_(planned), kv_heads_(kv_heads), kv_head_(position.kv_head), item_(position.item) {}
+
+  LATENTKV_DEVICE WorkPosition position() const { return {kv_head_, item_}; }
   LATENTKV_DEVICE bool done() const { return kv_head_ == kv_heads_; }
 
   LATENTKV_DEVICE KvSplit split() const {
@@ -111,6 +121,9 @@ class WorkIterator {
     return {tile, kv_head_, first_key, end_key,
             whole ? -1 : plan.partial_row(Gpu::block(), item.begin >= 0)};
   }
+
+  /// The index of the current split's row tile in the schedule's `tiles`.
+  LATENTKV_DEVICE int tile_index() const { return tile_index(load_record<Gpu>(schedule().header)); }
 
   LATENTKV_DEVICE void next() {
     const ScheduleHeader header = load_record<Gpu>(schedule().header);

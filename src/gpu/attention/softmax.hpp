@@ -40,6 +40,9 @@ LATENTKV_DEVICE float row_epilogue(const Call& call, QueryRow query, float lse, 
 template <class Gpu>
 class alignas(8) RowSoftmax {
  public:
+  RowSoftmax() = default;
+  constexpr RowSoftmax(float row_max, float row_sum) : row_max_(row_max), row_sum_(row_sum) {}
+
   /// Replaces this lane's logits (-infinity where masked) with unnormalised probabilities of at
   /// most 2^`max_offset`. Returns the factor that rescales the accumulator: exactly 1 if the row
   /// max is unchanged.

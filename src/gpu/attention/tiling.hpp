@@ -34,6 +34,7 @@ struct Tiling : PartWidths {
   using PartWidths::kStoredValue;
 
   static constexpr int kRows = Rows;
+  static constexpr int kTileRows = Rows;      ///< Of the schedule's row tiles. See SubTiled.
   static constexpr int kWarpRows = WarpRows;  ///< Rows of Q and O in one warp's registers.
   static constexpr int kSlices = Slices;      ///< Warps that share rows and divide the columns.
   static constexpr int kKeys = Keys;          ///< Keys in a key tile.
@@ -92,6 +93,13 @@ struct Tiling : PartWidths {
 
   static_assert(kDepth % (Slices * kMmaSize) == 0 && kValue % (Slices * kMmaSize) == 0);
   static_assert(Keys <= 32 && kLanesPerKey >= 8 && Rows % Keys == 0);
+};
+
+/// `Base` on a schedule whose row tiles have `TileRows` rows, which it takes in several sub-tiles.
+/// This lets it stand in for a kernel with larger tiles.
+template <class Base, int TileRows>
+struct SubTiled : Base {
+  static constexpr int kTileRows = TileRows;
 };
 
 using Latent512 = Widths<512, 0>;

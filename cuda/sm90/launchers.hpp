@@ -1,0 +1,109 @@
+// Hopper's kernels as entries of the kernel list.
+//
+// Types and alignments are known only at the call. So each launcher has a `Fallback`, an MMA
+// launcher that follows the same schedule, for the calls that its own kernel cannot take.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "absorbed_kernel.hpp"
+#include "gpu/attention/mma_launcher.hpp"
+#include "prefill_kernel.hpp"
+
+namespace latentkv::detail::gpu::sm90 {
+
+/// Batch-invariant plans keep the MMA kernel: a fallback would change a row's bits.
+inline bool may_use_wgmma(const KernelRequest& request) {
+  return request.chip.uses_wgmma && !request.options.batch_invariant;
+}
+
+/// Whether cp.async can copy the call's rows, as `type`, and the epilogue can store pairs.
+inline bool is_aligned_for_wgmma(const Call& call, DType type) {
+  const OutputView& output = call.output;
+  const bool stores_pairs = is_aligned(output.data, 2 * dtype_bytes(output.dtype)) &&
+                            (output.token_stride | output.head_stride) % 2 == 0;
+  const auto part_is_aligned = [](const CachePart& part) { return rows_are_aligned(part); };
+  return stores_pairs && rows_are_aligned(call.query, type) &&
+         rows_are_aligned(call.query_rope, type) &&
+         std::all_of(std::begin(call.parts), std::end(call.parts), part_is_aligned);
+}
+
+/// Prepares `Kernel`, which computes in `type`, and returns a MainKernel that runs it where it can
+/// and `otherwise` where it cannot.
+template <class Kernel, class Api>
+Result<MainKernel> prefer(const Device<Api>& device, DType type, MainKernel otherwise) {
+  constexpr int kBytes = sizeof(typename Kernel::Storage);
+  LATENTKV_ASSIGN(const int blocks, device.template prepare<Kernel>(kBytes, kBytes));
+  auto launch = [device, type, fallback = std::move(otherwise.launch)](
+                    const Call& call, const Schedule& schedule, Stream stream) {
+    if (!is_aligned_for_wgmma(call, type)) return fallback(call, schedule, stream);
+    const KernelArgs args{with_deferred_scales(call), schedule, Divisor(call.group)};
+    return device.launch(Kernel{args}, schedule.blocks, kBytes, stream);
+  };
+  return MainKernel{Kernel::name(), blocks, Kernel::kRows, Kernel::kKeys, std::move(launch)};
+}
+
+template <class Fallback>
+class AbsorbedLauncher {
+ public:
+  static bool supports(const KernelRequest& request) {
+    const AttentionShape& shape = request.shape;
+    const bool rope_fits = shape.rope_dim() == 0 || shape.rope_dim() == kPanelColumns;
+    return may_use_wgmma(request) && shape.values_alias_keys() &&
+           shape.key_dim() == AbsorbedStorage::kLatent && rope_fits &&
+           std::ranges::count(kFormats, request.options.cache_format) > 0;
+  }
+
+  template <class Api>
+  static Result<MainKernel> make(const Device<Api>& device, const KernelRequest& request) {
+    static_assert(Fallback::kTileRows == AbsorbedStorage::kRows);
+    LATENTKV_ASSIGN(MainKernel main, Fallback::make(device, request));
+    const CacheFormat format = request.options.cache_format;
+    if (format == CacheFormat::f16) return add<CacheFormat::f16, DType::f16>(device, main);
+    if (format == CacheFormat::bf16) return add<CacheFormat::bf16, DType::bf16>(device, main);
+    if (format == CacheFormat::fp8_block) {
+      return add<CacheFormat::fp8_block, DType::bf16>(device, main);
+    }
+    if (format == CacheFormat::fp8) {
+      LATENTKV_ASSIGN(main, (add<CacheFormat::fp8, DType::f16>(device, main)));
+      return add<CacheFormat::fp8, DType::bf16>(device, main);
+    }
+    return unsupported("the wgmma kernel does not read cache format ", to_string(format));
+  }
+
+ private:
+  static constexpr CacheFormat kFormats[] = {CacheFormat::f16, CacheFormat::bf16, CacheFormat::fp8,
+                                             CacheFormat::fp8_block};
+
+  template <CacheFormat Format, DType Type, class Api>
+  static Result<MainKernel> add(const Device<Api>& device, const MainKernel& otherwise) {
+    return prefer<WgmmaAbsorbedKernel<typename Api::HopperGpu, Format, Type>>(device, Type,
+                                                                              otherwise);
+  }
+};
+
+template <class Tiling, class Fallback>
+struct PrefillLauncher {
+  /// With fewer rows, one of the two consumer warpgroups would have none.
+  static bool supports(const KernelRequest& request) {
+    const CacheFormat format = request.options.cache_format;
+    return may_use_wgmma(request) && Tiling::supports(request.shape) &&
+           (format == CacheFormat::f16 || format == CacheFormat::bf16) &&
+           expected_rows(request.shape, request.options) > kWarpgroupRows;
+  }
+
+  template <class Api>
+  static Result<MainKernel> make(const Device<Api>& device, const KernelRequest& request) {
+    static_assert(Fallback::kTileRows == Tiling::kRows);
+    using Gpu = typename Api::HopperGpu;
+    LATENTKV_ASSIGN(const MainKernel main, Fallback::make(device, request));
+    if (request.options.cache_format == CacheFormat::f16) {
+      return prefer<WgmmaPrefillKernel<Gpu, Tiling, DType::f16>>(device, DType::f16, main);
+    }
+    return prefer<WgmmaPrefillKernel<Gpu, Tiling, DType::bf16>>(device, DType::bf16, main);
+  }
+};
+
+}  // namespace latentkv::detail::gpu::sm90

@@ -1,0 +1,66 @@
+// The sizes and the shared memory of the prefill kernel (prefill_kernel.hpp).
+#pragma once
+
+#include <cstdint>
+
+#include "arguments.hpp"
+#include "tile_copy.hpp"
+
+namespace latentkv::detail::gpu::sm90 {
+
+/// A KV split, as the producer hands it to the consumers. It has no rows after the block's last.
+struct alignas(kVecBytes) SplitRecord {
+  KvSplit split;
+};
+
+/// `Depth` is the width of a key with its rope part. `HeldBlocks` K blocks of Q stay in registers,
+/// which saves shared memory bandwidth.
+template <int Depth, int Value, int Keys, int HeldBlocks>
+struct PrefillTiling {
+  static constexpr int kDepth = Depth;
+  static constexpr int kValue = Value;
+  static constexpr int kKeys = Keys;
+  static constexpr int kHeldBlocks = HeldBlocks;
+  static constexpr int kConsumers = 2;  ///< Warpgroups.
+  static constexpr int kRows = kConsumers * kWarpgroupRows;
+  static constexpr int kStages = 2;
+  static constexpr int kDepthPanels = Depth / kPanelColumns;
+  static constexpr int kValuePanels = Value / kPanelColumns;
+
+  /// The mbarriers of one buffer.
+  struct Barriers {
+    std::uint64_t full;
+    std::uint64_t empty;
+  };
+
+  struct Storage {
+    Panel<kRows> queries[kDepthPanels];
+    Panel<Keys> keys[kStages][kDepthPanels];
+    Panel<Keys> values[kStages][kValuePanels];
+    /// For even and odd splits. Each arrives with its queries, but is read until its epilogue.
+    SplitRecord splits[2];
+    KeyBits<Keys> existing_keys[kStages];  ///< Guarded like `keys`.
+    Barriers query_barriers;
+    Barriers key_barriers[kStages];
+    Barriers value_barriers[kStages];
+  };
+
+  template <class Gpu>
+  static LATENTKV_DEVICE Storage& storage() {
+    return *reinterpret_cast<Storage*>(Gpu::shared_memory());
+  }
+
+  /// A rope part, if there is one, must fill the last panel. The fallback for a depth of 192 takes
+  /// keys of up to 128.
+  static constexpr bool supports(const AttentionShape& shape) {
+    const bool rope_fits = shape.rope_dim() == 0 || shape.rope_dim() == kPanelColumns;
+    return !shape.values_alias_keys() && rope_fits && shape.key_dim() <= Value &&
+           shape.key_dim() + shape.rope_dim() == Depth && shape.value_dim() == Value;
+  }
+};
+
+using Prefill128 = PrefillTiling<128, 128, /*Keys=*/128, /*HeldBlocks=*/8>;
+using Prefill192 = PrefillTiling<192, 128, /*Keys=*/128, /*HeldBlocks=*/8>;
+using Prefill256 = PrefillTiling<256, 256, /*Keys=*/64, /*HeldBlocks=*/0>;
+
+}  // namespace latentkv::detail::gpu::sm90

@@ -1,0 +1,162 @@
+// Masking and the online softmax, on logits in a wgmma accumulator.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "accumulator.hpp"
+#include "arguments.hpp"
+#include "gpu/attention/row_mask.hpp"
+#include "tile_copy.hpp"
+
+namespace latentkv::detail::gpu::sm90 {
+
+/// The masks of this thread's two rows. To save registers it holds only the keys that both rows
+/// see, and recomputes the masks for the few tiles that reach outside those.
+template <class Gpu>
+class ThreadMask {
+ public:
+  /// `first_row` is the warpgroup's first row in the row tile.
+  LATENTKV_DEVICE ThreadMask(const KernelArgs& args, const RowTile& tile, int first_row) {
+    const KeyRange upper = of_row(args, tile, first_row, 0).range;
+    const KeyRange lower = of_row(args, tile, first_row, 1).range;
+    unmasked_ = {max(upper.begin, lower.begin), min(upper.end, lower.end)};
+  }
+
+  /// Sets the logits of keys that are masked or do not exist to -infinity. `load_tile()` returns
+  /// the row tile.
+  template <int Count, class LoadTile>
+  LATENTKV_DEVICE void apply(const KernelArgs& args, const LoadTile& load_tile, int first_row,
+                             int first_key, const KeyBits<2 * Count>& existing,
+                             float (&logits)[Count]) const {
+    constexpr int kKeys = 2 * Count;
+    const bool needs_masks = first_key < unmasked_.begin || first_key + kKeys > unmasked_.end;
+    std::uint32_t all_words = ~0U;
+    LATENTKV_GPU_UNROLL
+    for (const std::uint32_t word : existing.items) {
+      all_words &= word;
+    }
+    if (!needs_masks && all_words == ~0U) return;
+
+    LATENTKV_GPU_UNROLL
+    for (int half = 0; half < kThreadRows; ++half) {
+      KeyBits<kKeys> visible = existing;
+      if (needs_masks) {
+        const RowMask mask = of_row(args, load_tile(), first_row, half);
+        LATENTKV_GPU_UNROLL
+        for (int word = 0; word < kKeys / kWordKeys; ++word) {
+          visible[word] &= mask.visible_keys(first_key + word * kWordKeys);
+        }
+      }
+      hide_others(visible, half, logits);
+    }
+  }
+
+ private:
+  static constexpr int kWordKeys = 32;
+
+  static LATENTKV_DEVICE RowMask of_row(const KernelArgs& args, const RowTile& tile, int first_row,
+                                        int half) {
+    const int row = first_row + AccumulatorCoords<Gpu>().row(half);
+    return RowMask::of_token<Gpu>(args.call, tile, args.query_of(tile, row, /*kv_head=*/0).token);
+  }
+
+  template <int Count>
+  static LATENTKV_DEVICE void hide_others(const KeyBits<2 * Count>& visible, int half,
+                                          float (&logits)[Count]) {
+    const int first_column = AccumulatorCoords<Gpu>().first_column();
+    LATENTKV_GPU_UNROLL
+    for (int index = 0; index < Count / kThreadRows; ++index) {
+      const int offset = column_offset(index);
+      const std::uint32_t bits = visible[offset / kWordKeys] >> first_column;
+      if ((bits >> offset % kWordKeys & 1U) == 0) logits[element(half, index)] = -kInfinity;
+    }
+  }
+
+  KeyRange unmasked_;
+};
+
+/// The online softmax corrections of a thread's two rows. Each is a power of two or 0, so one byte
+/// holds it: its f32 exponent field.
+using Rescales = Vector<std::uint8_t, kThreadRows>;
+
+constexpr float rescale_factor(std::uint8_t exponent) {
+  return __builtin_bit_cast(float, std::uint32_t{exponent} << kF32MantissaBits);
+}
+
+template <class Gpu, int Count>
+LATENTKV_DEVICE void rescale_rows(float (&acc)[Count], Rescales rescales) {
+  rescale_rows<Gpu>(acc, {rescale_factor(rescales[0]), rescale_factor(rescales[1])});
+}
+
+/// The row max is a whole number, and is raised only when a logit exceeds it by a threshold, as in
+/// FlashAttention-4. So the output accumulator is rarely rescaled.
+template <class Gpu, DType Type>
+class OnlineSoftmax {
+ public:
+  /// Replaces dot products (-infinity where masked) with unnormalised probabilities. `scale` is
+  /// positive, and turns a dot product into a base-2 logit.
+  template <int Count>
+  LATENTKV_DEVICE Rescales advance(float (&logits)[Count], float scale) {
+    Rescales rescales;
+    LATENTKV_GPU_UNROLL
+    for (int half = 0; half < kThreadRows; ++half) {
+      float tile_max = -kInfinity;
+      LATENTKV_GPU_UNROLL
+      for (int index = 0; index < Count / kThreadRows; ++index) {
+        tile_max = std::fmax(tile_max, logits[element(half, index)]);
+      }
+      rescales[half] = raise_max(half, warp_reduce_max<Gpu, kLanesPerRow>(tile_max) * scale);
+    }
+    LATENTKV_GPU_UNROLL
+    for (int index = 0; index < Count / kThreadRows; ++index) {
+      LATENTKV_GPU_UNROLL
+      for (int half = 0; half < kThreadRows; ++half) {
+        float& logit = logits[element(half, index)];
+        logit = Gpu::exp2(logit * scale - row_max_[half]);
+        row_sum_[half] += logit;
+      }
+    }
+    return rescales;
+  }
+
+  /// Stores the rows' log-sum-exps, and returns the factors that turn their accumulators into
+  /// output. `first_row` is the warpgroup's first row in the row tile.
+  LATENTKV_DEVICE Vector<float, kThreadRows> epilogue(const Call& call, const Schedule& schedule,
+                                                      const KvSplit& split, int first_row) const {
+    Vector<float, kThreadRows> scales;
+    LATENTKV_GPU_UNROLL
+    for (int half = 0; half < kThreadRows; ++half) {
+      const int row = first_row + AccumulatorCoords<Gpu>().row(half);
+      const RowSoftmax<Gpu> softmax(row_max_[half], row_sum_[half]);
+      scales[half] = softmax.epilogue(call, schedule, split, row);
+    }
+    return scales;
+  }
+
+ private:
+  // In log2. P stays below 2^(offset + threshold), which f16 must hold. The offset keeps small
+  // probabilities above f16's subnormals.
+  static constexpr float kMaxOffset = Type == DType::f16 ? 10 : 0;
+  static constexpr float kThreshold = Type == DType::f16 ? 5 : 8;
+  /// Finite, so that a row without keys computes no infinity minus infinity.
+  static constexpr float kNoMax = std::numeric_limits<float>::lowest();
+
+  /// Returns the row's correction.
+  LATENTKV_DEVICE std::uint8_t raise_max(int half, float tile_max) {
+    constexpr float kExponentBias = 127;
+    const float wanted = tile_max - kMaxOffset;
+    const float old_max = row_max_[half];
+    row_max_[half] = wanted > old_max + kThreshold ? std::ceil(wanted) : old_max;
+    const float raised_by = min(kExponentBias, row_max_[half] - old_max);
+    const auto exponent = static_cast<std::uint8_t>(kExponentBias - raised_by);
+    row_sum_[half] *= rescale_factor(exponent);
+    return exponent;
+  }
+
+  float row_max_[kThreadRows] = {kNoMax, kNoMax};  ///< P is 2^(logit - row_max_).
+  float row_sum_[kThreadRows] = {};                ///< The sum of this lane's P.
+};
+
+}  // namespace latentkv::detail::gpu::sm90
