@@ -11,6 +11,8 @@ add_library(
   latentkv_emulator STATIC emulator/grid.cpp emulator/instructions.cpp emulator/memory.cpp
                            emulator/runtime.cpp emulator/cdna.cpp emulator/nvidia.cpp
                            emulator/rdna3.cpp)
+target_sources(latentkv_emulator PRIVATE emulator/sm90/barriers.cpp emulator/sm90/block.cpp
+                                         emulator/sm90/races.cpp emulator/sm90/wgmma.cpp)
 target_include_directories(latentkv_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
                                                     ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_emulator PUBLIC latentkv::core PRIVATE Boost::context)
@@ -18,6 +20,9 @@ latentkv_configure(latentkv_emulator CHECKS)
 
 latentkv_add_test(gpu_emulator SOURCES emulator_test.cpp lane_layouts_test.cpp
                   LIBRARIES latentkv_emulator USES_TEST_DATA)
+latentkv_add_test(gpu_hopper_emulator SOURCES hopper_emulator_test.cpp
+                  hopper_emulator_faults_test.cpp wgmma_descriptors_test.cpp
+                  LIBRARIES latentkv_emulator)
 latentkv_add_test(gpu_operations SOURCES operations_test.cpp
                   LIBRARIES latentkv_emulator latentkv_conformance COMPUTES)
 latentkv_add_test(gpu_layers SOURCES layers_test.cpp LIBRARIES latentkv_emulator latentkv::latentkv

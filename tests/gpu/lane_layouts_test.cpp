@@ -55,6 +55,17 @@ TEST_CASE("the emulator's MMA layouts follow the vendors' tables", "[data]") {
   check_mma<WmmaLayout>("amd_rdna3_wmma_16x16x16_wave32.csv");
 }
 
+TEST_CASE("the emulator's wgmma registers follow NVIDIA's table", "[data]") {
+  const std::vector<Entry> table = read_table("nvidia_wgmma_m64nNk16.csv");
+  constexpr int kElements = 6 * WgmmaLayout::kElementsA + (8 + 16 + 32 + 64 + 128 + 256) / 2;
+  CHECK(std::ssize(table) == std::ptrdiff_t{WgmmaLayout::kThreads} * kElements);
+  for (const Entry& entry : table) {
+    INFO(entry.instruction << " " << entry.operand << " " << entry.lane << " " << entry.element);
+    const auto cell_of = entry.operand == 'A' ? WgmmaLayout::a : WgmmaLayout::c;
+    REQUIRE((cell_of(entry.lane, entry.element) == entry.cell));
+  }
+}
+
 TEST_CASE("the emulator's ldmatrix follows NVIDIA's table", "[data]") {
   const std::vector<Entry> table = read_table("nvidia_ldmatrix_x4.csv");
   CHECK(std::ssize(table) == std::ptrdiff_t{2} * MmaLayout::kLanes * MmaLayout::kElementsA);

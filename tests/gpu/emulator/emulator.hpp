@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -52,7 +53,7 @@ struct Settings {
   bool counts_accesses = false;
 
   // Faults, to show that the checks can fail.
-  std::optional<Site> removed;                       ///< A barrier or a wait that does nothing.
+  std::optional<Site> removed;  ///< A barrier, wait or fence that does nothing.
   std::optional<std::pair<int, int>> swapped_lanes;  ///< Two lanes swap their MMA results.
   int failing_call = -1;                             ///< The index of the runtime call that fails.
 };
@@ -65,6 +66,8 @@ struct Counts {
   std::int64_t matrix_instructions = 0;
   std::set<Site> barriers;
   std::set<Site> copy_waits;
+  /// Each site of an EmulatedHopper that `Settings::removed` can remove, with its primitive's name.
+  std::map<Site, std::string_view> hopper_sites;
 
   // Under `counts_accesses`:
   std::int64_t global_bytes = 0;  ///< The 32-byte sectors that each instruction of a warp touches.

@@ -4,8 +4,11 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <memory>
+#include <new>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "emulator/access_log.hpp"
@@ -20,8 +23,20 @@ using detail::gpu::Vec16B;
 
 constexpr int kMaxLanes = 64;
 constexpr int kPoison = 0xFF;
+constexpr std::align_val_t kSharedAlignment{1024};  // The period of wgmma's widest swizzle.
+constexpr int kWarpgroupWarps = 4;
 
-enum class State { running, at_instruction, at_barrier, finished };
+enum class State { running, at_instruction, at_barrier, waiting, finished };
+
+/// Thrown to end a thread of a block that cannot continue.
+struct Unwind {};
+
+/// A thread waits while `*word` is `value`.
+struct Wait {
+  const int* word = nullptr;
+  int value = 0;
+  const char* what = "";
+};
 
 struct PendingCopy {
   std::byte* target;
@@ -42,6 +57,7 @@ struct Thread {
   void* operands = nullptr;
   std::vector<PendingCopy> copies;
   int open_group = 0;
+  Wait wait;
 };
 
 /// The launch under way.
@@ -52,6 +68,8 @@ struct Running {
   std::span<std::byte> shared;
   bool counts_accesses = false;
   std::string fault;
+  void (*check_exit)() = nullptr;  ///< Set while a block's warps interleave.
+  bool unwinds = false;
 };
 
 Running running;
@@ -71,18 +89,32 @@ void stop(State state, Site site) {
   thread.state = state;
   thread.site = site;
   thread.fiber.yield();
+  if (running.unwinds) throw Unwind{};
 }
 
 void run_thread() {
-  running.launch->kernel();
-  stop(State::finished, {});
+  try {
+    if (!running.unwinds) running.launch->kernel();
+  } catch (const Unwind&) {
+    running.unwinds = true;
+  }
+  running.thread->state = State::finished;
+  running.thread->fiber.yield();
 }
 
-/// Runs the instruction that the warp's lanes wait at. False if none does.
+bool is_waiting(const Thread* thread) {
+  return thread->state == State::waiting;
+}
+
+/// Runs the instruction that the warp's lanes wait at. False if none does, or if some lanes may
+/// still come.
 bool run_instruction(std::span<Thread* const> warp) {
   const auto waits = [](const Thread* lane) { return lane->state == State::at_instruction; };
   const auto first = std::find_if(warp.begin(), warp.end(), waits);
   if (first == warp.end()) return false;
+  if (running.check_exit != nullptr) {
+    if (running.unwinds || std::any_of(warp.begin(), warp.end(), is_waiting)) return false;
+  }
   const Thread& leader = **first;
   std::array<void*, kMaxLanes> operands;
   bool all_agree = true;
@@ -95,11 +127,12 @@ bool run_instruction(std::span<Thread* const> warp) {
     leader.instruction(std::span(operands).first(warp.size()));
   } else {
     report_fault("only some lanes reach a warp's instruction", leader.site);
+    running.unwinds = running.check_exit != nullptr;
   }
   return true;
 }
 
-/// Runs the warp until each lane is at a barrier or has finished.
+/// Runs the warp until each lane waits for other warps or has finished.
 void run_warp(std::span<Thread* const> warp) {
   do {
     // The lane count is a power of two, so any odd step visits every lane.
@@ -129,6 +162,64 @@ bool pass_barrier(std::span<Thread* const> block) {
   return true;
 }
 
+/// Ends the waits that are over. False if there is none.
+bool wake(std::span<Thread* const> warp) {
+  bool woke = false;
+  for (Thread* const lane : warp) {
+    if (!is_waiting(lane) || *lane->wait.word == lane->wait.value) continue;
+    lane->state = State::running;
+    woke = true;
+  }
+  return woke;
+}
+
+void report_deadlock(std::span<Thread* const> block) {
+  std::set<Site> sites;
+  std::string waits;
+  for (const Thread* const thread : block) {
+    if (!is_waiting(thread) || !sites.insert(thread->site).second) continue;
+    waits +=
+        detail::concat(waits.empty() ? "" : ", ", thread->wait.what, " at ", thread->site.text());
+  }
+  if (waits.empty()) return;
+  if (running.fault.empty()) running.fault = "a deadlock in " + waits;
+  running.unwinds = true;
+}
+
+/// Runs waiting warps until none can continue. The first warp in `warps` that can run does, and
+/// their order changes at every step, now and then, or never. Half of the orders put a whole
+/// warpgroup first, which then gets as far ahead as it can.
+void run_interleaved(std::span<Thread* const> block, std::vector<std::size_t>& warps) {
+  constexpr std::array<std::size_t, 3> kStepsPerOrder = {1, 40, SIZE_MAX};
+  const std::size_t steps_per_order = kStepsPerOrder[order() % kStepsPerOrder.size()];
+  const std::size_t lanes = running.launch->lanes;
+  const auto lanes_of = [&](std::size_t warp) { return block.subspan(warp * lanes, lanes); };
+  for (std::size_t step = 0; !running.unwinds; ++step) {
+    if (step % steps_per_order == 0) {
+      std::shuffle(warps.begin(), warps.end(), order);
+      const std::size_t leader = warps.front() / kWarpgroupWarps;
+      const auto leads = [&](std::size_t warp) { return warp / kWarpgroupWarps == leader; };
+      if (order() % 2 == 0) std::partition(warps.begin(), warps.end(), leads);
+    }
+    const auto next = std::find_if(warps.begin(), warps.end(),
+                                   [&](std::size_t warp) { return wake(lanes_of(warp)); });
+    if (next == warps.end()) return report_deadlock(block);
+    run_warp(lanes_of(*next));
+  }
+}
+
+void run_warps(std::span<Thread* const> block, int lanes) {
+  std::vector<std::size_t> warps(block.size() / lanes);
+  std::iota(warps.begin(), warps.end(), 0);
+  do {
+    std::shuffle(warps.begin(), warps.end(), order);
+    for (const std::size_t warp : warps) {
+      run_warp(block.subspan(warp * lanes, lanes));
+    }
+    if (running.check_exit != nullptr) run_interleaved(block, warps);
+  } while (!running.unwinds && pass_barrier(block));
+}
+
 void run_block(const Launch& launch) {
   const std::span block = threads(launch.threads);
   std::fill(running.shared.begin(), running.shared.end(), std::byte{kPoison});
@@ -136,14 +227,19 @@ void run_block(const Launch& launch) {
     thread->state = State::running;
     thread->copies.clear();
   }
-  std::vector<std::size_t> warps(launch.threads / launch.lanes);
-  std::iota(warps.begin(), warps.end(), 0);
-  do {
-    std::shuffle(warps.begin(), warps.end(), order);
-    for (const std::size_t warp : warps) {
-      run_warp(block.subspan(warp * launch.lanes, launch.lanes));
-    }
-  } while (pass_barrier(block));
+  running.check_exit = nullptr;
+  try {
+    run_warps(block, launch.lanes);
+    if (running.check_exit != nullptr && !running.unwinds) running.check_exit();
+  } catch (const Unwind&) {
+    running.unwinds = true;
+  }
+  if (!running.unwinds) return;
+  // The next launch reuses the fibers, so each must leave the kernel.
+  for (Thread* const thread : block) {
+    running.thread = thread;
+    if (thread->state != State::finished) thread->fiber.resume();
+  }
 }
 
 bool is_shared(const void* address, int bytes) {
@@ -169,7 +265,11 @@ std::byte* locate(const void* address, int bytes, Site site) {
 }  // namespace
 
 std::string run(const Launch& launch) {
-  std::vector<std::byte> shared(launch.shared_bytes);
+  const auto release = [](void* bytes) { operator delete(bytes, kSharedAlignment); };
+  const std::unique_ptr<void, decltype(release)> storage(operator new(launch.shared_bytes,
+                                                                      kSharedAlignment),
+                                                         release);
+  const std::span shared(static_cast<std::byte*>(storage.get()), launch.shared_bytes);
   running = {.launch = &launch, .shared = shared, .counts_accesses = settings().counts_accesses};
   std::vector<int> numbers(launch.blocks);
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -240,6 +340,36 @@ void wait_copies(int newest_groups, Site site) {
     std::memcpy(copy->target, &copy->bytes, kVecBytes);
   }
   copies.erase(copies.begin(), copy);
+}
+
+const Launch& launch() {
+  return *running.launch;
+}
+
+std::uint32_t draw() {
+  return static_cast<std::uint32_t>(order());
+}
+
+bool interleave_warps(void (*check_exit)()) {
+  return std::exchange(running.check_exit, check_exit) == nullptr;
+}
+
+void yield() {
+  static constexpr int kZero = 0;
+  wait_while(kZero, 1, "", {});
+}
+
+void wait_while(const int& word, int value, const char* what, Site site) {
+  running.thread->wait = {&word, value, what};
+  // Another lane of the warp may restore the word before this one runs.
+  do {
+    stop(State::waiting, site);
+  } while (word == value);
+}
+
+void fail(const std::string& fault, Site site) {
+  report_fault(fault, site);
+  throw Unwind{};
 }
 
 }  // namespace latentkv::emulator::grid

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <string>
@@ -42,5 +43,24 @@ std::byte* access(const void* address, int bytes, Site site);
 void copy_async(void* target, const void* source, Site site);
 void commit_copies();
 void wait_copies(int newest_groups, Site site);
+
+// For blocks whose warps wait for one another in other ways than `barrier`.
+
+const Launch& launch();
+/// A random number from the generator that orders the warps.
+std::uint32_t draw();
+
+/// Lets the running block use the functions below, and ends it at its first fault. `check_exit`
+/// runs after its last thread. Returns false if the block has already called this.
+bool interleave_warps(void (*check_exit)());
+
+/// Lets other warps run.
+void yield();
+/// Lets other warps run, and continues once `word` differs from `value`. A report of deadlock
+/// names the wait `what`.
+void wait_while(const int& word, int value, const char* what, Site site);
+
+/// Reports a fault and unwinds every thread of the block.
+[[noreturn]] void fail(const std::string& fault, Site site);
 
 }  // namespace latentkv::emulator::grid

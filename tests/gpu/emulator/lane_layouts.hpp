@@ -30,6 +30,18 @@ struct MmaLayout {
   static constexpr Cell c(int lane, int element) { return a(lane, element); }
 };
 
+/// The registers of wgmma.m64nNk16, for the 128 threads of a warpgroup: A, and the accumulator.
+struct WgmmaLayout {
+  static constexpr int kThreads = 128;
+  static constexpr int kElementsA = 8;
+
+  static constexpr Cell c(int thread, int element) {
+    return {(thread >> 5) * 16 + (thread >> 2 & 7) + (element & 2) * 4,
+            (element >> 2) * 8 + (thread & 3) * 2 + (element & 1)};
+  }
+  static constexpr Cell a(int thread, int element) { return c(thread, element); }
+};
+
 struct MfmaLayout {
   static constexpr int kLanes = 64;
   static constexpr int kColumns = 16;

@@ -1,4 +1,5 @@
 #include "cuda/kernels.hpp"
+#include "emulator/hopper.hpp"
 #include "emulator/runtime.hpp"
 #include "gpu/device_backend.hpp"
 

@@ -63,8 +63,19 @@ struct Runtime {
   static int start(grid::Launch launch, int shared_limit, void* stream);
 };
 
+struct EmulatedHopper;  // Files that run Hopper's kernels include hopper.hpp.
+
+/// The types that only some families' `Api` has.
 template <Family Kind>
-struct Api : Runtime {
+struct FamilyTypes {};
+
+template <>
+struct FamilyTypes<Family::nvidia> {
+  using HopperGpu = EmulatedHopper;
+};
+
+template <Family Kind>
+struct Api : Runtime, FamilyTypes<Kind> {
   using Gpu = EmulatedGpu<Kind>;
   static constexpr std::string_view kName = "emulated";
 
