@@ -25,6 +25,8 @@ latentkv_add_test(gpu_hopper_emulator SOURCES hopper_emulator_test.cpp
                   LIBRARIES latentkv_emulator)
 latentkv_add_test(gpu_operations SOURCES operations_test.cpp
                   LIBRARIES latentkv_emulator latentkv_conformance COMPUTES)
+latentkv_add_test(gpu_hopper SOURCES hopper_test.cpp hopper_mutations_test.cpp
+                  LIBRARIES latentkv_emulator latentkv_conformance)
 latentkv_add_test(gpu_layers SOURCES layers_test.cpp LIBRARIES latentkv_emulator latentkv::latentkv
                   COMPUTES)
 

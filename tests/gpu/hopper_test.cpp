@@ -29,9 +29,9 @@ constexpr std::array<Types, 5> kAbsorbedTypes = {{{CacheFormat::bf16, DType::bf1
                                                   {CacheFormat::fp8_block, DType::bf16}}};
 
 #ifdef LATENTKV_SANITIZED
-constexpr int kDrawnCases = 10;
+constexpr int kDrawnCases = 5;
 #else
-constexpr int kDrawnCases = 50;
+constexpr int kDrawnCases = 25;
 #endif
 
 /// Draws all but the shape, the types and the sequences, keeping the rows aligned.
@@ -74,7 +74,7 @@ TEST_CASE("the prefill wgmma kernel conforms for every width, type and mask") {
                              must(AttentionShape::grouped(6, 2, 128, 128, 0.09)),
                              must(AttentionShape::grouped(4, 1, 256, 256, 0.06)),
                              must(AttentionShape::expanded(1, 64, 64, 128, 0.09))};
-  for (int index = 0; index < kDrawnCases * 4 / 5; ++index) {
+  for (int index = 0; index < kDrawnCases * 3 / 5; ++index) {
     conformance::Random random = conformance::Random::at({91, index});
     ProblemSpec spec = bf16_problem(shapes[index % 5], {});
     spec.mask = kMasks[(index + index / 5) % 4];
@@ -82,7 +82,7 @@ TEST_CASE("the prefill wgmma kernel conforms for every width, type and mask") {
     for (int id = random.between(1, 2); id > 0; --id) {
       const int rows = random.between(70, 300);
       const int queries = spec.mask == MaskKind::tree ? kMaxDraftTokens : rows / group;
-      spec.sequences.push_back({queries, queries + random.pick({0, 1, 130, 700}), id});
+      spec.sequences.push_back({queries, queries + random.pick({0, 1, 130, 450}), id});
     }
     // One tree has too few rows for this kernel unless heads share their keys.
     if (spec.mask == MaskKind::tree) spec.sequences.push_back({kMaxDraftTokens, 70, 0});

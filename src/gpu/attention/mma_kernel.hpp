@@ -85,7 +85,9 @@ struct MmaKernel {
     Queries queries = {};
     load_queries(split, Tiling::tile(loader.spare_stage()), queries);
 
-    for (int first_key = split.first_key; first_key < split.end_key; first_key += Tiling::kKeys) {
+    // A schedule with larger key tiles may end a split whole tiles past the last key.
+    const int end_key = min(split.end_key, split.tile.keys.end);
+    for (int first_key = split.first_key; first_key < end_key; first_key += Tiling::kKeys) {
       const int stage = loader.next();
       gemm_qk(queries, Tiling::tile(stage));
       Gpu::barrier();
