@@ -37,7 +37,7 @@ TEST_CASE("the emulator reports races on shared memory, byte by byte") {
   const auto exchange = [](int distance, bool syncs) {
     return [=](int thread) {
       Gpu::store(shared<int>() + thread, thread);
-      if (syncs) Gpu::sync_warp();
+      if (syncs) Gpu::named_barrier_sync(1 + thread / 32, 32);
       Gpu::load(shared<int>() + (thread ^ distance));
     };
   };

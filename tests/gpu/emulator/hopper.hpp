@@ -62,11 +62,6 @@ struct EmulatedHopper : EmulatedGpu<Family::nvidia> {
   static std::uint32_t reduce_or(std::uint32_t value, Site site = Site::here()) {
     return sm90::reduce_or(value, site);
   }
-  /// __syncwarp(). No other warp-wide primitive orders the lanes' loads and stores.
-  static void sync_warp(Site site = Site::here()) {
-    if (sm90::keeps("sync_warp", site)) sm90::sync_warp(site);
-  }
-
   static void stmatrix(void* row, const Operand<4>& a, Site site = Site::here()) {
     sm90::stmatrix(row, a.words, site);
   }

@@ -158,10 +158,6 @@ void arrive(Arrival arrival, const char* what) {
   grid::wait_while(named_barriers[arrival.id].completions, arrival.completions, what, arrival.site);
 }
 
-void run_sync_warp(std::span<void* const> /*lanes*/) {
-  acquire_warp(running_warp(), release_warp(running_warp()));
-}
-
 }  // namespace
 
 void reset_barriers() {
@@ -245,10 +241,6 @@ void named_barrier(int id, int threads, bool waits, Site site) {
 
 void block_barrier(Site site) {
   arrive({0, grid::launch().threads, true, site}, "barrier");
-}
-
-void sync_warp(Site site) {
-  grid::run_collective(run_sync_warp, nullptr, site);
 }
 
 }  // namespace latentkv::emulator::sm90

@@ -18,6 +18,5 @@ void mbarrier_wait(const std::uint64_t* address, int parity, Site site);
 
 void named_barrier(int id, int threads, bool waits, Site site);
 void block_barrier(Site site);
-void sync_warp(Site site);
 
 }  // namespace latentkv::emulator::sm90

@@ -185,15 +185,9 @@ void begin_block(int thread_count, int shared_bytes) {
 }
 
 void check_exit() {
-  Clock known = empty_clock();
-  for (const ThreadState& state : threads) {
-    join(known, state.clock);
-  }
-  for (const ThreadState& state : threads) {
-    const Record& copy = state.last_copy;
-    if (copy.epoch.time > known[copy.epoch.agent]) {
-      grid::fail("a block exits with a copy in flight", copy.site);
-    }
+  for (int thread = 0; thread < std::ssize(threads); ++thread) {
+    const Record& copy = threads[thread].last_copy;
+    if (!knows(thread, copy.epoch)) grid::fail("a thread exits with a copy in flight", copy.site);
   }
 }
 

@@ -29,7 +29,7 @@ struct Epoch {
 namespace races {
 
 void begin_block(int threads, int shared_bytes);
-/// Fails if no thread has waited for some copy.
+/// Fails if a thread exits before it knows that its copies have landed.
 void check_exit();
 
 // Synchronisation.
