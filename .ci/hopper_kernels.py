@@ -17,6 +17,8 @@ EXPECTED_KERNELS = 11
 REGISTERS_AT_LAUNCH = 168
 # The smallest batch is one PV over 64 keys.
 MIN_BATCH = 4
+# Most of a thread's 32 logits in the smallest key tile.
+MIN_OVERLAPPED_EXPONENTIALS = 24
 
 
 def wgmma_batches(code: str) -> list[int]:
@@ -32,12 +34,20 @@ def wgmma_batches(code: str) -> list[int]:
     return batches[:-1]
 
 
+def overlaps_softmax(code: str) -> bool:
+    """Whether prefill has exponentials between its wait for QK and its wait for PV."""
+    between = re.search(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", code, re.DOTALL)
+    return between is not None and between[1].count("MUFU.EX2") >= MIN_OVERLAPPED_EXPONENTIALS
+
+
 def problems_of(kernel: Kernel) -> list[str]:
     batches = wgmma_batches(kernel.code)
     failed = {
         "has no HGMMA": not batches,
         "has serialised wgmmas": any(batch < MIN_BATCH for batch in batches),
         "uses mma.sync": re.search(r"\bHMMA", kernel.code) is not None,
+        "waits for PV before its softmax": "Prefill" in kernel.name
+        and not overlaps_softmax(kernel.code),
         "spills registers": kernel.spills > 0,
         "has lost its setmaxnreg": "USETMAXREG" not in kernel.code,
         f"starts with {kernel.registers} registers": kernel.registers != REGISTERS_AT_LAUNCH,

@@ -22,8 +22,10 @@ struct CudaTilings {
   using Heads256Rows32  = Tiling<Gpu, Heads256,   32,        32,      4,   16,      4>;
   // clang-format on
 
-  /// Only a fallback for Hopper's prefill kernel.
-  using Heads256Rows128 = SubTiled<Heads256Rows32, 128>;
+  // The fallbacks of Hopper's kernels, on those kernels' row tiles.
+  using Latent512Rows16Of64 = SubTiled<Latent512Rows16, 64>;
+  using Latent512Rows32Of64 = SubTiled<Latent512Rows32, 64>;
+  using Heads256Rows32Of128 = SubTiled<Heads256Rows32, 128>;
 };
 
 /// The kernels of every chip from sm_80 on, after `First`. Narrow widths come before wide ones, and
@@ -42,12 +44,17 @@ using Sm80KernelsAfter =
 template <class Gpu>
 using Sm80Kernels = Sm80KernelsAfter<CudaTilings<Gpu>>;
 
-/// The whole list. Hopper's kernels take only plans on a chip that `uses_wgmma`.
+/// The whole list. Hopper's kernels take only plans on a chip that `uses_wgmma`. One appears
+/// once for each fallback, which is the MMA kernel that the plan would otherwise get.
 template <class Gpu, class Tilings = CudaTilings<Gpu>>
 using CudaKernels = Sm80KernelsAfter<
-    Tilings, sm90::AbsorbedLauncher<MmaLauncher<typename Tilings::Latent512Rows64>>,
+    Tilings,
+    sm90::AbsorbedLauncher<MmaLauncher<typename Tilings::Latent512Rows64, /*AboveRows=*/32>>,
+    sm90::AbsorbedLauncher<MmaLauncher<typename Tilings::Latent512Rows32Of64, /*AboveRows=*/16>>,
+    sm90::AbsorbedLauncher<MmaLauncher<typename Tilings::Latent512Rows16Of64>>,
     sm90::PrefillLauncher<sm90::Prefill128, MmaLauncher<typename Tilings::Heads128Rows128>>,
     sm90::PrefillLauncher<sm90::Prefill192, MmaLauncher<typename Tilings::Heads128Rows128>>,
-    sm90::PrefillLauncher<sm90::Prefill256, MmaLauncher<typename Tilings::Heads256Rows128>>>;
+    sm90::PrefillLauncher<sm90::Prefill192, MmaLauncher<typename Tilings::Heads256Rows32Of128>>,
+    sm90::PrefillLauncher<sm90::Prefill256, MmaLauncher<typename Tilings::Heads256Rows32Of128>>>;
 
 }  // namespace latentkv::detail::gpu

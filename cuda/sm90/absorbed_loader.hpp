@@ -119,7 +119,7 @@ class AbsorbedLoader {
 
   /// The two vectors that the values of this thread's 16 codes fill.
   struct CodeTargets {
-    Vec16B* codes;  ///< Holds the codes until then.
+    Vec16B* codes;  ///< Holds the codes until they are dequantised.
     Vec16B* spare;
     bool codes_come_second;
   };

@@ -127,12 +127,13 @@ class AbsorbedQk {
   }
 
   /// If `previous_is_held`, the previous tile's P has not been released to the PV warpgroups yet.
-  /// It is released behind this tile's wgmmas, so that PV runs during this tile's softmax. If this
-  /// tile is late, it is released at once.
+  /// It is released once this tile's wgmmas are issued, so that PV runs during this tile's softmax.
+  /// If this tile has not been loaded yet, it is released at once.
   LATENTKV_DEVICE void gemm_qk(const Queries& queries, bool previous_is_held, Logits& logits) {
     Storage& shared = storage();
     std::uint64_t* const previous_done = &shared.qk_done[pipe_.previous_stage()];
-    if (previous_is_held && !Gpu::mbarrier_test(&shared.loaded[pipe_.stage], pipe_.parity)) {
+    if (previous_is_held &&
+        Gpu::any(!Gpu::mbarrier_test(&shared.loaded[pipe_.stage], pipe_.parity))) {
       Gpu::mbarrier_arrive(previous_done);
       previous_is_held = false;
     }

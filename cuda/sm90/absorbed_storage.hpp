@@ -65,4 +65,6 @@ struct AbsorbedStorage {
   constexpr QueuedSplit& queued(unsigned number) { return queue[number % kQueueLength]; }
 };
 
+static_assert(sizeof(AbsorbedStorage) <= 227 << 10);
+
 }  // namespace latentkv::detail::gpu::sm90

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 #include <string>
 #include <utility>
 
@@ -36,13 +37,18 @@ template <class Kernel, class Api>
 Result<MainKernel> prefer(const Device<Api>& device, DType type, MainKernel otherwise) {
   constexpr int kBytes = sizeof(typename Kernel::Storage);
   LATENTKV_ASSIGN(const int blocks, device.template prepare<Kernel>(kBytes, kBytes));
+  // Lets two blocks share their keys even in MHA, where HBM could not feed each block its own.
+  const int max_group_tokens = std::max(otherwise.max_group_tokens, 2 * Kernel::kRows);
   auto launch = [device, type, fallback = std::move(otherwise.launch)](
                     const Call& call, const Schedule& schedule, Stream stream) {
     if (!is_aligned_for_wgmma(call, type)) return fallback(call, schedule, stream);
-    const KernelArgs args{with_deferred_scales(call), schedule, Divisor(call.group)};
+    KernelArgs args{with_deferred_scales(call), schedule, Divisor(call.group)};
+    // A scale that underflowed to 0 would turn a masked logit into NaN.
+    args.call.logit_scale = std::max(args.call.logit_scale, std::numeric_limits<float>::min());
     return device.launch(Kernel{args}, schedule.blocks, kBytes, stream);
   };
-  return MainKernel{Kernel::name(), blocks, Kernel::kRows, Kernel::kKeys, std::move(launch)};
+  return MainKernel{Kernel::name(),    blocks,          Kernel::kRows, Kernel::kKeys,
+                    std::move(launch), max_group_tokens};
 }
 
 template <class Fallback>
@@ -51,7 +57,7 @@ class AbsorbedLauncher {
   static bool supports(const KernelRequest& request) {
     const AttentionShape& shape = request.shape;
     const bool rope_fits = shape.rope_dim() == 0 || shape.rope_dim() == kPanelColumns;
-    return may_use_wgmma(request) && shape.values_alias_keys() &&
+    return may_use_wgmma(request) && Fallback::supports(request) && shape.values_alias_keys() &&
            shape.key_dim() == AbsorbedStorage::kLatent && rope_fits &&
            std::ranges::count(kFormats, request.options.cache_format) > 0;
   }
@@ -89,7 +95,8 @@ struct PrefillLauncher {
   /// With fewer rows, one of the two consumer warpgroups would have none.
   static bool supports(const KernelRequest& request) {
     const CacheFormat format = request.options.cache_format;
-    return may_use_wgmma(request) && Tiling::supports(request.shape) &&
+    return may_use_wgmma(request) && Fallback::supports(request) &&
+           Tiling::supports(request.shape) &&
            (format == CacheFormat::f16 || format == CacheFormat::bf16) &&
            expected_rows(request.shape, request.options) > kWarpgroupRows;
   }

@@ -93,6 +93,7 @@ class PrefillConsumer {
       pass_turn();
       Gpu::template wgmma_wait<1>();
       const Rescales rescales = softmax_step(progress, logits);
+      Gpu::end_basic_block(&storage().value_barriers[value_pipe_.stage].full, value_pipe_.parity);
       finish_gemm_pv(acc);
       round_probs(logits, probs);
       rescale_rows<Gpu>(acc, rescales);

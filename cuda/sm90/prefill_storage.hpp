@@ -8,7 +8,8 @@
 
 namespace latentkv::detail::gpu::sm90 {
 
-/// A KV split, as the producer hands it to the consumers. It has no rows after the block's last.
+/// A KV split, as the producer hands it to the consumers. A tile of 0 rows marks the end of the
+/// work.
 struct alignas(kVecBytes) SplitRecord {
   KvSplit split;
 };
@@ -50,12 +51,11 @@ struct PrefillTiling {
     return *reinterpret_cast<Storage*>(Gpu::shared_memory());
   }
 
-  /// A rope part, if there is one, must fill the last panel. The fallback for a depth of 192 takes
-  /// keys of up to 128.
+  /// A rope part, if there is one, must fill the last panel.
   static constexpr bool supports(const AttentionShape& shape) {
     const bool rope_fits = shape.rope_dim() == 0 || shape.rope_dim() == kPanelColumns;
-    return !shape.values_alias_keys() && rope_fits && shape.key_dim() <= Value &&
-           shape.key_dim() + shape.rope_dim() == Depth && shape.value_dim() == Value;
+    return !shape.values_alias_keys() && rope_fits && shape.key_dim() + shape.rope_dim() == Depth &&
+           shape.value_dim() == Value;
   }
 };
 

@@ -98,6 +98,12 @@ struct Hopper : Nvidia {
         : "memory");
   }
 
+  /// Keeps ptxas from moving a later wgmma_wait above earlier arithmetic, as it does within a basic
+  /// block. This ends the block with a wait for a phase that must already have completed.
+  static LATENTKV_DEVICE void end_basic_block(std::uint64_t* barrier, int completed_parity) {
+    mbarrier_wait(barrier, completed_parity);
+  }
+
   /// Waits at barrier `id` (1 to 15) until `threads` threads have synced or arrived there.
   static LATENTKV_DEVICE void named_barrier_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
@@ -148,7 +154,8 @@ struct Hopper : Nvidia {
     asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(NewestGroups) : "memory");
   }
 
-  /// Keeps the compiler from moving an access to `acc` across this point. Emits no instruction.
+  /// Keeps the front end from moving an access to `acc` across this point. ptxas tracks wgmma
+  /// registers by itself.
   template <int Count>
   static LATENTKV_DEVICE void fence_registers(float (&acc)[Count]) {
     LATENTKV_GPU_UNROLL

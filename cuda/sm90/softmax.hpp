@@ -90,8 +90,9 @@ LATENTKV_DEVICE void rescale_rows(float (&acc)[Count], Rescales rescales) {
   rescale_rows<Gpu>(acc, {rescale_factor(rescales[0]), rescale_factor(rescales[1])});
 }
 
-/// The row max is a whole number, and is raised only when a logit exceeds it by a threshold, as in
-/// FlashAttention-4. So the output accumulator is rarely rescaled.
+/// The row max is raised only when a logit exceeds it by a threshold, as in FlashAttention-4, so
+/// the output accumulator is rarely rescaled. It is a whole number, so corrections are powers of
+/// two.
 template <class Gpu, DType Type>
 class OnlineSoftmax {
  public:
@@ -109,12 +110,19 @@ class OnlineSoftmax {
       }
       rescales[half] = raise_max(half, warp_reduce_max<Gpu, kLanesPerRow>(tile_max) * scale);
     }
+    if (is_huge(row_max_[0]) || is_huge(row_max_[1])) {
+      LATENTKV_GPU_UNROLL
+      for (float& logit : logits) {
+        logit *= scale;
+      }
+      scale = 1;
+    }
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count / kThreadRows; ++index) {
       LATENTKV_GPU_UNROLL
       for (int half = 0; half < kThreadRows; ++half) {
         float& logit = logits[element(half, index)];
-        logit = Gpu::exp2(logit * scale - row_max_[half]);
+        logit = Gpu::exp2(std::fma(logit, scale, -row_max_[half]));
         row_sum_[half] += logit;
       }
     }
@@ -143,12 +151,16 @@ class OnlineSoftmax {
   /// Finite, so that a row without keys computes no infinity minus infinity.
   static constexpr float kNoMax = std::numeric_limits<float>::lowest();
 
+  /// Whether rounding a logit of this size moves it so far that P could overflow. Such logits are
+  /// rounded before the max is subtracted, as the max itself was, and get no offset.
+  static LATENTKV_DEVICE bool is_huge(float logit) { return std::fabs(logit) > 0x1p20F; }
+
   /// Returns the row's correction.
   LATENTKV_DEVICE std::uint8_t raise_max(int half, float tile_max) {
     constexpr float kExponentBias = 127;
-    const float wanted = tile_max - kMaxOffset;
+    const float wanted = is_huge(tile_max) ? tile_max : tile_max - kMaxOffset;
     const float old_max = row_max_[half];
-    row_max_[half] = wanted > old_max + kThreshold ? std::ceil(wanted) : old_max;
+    row_max_[half] = wanted - old_max > kThreshold ? std::ceil(wanted) : old_max;
     const float raised_by = min(kExponentBias, row_max_[half] - old_max);
     const auto exponent = static_cast<std::uint8_t>(kExponentBias - raised_by);
     row_sum_[half] *= rescale_factor(exponent);

@@ -42,8 +42,8 @@ class TileCopy {
     }
   }
 
-  /// The `address` that lane `pass` of this row's eight lanes has. Lanes can thus each compute the
-  /// address of one pass. Every lane of the warp must call it.
+  /// Eight lanes copy the same rows, so each can compute the address of one pass's row. This
+  /// returns the `address` that was computed for `pass`. Every lane of the warp must call it.
   LATENTKV_DEVICE const void* address_from(int pass, const void* address) const {
     using Halves = Vector<std::uint32_t, 2>;
     const auto halves = __builtin_bit_cast(Halves, address);

@@ -153,6 +153,8 @@ struct Pipeline {
       }
       Gpu::mbarrier_arrive(full(stage));
     }
+    Gpu::commit_copies();
+    Gpu::wait_copies<0>();
   }
 
   void consume(int consumer) const {

@@ -6,6 +6,7 @@
 
 #include "gpu/hopper_problems.hpp"
 #include "latentkv/detail/cache/row_codec.hpp"
+#include "latentkv/kernels/reference.hpp"
 
 namespace latentkv::testing {
 namespace {
@@ -49,6 +50,17 @@ void draw_the_rest(conformance::Random& random, ProblemSpec& spec) {
   spec.seed = random.bits();
 }
 
+/// Runs the problem's arrays under `shape`, without validating their indices on the host.
+conformance::Outcome run_as(conformance::Problem& problem, const AttentionShape& shape,
+                            const BackendPtr& backend) {
+  const Plan plan = must(Plan::create(backend, shape, problem.plan_options()));
+  const Buffer workspace = must(backend->allocate(plan.workspace_bytes()));
+  const conformance::PreparedCall call = must(problem.place(backend));
+  must(plan.attend(call.cache, call.args, workspace.span()));
+  must(call.mirror.fetch());
+  return must(problem.outcome());
+}
+
 TEST_CASE("the absorbed wgmma kernel conforms for every format, mask and page table") {
   for (int index = 0; index < kDrawnCases; ++index) {
     conformance::Random random = conformance::Random::at({90, index});
@@ -73,7 +85,7 @@ TEST_CASE("the prefill wgmma kernel conforms for every width, type and mask") {
                              must(AttentionShape::expanded(1, 192, 64, 256, 0.06)),
                              must(AttentionShape::grouped(6, 2, 128, 128, 0.09)),
                              must(AttentionShape::grouped(4, 1, 256, 256, 0.06)),
-                             must(AttentionShape::expanded(1, 64, 64, 128, 0.09))};
+                             must(AttentionShape::grouped(2, 1, 192, 128, 0.07))};
   for (int index = 0; index < kDrawnCases * 3 / 5; ++index) {
     conformance::Random random = conformance::Random::at({91, index});
     ProblemSpec spec = bf16_problem(shapes[index % 5], {});
@@ -118,6 +130,20 @@ TEST_CASE("small f16 probabilities beside a dominant key are kept") {
   check_with_wgmma(hopper(1), spec);
 }
 
+TEST_CASE("huge logits pick the largest key, and do not overflow the probabilities") {
+  for (const Types& types : std::span(kAbsorbedTypes).first(2)) {
+    for (const double scale : {3.3e6, 7.7e9, 1.1e20}) {
+      ProblemSpec spec = bf16_problem(latents(16), {{1, 150}});
+      spec.format = types.format;
+      spec.query_type = types.queries;
+      const auto problem = must(conformance::Problem::create(spec));
+      const AttentionShape shape = must(AttentionShape::absorbed(16, 512, 64, scale));
+      const auto expected = run_as(*problem, shape, reference_backend());
+      CHECK(conformance::compare(run_as(*problem, shape, hopper()), expected).output < 2e-3);
+    }
+  }
+}
+
 TEST_CASE("the wgmma kernels are opt-in, and leave other plans to the MMA kernel") {
   const ProblemSpec decode = bf16_problem(latents(128), {{1, 40}});
   CHECK(kernel_for(emulated(Family::nvidia), decode) == "mma-512+64-64x32");
@@ -133,7 +159,7 @@ TEST_CASE("the wgmma kernels are opt-in, and leave other plans to the MMA kernel
   others.push_back(bf16_problem(latents(128, 512, 32), {{1, 40}}));
   others.push_back(bf16_problem(latents(128, 256), {{1, 40}}));
   others.push_back(bf16_problem(must(AttentionShape::grouped(8, 1, 128, 128, 0.09)), {{1, 40}}));
-  others.push_back(bf16_problem(must(AttentionShape::grouped(1, 1, 192, 128, 0.07)), {{99, 99}}));
+  others.push_back(bf16_problem(must(AttentionShape::grouped(1, 1, 96, 96, 0.1)), {{99, 99}}));
   for (const ProblemSpec& spec : others) {
     INFO(spec.text());
     CHECK(kernel_for(backend, spec).starts_with("mma-"));
@@ -144,8 +170,11 @@ TEST_CASE("a call with other query types or alignments falls back to the MMA ker
   const ProblemSpec wide_gqa =
       bf16_problem(must(AttentionShape::grouped(3, 1, 256, 256, 0.06)), {{58, 900}});
   int turn = 0;
-  for (const ProblemSpec& aligned : {bf16_problem(latents(40), {{2, 700}}),
-                                     bf16_problem(expanded_heads(1), {{150, 600}}), wide_gqa}) {
+  for (const ProblemSpec& aligned :
+       {bf16_problem(latents(40), {{2, 300}}),
+        bf16_problem(latents(8), {{9, 300}, {0, 5, 1}, {0, 5, 2}, {0, 5, 3}, {1, 5, 4}}),
+        bf16_problem(latents(24), {{1, 300}}), bf16_problem(expanded_heads(1), {{150, 600}}),
+        wide_gqa}) {
     std::vector<ProblemSpec> specs(3, aligned);
     specs[0].query_type = DType::f32;
     specs[1].memory_layout = MemoryLayout::head_major;
@@ -212,17 +241,9 @@ TEST_CASE("the wgmma kernels skip a page outside the cache as the MMA kernel doe
     const std::span pages = problem->prepare().batch.page_table.pages();
     const_cast<std::int32_t&>(pages[1]) = -2;
     const_cast<std::int32_t&>(pages[3]) = 1 << 30;
-    const auto run = [&](const BackendPtr& backend) {
-      const Plan plan = must(Plan::create(backend, spec.shape, problem->plan_options()));
-      const Buffer workspace = must(backend->allocate(plan.workspace_bytes()));
-      const conformance::PreparedCall call = must(problem->place(backend));
-      must(plan.attend(call.cache, call.args, workspace.span()));
-      must(call.mirror.fetch());
-      return must(problem->outcome());
-    };
-    const conformance::Outcome expected = run(emulated());
+    const conformance::Outcome expected = run_as(*problem, spec.shape, emulated());
     CHECK(conformance::compare(intact, expected).output > 0.1);
-    CHECK(conformance::compare(run(hopper()), expected).output < 1e-2);
+    CHECK(conformance::compare(run_as(*problem, spec.shape, hopper()), expected).output < 1e-2);
   }
 }
 

@@ -3,6 +3,8 @@
 
 namespace latentkv::detail::gpu {
 
-LATENTKV_INSTANTIATE_MMA(Heads256Rows128);
+LATENTKV_INSTANTIATE_MMA(Latent512Rows16Of64);
+LATENTKV_INSTANTIATE_MMA(Latent512Rows32Of64);
+LATENTKV_INSTANTIATE_MMA(Heads256Rows32Of128);
 
 }  // namespace latentkv::detail::gpu

@@ -186,15 +186,14 @@ class DeviceAttention final : public AttentionKernel {
                                      {"sinks", call.sinks}});
   }
 
-  /// The allowed sizes of a block group, as a bit set. A size must leave few blocks without a
-  /// group. It must also span few tokens, because under a causal mask a group's first blocks idle
-  /// while its last ones finish their longer key ranges.
+  /// The allowed sizes of a block group, as a bit set. A size must span few tokens, and leave few
+  /// blocks without a group.
   std::uint32_t group_sizes() const {
-    constexpr int kMaxGroupTokens = 64;
     constexpr int kBlocksPerIdleBlock = 16;
     std::uint32_t sizes = 1U << 1;
     for (int size = 2; size <= kMaxGroupBlocks; ++size) {
-      const bool few_tokens = size * main_.tile_rows <= kMaxGroupTokens * shape_.group_size();
+      const bool few_tokens =
+          size * main_.tile_rows <= main_.max_group_tokens * shape_.group_size();
       const bool few_idle = main_.blocks % size * kBlocksPerIdleBlock <= main_.blocks;
       if (few_tokens && few_idle) sizes |= 1U << size;
     }

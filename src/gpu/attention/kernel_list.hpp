@@ -29,6 +29,9 @@ struct MainKernel {
   int tile_rows;  ///< Query rows in a row tile.
   int tile_keys;  ///< Keys in a key tile.
   std::function<Status(const Call&, const Schedule&, Stream)> launch;
+  /// The query tokens that a block group may span. Under a causal mask a group's first blocks idle
+  /// while its last ones finish their longer key ranges.
+  int max_group_tokens = 64;
 };
 
 /// Launchers in order of preference.

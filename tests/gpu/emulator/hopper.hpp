@@ -89,6 +89,13 @@ struct EmulatedHopper : EmulatedGpu<Family::nvidia> {
     if (sm90::keeps("mbarrier_wait", site)) sm90::mbarrier_wait(barrier, parity, site);
   }
 
+  static void end_basic_block(std::uint64_t* barrier, int completed_parity,
+                              Site site = Site::here()) {
+    if (!sm90::mbarrier_test(barrier, completed_parity, site)) {
+      grid::fail("end_basic_block on a phase that is not known to have completed", site);
+    }
+  }
+
   static void named_barrier_sync(int id, int threads, Site site = Site::here()) {
     if (sm90::keeps("named_barrier_sync", site)) sm90::named_barrier(id, threads, true, site);
   }
