@@ -83,7 +83,7 @@ class AbsorbedPv {
   }
 
   LATENTKV_DEVICE void epilogue(const Accumulator& acc) const {
-    const AccumulatorCoords<Gpu> coords;
+    const AccumulatorCoords<Gpu> coords{};
     const QueuedSplit::Header queued = header();
     const KvSplit split = queued.with(load_record<Gpu>(args_.schedule.tiles + queued.tile));
     const auto scales = Gpu::load(&storage().output_scales[split_ % 2][coords.quad()]);

@@ -85,7 +85,7 @@ class AbsorbedQk {
     }
 
     const auto scales = softmax.epilogue(call, args_.schedule, header().with(row_tile()), 0);
-    const Coords coords;
+    const Coords coords{};
     if (coords.leads_quad()) {
       Gpu::store(&storage().output_scales[split_ % 2][coords.quad()], scales);
     }
@@ -113,7 +113,7 @@ class AbsorbedQk {
     Gpu::store(&shared.query_tail.vecs[atom][half][row],
                Gpu::load(last_panel.at(atom * kAtomRows + row, kPanelVecs - 2 + half)));
 
-    const Coords coords;
+    const Coords coords{};
     LATENTKV_GPU_UNROLL
     for (int block = 0; block < kHeldBlocks; ++block) {
       Panel<kRows>& panel = stage.latent[block / kPanelBlocks];
@@ -165,7 +165,7 @@ class AbsorbedQk {
 
   LATENTKV_DEVICE void store_probs(const Logits& probs, Rescales rescales) const {
     Storage& shared = storage();
-    const Coords coords;
+    const Coords coords{};
     if (coords.leads_quad()) Gpu::store(&shared.rescales[pipe_.stage][coords.quad()], rescales);
     // Every warp must have read the rope panel before P overwrites it.
     Gpu::named_barrier_sync(kBarrier, kWarpgroupThreads);

@@ -106,7 +106,7 @@ class PrefillConsumer {
 
   LATENTKV_DEVICE void load_queries(Queries& queries) const {
     auto& shared = storage();
-    const AccumulatorCoords<Gpu> coords;
+    const AccumulatorCoords<Gpu> coords{};
     LATENTKV_GPU_UNROLL
     for (int block = 0; block < Tiling::kHeldBlocks; ++block) {
       queries[block] = Gpu::template ldmatrix<false>(shared.queries[block / kPanelBlocks].fragment(

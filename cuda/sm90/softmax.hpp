@@ -112,8 +112,8 @@ class OnlineSoftmax {
     }
     if (is_huge(row_max_[0]) || is_huge(row_max_[1])) {
       LATENTKV_GPU_UNROLL
-      for (float& logit : logits) {
-        logit *= scale;
+      for (int index = 0; index < Count; ++index) {
+        logits[index] *= scale;
       }
       scale = 1;
     }
