@@ -83,7 +83,7 @@ class KeyLoader {
   }
 
   static LATENTKV_DEVICE void mark(int stage, bool exists) {
-    const Row row;
+    const Row row{};
     if (row.lane() == 0)
       Gpu::store(&Tiling::shared().key_exists[stage][row.index()], exists ? 1 : 0);
   }

@@ -102,7 +102,7 @@ struct MmaKernel {
   /// Calls visit(coords, row) for each of this thread's softmax rows. The branch is warp-uniform.
   template <class Visit>
   static LATENTKV_DEVICE void for_softmax_rows(const Visit& visit) {
-    const Coords coords;
+    const Coords coords{};
     LATENTKV_GPU_UNROLL
     for (int first = 0; first < Tiling::kRows; first += kRowsAtOnce) {
       const int row = first + coords.softmax_row();
@@ -121,7 +121,7 @@ struct MmaKernel {
   /// Loads Q into registers through the free key tile `tile`, kKeys rows at a time.
   LATENTKV_DEVICE void load_queries(const KvSplit& split, std::uint16_t* tile,
                                     Queries& queries) const {
-    const Coords coords;
+    const Coords coords{};
     LATENTKV_GPU_NO_UNROLL
     for (int first = 0; first < split.tile.rows; first += Tiling::kKeys) {
       if (first > 0) Gpu::barrier();
@@ -170,7 +170,7 @@ struct MmaKernel {
   }
 
   LATENTKV_DEVICE void gemm_qk(const Queries& queries, const std::uint16_t* tile) const {
-    const Coords coords;
+    const Coords coords{};
     const int key_tiles = has_residual(call.parts[key_part].format) ? 2 : 1;
     LATENTKV_GPU_UNROLL
     for (int key_block = 0; key_block < kKeyBlocks; ++key_block) {

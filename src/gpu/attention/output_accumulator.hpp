@@ -36,7 +36,7 @@ class OutputAccumulator {
  public:
   /// Multiplies each row by its online softmax correction.
   LATENTKV_DEVICE void rescale() {
-    const Coords coords;
+    const Coords coords{};
     LATENTKV_GPU_UNROLL
     for (int block = 0; block < kRowBlocks; ++block) {
       LATENTKV_GPU_UNROLL
@@ -58,7 +58,7 @@ class OutputAccumulator {
   /// acc += P V, with V in `tile`.
   LATENTKV_DEVICE void gemm_pv(const std::uint16_t* tile) {
     constexpr int kProbStride = Tiling::kKeys + Tiling::kPad;
-    const Coords coords;
+    const Coords coords{};
     LATENTKV_GPU_UNROLL
     for (int key = 0; key < Tiling::kKeys; key += kMmaSize) {
       typename Mma::Fragment probs[kRowBlocks];
@@ -125,7 +125,7 @@ class OutputAccumulator {
 
   static LATENTKV_DEVICE void store_row(const Call& call, OutputRow output, int row,
                                         const RowValues& acc) {
-    const Coords coords;
+    const Coords coords{};
     const bool is_paired = is_aligned(output.data, 2 * dtype_bytes(output.type));
     const float factor = Gpu::load(&Tiling::shared().output_scales[row]);
     LATENTKV_GPU_UNROLL

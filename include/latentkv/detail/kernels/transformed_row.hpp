@@ -12,13 +12,21 @@ namespace latentkv::detail {
 
 /// The transform that `write_latents` applies to a token's latent before quantising it.
 inline TransformArgs latent_transform(const LatentRows& rows, const RowLayout& layout) {
-  return {.input = rows.latent, .width = layout.key_dim(), .norm = rows.norm, .scale = rows.scale};
+  // In host code, nvcc 12.0 drops every designated initialiser that follows a skipped field.
+  TransformArgs args{.input = rows.latent};
+  args.width = layout.key_dim();
+  args.norm = rows.norm;
+  args.scale = rows.scale;
+  return args;
 }
 
 /// The transform that `write_latents` applies to a token's rope key.
 inline TransformArgs rope_transform(const LatentRows& rows, const RowLayout& layout) {
   if (layout.rope_dim() == 0) return {};
-  return {.input = rows.rope, .width = layout.rope_dim(), .rotation = rows.rotation};
+  TransformArgs args{.input = rows.rope};
+  args.width = layout.rope_dim();
+  args.rotation = rows.rotation;
+  return args;
 }
 
 /// The row of the cos/sin table that `token` reads; negative if its position is not in the table.
