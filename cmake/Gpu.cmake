@@ -32,15 +32,8 @@ macro(latentkv_refuse_gpu language reason)
   set(LATENTKV_WITH_${language} OFF)
 endmacro()
 
-# What the user or the parent project asked for, before enable_language fills in the compiler's default. The
-# cache keeps that default, so the first answer is kept beside it.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(cuda_architectures "$ENV{CUDAARCHS}")
-else()
-  set(cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
-endif()
-set(LATENTKV_CUDA_ARCHITECTURES "${cuda_architectures}"
-    CACHE STRING "As CMAKE_CUDA_ARCHITECTURES, for latentkv::cuda alone. Empty: all it supports")
+set(LATENTKV_CUDA_ARCHITECTURES ""
+    CACHE STRING "Overrides CMAKE_CUDA_ARCHITECTURES for latentkv::cuda alone")
 set(LATENTKV_HIP_ARCHITECTURES "${CMAKE_HIP_ARCHITECTURES}"
     CACHE STRING "As CMAKE_HIP_ARCHITECTURES, for latentkv::hip alone. Empty: all it supports")
 
@@ -51,6 +44,12 @@ if(LATENTKV_WITH_CUDA)
     latentkv_refuse_gpu(CUDA "C++20 needs nvcc 12 or later")
   elseif(NOT CUDAToolkit_FOUND)
     latentkv_refuse_gpu(CUDA "the CUDA Toolkit's runtime was not found")
+  else()
+    include(${CMAKE_CURRENT_LIST_DIR}/CudaChips.cmake)
+    latentkv_choose_cuda_chips()
+    if(LATENTKV_CUDA_PROBLEM)
+      latentkv_refuse_gpu(CUDA "${LATENTKV_CUDA_PROBLEM}")
+    endif()
   endif()
 endif()
 
