@@ -2,6 +2,7 @@
 // runtime is included as plain C++, and the few device names that the back end uses are added.
 #include <__clang_cuda_builtin_vars.h>
 #include <cuda_runtime.h>
+#include <stdlib.h>  // Clang's own <new> calls malloc and free.
 
 #undef __device__
 #undef __global__

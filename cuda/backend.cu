@@ -1,23 +1,39 @@
-#include <cstdlib>
 #include <string>
+#include <vector>
 
 #include "gpu/device_backend.hpp"
+#include "instruction_sets.hpp"
 #include "kernels.hpp"
 #include "latentkv/cuda.hpp"
 #include "runtime.cuh"
 
 namespace latentkv {
+namespace {
+
+#ifdef LATENTKV_HAS_SM90
+constexpr bool kHasSm90 = true;
+#else
+constexpr bool kHasSm90 = false;
+#endif
+
+}  // namespace
+
+Result<std::vector<std::string>> cuda_instruction_sets(int device) {
+  using namespace detail::gpu;
+  LATENTKV_ASSIGN(const Chip chip, Device<CudaApi>::read_chip(device));
+  return instruction_sets_of(chip, kHasSm90);
+}
+
+Result<BackendPtr> cuda_backend(const CudaOptions& options) {
+  using namespace detail::gpu;
+  LATENTKV_ASSIGN(const Chip found, Device<CudaApi>::read_chip(options.device));
+  LATENTKV_ASSIGN(const Chip chip,
+                  choose_instruction_set(found, kHasSm90, options.instruction_set));
+  return DeviceBackend<CudaApi, CudaKernels<Nvidia>>::open(options.device, chip);
+}
 
 Result<BackendPtr> cuda_backend(int device) {
-  using namespace detail::gpu;
-  constexpr int kMinComputeCapability = 80;
-  LATENTKV_ASSIGN(const auto found, Device<CudaApi>::open(device));
-  const std::string& chip = found.chip().architecture;
-  if (std::atoi(chip.c_str() + chip.find('_') + 1) < kMinComputeCapability) {
-    return detail::unsupported("cuda device ", device, " is an ", chip, ", expected sm_",
-                               kMinComputeCapability, " or later");
-  }
-  return DeviceBackend<CudaApi, CudaKernels<Nvidia>>::open(device);
+  return cuda_backend(CudaOptions{.device = device});
 }
 
 }  // namespace latentkv

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "driver.hpp"
 #include "gpu/device.hpp"
 #include "primitives.cuh"
 
@@ -32,7 +33,35 @@ struct CudaApi {
 
   static int count_devices(int* count) { return cudaGetDeviceCount(count); }
   static int current_device(int* device) { return cudaGetDevice(device); }
-  static int choose_device(int device) { return cudaSetDevice(device); }
+
+  /// The device's primary context, which is the one that the runtime uses.
+  static int retain_context(int ordinal, void** context) {
+    const CudaDriver& driver = CudaDriver::get();
+    if (!driver.is_loaded) return cudaErrorInsufficientDriver;
+    CUdevice device = 0;
+    CUcontext primary = nullptr;
+    CUresult error = driver.get_device(&device, ordinal);
+    if (error == CUDA_SUCCESS) error = driver.retain_context(&primary, device);
+    *context = primary;
+    return error;
+  }
+
+  static int release_context(int ordinal) {
+    CUdevice device = 0;
+    const CUresult error = CudaDriver::get().get_device(&device, ordinal);
+    return error != CUDA_SUCCESS ? error : CudaDriver::get().release_context(device);
+  }
+
+  /// The runtime follows the context on top of the thread's stack. Going back with cudaSetDevice
+  /// would create a context on the previous device, which for a new thread is device 0.
+  static int enter_device(int /*ordinal*/, void* context) {
+    return CudaDriver::get().push_context(static_cast<CUcontext>(context));
+  }
+
+  static int leave_device(int /*previous*/) {
+    CUcontext popped = nullptr;
+    return CudaDriver::get().pop_context(&popped);
+  }
 
   static int read_chip(int device, Chip* chip) {
     cudaDeviceProp properties{};
@@ -56,10 +85,11 @@ struct CudaApi {
     return cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
   }
 
-  static int can_access(const void* address, bool* accessible) {
+  static int look_up(const void* address, MemoryKind* kind) {
     cudaPointerAttributes attributes{};
     const cudaError_t error = cudaPointerGetAttributes(&attributes, address);
-    *accessible = attributes.type != cudaMemoryTypeUnregistered;
+    *kind = attributes.type == cudaMemoryTypeHost ? MemoryKind::pinned : MemoryKind::device;
+    if (attributes.type == cudaMemoryTypeUnregistered) *kind = MemoryKind::pageable;
     return error;
   }
 

@@ -36,14 +36,19 @@ struct HipRuntime {
   }
 
   static int current_device(int* device) { return hipGetDevice(device); }
-  static int choose_device(int device) { return hipSetDevice(device); }
+
+  /// Choosing a HIP device only sets a variable of the thread, so no context is held.
+  static int retain_context(int /*device*/, void** /*context*/) { return hipSuccess; }
+  static int release_context(int /*device*/) { return hipSuccess; }
+  static int enter_device(int device, void* /*context*/) { return hipSetDevice(device); }
+  static int leave_device(int previous) { return hipSetDevice(previous); }
 
   static int read_chip(int device, Chip* chip) {
     hipDeviceProp_t properties{};
     const hipError_t error = hipGetDeviceProperties(&properties, device);
     const std::string name = properties.gcnArchName;  // Such as "gfx90a:sramecc+:xnack-".
     *chip = {name.substr(0, name.find(':')), properties.multiProcessorCount,
-             static_cast<int>(properties.sharedMemPerBlock)};
+             static_cast<int>(properties.sharedMemPerBlock), properties.pageableMemoryAccess != 0};
     return error;
   }
 
@@ -60,10 +65,18 @@ struct HipRuntime {
     return hipStreamSynchronize(static_cast<hipStream_t>(stream));
   }
 
-  /// ROCm releases classify host pointers in different ways, so no address is refused.
-  static int can_access(const void* /*address*/, bool* accessible) {
-    *accessible = true;
+  static int look_up([[maybe_unused]] const void* address, MemoryKind* kind) {
+#if HIP_VERSION_MAJOR >= 6
+    hipPointerAttribute_t attributes{};
+    const hipError_t error = hipPointerGetAttributes(&attributes, address);
+    *kind = attributes.type == hipMemoryTypeHost ? MemoryKind::pinned : MemoryKind::device;
+    if (attributes.type == hipMemoryTypeUnregistered) *kind = MemoryKind::pageable;
+    return error;
+#else
+    // Earlier releases have no type for pageable memory, so no address is refused.
+    *kind = MemoryKind::device;
     return hipSuccess;
+#endif
   }
 };
 

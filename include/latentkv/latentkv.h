@@ -390,6 +390,19 @@ latentkv_status latentkv_backend_create_reference(latentkv_backend** backend);
 latentkv_status latentkv_backend_create_cuda(int32_t device, latentkv_backend** backend);
 latentkv_status latentkv_backend_create_hip(int32_t device, latentkv_backend** backend);
 
+typedef struct latentkv_cuda_options {
+  size_t struct_size;
+  int32_t device;
+  int32_t reserved; /**< 0 */
+  /** Optional: "mma" or, on sm_90, "wgmma". Otherwise LATENTKV_CUDA_ISA decides, or "mma" is taken.
+   */
+  const char* instruction_set;
+} latentkv_cuda_options;
+
+/** `options` is optional. */
+latentkv_status latentkv_backend_create_cuda_with_options(const latentkv_cuda_options* options,
+                                                          latentkv_backend** backend);
+
 void latentkv_backend_destroy(latentkv_backend* backend);
 
 typedef struct latentkv_backend_info {

@@ -48,6 +48,21 @@ Result<BackendPtr> make_cpu_backend(const latentkv_cpu_options* caller) {
        .instruction_set = options.instruction_set != nullptr ? options.instruction_set : ""});
 }
 
+Result<BackendPtr> make_cuda_backend(const latentkv_cuda_options* caller) {
+  latentkv_cuda_options options{};
+  if (caller != nullptr) {
+    LATENTKV_ASSIGN(options, read_struct("options", caller));
+  }
+  LATENTKV_TRY(check_reserved("options", options.reserved));
+#ifdef LATENTKV_HAS_CUDA
+  return cuda_backend(
+      {.device = options.device,
+       .instruction_set = options.instruction_set != nullptr ? options.instruction_set : ""});
+#else
+  return detail::unsupported("this build of latentkv has no CUDA back end");
+#endif
+}
+
 }  // namespace
 
 latentkv_status latentkv_backend_create_cpu(const latentkv_cpu_options* options,
@@ -59,15 +74,14 @@ latentkv_status latentkv_backend_create_reference(latentkv_backend** backend) {
   return create_backend(__func__, backend, [] { return reference_backend(); });
 }
 
-latentkv_status latentkv_backend_create_cuda([[maybe_unused]] int32_t device,
-                                             latentkv_backend** backend) {
-  return create_backend(__func__, backend, [&] {
-#ifdef LATENTKV_HAS_CUDA
-    return cuda_backend(device);
-#else
-    return detail::unsupported("this build of latentkv has no CUDA back end");
-#endif
-  });
+latentkv_status latentkv_backend_create_cuda(int32_t device, latentkv_backend** backend) {
+  const latentkv_cuda_options options{.struct_size = sizeof(options), .device = device};
+  return create_backend(__func__, backend, [&] { return make_cuda_backend(&options); });
+}
+
+latentkv_status latentkv_backend_create_cuda_with_options(const latentkv_cuda_options* options,
+                                                          latentkv_backend** backend) {
+  return create_backend(__func__, backend, [&] { return make_cuda_backend(options); });
 }
 
 latentkv_status latentkv_backend_create_hip([[maybe_unused]] int32_t device,

@@ -9,7 +9,7 @@ Result<GraphRunnerPtr> make_graph_runner(const std::string& backend) {
 #ifdef LATENTKV_HAS_HIP
   if (backend == "hip") return conformance::make_hip_graph_runner();
 #endif
-  return Status(StatusCode::unsupported, "this build has no graph graph_runner for " + backend);
+  return Status(StatusCode::unsupported, "this build has no graph runner for " + backend);
 }
 
 }  // namespace latentkv::cli

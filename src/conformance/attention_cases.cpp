@@ -237,7 +237,11 @@ Status check_invariance(std::uint64_t seed, const BackendPtr& backend) {
 }
 
 Status check_replay(std::uint64_t seed, const BackendPtr& backend, GraphRunner& graph_runner) {
-  const ProblemSpec spec = with_mma_queries(draw_attention_case(seed));
+  return check_replay(draw_attention_case(seed), backend, graph_runner);
+}
+
+Status check_replay(ProblemSpec spec, const BackendPtr& backend, GraphRunner& graph_runner) {
+  spec = with_mma_queries(spec);
   LATENTKV_ASSIGN(const auto problem, Problem::create(spec));
   if (problem->tokens() == 0) return {};
   LATENTKV_ASSIGN(const ComputeMode mode, compute_mode_of(*problem, backend));
@@ -247,7 +251,7 @@ Status check_replay(std::uint64_t seed, const BackendPtr& backend, GraphRunner& 
   LATENTKV_TRY(graph_runner.capture(
       [&](Stream stream) { return plan.attend(call.cache, call.args, workspace.span(), stream); }));
 
-  Random random = Random::at({static_cast<std::int64_t>(seed), 3});
+  Random random = Random::at({static_cast<std::int64_t>(spec.seed), 3});
   for (const char* const lengths : {"the captured lengths", "other lengths"}) {
     LATENTKV_ASSIGN(const Outcome expected, problem->run(reference_backend()));
     problem->prepare();

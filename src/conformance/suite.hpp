@@ -43,6 +43,9 @@ using MaxErrors = std::map<std::string_view, Errors>;
 /// Draws a shape, format, mask, precision, batch, paging and memory layout.
 ProblemSpec draw_attention_case(std::uint64_t seed);
 
+/// Cases that together reach every attention kernel of the GPU back ends, in each compute type.
+std::vector<ProblemSpec> kernel_cases();
+
 /// Checks each back end's attention on `spec`, with a worker count and a 16-bit output type drawn
 /// from its seed. Returns each back end's errors, or a message that describes the first failure.
 Result<std::vector<MaxErrors>> check_attention(const ProblemSpec& spec,
@@ -58,6 +61,7 @@ Status check_operations(std::uint64_t seed, const BackendPtr& backend);
 /// Captures one call in a graph, and checks replays with the captured lengths and with shorter
 /// ones.
 Status check_replay(std::uint64_t seed, const BackendPtr& backend, GraphRunner& graph_runner);
+Status check_replay(ProblemSpec spec, const BackendPtr& backend, GraphRunner& graph_runner);
 
 /// Runs `check_attention`, `check_operations` and `check_invariance` over `cases` seeds from
 /// `first_seed`. Returns each back end's max errors.

@@ -14,6 +14,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "gpu/address_cache.hpp"
 #include "gpu/primitives.hpp"
 #include "latentkv/attention/backend.hpp"
 
@@ -26,6 +27,9 @@ struct Chip {
   bool accesses_host_memory = false;
   bool uses_wgmma = false;  ///< Whether plans may take the kernels of cuda/sm90.
 };
+
+/// What the runtime knows of an address. Managed memory counts as device memory.
+enum class MemoryKind { pageable, pinned, device };
 
 /// Null for an empty array.
 template <class T>
@@ -44,7 +48,8 @@ class Device {
  public:
   using Gpu = typename Api::Gpu;
 
-  static Result<Device> open(int ordinal) {
+  /// Creates no context.
+  static Result<Chip> read_chip(int ordinal) {
     int count = 0;
     if (const int error = Api::count_devices(&count); error != 0) {
       return unsupported("no ", Api::kName, " device can be used: ", Api::describe(error));
@@ -53,7 +58,22 @@ class Device {
     LATENTKV_TRY(check_range("device", ordinal, 0, count - 1));
     Chip chip;
     LATENTKV_TRY(checked("reading the device's properties", Api::read_chip(ordinal, &chip)));
-    return Device(ordinal, std::move(chip));
+    return chip;
+  }
+
+  static Result<Device> open(int ordinal) {
+    LATENTKV_ASSIGN(Chip chip, read_chip(ordinal));
+    return open(ordinal, std::move(chip));
+  }
+
+  /// `chip` is what `read_chip` returned, with the caller's choice of kernels.
+  static Result<Device> open(int ordinal, Chip chip) {
+    void* context = nullptr;
+    LATENTKV_TRY(checked("opening the device", Api::retain_context(ordinal, &context)));
+    const auto release = [ordinal](void* /*context*/) {
+      static_cast<void>(Api::release_context(ordinal));
+    };
+    return Device(ordinal, std::move(chip), {context, release});
   }
 
   const Chip& chip() const { return chip_; }
@@ -63,8 +83,10 @@ class Device {
     void* memory = nullptr;
     const Status status = call("allocating", [&] { return Api::allocate(&memory, bytes); });
     // A deleter cannot report an error. Freeing fails only once the device is lost.
-    const auto release = [](std::byte* data) {
-      if (data != nullptr) static_cast<void>(Api::release(data));
+    const auto release = [device = *this, bytes](std::byte* data) {
+      if (data == nullptr) return;
+      device_addresses.erase(data, bytes);
+      static_cast<void>(device.call("freeing", [data] { return Api::release(data); }));
     };
     const Buffer buffer{{static_cast<std::byte*>(memory), release}, bytes};
     if (!status.ok()) return status.with_context(concat("a buffer of ", bytes, " bytes"));
@@ -82,23 +104,23 @@ class Device {
   }
 
   /// Refuses pageable host memory: a kernel that touched it would corrupt the engine's context.
-  /// Null addresses pass.
+  /// Null addresses pass. Device addresses are remembered, so one would wrongly pass if the engine
+  /// freed its own allocation and the system then mapped host memory at exactly that address.
   Status check_accessible(std::initializer_list<NamedAddress> arrays) const {
     if (chip_.accesses_host_memory) return {};
-    std::string_view on_host;
-    LATENTKV_TRY(call("looking up an address", [&] {
-      for (const NamedAddress& array : arrays) {
-        bool accessible = true;
-        const int error =
-            array.address == nullptr ? 0 : Api::can_access(array.address, &accessible);
-        if (error != 0) return error;
-        if (!accessible && on_host.empty()) on_host = array.name;
+    for (const NamedAddress& array : arrays) {
+      if (array.address == nullptr || device_addresses.contains(array.address)) continue;
+      MemoryKind kind = MemoryKind::pageable;
+      LATENTKV_TRY(
+          call("looking up an address", [&] { return Api::look_up(array.address, &kind); }));
+      if (kind == MemoryKind::pageable) {
+        return invalid(array.name, " is in host memory, expected memory of ", Api::kName,
+                       " device ", ordinal_);
       }
-      return 0;
-    }));
-    if (on_host.empty()) return {};
-    return invalid(on_host, " is in host memory, expected memory of ", Api::kName, " device ",
-                   ordinal_);
+      // Pinned memory is not remembered, because unpinning it keeps its address.
+      if (kind == MemoryKind::device) device_addresses.insert(array.address);
+    }
+    return {};
   }
 
   /// Loads kernels that need at most 48 KiB of shared memory. The runtime would otherwise load each
@@ -144,7 +166,8 @@ class Device {
   }
 
  private:
-  Device(int ordinal, Chip chip) : ordinal_(ordinal), chip_(std::move(chip)) {}
+  Device(int ordinal, Chip chip, std::shared_ptr<void> context)
+      : ordinal_(ordinal), chip_(std::move(chip)), context_(std::move(context)) {}
 
   static Status checked(std::string_view action, int error) {
     if (error == 0) return {};
@@ -157,20 +180,25 @@ class Device {
     return call("waiting for a stream", [&] { return Api::synchronize(stream.handle); });
   }
 
-  /// Runs `work` on this device, and leaves the thread's current device as it was.
+  /// Runs `work` on this device, and leaves the thread's current device as it was. No other device
+  /// gets a context.
   template <class Work>
   Status call(std::string_view action, const Work& work) const {
     int current = 0;
     LATENTKV_TRY(checked("reading the current device", Api::current_device(&current)));
     if (current == ordinal_) return checked(action, work());
-    LATENTKV_TRY(checked("choosing the device", Api::choose_device(ordinal_)));
+    LATENTKV_TRY(checked("choosing the device", Api::enter_device(ordinal_, context_.get())));
     Status status = checked(action, work());
-    Status restored = checked("restoring the current device", Api::choose_device(current));
+    Status restored = checked("restoring the current device", Api::leave_device(current));
     return status.ok() ? restored : status;
   }
 
+  /// One for all of a vendor's devices, since they share an address space.
+  static inline AddressCache device_addresses;
+
   int ordinal_;
   Chip chip_;
+  std::shared_ptr<void> context_;  ///< Retained while a back end, plan or buffer lives.
 };
 
 }  // namespace latentkv::detail::gpu

@@ -28,7 +28,12 @@ template <class Api, class AttentionKernels>
 class DeviceBackend final : public Backend {
  public:
   static Result<BackendPtr> open(int ordinal) {
-    LATENTKV_ASSIGN(Device<Api> device, Device<Api>::open(ordinal));
+    LATENTKV_ASSIGN(Chip chip, Device<Api>::read_chip(ordinal));
+    return open(ordinal, std::move(chip));
+  }
+
+  static Result<BackendPtr> open(int ordinal, Chip chip) {
+    LATENTKV_ASSIGN(Device<Api> device, Device<Api>::open(ordinal, std::move(chip)));
     using Gpu = typename Api::Gpu;
     // Attention's main kernel is loaded by its plan.
     const Status loaded =
@@ -43,7 +48,8 @@ class DeviceBackend final : public Backend {
   explicit DeviceBackend(Device<Api> device)
       : Backend(BackendKey()),
         device_(std::move(device)),
-        name_(concat(Api::kName, "-", device_.chip().architecture)) {}
+        name_(concat(Api::kName, "-", device_.chip().architecture,
+                     device_.chip().uses_wgmma ? "-wgmma" : "")) {}
 
   std::string_view name() const override { return name_; }
   int threads() const override { return 1; }

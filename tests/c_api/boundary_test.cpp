@@ -125,6 +125,7 @@ TEST_CASE("C: every function refuses null, and says which function it is") {
   CHECK_NULLS(latentkv_backend_create_cpu, "backend");
   CHECK_NULLS(latentkv_backend_create_reference, "backend");
   CHECK_NULLS(latentkv_backend_create_cuda, "backend");
+  CHECK_NULLS(latentkv_backend_create_cuda_with_options, "backend");
   CHECK_NULLS(latentkv_backend_create_hip, "backend");
   CHECK_NULLS(latentkv_backend_get_info, "backend");
   CHECK_NULLS(latentkv_buffer_create, "backend");
@@ -168,6 +169,17 @@ TEST_CASE("C: a GPU that does not exist is refused, whether or not its back end 
     CHECK(create(1000, &backend) != LATENTKV_OK);
     CHECK(backend == nullptr);
   }
+}
+
+TEST_CASE("C: bad CUDA options are refused, whether or not its back end is built") {
+  latentkv_backend* backend = nullptr;
+  const auto reserved = sized<latentkv_cuda_options>({.reserved = 1});
+  refused(latentkv_backend_create_cuda_with_options(&reserved, &backend), "reserved",
+          LATENTKV_ERROR_UNSUPPORTED);
+  const auto unknown = sized<latentkv_cuda_options>({.instruction_set = "avx2"});
+  CHECK(latentkv_backend_create_cuda_with_options(&unknown, &backend) ==
+        LATENTKV_ERROR_UNSUPPORTED);
+  CHECK(backend == nullptr);
 }
 
 TEST_CASE("C: each thread has its own message, and a long one is truncated") {

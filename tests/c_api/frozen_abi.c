@@ -121,6 +121,9 @@ FIELD(cpu_options, executor, 16, 8);
 FIELD(cpu_options, pool, 24, 8);
 FIELD(cpu_options, instruction_set, 32, 8);
 
+FIELD(cuda_options, device, 8, 4);
+FIELD(cuda_options, instruction_set, 16, 8);
+
 FIELD(backend_info, name, 8, 8);
 FIELD(backend_info, threads, 16, 4);
 FIELD(backend_info, is_device, 20, 4);

@@ -35,6 +35,10 @@ foreach(name IN ITEMS attention contract mutations traffic)
                     LIBRARIES latentkv_emulator latentkv_conformance COMPUTES)
 endforeach()
 
+find_package(Threads REQUIRED)
+latentkv_add_test(gpu_runtime SOURCES runtime_test.cpp
+                  LIBRARIES latentkv_emulator latentkv_conformance Threads::Threads)
+
 # The programs' own objects, linked with the emulator in place of the GPUs.
 add_library(latentkv_emulated_backends OBJECT emulated_backends.cpp)
 target_link_libraries(latentkv_emulated_backends PUBLIC latentkv_emulator latentkv_example_common)
@@ -54,3 +58,5 @@ foreach(program IN ITEMS attention_layer tiny_deepseek latentkv_cli)
   string(TOUPPER ${program} macro)
   target_compile_definitions(test_gpu_programs PRIVATE ${macro}="$<TARGET_FILE:emulated_${program}>")
 endforeach()
+add_test(NAME gpu_script COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/script_test.sh
+                                 $<TARGET_FILE:emulated_latentkv_cli>)

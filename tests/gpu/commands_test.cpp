@@ -11,6 +11,15 @@ TEST_CASE("selftest checks a GPU, and its graphs") {
   check_has(run.out, {"Passed 2 cases", "emulated-gfx90a"});
 }
 
+TEST_CASE("selftest goes through a GPU's instruction sets, and names the kernels that ran") {
+  CHECK(run_program(LATENTKV_CLI, "selftest --backend cuda --list").out == "mma\nwgmma\n");
+  const Run run = run_program(LATENTKV_CLI, "selftest --backend cuda --cases 1 --seed 1");
+  CHECK(run.exit_code == 0);
+  check_has(run.out, {"emulated-sm_90 ", "emulated-sm_90-wgmma", "mma-512+64-16x16"});
+  check_fails(run_program(LATENTKV_CLI, "selftest --backend cuda --instruction-set avx2"), 1,
+              {"'avx2'", "mma, wgmma"});
+}
+
 TEST_CASE("bench times a GPU beside a copy, and checks the result") {
   const ConfigKeys report =
       json_of(run_program(LATENTKV_CLI, "bench --backend cuda --context 200 --seconds 0 --json"));

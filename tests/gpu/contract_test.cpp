@@ -62,19 +62,25 @@ TEST_CASE("no device, or a wrong number, is a clear error") {
 }
 
 TEST_CASE("a failure of any call to the runtime is reported") {
-  const auto use_device = [](int device) -> Status {
+  // A deleter cannot report a failure, so `calls` leaves out those that free the last buffers.
+  int calls = 0;
+  const auto use_device = [&calls](int device) -> Status {
     LATENTKV_ASSIGN(
         const BackendPtr backend,
         emulator::open_backend(Family::nvidia, emulator::small_chip(Family::nvidia), device));
-    LATENTKV_ASSIGN(const auto problem,
-                    conformance::Problem::create(bf16_problem(latents(1, 16, 0), {{1, 1}})));
-    return problem->run(backend).status();
+    const ProblemSpec spec = bf16_problem(latents(1, 16, 0), {{1, 1}});
+    LATENTKV_ASSIGN(const auto problem, conformance::Problem::create(spec));
+    LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec.shape, problem->plan_options()));
+    LATENTKV_ASSIGN(const Buffer workspace, backend->allocate(plan.workspace_bytes()));
+    LATENTKV_ASSIGN(const conformance::PreparedCall call, problem->place(backend));
+    LATENTKV_TRY(plan.attend(call.cache, call.args, workspace.span()));
+    LATENTKV_TRY(call.mirror.fetch());
+    calls = counts().runtime_calls;
+    return {};
   };
-  int calls = 0;
   {
     const ScopedSettings scoped({.devices = 2});
     must(use_device(1));
-    calls = counts().runtime_calls;
     int current = -1;
     emulator::Runtime::current_device(&current);
     CHECK(current == 0);
@@ -83,8 +89,7 @@ TEST_CASE("a failure of any call to the runtime is reported") {
   for (int failing = 0; failing < calls; ++failing) {
     const ScopedSettings scoped({.devices = 2, .failing_call = failing});
     check_error(use_device(1), {"an injected fault"});
-    emulator::settings() = {};
-    emulator::Runtime::choose_device(0);
+    CHECK(emulator::runtime_state().context_stack.empty());
   }
   CHECK(emulated(Family::nvidia)->allocate(std::size_t{1} << 40).status().code() ==
         StatusCode::out_of_memory);

@@ -4,14 +4,26 @@
 #include <cstdlib>
 
 #include "cli/graph_runners.hpp"
+#include "cuda/instruction_sets.hpp"
 #include "emulator/graph_runner.hpp"
 #include "program/gpus.hpp"
 
 namespace latentkv::cli {
 
-Result<BackendPtr> make_gpu_backend(const std::string& name) {
+Result<std::vector<std::string>> gpu_instruction_sets(const std::string& name) {
+  if (name != "cuda") return std::vector<std::string>();
+  return detail::gpu::instruction_sets_of(emulator::small_chip(emulator::Family::nvidia),
+                                          /*has_sm90=*/true);
+}
+
+Result<BackendPtr> make_gpu_backend(const std::string& name, const std::string& instruction_set) {
   using emulator::Family;
-  if (name == "cuda") return emulator::open_backend(Family::nvidia);
+  if (name == "cuda") {
+    LATENTKV_ASSIGN(const emulator::Chip chip,
+                    detail::gpu::choose_instruction_set(emulator::small_chip(Family::nvidia),
+                                                        /*has_sm90=*/true, instruction_set));
+    return emulator::open_backend(Family::nvidia, chip);
+  }
   const bool is_rdna3 = std::getenv("EMULATE_RDNA3") != nullptr;
   return emulator::open_backend(is_rdna3 ? Family::rdna3 : Family::cdna);
 }

@@ -13,7 +13,6 @@ constexpr int kFailure = 1;
 constexpr int kMaxThreads = 1024;
 
 Chip installed_chip;
-int current = 0;
 Graph* capturing = nullptr;
 std::string last_error;
 
@@ -27,8 +26,14 @@ int enter() {
   return counts().runtime_calls++ == settings().failing_call ? fail("an injected fault") : 0;
 }
 
+/// As `enter`, for a call that needs a context on the current device.
+int enter_context() {
+  runtime_state().devices_with_context.insert(runtime_state().current_device());
+  return enter();
+}
+
 int enter_outside_capture() {
-  return capturing != nullptr ? fail("not permitted while a stream is captured") : enter();
+  return capturing != nullptr ? fail("not permitted while a stream is captured") : enter_context();
 }
 
 int run_now(const grid::Launch& launch) {
@@ -52,6 +57,11 @@ Settings& settings() {
 Counts& counts() {
   static Counts counted;
   return counted;
+}
+
+RuntimeState& runtime_state() {
+  static auto* const state = new RuntimeState;  // Outlives every Buffer.
+  return *state;
 }
 
 Chip small_chip(Family family) {
@@ -100,12 +110,32 @@ int Runtime::read_chip(int /*device*/, Chip* chip) {
 }
 
 int Runtime::current_device(int* device) {
-  *device = current;
+  *device = runtime_state().current_device();
   return enter();
 }
 
-int Runtime::choose_device(int device) {
-  current = device;
+int Runtime::retain_context(int device, void** context) {
+  if (const int error = enter(); error != 0) return error;
+  runtime_state().devices_with_context.insert(device);
+  *context = &++runtime_state().retained[device];
+  return 0;
+}
+
+int Runtime::release_context(int device) {
+  --runtime_state().retained[device];
+  return 0;
+}
+
+int Runtime::enter_device(int device, void* context) {
+  if (const int error = enter(); error != 0) return error;
+  int& references = runtime_state().retained[device];
+  if (context != &references || references == 0) return fail("the context is not retained");
+  runtime_state().context_stack.push_back(device);
+  return 0;
+}
+
+int Runtime::leave_device(int /*previous*/) {
+  runtime_state().context_stack.pop_back();
   return enter();
 }
 
@@ -117,6 +147,9 @@ int Runtime::allocate(void** address, std::size_t bytes) {
 }
 
 int Runtime::release(void* address) {
+  RuntimeState& state = runtime_state();
+  state.device_of_last_free = state.current_device();
+  state.devices_with_context.insert(state.device_of_last_free);
   memory::release(address);
   return 0;
 }
@@ -145,9 +178,12 @@ int Runtime::synchronize(void* /*stream*/) {
   return enter_outside_capture();
 }
 
-int Runtime::can_access(const void* address, bool* accessible) {
-  *accessible = memory::find(address, 0) != nullptr;
-  return enter();
+int Runtime::look_up(const void* address, detail::gpu::MemoryKind* kind) {
+  using detail::gpu::MemoryKind;
+  ++runtime_state().address_lookups;
+  *kind = runtime_state().pinned.contains(address) ? MemoryKind::pinned : MemoryKind::pageable;
+  if (memory::find(address, 0) != nullptr) *kind = MemoryKind::device;
+  return enter_context();
 }
 
 int Runtime::load_kernel(int& limit) {
@@ -170,7 +206,7 @@ int Runtime::fit_blocks(int shared_bytes, int* blocks) {
 }
 
 int Runtime::start(grid::Launch launch, int shared_limit, void* stream) {
-  if (const int error = enter(); error != 0) return error;
+  if (const int error = enter_context(); error != 0) return error;
   if (shared_limit == kNotLoaded) return fail("a kernel would be loaded at its first launch");
   if (launch.blocks < 1 || launch.threads > kMaxThreads || launch.shared_bytes > shared_limit) {
     return fail("an invalid launch geometry");

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,6 +37,23 @@ class Graph {
   std::vector<grid::Launch> launches_;
 };
 
+/// The runtime's devices and contexts, as the vendors' manuals describe them.
+struct RuntimeState {
+  int chosen_device = 0;               ///< As cudaSetDevice left it. A thread starts on device 0.
+  std::vector<int> context_stack;      ///< The top one overrides `chosen_device`.
+  std::set<int> devices_with_context;  ///< Any work on a device creates its context.
+  std::map<int, int> retained;         ///< The references to each device's context.
+  std::set<const void*> pinned;        ///< Host addresses that the engine has registered.
+  int address_lookups = 0;
+  int device_of_last_free = -1;  ///< The device that was current then.
+
+  int current_device() const {
+    return context_stack.empty() ? chosen_device : context_stack.back();
+  }
+};
+
+RuntimeState& runtime_state();
+
 /// The functions of an `Api` (src/gpu/device.hpp) that need no kernel's type.
 struct Runtime {
   static constexpr int kOutOfMemory = 2;
@@ -46,13 +65,16 @@ struct Runtime {
   static int count_devices(int* count);
   static int read_chip(int device, Chip* chip);
   static int current_device(int* device);
-  static int choose_device(int device);
+  static int retain_context(int device, void** context);
+  static int release_context(int device);
+  static int enter_device(int device, void* context);
+  static int leave_device(int previous);
   static int allocate(void** address, std::size_t bytes);
   static int release(void* address);
   static int clear(void* address, std::size_t bytes);
   static int copy(void* target, const void* source, std::size_t bytes, void* stream);
   static int synchronize(void* stream);
-  static int can_access(const void* address, bool* accessible);
+  static int look_up(const void* address, detail::gpu::MemoryKind* kind);
 
  protected:
   static constexpr int kNotLoaded = -1;

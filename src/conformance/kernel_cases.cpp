@@ -1,0 +1,81 @@
+// Fixed cases for the shapes that have GPU kernels of their own, which random cases may miss.
+#include <utility>
+#include <vector>
+
+#include "conformance/suite.hpp"
+
+namespace latentkv::conformance {
+namespace {
+
+constexpr double kScale = 0.1;
+
+/// Packed, aligned rows and queries of the compute type, which the tuned kernels require.
+ProblemSpec tuned(const AttentionShape& shape, CacheFormat format,
+                  std::vector<SequenceSpec> sequences) {
+  return {.shape = shape,
+          .sequences = std::move(sequences),
+          .format = format,
+          .query_type = format == CacheFormat::f16 ? DType::f16 : DType::bf16};
+}
+
+/// The lengths are not multiples of any tile, and the first is long enough to be split.
+ProblemSpec decode(const AttentionShape& shape, CacheFormat format) {
+  return tuned(shape, format, {{1, 333, 0}, {1, 70, 1}});
+}
+
+AttentionShape absorbed(int heads, int latent, int rope) {
+  return *AttentionShape::absorbed(heads, latent, rope, kScale);
+}
+
+void add_absorbed_cases(std::vector<ProblemSpec>& cases) {
+  for (const int heads : {16, 128}) {
+    for (const int rope : {64, 0}) {
+      const AttentionShape shape = absorbed(heads, 512, rope);
+      for (const CacheFormat format :
+           {CacheFormat::bf16, CacheFormat::f16, CacheFormat::fp8, CacheFormat::fp8_block}) {
+        cases.push_back(decode(shape, format));
+      }
+      cases.push_back(decode(shape, CacheFormat::fp8));
+      cases.back().query_type = DType::f16;
+    }
+  }
+  for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::fp8_block}) {
+    ProblemSpec sparse = decode(absorbed(128, 512, 64), format);
+    sparse.mask = MaskKind::sparse;
+    sparse.sparse_width = 150;
+    sparse.sinks = true;
+    cases.push_back(sparse);
+  }
+  for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::f16}) {
+    cases.push_back(decode(absorbed(32, 512, 64), format));
+    cases.push_back(decode(absorbed(40, 256, 32), format));
+  }
+}
+
+void add_head_cases(std::vector<ProblemSpec>& cases) {
+  for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::f16}) {
+    for (const AttentionShape& shape : {*AttentionShape::expanded(2, 128, 64, 128, kScale),
+                                        *AttentionShape::expanded(2, 192, 64, 256, kScale),
+                                        *AttentionShape::grouped(4, 2, 128, 128, kScale),
+                                        *AttentionShape::grouped(2, 1, 256, 256, kScale)}) {
+      cases.push_back(tuned(shape, format, {{150, 290, 0}}));
+    }
+    cases.push_back(decode(*AttentionShape::grouped(8, 2, 128, 128, kScale), format));
+    cases.push_back(decode(*AttentionShape::grouped(8, 2, 256, 256, kScale), format));
+  }
+}
+
+}  // namespace
+
+std::vector<ProblemSpec> kernel_cases() {
+  std::vector<ProblemSpec> cases;
+  add_absorbed_cases(cases);
+  add_head_cases(cases);
+  cases.push_back(decode(absorbed(4, 512, 64), CacheFormat::f32));
+  for (std::size_t index = 0; index < cases.size(); ++index) {
+    cases[index].seed = index;
+  }
+  return cases;
+}
+
+}  // namespace latentkv::conformance
