@@ -63,6 +63,6 @@ target_link_libraries(latentkv_cuda PUBLIC latentkv::core PRIVATE ${LATENTKV_CUD
                                                                   ${CMAKE_DL_LIBS})
 latentkv_export(latentkv_cuda cuda)
 
-if(LATENTKV_CUDA_WITH_SM90 AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/sm90/CMakeLists.txt)
+if(LATENTKV_CUDA_WITH_SM90)
   add_subdirectory(sm90)
 endif()

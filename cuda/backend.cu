@@ -12,8 +12,10 @@ namespace {
 
 #ifdef LATENTKV_HAS_SM90
 constexpr bool kHasSm90 = true;
+using Kernels = detail::gpu::CudaKernels<detail::gpu::Nvidia>;
 #else
 constexpr bool kHasSm90 = false;
+using Kernels = detail::gpu::Sm80Kernels<detail::gpu::Nvidia>;
 #endif
 
 }  // namespace
@@ -29,7 +31,7 @@ Result<BackendPtr> cuda_backend(const CudaOptions& options) {
   LATENTKV_ASSIGN(const Chip found, Device<CudaApi>::read_chip(options.device));
   LATENTKV_ASSIGN(const Chip chip,
                   choose_instruction_set(found, kHasSm90, options.instruction_set));
-  return DeviceBackend<CudaApi, CudaKernels<Nvidia>>::open(options.device, chip);
+  return DeviceBackend<CudaApi, Kernels>::open(options.device, chip);
 }
 
 Result<BackendPtr> cuda_backend(int device) {

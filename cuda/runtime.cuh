@@ -9,7 +9,7 @@
 
 #include "driver.hpp"
 #include "gpu/device.hpp"
-#include "primitives.cuh"
+#include "sm90/primitives.cuh"
 
 namespace latentkv::detail::gpu {
 
@@ -19,6 +19,7 @@ const void* entry_point();
 
 struct CudaApi {
   using Gpu = Nvidia;
+  using HopperGpu = Hopper;
   static constexpr std::string_view kName = "cuda";
   static constexpr int kOutOfMemory = cudaErrorMemoryAllocation;
 
