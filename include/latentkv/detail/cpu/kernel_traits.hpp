@@ -9,7 +9,7 @@
 #include "latentkv/config/attention_shape.hpp"
 #include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/cpu/cache_formats.hpp"
-#include "latentkv/detail/cpu/key_block.hpp"
+#include "latentkv/detail/cpu/key_tile.hpp"
 #include "latentkv/detail/cpu/register_tile.hpp"
 #include "latentkv/detail/cpu/tiles.hpp"
 

@@ -19,7 +19,7 @@
 #include <type_traits>
 
 #include "latentkv/detail/cpu/kernel_traits.hpp"
-#include "latentkv/detail/cpu/key_block.hpp"
+#include "latentkv/detail/cpu/key_tile.hpp"
 #include "latentkv/detail/cpu/softmax.hpp"
 
 LATENTKV_BEGIN_TARGET
