@@ -12,19 +12,19 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// A block's keys and values in f32, laid out [chunks, Keys, kChunk] so that every stride in the
+/// A key tile's keys and values in f32, laid out [chunks, Keys, kChunk] so that every stride in the
 /// inner loops is a constant. Where values alias keys, QK and PV read the same copy.
 template <class Widths, int Keys>
-class F32KvBlock {
+class F32KeyTile {
  public:
   using Word = float;
-  static constexpr int kKeysPerBlock = Keys;
+  static constexpr int kKeysPerTile = Keys;
   static constexpr int kKeysPerWord = 1;
   static constexpr std::ptrdiff_t kChunkStride = std::ptrdiff_t{Keys + 1} * kChunk;
 
-  void load_key_group(const CacheView& cache, const KeyBlock& block, int first_key) const {
+  void load_key_group(const CacheView& cache, const KeyTile& key_tile, int first_key) const {
     for (std::ptrdiff_t key = first_key; key < first_key + kGroupKeys; ++key) {
-      const RowParts parts = RowParts::of_key(cache, block.keys[key]);
+      const RowParts parts = RowParts::of_key(cache, key_tile.keys[key]);
       float* const chunks = keys_ + key * kChunk;
       dequantise_chunks(parts.key, chunks, kChunkStride);
       if (widths_.rope > 0)
@@ -41,7 +41,7 @@ class F32KvBlock {
   const float* values() const { return values_; }
 
  protected:
-  F32KvBlock(const AttentionShape& shape, Arena& arena)
+  F32KeyTile(const AttentionShape& shape, Arena& arena)
       : widths_(shape),
         logits_(arena.take<float>(Keys * kRowsStride)),
         keys_(arena.take<float>(chunks() * kChunkStride)),
@@ -76,12 +76,12 @@ class F32KvBlock {
 /// Query rows lie across the lanes and key elements are broadcast. So there is no horizontal
 /// reduction, and a row's result does not depend on its neighbours.
 template <class Widths>
-class F32Gemms : public F32KvBlock<Widths, kBlockKeys> {
+class F32Gemms : public F32KeyTile<Widths, kTileKeys> {
  public:
   static constexpr std::string_view kName = "f32";
 
   F32Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
-      : F32KvBlock<Widths, kBlockKeys>(shape, arena),
+      : F32KeyTile<Widths, kTileKeys>(shape, arena),
         queries_(arena.take<float>(max_rows * this->depth())),
         query_rows_(arena.take<float>(kLanes * this->depth())) {}
 
@@ -142,13 +142,13 @@ class F32Gemms : public F32KvBlock<Widths, kBlockKeys> {
 inline constexpr int kFewRows = kLanes < 8 ? kLanes / 2 : 4;
 
 /// The GEMMs for tiles of up to kFewRows rows, where F32Gemms would leave most lanes idle. A row's
-/// columns lie across the lanes instead. Such tiles are memory-bound, so their key blocks are small
+/// columns lie across the lanes instead. Such tiles are memory-bound, so their key tiles are small
 /// enough to stay in L1.
 template <class Widths>
-class FewRowGemms : public F32KvBlock<Widths, kGroupKeys> {
+class FewRowGemms : public F32KeyTile<Widths, kGroupKeys> {
  public:
   FewRowGemms(const AttentionShape& shape, int /*max_rows*/, Arena& arena)
-      : F32KvBlock<Widths, kGroupKeys>(shape, arena),
+      : F32KeyTile<Widths, kGroupKeys>(shape, arena),
         queries_(arena.take<float>(kFewRows * this->depth())) {}
 
   void load_queries(const AttentionShape& shape, const AttentionArgs& args,

@@ -25,20 +25,20 @@ class Int16Gemms {
  public:
   using Word = std::int32_t;
   static constexpr std::string_view kName = "int16";
-  static constexpr int kKeysPerBlock = kBlockKeys;
+  static constexpr int kKeysPerTile = kTileKeys;
   static constexpr int kKeysPerWord = 2;
-  static constexpr std::ptrdiff_t kChunkStride = Int16KvBlock::kValueChunkStride;
+  static constexpr std::ptrdiff_t kChunkStride = Int16KeyTile::kValueChunkStride;
 
   Int16Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
       : widths_(shape),
-        logits_(arena.take<float>(kBlockKeys * kRowsStride)),
-        probs_(arena.take<Word>(kBlockKeys / 2 * kRowsStride)),
+        logits_(arena.take<float>(kTileKeys * kRowsStride)),
+        probs_(arena.take<Word>(kTileKeys / 2 * kRowsStride)),
         queries_(arena.take<Word>(max_rows * depth())),
         query_rows_(arena.take<Word>(kLanes * depth())),
         scales_(arena.take<QueryRowScales>(1)),
-        block_{arena.take<Word>(kGroupKeys * depth()),
-               arena.take<Word>(widths_.value * kChunkStride), arena.take<Int16KvBlock::Scales>(1),
-               arena.take<float>(kBatchKeys * buffer_width())} {}
+        key_tile_{
+            arena.take<Word>(kGroupKeys * depth()), arena.take<Word>(widths_.value * kChunkStride),
+            arena.take<Int16KeyTile::Scales>(1), arena.take<float>(kBatchKeys * buffer_width())} {}
 
   void load_queries(const AttentionShape& shape, const AttentionArgs& args,
                     const Tile& tile) const {
@@ -49,16 +49,16 @@ class Int16Gemms {
         Word* const words = query_rows_ + (row - first_row) * depth();
         Word* const rope_words = words + std::ptrdiff_t{widths_.key} * kLanes;
         scales_->query[row] =
-            logit_scale * load_query_part(parts.key, in_halves(), block_.buffer, words);
+            logit_scale * load_query_part(parts.key, in_halves(), key_tile_.buffer, words);
         scales_->query_rope[row] =
-            logit_scale * load_query_part(parts.rope, false, block_.buffer, rope_words);
+            logit_scale * load_query_part(parts.rope, false, key_tile_.buffer, rope_words);
       }
       transpose_to_lanes(query_rows_, depth(), queries_ + first_row * depth());
     }
   }
 
-  void load_key_group(const CacheView& cache, const KeyBlock& block, int first_key) const {
-    load_int16_group(cache, block, first_key, block_);
+  void load_key_group(const CacheView& cache, const KeyTile& key_tile, int first_key) const {
+    load_int16_group(cache, key_tile, first_key, key_tile_);
   }
 
   void qk(int first_key, int first_row, int rows) const {
@@ -80,8 +80,8 @@ class Int16Gemms {
     F32 max_prob = splat(0.0F);
     for (int key = keys.begin; key < keys.end; key += 2) {
       float* const pair = f32_probs + key * kRowsStride;
-      const F32 even = load(pair) * splat(block_.scales->value[key]);
-      const F32 odd = load(pair + kRowsStride) * splat(block_.scales->value[key + 1]);
+      const F32 even = load(pair) * splat(key_tile_.scales->value[key]);
+      const F32 odd = load(pair + kRowsStride) * splat(key_tile_.scales->value[key + 1]);
       store(pair, even);
       store(pair + kRowsStride, odd);
       prob_sum = prob_sum + (even + odd);
@@ -103,7 +103,7 @@ class Int16Gemms {
 
   const Word* probs() const { return probs_; }
   const float* prob_scales() const { return scales_->prob; }
-  const Word* values() const { return block_.values; }
+  const Word* values() const { return key_tile_.values; }
 
  private:
   /// The int16 scales of each query row.
@@ -139,18 +139,19 @@ class Int16Gemms {
     constexpr std::ptrdiff_t kQueryChunkStride = std::ptrdiff_t{kLanes} * kLanes;
     const std::ptrdiff_t first_chunk = IsRope ? widths_.key : 0;
     const Word* query = queries_ + first_row * depth() + first_chunk * kQueryChunkStride;
-    const Word* keys = block_.key_words(first_key, first_chunk);
+    const Word* keys = key_tile_.key_words(first_key, first_chunk);
     RegisterTile<Word, Keys, Vectors> tile;
     for (int chunk = 0; chunk < (IsRope ? widths_.rope : widths_.key); ++chunk) {
       LATENTKV_UNROLL_SOME
       for (std::ptrdiff_t word = FirstWord; word < EndWord; ++word) {
         tile.add(keys + word, kLanes, query + word * kLanes, depth() * kLanes);
       }
-      keys += Int16KvBlock::kKeyChunkStride;
+      keys += Int16KeyTile::kKeyChunkStride;
       query += kQueryChunkStride;
     }
 
-    const float* const key_scales = (IsRope ? block_.scales->rope : block_.scales->key) + first_key;
+    const float* const key_scales =
+        (IsRope ? key_tile_.scales->rope : key_tile_.scales->key) + first_key;
     const float* const query_scales = (IsRope ? scales_->query_rope : scales_->query) + first_row;
     float* const logits = logits_ + first_key * kRowsStride + first_row;
     LATENTKV_UNROLL
@@ -167,11 +168,11 @@ class Int16Gemms {
 
   Widths widths_;
   float* logits_;
-  Word* probs_;       ///< [kBlockKeys / 2, kRowsStride]
+  Word* probs_;       ///< [kTileKeys / 2, kRowsStride]
   Word* queries_;     ///< [max_rows / kLanes, depth, kLanes]
   Word* query_rows_;  ///< [kLanes, depth]
   QueryRowScales* scales_;
-  Int16KvBlock block_;
+  Int16KeyTile key_tile_;
 };
 
 }  // namespace LATENTKV_ISA

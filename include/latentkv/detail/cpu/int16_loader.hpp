@@ -22,20 +22,20 @@ inline namespace LATENTKV_ISA {
 /// Keys are quantised this many at a time. Their key and rope parts fill 8 lanes of RowScales.
 inline constexpr int kBatchKeys = 4;
 
-/// The int16 buffers for one group of keys and one block of values.
-struct Int16KvBlock {
+/// The int16 buffers for one group of keys, and for the values of a whole key tile.
+struct Int16KeyTile {
   static constexpr std::ptrdiff_t kKeyChunkStride = std::ptrdiff_t{kGroupKeys} * kLanes;
-  static constexpr std::ptrdiff_t kValueChunkStride = std::ptrdiff_t{kBlockKeys / 2 + 1} * kChunk;
+  static constexpr std::ptrdiff_t kValueChunkStride = std::ptrdiff_t{kTileKeys / 2 + 1} * kChunk;
 
   /// The scale of each part of each key.
   struct Scales {
-    float key[kBlockKeys];
-    float rope[kBlockKeys];
-    float value[kBlockKeys];
+    float key[kTileKeys];
+    float rope[kTileKeys];
+    float value[kTileKeys];
   };
 
   std::int32_t* keys;    ///< [key and rope chunks, kGroupKeys, kLanes]: the current group only.
-  std::int32_t* values;  ///< [value chunks, kBlockKeys / 2, kChunk]
+  std::int32_t* values;  ///< [value chunks, kTileKeys / 2, kChunk]
   Scales* scales;
   float* buffer;  ///< The readers' scratch: room for kBatchKeys keys, or values, in f32.
 
@@ -104,12 +104,12 @@ class PartBatch {
       const Chunk even = even_row.quants(chunk);
       const Chunk odd = odd_row.quants(chunk);
       if constexpr (AsKeys) {
-        std::int32_t* const words = keys + chunk * Int16KvBlock::kKeyChunkStride;
+        std::int32_t* const words = keys + chunk * Int16KeyTile::kKeyChunkStride;
         store(words, pack_low16(even.low, even.high));
         store(words + kLanes, pack_low16(odd.low, odd.high));
       }
       if constexpr (AsValues) {
-        std::int32_t* const words = values + chunk * Int16KvBlock::kValueChunkStride;
+        std::int32_t* const words = values + chunk * Int16KeyTile::kValueChunkStride;
         __builtin_prefetch(words + kChunk);  // The hardware would not prefetch the next pair.
         store(words, pack_low16(even.low, odd.low));
         store(words + kLanes, pack_low16(even.high, odd.high));
@@ -122,41 +122,41 @@ class PartBatch {
 };
 
 template <class Reader, class RopeReader = Reader>
-[[gnu::noinline]] void load_group_with(const CacheView& cache, const KeyBlock& block, int first_key,
-                                       const Int16KvBlock& target) {
+[[gnu::noinline]] void load_group_with(const CacheView& cache, const KeyTile& key_tile,
+                                       int first_key, const Int16KeyTile& target) {
   const RowParts parts = RowParts::of_key(cache, {});
-  Int16KvBlock::Scales& block_scales = *target.scales;
+  Int16KeyTile::Scales& tile_scales = *target.scales;
   for (int key = first_key; key < first_key + kGroupKeys; key += kBatchKeys) {
     std::int32_t* const values = target.value_words(key);
     float* buffer = target.buffer;
     RowScales scales;
-    PartBatch<Reader> keys(parts.key, &block.keys[key], &StoredKey::key, buffer, scales);
-    PartBatch<RopeReader> ropes(parts.rope, &block.keys[key], &StoredKey::rope, buffer, scales);
+    PartBatch<Reader> keys(parts.key, &key_tile.keys[key], &StoredKey::key, buffer, scales);
+    PartBatch<RopeReader> ropes(parts.rope, &key_tile.keys[key], &StoredKey::rope, buffer, scales);
     scales.compute();
     ropes.template write<true, false>(scales, kBatchKeys, target.key_words(key, keys.chunks()),
-                                      values, block_scales.rope + key);
+                                      values, tile_scales.rope + key);
     if (cache.layout.stored_value_dim() == 0) {
       keys.template write<true, true>(scales, 0, target.key_words(key, 0), values,
-                                      block_scales.key + key);
-      std::copy_n(block_scales.key + key, kBatchKeys, block_scales.value + key);
+                                      tile_scales.key + key);
+      std::copy_n(tile_scales.key + key, kBatchKeys, tile_scales.value + key);
       continue;
     }
     keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
-                                     block_scales.key + key);
+                                     tile_scales.key + key);
 
     buffer = target.buffer;
     RowScales value_scales;
-    PartBatch<Reader> value_rows(parts.value, &block.keys[key], &StoredKey::value, buffer,
+    PartBatch<Reader> value_rows(parts.value, &key_tile.keys[key], &StoredKey::value, buffer,
                                  value_scales);
     value_scales.compute();
     value_rows.template write<false, true>(value_scales, 0, target.keys, values,
-                                           block_scales.value + key);
+                                           tile_scales.value + key);
   }
 }
 
 /// Loads kGroupKeys keys and their values.
-inline void load_int16_group(const CacheView& cache, const KeyBlock& block, int first_key,
-                             const Int16KvBlock& target) {
+inline void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
+                             const Int16KeyTile& target) {
   const RowLayout& layout = cache.layout;
   const bool whole_chunks = layout.key_dim() % kChunk == 0 && layout.rope_dim() % kChunk == 0 &&
                             layout.stored_value_dim() % kChunk == 0;
@@ -166,7 +166,7 @@ inline void load_int16_group(const CacheView& cache, const KeyBlock& block, int 
       load_group = &load_group_with<Readers...>;
     });
   }
-  load_group(cache, block, first_key, target);
+  load_group(cache, key_tile, first_key, target);
 }
 
 }  // namespace LATENTKV_ISA

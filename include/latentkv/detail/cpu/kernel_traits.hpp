@@ -20,7 +20,7 @@ inline namespace LATENTKV_ISA {
 inline constexpr int kMaxTileRows = 256;
 /// Keys are loaded in groups of this many, and QK runs on each group while it is still in L1.
 inline constexpr int kGroupKeys = 12;
-static_assert(kBlockKeys % kGroupKeys == 0 && kGroupKeys % kTileScalars == 0);
+static_assert(kTileKeys % kGroupKeys == 0 && kGroupKeys % kTileScalars == 0);
 
 inline constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
 /// The stride between keys in an array [keys, rows]. Strides are an odd number of cache lines where

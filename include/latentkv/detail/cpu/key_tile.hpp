@@ -1,5 +1,5 @@
-// Locates a block's keys in the paged cache, and prefetches the next block. Independent of the
-// instruction set.
+// Locates a key tile's rows in the paged cache, and prefetches the next key tile. Independent of
+// the instruction set.
 #pragma once
 
 #include <algorithm>
@@ -21,10 +21,10 @@ struct StoredKey {
   const std::byte* value = nullptr;
 };
 
-struct KeyBlock {
+struct KeyTile {
   int start = 0;  ///< The position of keys[0].
   KeyBits present = 0;
-  std::array<StoredKey, kBlockKeys> keys;
+  std::array<StoredKey, kTileKeys> keys;
 
   /// Locates the keys at positions [first, first + size) that also lie in `range`.
   void locate(const AttentionCall& call, MaskKind mask, const Tile& tile, int first, int size,
@@ -69,24 +69,24 @@ constexpr KeyRange bounding_range(KeyBits bits, int multiple) {
           round_up(kKeyBitsWidth - std::countl_zero(bits), multiple)};
 }
 
-/// Prefetches a block's rows a few at a time while the previous block is computed. A burst would
-/// stall on the CPU's limit of outstanding misses, and the hardware prefetcher cannot follow the
-/// page table.
+/// Prefetches a key tile's rows a few at a time while the previous key tile is computed. A burst
+/// would stall on the CPU's limit of outstanding misses, and the hardware prefetcher cannot follow
+/// the page table.
 class Prefetcher {
  public:
   /// `ticks` estimates how many times `tick` will be called.
-  Prefetcher(const KeyBlock& block, const RowLayout& layout, int ticks)
-      : block_(block),
-        remaining_(block.present),
+  Prefetcher(const KeyTile& key_tile, const RowLayout& layout, int ticks)
+      : key_tile_(key_tile),
+        remaining_(key_tile.present),
         key_bytes_(layout.key_bytes()),
         rope_bytes_(layout.rope_bytes()),
         value_bytes_(layout.value_bytes()),
-        keys_(std::popcount(block.present)),
+        keys_(std::popcount(key_tile.present)),
         ticks_(ticks) {}
 
   void tick() {
     for (credit_ += keys_; credit_ > 0 && remaining_ != 0; credit_ -= ticks_) {
-      const StoredKey& stored = block_.keys[std::countr_zero(remaining_)];
+      const StoredKey& stored = key_tile_.keys[std::countr_zero(remaining_)];
       remaining_ &= remaining_ - 1;
       prefetch_bytes(stored.key, key_bytes_);
       prefetch_bytes(stored.rope, rope_bytes_);
@@ -95,7 +95,7 @@ class Prefetcher {
   }
 
  private:
-  const KeyBlock& block_;
+  const KeyTile& key_tile_;
   KeyBits remaining_;
   int key_bytes_;
   int rope_bytes_;

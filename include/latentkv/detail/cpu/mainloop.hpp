@@ -1,11 +1,11 @@
 // The FlashAttention mainloop over one tile of query rows: QK, online softmax and PV for each key
-// block. Every shape, cache format, mask, precision and instruction set runs this loop.
+// tile. Every shape, cache format, mask, precision and instruction set runs this loop.
 //
 // The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
-//   Word, kKeysPerWord, kKeysPerBlock, kChunkStride
+//   Word, kKeysPerWord, kKeysPerTile, kChunkStride
 //   load_queries(shape, args, tile)
-//   load_key_group(cache, block, first_key)   loads kGroupKeys keys and values, once for all rows
+//   load_key_group(cache, key_tile, first)    loads kGroupKeys keys and values, once for all rows
 //   qk(first_key, first_row, rows)            that group times up to kChunk rows, into logits()
 //   logits()                                  [keys, kRowsStride]; the softmax overwrites it
 //   prepare_probs(first_row, keys)            makes probs() from logits(), for kLanes rows
@@ -26,7 +26,7 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The operands of PV, for one key block and some rows.
+/// The operands of PV, for one key tile and some rows.
 template <class Word>
 struct PvOperands {
   const Word* probs;         ///< [depth, kRowsStride], at the first row.
@@ -81,49 +81,49 @@ class Mainloop {
   void attend(KeyRange keys) const {
     clear_state(state_, tile_.rows);
     const int prefetch_ticks = ceil_div(tile_.rows, kTileScalars) * value_chunks_;
-    std::array<KeyBlock, 2> blocks;
-    KeyBlock* block = &blocks[0];
-    KeyBlock* next = &blocks[1];
-    block->locate(call_, mask_, tile_, keys.begin / kKeys * kKeys, kKeys, keys);
-    for (; block->start < keys.end; std::swap(block, next)) {
-      next->locate(call_, mask_, tile_, block->start + kKeys, kKeys, keys);
-      const BlockMask block_mask(mask_, call_.args, tile_, *block);
-      if (block_mask.any() == 0) continue;
+    std::array<KeyTile, 2> key_tiles;
+    KeyTile* key_tile = &key_tiles[0];
+    KeyTile* next = &key_tiles[1];
+    key_tile->locate(call_, mask_, tile_, keys.begin / kKeys * kKeys, kKeys, keys);
+    for (; key_tile->start < keys.end; std::swap(key_tile, next)) {
+      next->locate(call_, mask_, tile_, key_tile->start + kKeys, kKeys, keys);
+      const KeyTileMask tile_mask(mask_, call_.args, tile_, *key_tile);
+      if (tile_mask.any() == 0) continue;
       Prefetcher prefetcher(*next, call_.cache.layout, prefetch_ticks);
-      compute_qk(*block, block_mask);
-      compute_softmax(block_mask);
-      compute_pv(block_mask, prefetcher);
+      compute_qk(*key_tile, tile_mask);
+      compute_softmax(tile_mask);
+      compute_pv(tile_mask, prefetcher);
     }
   }
 
  private:
   using Word = typename Gemms::Word;
-  static constexpr int kKeys = Gemms::kKeysPerBlock;
+  static constexpr int kKeys = Gemms::kKeysPerTile;
 
-  void compute_qk(const KeyBlock& block, const BlockMask& block_mask) const {
-    const KeyRange keys = bounding_range(block_mask.any(), kGroupKeys);
+  void compute_qk(const KeyTile& key_tile, const KeyTileMask& tile_mask) const {
+    const KeyRange keys = bounding_range(tile_mask.any(), kGroupKeys);
     for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
-      gemms_.load_key_group(call_.cache, block, key);
+      gemms_.load_key_group(call_.cache, key_tile, key);
       const KeyBits group = keys_between(key, key + kGroupKeys);
       for (int row = 0; row < tile_.rows; row += kChunk) {
-        if ((block_mask.any(row, kChunk) & group) != 0) gemms_.qk(key, row, tile_.rows - row);
+        if ((tile_mask.any(row, kChunk) & group) != 0) gemms_.qk(key, row, tile_.rows - row);
       }
     }
   }
 
-  void compute_softmax(const BlockMask& block_mask) const {
-    const KeyRange keys = bounding_range(block_mask.any(), 2);
+  void compute_softmax(const KeyTileMask& tile_mask) const {
+    const KeyRange keys = bounding_range(tile_mask.any(), 2);
     for (int row = 0; row < tile_.rows; row += kLanes) {
-      block_mask.apply(gemms_.logits(), row, keys);
+      tile_mask.apply(gemms_.logits(), row, keys);
       update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_chunks_);
       gemms_.prepare_probs(row, keys);
     }
   }
 
-  void compute_pv(const BlockMask& block_mask, Prefetcher& prefetcher) const {
+  void compute_pv(const KeyTileMask& tile_mask, Prefetcher& prefetcher) const {
     for (int row = 0, rows = 0; row < tile_.rows; row += rows) {
       rows = next_tile_size(tile_.rows - row, kTileScalars);
-      const KeyBits visible = block_mask.any(row, rows);
+      const KeyBits visible = tile_mask.any(row, rows);
       if (visible == 0) continue;
       const KeyRange keys = bounding_range(visible, Gemms::kKeysPerWord);
       const std::ptrdiff_t first_word = keys.begin / Gemms::kKeysPerWord;

@@ -21,15 +21,17 @@ namespace latentkv::detail {
 /// from left to right, by one worker or by several. Splits grow with the position, eight to each
 /// doubling, so the number of a sequence's partial states is logarithmic in its length.
 struct InvariantSplits {
-  static constexpr int kMinSplitKeys = 8 * kBlockKeys;
+  static constexpr int kMinSplitKeys = 8 * kTileKeys;
   static constexpr int kDoublingBits = 3;
   static constexpr int kPerDoubling = 1 << kDoublingBits;
 
   /// The split that holds `position`.
   static constexpr int index(int position) {
-    const auto unit = static_cast<unsigned>(position / kMinSplitKeys);
-    const int doublings = std::max(static_cast<int>(std::bit_width(unit)) - (kDoublingBits + 1), 0);
-    return doublings * kPerDoubling + static_cast<int>(unit >> doublings);
+    // The split's index if every split had the minimum length.
+    const auto uniform_index = static_cast<unsigned>(position / kMinSplitKeys);
+    const int doublings =
+        std::max(static_cast<int>(std::bit_width(uniform_index)) - (kDoublingBits + 1), 0);
+    return doublings * kPerDoubling + static_cast<int>(uniform_index >> doublings);
   }
 
   static constexpr int start(int index) {
@@ -133,7 +135,7 @@ class Scheduler {
 
   /// The nearest position at which a KV split may begin.
   int nearest_split_start(int position) const {
-    if (!invariant_) return (position + kBlockKeys / 2) / kBlockKeys * kBlockKeys;
+    if (!invariant_) return (position + kTileKeys / 2) / kTileKeys * kTileKeys;
     const int split = InvariantSplits::index(position);
     const int below = InvariantSplits::start(split);
     const int above = InvariantSplits::start(split + 1);

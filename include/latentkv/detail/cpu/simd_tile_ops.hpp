@@ -72,8 +72,8 @@ class SimdTileOps final : public TileOps {
  private:
   using Gemms = MainGemms<Widths>;
 
-  /// More rows amortise the loading of a key block better. But the rows' queries and accumulators
-  /// are read for every block, and should stay in an L2 of 512 KiB.
+  /// More rows amortise the loading of a key tile better. But the rows' queries and accumulators
+  /// are read for every key tile, and should stay in an L2 of 512 KiB.
   static int choose_max_rows(const AttentionShape& shape, const PlanOptions& options) {
     constexpr int kRowsBudgetBytes = 400 << 10;
     const int query_bytes = (shape.key_dim() + shape.rope_dim()) * 4 / Gemms::kKeysPerWord;

@@ -1,8 +1,8 @@
 // Masking, the online softmax with one query row per lane, the merge of two states, and the
 // epilogue.
 //
-// A masked key gets a probability of exactly 0, and a block that is fully masked for a row leaves
-// that row's state bitwise unchanged. Batch invariance depends on both.
+// A masked key gets a probability of exactly 0, and a key tile that is fully masked for a row
+// leaves that row's state bitwise unchanged. Batch invariance depends on both.
 #pragma once
 
 #include <algorithm>
@@ -24,15 +24,15 @@ inline namespace LATENTKV_ISA {
 inline constexpr float kMaskedLogit = std::numeric_limits<float>::lowest();
 inline constexpr float kInitialRowMax = kMaskedLogit / 2;
 
-/// Which keys of one block each row of a tile sees.
-class BlockMask {
+/// Which keys of one key tile each row of a tile sees.
+class KeyTileMask {
  public:
-  BlockMask(MaskKind mask, const AttentionArgs& args, const Tile& tile, const KeyBlock& block)
+  KeyTileMask(MaskKind mask, const AttentionArgs& args, const Tile& tile, const KeyTile& key_tile)
       : rows_(tile.rows) {
     int token = tile.first_token;
     for (int row = 0, end = tile.group_size - tile.first_head_in_group; row < tile.rows; ++token) {
       const KeyBits bits =
-          block.present & visible_keys(mask, args, tile.sequence, token, block.start);
+          key_tile.present & visible_keys(mask, args, tile.sequence, token, key_tile.start);
       for (; row < std::min(end, tile.rows); ++row) {
         bits_[row] = bits;
       }
@@ -93,19 +93,19 @@ inline void update_softmax(float* logits, KeyRange keys, const SoftmaxState& sta
     const float* const pair = logits + key * kRowsStride;
     new_max = maximum(new_max, maximum(load(pair), load(pair + kRowsStride)));
   }
-  F32 block_sum = splat(0.0F);
+  F32 tile_row_sum = splat(0.0F);
   LATENTKV_UNROLL_SOME
   for (int key = keys.begin; key < keys.end; ++key) {
     const F32 prob = exp2_nonpositive(load(logits + key * kRowsStride) - new_max);
     store(logits + key * kRowsStride, prob);
-    block_sum = block_sum + prob;
+    tile_row_sum = tile_row_sum + prob;
   }
   const F32 rescale = exp2_nonpositive(old_max - new_max);
   store(state.row_max + first_row, new_max);
   store(state.row_sum + first_row,
-        multiply_add(load(state.row_sum + first_row), rescale, block_sum));
+        multiply_add(load(state.row_sum + first_row), rescale, tile_row_sum));
 
-  // After the first few blocks a row's maximum seldom changes, so most rows skip the rescale.
+  // After the first few key tiles a row's maximum seldom changes, so most rows skip the rescale.
   float rescales[kLanes];
   store(rescales, rescale);
   for (int lane = 0; lane < std::min(rows, kLanes); ++lane) {

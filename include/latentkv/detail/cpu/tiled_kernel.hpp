@@ -62,8 +62,8 @@ class TiledKernel final : public HostKernel {
  private:
   static constexpr int kAttendPhase = 1;
   static constexpr int kMergePhase = 2;
-  static constexpr int kExactSegmentBlocks = 32;
-  static constexpr int kFastSegmentBlocks = 512;
+  static constexpr int kExactSegmentKeyTiles = 32;
+  static constexpr int kFastSegmentKeyTiles = 512;
   static constexpr int kNoSplit = std::numeric_limits<int>::max();
 
   struct Workspace {
@@ -147,14 +147,14 @@ class TiledKernel final : public HostKernel {
     return {begin, std::min(end, InvariantSplits::start(InvariantSplits::index(begin) + 1))};
   }
 
-  /// The keys from `begin` that are accumulated into one state. Beside a dominant key, a block's
+  /// The keys from `begin` that are accumulated into one state. Beside a dominant key, a key tile's
   /// probabilities can be too small to change an f32 accumulator, so long ranges are accumulated in
   /// segments.
   KeyRange next_segment(int begin, int end) const {
     if (options().batch_invariant) return invariant_split(begin, end);
-    const int blocks =
-        options().precision == Precision::exact ? kExactSegmentBlocks : kFastSegmentBlocks;
-    return {begin, std::min(end, (begin / kBlockKeys + blocks) * kBlockKeys)};
+    const int key_tiles =
+        options().precision == Precision::exact ? kExactSegmentKeyTiles : kFastSegmentKeyTiles;
+    return {begin, std::min(end, (begin / kTileKeys + key_tiles) * kTileKeys)};
   }
 
   /// Attends to the keys segment by segment, and merges each segment into `state`.

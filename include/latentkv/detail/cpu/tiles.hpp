@@ -2,8 +2,8 @@
 // instruction set.
 //
 // A *row* is one query head of one token. The rows of a sequence that read the same KV head are
-// packed token by token and partitioned into *tiles*. A tile iterates over its keys in *blocks*,
-// and loads each block once.
+// packed token by token and partitioned into *tiles*. A tile iterates over its keys in *key
+// tiles*, and loads each key tile once.
 #pragma once
 
 #include <algorithm>
@@ -16,15 +16,15 @@
 
 namespace latentkv::detail {
 
-/// Key blocks start at positions that are multiples of this, whatever the page size.
-inline constexpr int kBlockKeys = 60;
+/// Key key tiles start at positions that are multiples of this, whatever the page size.
+inline constexpr int kTileKeys = 60;
 
-/// Bit i stands for key i of a block.
+/// Bit i stands for key i of a key tile.
 using KeyBits = std::uint64_t;
 inline constexpr int kKeyBitsWidth = 64;
-static_assert(kBlockKeys <= kKeyBitsWidth && kMaxDraftTokens <= kKeyBitsWidth);
+static_assert(kTileKeys <= kKeyBitsWidth && kMaxDraftTokens <= kKeyBitsWidth);
 
-/// The keys of a block below index `end`, which may lie outside the block.
+/// The keys of a key tile below index `end`, which may lie outside the key tile.
 constexpr KeyBits keys_below(std::int64_t end) {
   if (end >= kKeyBitsWidth) return ~KeyBits{0};
   return end <= 0 ? 0 : (KeyBits{1} << end) - 1;
@@ -143,20 +143,20 @@ class Tiling {
   const AttentionArgs& args_;
 };
 
-/// The keys that the mask lets `token` see in the block that starts at position `block_start`. The
-/// caller must leave out keys that do not exist.
+/// The keys that the mask lets `token` see in the key tile that starts at position `tile_start`.
+/// The caller must leave out keys that do not exist.
 inline KeyBits visible_keys(MaskKind mask, const AttentionArgs& args, int sequence, int token,
-                            std::int64_t block_start) {
+                            std::int64_t tile_start) {
   const Batch& batch = args.batch;
   switch (mask) {
-    case MaskKind::causal: return keys_below(causal_end(batch, sequence, token) - block_start);
+    case MaskKind::causal: return keys_below(causal_end(batch, sequence, token) - tile_start);
     case MaskKind::ranges: {
       const KeyRange range = args.mask.ranges[token];
-      return keys_between(range.begin - block_start, range.end - block_start);
+      return keys_between(range.begin - tile_start, range.end - tile_start);
     }
     case MaskKind::tree: {
       const int drafts = batch.query_offsets[sequence + 1] - batch.query_offsets[sequence];
-      const std::int64_t first_draft = batch.kv_lengths[sequence] - drafts - block_start;
+      const std::int64_t first_draft = batch.kv_lengths[sequence] - drafts - tile_start;
       if (first_draft >= kKeyBitsWidth) return ~KeyBits{0};
       const KeyBits tree = args.mask.tree[token];
       return first_draft < 0 ? tree >> -first_draft : keys_below(first_draft) | tree << first_draft;
