@@ -24,7 +24,8 @@ find_program(CLANG clang++ REQUIRED)
 set_property(TARGET ggml-cpu PROPERTY CXX_COMPILER_LAUNCHER
                                       ${CMAKE_CURRENT_SOURCE_DIR}/replace-compiler sgemm.cpp ${CLANG})
 
-add_library(contenders MODULE ggml_peer.cpp latentkv_jobs.cpp)
-target_link_libraries(contenders PRIVATE latentkv::latentkv latentkv_timing ggml OpenMP::OpenMP_CXX)
-target_include_directories(contenders SYSTEM PRIVATE ${GGML_SOURCE}/include)
-latentkv_configure(contenders KERNELS)
+add_library(bench_kernels MODULE ggml_peer.cpp latentkv_jobs.cpp)
+target_link_libraries(bench_kernels PRIVATE latentkv::latentkv latentkv_timing ggml
+                                            OpenMP::OpenMP_CXX)
+target_include_directories(bench_kernels SYSTEM PRIVATE ${GGML_SOURCE}/include)
+latentkv_configure(bench_kernels KERNELS)

@@ -148,7 +148,7 @@ def latentkv_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--library", type=Path, required=True, help="libcontenders.so")
+    parser.add_argument("--library", type=Path, required=True, help="libbench_kernels.so")
     parser.add_argument("--out", type=Path, required=True, help="folder for the table and chart")
     parser.add_argument("--rounds", type=int, default=11, help="timing rounds for each variant")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The C functions of libcontenders, and interleaved timing."""
+"""The C functions of libbench_kernels, and interleaved timing."""
 
 import ctypes
 import statistics
@@ -51,7 +51,7 @@ def address(tensor: torch.Tensor | None) -> ctypes.c_void_p:
 
 
 class Job:
-    """Owns a job of libcontenders. Calling it runs the job once."""
+    """Owns a job of libbench_kernels. Calling it runs the job once."""
 
     def __init__(self, library: ctypes.CDLL, handle: int | None) -> None:
         if handle is None:
