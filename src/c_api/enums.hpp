@@ -40,6 +40,7 @@ inline constexpr EnumTable<DType, 5> kDTypeTable{
     {DType::f32, DType::f16, DType::bf16, DType::fp8_e4m3, DType::fp8_e4m3fnuz}};
 
 /// The C constants follow the order of `kCacheFormats`, so a new format needs no entry here.
+/// tests/c_api/constants_test.cpp fails until latentkv.h has its constant.
 inline constexpr EnumTable<CacheFormat, kCacheFormats.size()> kFormatTable{LATENTKV_CACHE_F32,
                                                                            kCacheFormats};
 static_assert(kFormatTable.to_c(CacheFormat::f32) == LATENTKV_CACHE_F32 &&

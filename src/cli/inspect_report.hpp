@@ -56,7 +56,8 @@ struct InspectReport {
 /// does not absorb `kv_b_proj` caches them.
 inline std::optional<std::int64_t> expansion_bytes(const ModelArchConfig& model,
                                                    CacheFormat format) {
-  const CacheFormat plain = format == CacheFormat::fp8_block ? CacheFormat::fp8 : format;
+  // An MLA-only format cannot hold expanded heads, so those are counted in fp8.
+  const CacheFormat expanded_format = detail::is_mla_only(format) ? CacheFormat::fp8 : format;
   std::int64_t extra = 0;
   for (const AttentionConfig& attention : model.attentions()) {
     if (attention.kind() != AttentionKind::mla) return std::nullopt;
@@ -64,7 +65,7 @@ inline std::optional<std::int64_t> expansion_bytes(const ModelArchConfig& model,
     const Result<AttentionShape> heads = AttentionShape::grouped(
         dims.num_heads, dims.num_heads, dims.qk_head_dim(), dims.value_dim(), 1);
     if (!heads.ok()) return std::nullopt;
-    const Result<RowLayout> expanded = RowLayout::create(*heads, plain);
+    const Result<RowLayout> expanded = RowLayout::create(*heads, expanded_format);
     const Result<RowLayout> latent = RowLayout::create(attention.shape(), format);
     if (!expanded.ok() || !latent.ok()) return std::nullopt;
     if (!attention.fields().shares_cache) extra += expanded->row_bytes() - latent->row_bytes();

@@ -1,7 +1,8 @@
 // Cache formats, and the bytes that one token takes in each. docs/cache.md draws the layouts.
 //
-// A new format is added here, in detail/cache/row_codec.hpp (its scalar definition), in the CPU and
-// GPU row loaders, and in latentkv.h. No switch over formats has a default, so -Wswitch finds each.
+// A new format is added here, in detail/cache/row_codec.hpp (its scalar definition), in
+// detail/cpu/cache_formats.hpp, in src/gpu/attention/cache_codecs.hpp and in latentkv.h. No switch
+// over formats has a default, so -Wswitch finds each.
 #pragma once
 
 #include <array>

@@ -109,9 +109,15 @@ struct GenericReader : FloatReader<DType::f32> {
   }
 };
 
+/// Where an FP8 format keeps its scales.
+enum class Fp8Scaling {
+  per_cache,  ///< StoredRow::fp8_scale applies to every value.
+  per_block,  ///< The row stores one f32 for each kFp8BlockValues, at fp8_block_scales_offset.
+};
+
 /// Reads either FP8 type. While summing the squares, `open` converts the row to f16 in the buffer,
 /// followed by one scale for each block of kFp8BlockValues.
-template <DType Type>
+template <DType Type, Fp8Scaling Scaling>
 struct Fp8Reader {
   static constexpr bool kPrequantised = false;
   static constexpr bool kSquaresPerLane = true;
@@ -132,7 +138,7 @@ struct Fp8Reader {
     const std::byte* const stored_scales = row.data + fp8_block_scales_offset(row.width);
     F32 acc = splat(0.0F);
     for (int block = 0; block * kBlockChunks < chunks; ++block) {
-      const float scale = row.format == CacheFormat::fp8_block
+      const float scale = Scaling == Fp8Scaling::per_block
                               ? read_unaligned<float>(stored_scales, block)
                               : row.fp8_scale;
       const F32 factor = splat(scales[block] = scale * ElementLoader<Type>::kLoadScale);
@@ -246,10 +252,13 @@ LATENTKV_INLINE void with_int16_readers(CacheFormat format, const Visit& visit) 
     case CacheFormat::f32: return visit(Int16Readers<GenericReader>{});
     case CacheFormat::f16: return visit(Int16Readers<FloatReader<DType::f16>>{});
     case CacheFormat::bf16: return visit(Int16Readers<FloatReader<DType::bf16>>{});
-    case CacheFormat::fp8: return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3>>{});
-    case CacheFormat::fp8_fnuz: return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3fnuz>>{});
+    case CacheFormat::fp8:
+      return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3, Fp8Scaling::per_cache>>{});
+    case CacheFormat::fp8_fnuz:
+      return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3fnuz, Fp8Scaling::per_cache>>{});
     case CacheFormat::fp8_block:
-      return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3>, FloatReader<DType::bf16>>{});
+      return visit(Int16Readers<Fp8Reader<DType::fp8_e4m3, Fp8Scaling::per_block>,
+                                FloatReader<DType::bf16>>{});
     case CacheFormat::q8_0: return visit(Int16Readers<Q8Reader>{});
     case CacheFormat::q16: return visit(Int16Readers<Q16Reader>{});
   }
