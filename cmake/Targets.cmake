@@ -3,21 +3,26 @@
 # The one rule for optimisation levels. A target says where its time goes, and gets no more than
 # pays for its compile time:
 #
-#                                                     Release  With sanitizers
-#   KERNELS     In arithmetic that users wait for       -O2        -O1
-#   CHECKS      In arithmetic that tests wait for       -O1        -O1
-#   GLUE        In other targets: readers and programs  -O1        -O0
-#   ASSERTIONS  In the compiler: most tests             -O0        -O0
+#   Role        Time is spent in                     Release  With sanitizers
+#   KERNELS     Arithmetic that users wait for         -O2        -O1
+#   CHECKS      Arithmetic that tests wait for         -O1        -O1
+#   GLUE        Other targets: readers and programs    -O1        -O0
+#   ASSERTIONS  The compiler: most tests               -O0        -O0
+#   PROBES      Loops that measure the machine         -O2        -O2
 #
 # The kernels unroll their own loops, so -O3 would only lengthen the build. Other build types keep
-# their own level. Device code gets -O3 in every build, or its arrays would leave the registers.
+# their own level, except where arrays must stay in registers: in every build, device code gets -O3
+# and PROBES get -O2.
 function(latentkv_optimise target role)
-  set(roles KERNELS CHECKS GLUE ASSERTIONS)
-  set(levels 2 1 1 0)
+  set(roles KERNELS CHECKS GLUE ASSERTIONS PROBES)
+  set(levels 2 1 1 0 2)
   set(applies $<CONFIG:Release>)
   if(LATENTKV_SANITIZE AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize=fuzzer")
-    set(levels 1 1 0 0)
+    set(levels 1 1 0 0 2)
     set(applies $<NOT:$<CONFIG:Debug>>)
+  endif()
+  if(role STREQUAL "PROBES")
+    set(applies 1)
   endif()
   list(FIND roles ${role} index)
   if(index EQUAL -1)

@@ -22,6 +22,7 @@ math(EXPR version_number
 target_compile_definitions(latentkv_c PRIVATE LATENTKV_PROJECT_VERSION_NUMBER=${version_number})
 # The boundary catches exceptions and the reference needs IEEE arithmetic, under any parent's flags.
 target_compile_options(latentkv_c PRIVATE -fexceptions -fno-fast-math)
-latentkv_configure(latentkv_c GLUE)
+# The reference back end is compiled into this library.
+latentkv_configure(latentkv_c KERNELS)
 # The soname stays at 1: structs and functions are only ever added to.
 latentkv_export(latentkv_c c SOVERSION 1 VERSION_SCRIPT ${CMAKE_CURRENT_SOURCE_DIR}/symbols.map)
