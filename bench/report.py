@@ -102,7 +102,8 @@ def write_tables(setting: str, comparisons: Sequence[Comparison], ratios: Sequen
             peers_table(threads, [each for each in comparisons if each.workload.threads == threads])
         )
     sections.append(
-        "### Other workloads\n\nA row that names no base is its operations a second over those of\n"
+        "### Other workloads\n\n"
+        "Unless a row names another baseline, its ratio is its GFLOP/s divided by the GFLOP/s of\n"
         "16 heads × 4096 tokens, f16 cache, `fast`, 1 thread.\n\n"
         + table(("Workload", "Ratio"), ((ratio.name, f"{ratio.value:.2f}") for ratio in ratios))
     )
