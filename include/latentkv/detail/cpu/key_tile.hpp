@@ -1,4 +1,4 @@
-// Locates a key tile's rows in the paged cache, and prefetches the next key tile. Independent of
+// Locates a key tile's keys in the paged cache, and prefetches the next key tile. Independent of
 // the instruction set.
 #pragma once
 

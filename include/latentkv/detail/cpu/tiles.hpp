@@ -16,7 +16,7 @@
 
 namespace latentkv::detail {
 
-/// Key key tiles start at positions that are multiples of this, whatever the page size.
+/// Key tiles start at positions that are multiples of this, whatever the page size.
 inline constexpr int kTileKeys = 60;
 
 /// Bit i stands for key i of a key tile.
