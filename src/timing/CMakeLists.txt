@@ -1,5 +1,10 @@
-# Timed workloads and the machine's limits, for `latentkv bench` and bench/.
-add_library(latentkv_timing STATIC device_timing.cpp machine_limits.cpp timed_attention.cpp)
-target_link_libraries(latentkv_timing PUBLIC latentkv_conformance)
-set_source_files_properties(machine_limits.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+# The machine's limits and timed workloads, for `latentkv bench` and bench/.
+add_library(latentkv_machine_limits STATIC machine_limits.cpp)
+target_include_directories(latentkv_machine_limits PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
+target_link_libraries(latentkv_machine_limits PUBLIC latentkv::core)
+target_compile_options(latentkv_machine_limits PRIVATE -ffp-contract=fast)
+latentkv_configure(latentkv_machine_limits PROBES)
+
+add_library(latentkv_timing STATIC device_timing.cpp timed_attention.cpp)
+target_link_libraries(latentkv_timing PUBLIC latentkv_conformance latentkv_machine_limits)
 latentkv_configure(latentkv_timing KERNELS)
