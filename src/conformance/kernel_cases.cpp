@@ -57,6 +57,7 @@ void add_head_cases(std::vector<ProblemSpec>& cases) {
     for (const AttentionShape& shape : {*AttentionShape::expanded(2, 128, 64, 128, kScale),
                                         *AttentionShape::expanded(2, 192, 64, 256, kScale),
                                         *AttentionShape::grouped(4, 2, 128, 128, kScale),
+                                        *AttentionShape::grouped(2, 1, 192, 128, kScale),
                                         *AttentionShape::grouped(2, 1, 256, 256, kScale)}) {
       cases.push_back(tuned(shape, format, {{150, 290, 0}}));
     }
