@@ -1,4 +1,5 @@
 #include "gpu/attention/combine_kernel.hpp"
+#include "gpu/attention/invariant_combine_kernel.hpp"
 #include "gpu/attention/plain_kernel.hpp"
 #include "gpu/attention/schedule_kernel.hpp"
 #include "instantiate.cuh"
@@ -8,5 +9,6 @@ namespace latentkv::detail::gpu {
 LATENTKV_INSTANTIATE(ScheduleKernel);
 LATENTKV_INSTANTIATE(PlainKernel);
 LATENTKV_INSTANTIATE(CombineKernel);
+LATENTKV_INSTANTIATE(InvariantCombineKernel);
 
 }  // namespace latentkv::detail::gpu

@@ -40,7 +40,8 @@ class DeviceBackend final : public Backend {
         device.template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
                              GatherKernel<Gpu>, CopyKernel<Gpu>, MergeKernel<Gpu>,
                              TransformKernel<Gpu>, MmaMatmulKernel<Gpu>, PlainMatmulKernel<Gpu>,
-                             TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>>();
+                             TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
+                             InvariantCombineKernel<Gpu>>();
     LATENTKV_TRY(loaded);
     return BackendPtr(std::make_shared<DeviceBackend>(std::move(device)));
   }

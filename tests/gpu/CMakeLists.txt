@@ -30,7 +30,7 @@ latentkv_add_test(gpu_hopper SOURCES hopper_test.cpp hopper_mutations_test.cpp
 latentkv_add_test(gpu_layers SOURCES layers_test.cpp LIBRARIES latentkv_emulator latentkv::latentkv
                   COMPUTES)
 
-foreach(name IN ITEMS attention contract mutations traffic)
+foreach(name IN ITEMS attention contract invariance invariant_schedule mutations traffic)
   latentkv_add_test(gpu_${name} SOURCES ${name}_test.cpp
                     LIBRARIES latentkv_emulator latentkv_conformance COMPUTES)
 endforeach()

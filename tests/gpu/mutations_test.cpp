@@ -12,7 +12,8 @@ using emulator::ScopedSettings;
 using emulator::Site;
 
 /// Together these reach every barrier: with direct and with converted rows, with queries in
-/// several rounds, in the plain kernel, and with several KV splits to a block.
+/// several rounds, in the plain kernel, with several KV splits to a block, and in a batch-invariant
+/// plan's merge.
 std::vector<ProblemSpec> problems() {
   ProblemSpec direct = bf16_problem(latents(32, 64, 16), {{1, 100}, {1, 20, 1}});
   ProblemSpec converted = direct;
@@ -27,7 +28,9 @@ std::vector<ProblemSpec> problems() {
   for (int id = 0; id < 14; ++id) {  // A split without keys skips the main loop's barriers.
     with_empty.sequences.push_back({1, id % 2 == 0 ? 9 : 0, id});
   }
-  return {direct, converted, plain, crowded, with_empty};
+  ProblemSpec invariant = bf16_problem(latents(16, 16, 0), {{1, 20}});
+  invariant.batch_invariant = true;
+  return {direct, converted, plain, crowded, with_empty, invariant};
 }
 
 /// The order of warps is shuffled again on each try, and a race needs an unlucky one.

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "gpu/attention/combine_kernel.hpp"
+#include "gpu/attention/invariant_combine_kernel.hpp"
 #include "gpu/attention/kernel_list.hpp"
 #include "gpu/attention/schedule_kernel.hpp"
 #include "gpu/device.hpp"
@@ -61,7 +62,10 @@ class DeviceAttention final : public AttentionKernel {
     schedule.fingerprint = fingerprint(call, tokens);
     if (!request.args.reuse_schedule) LATENTKV_TRY(write_schedule(call, schedule, tokens, stream));
     LATENTKV_TRY(main_.launch(call, schedule, stream));
-    const int combined_rows = schedule.splits_keys ? main_.blocks * main_.tile_rows : 0;
+    const int combined_rows = main_.blocks * main_.tile_rows;
+    if (schedule.batch_invariant) {
+      return device_.launch(InvariantCombineKernel<Gpu>{call, schedule}, combined_rows, 0, stream);
+    }
     return device_.launch(CombineKernel<Gpu>{call, schedule}, combined_rows, 0, stream);
   }
 
@@ -77,15 +81,14 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   Schedule partition(Arena& arena) const {
-    // Split points depend on the batch, and so would the result's rounding.
-    const bool splits_keys = !options_.batch_invariant;
-    const std::int64_t partial_rows =
-        splits_keys ? std::int64_t{2} * main_.blocks * main_.tile_rows : 0;
+    const std::int64_t slots_per_block =
+        options_.batch_invariant ? kBlockSlots + kPoolSlotsPerBlock : 2;
+    const std::int64_t partial_rows = slots_per_block * main_.blocks * main_.tile_rows;
     return {.fingerprint = 0,
             .blocks = main_.blocks,
             .tile_rows = main_.tile_rows,
             .tile_keys = main_.tile_keys,
-            .splits_keys = splits_keys,
+            .batch_invariant = options_.batch_invariant,
             .header = arena.take<ScheduleHeader>(1),
             .first_tiles = arena.take<std::int64_t>(options_.max_sequences + 1),
             .tiles = arena.take<RowTile>(max_tiles()),
@@ -93,7 +96,16 @@ class DeviceAttention final : public AttentionKernel {
             .padded_starts = arena.take<std::int64_t>(main_.blocks + 1),
             .split_tiles = arena.take<SplitTile>(main_.blocks),
             .partial_outputs = arena.take<float>(partial_rows * shape_.value_dim()),
-            .partial_lses = arena.take<float>(partial_rows)};
+            .partial_lses = arena.take<float>(partial_rows),
+            .invariant = invariant_arrays(arena, partial_rows)};
+  }
+
+  InvariantArrays invariant_arrays(Arena& arena, std::int64_t partial_rows) const {
+    if (!options_.batch_invariant) return {};
+    return {.chunk_splits = arena.take<int>(1),
+            .first_slots = arena.take<std::int64_t>(max_tiles() + 1),
+            .partial_sums = arena.take<float>(partial_rows),
+            .row_scales = arena.take<RowScales>(std::int64_t{main_.blocks} * main_.tile_rows)};
   }
 
   /// Arrays that the plan does not read stay null. A part that the row lacks gets the key's plane,

@@ -24,7 +24,7 @@ class KeyLoader {
         position_(split.first_key + Row().index()) {
     KeyLookup lookup = KeyLookup::of(call, split.tile);
     lookup.keys.end = min(lookup.keys.end, split.end_key);
-    if (Gpu::thread() == 0) Gpu::store(&Tiling::shared().lookup, lookup);
+    if (Gpu::reload(Gpu::thread()) == 0) Gpu::store(&Tiling::shared().lookup, lookup);
     entry_ = lookup.entry<Gpu>(call, position_);
     if (!direct) return;
     if constexpr (kHasRing) {

@@ -14,6 +14,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/attention/any_plan_iterator.hpp"
 #include "gpu/attention/key_loader.hpp"
 #include "gpu/attention/output_accumulator.hpp"
 #include "gpu/attention/softmax.hpp"
@@ -34,7 +35,7 @@ struct MmaKernel {
   bool direct_queries;
 
   LATENTKV_DEVICE void operator()() const {
-    for (WorkIterator<Gpu> work(schedule, call.kv_heads); !work.done(); work.next()) {
+    for (AnyPlanIterator<Gpu> work(schedule, call.kv_heads); !work.done(); work.next()) {
       LATENTKV_GPU_NO_UNROLL
       for (int first = 0; first < Tiling::kTileRows; first += Tiling::kRows) {
         if (first > 0 && first >= work.split().tile.rows) break;
@@ -42,6 +43,7 @@ struct MmaKernel {
         Gpu::reload(*this).attend(sub_tile(work.split(), first), acc);
         Gpu::reload(*this).epilogue(sub_tile(work.split(), first), acc);
       }
+      work.template merge<kThreads>(Gpu::reload(call));
     }
   }
 

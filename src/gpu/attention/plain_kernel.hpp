@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/attention/any_plan_iterator.hpp"
 #include "gpu/attention/key_lookup.hpp"
 #include "gpu/attention/row_mask.hpp"
 #include "gpu/attention/softmax.hpp"
@@ -34,11 +35,12 @@ struct PlainKernel {
   Schedule schedule;
 
   LATENTKV_DEVICE void operator()() const {
-    for (WorkIterator<Gpu> work(schedule, call.kv_heads); !work.done(); work.next()) {
+    for (AnyPlanIterator<Gpu> work(schedule, call.kv_heads); !work.done(); work.next()) {
       const KvSplit split = work.split();
       for (int first = 0; first < call.value_dim; first += kThreads * kThreadColumns) {
         Gpu::reload(*this).attend(split, first + Gpu::thread());
       }
+      work.template merge<kThreads>(Gpu::reload(call));
     }
   }
 

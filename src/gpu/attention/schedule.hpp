@@ -7,6 +7,7 @@
 // As in Stream-K, the work items are laid end to end and each group takes an equal length,
 // `work_per_group`. Only a group's first and last items can be shared with other groups, so each
 // block writes at most two partial outputs, which the combine kernel merges.
+// A batch-invariant plan divides the items differently: see invariant_schedule.hpp.
 #pragma once
 
 #include <cstdint>
@@ -35,13 +36,24 @@ struct SplitTile {
   int group_blocks;
 };
 
+struct RowScales;
+
+/// The arrays that only a batch-invariant plan has.
+struct InvariantArrays {
+  int* chunk_splits;  ///< The KV splits in a chunk of a spread work item.
+  /// [items + 1] Prefix sums of the pool slots that each row tile of a work item has.
+  std::int64_t* first_slots;
+  float* partial_sums;    ///< MergeState::sum for each of `partial_lses`.
+  RowScales* row_scales;  ///< [blocks, tile_rows]
+};
+
 /// What a plan fixes, and the workspace's arrays.
 struct Schedule {
   std::uint64_t fingerprint;
   int blocks;
   int tile_rows;
   int tile_keys;
-  bool splits_keys;  ///< If false, the group in whose range a work item starts takes all of it.
+  bool batch_invariant;  ///< If true, the partial outputs are slots (invariant_schedule.hpp).
 
   ScheduleHeader* header;
   std::int64_t* first_tiles;  ///< [sequences + 1]
@@ -51,6 +63,7 @@ struct Schedule {
   SplitTile* split_tiles;       ///< [blocks]
   float* partial_outputs;       ///< [blocks, 2, tile_rows, value_dim]
   float* partial_lses;          ///< [blocks, 2, tile_rows]
+  InvariantArrays invariant;
 
   /// The first row of one of a block's two partial outputs.
   constexpr std::int64_t partial_row(int block, bool begins_item) const {
@@ -80,7 +93,7 @@ struct alignas(8) WorkPosition {
 };
 
 /// Iterates over this block's KV splits. Holds only the item index and reloads the rest, to save
-/// registers in the main loop.
+/// registers in the main loop. A batch-invariant plan needs AnyPlanIterator instead.
 template <class Gpu>
 class WorkIterator {
  public:
@@ -92,10 +105,7 @@ class WorkIterator {
     const std::int64_t begin = group_begin(header);
     if (begin >= header.head_cost * kv_heads) return;
     kv_head_ = static_cast<int>(begin / header.head_cost);
-    const std::int64_t offset =
-        begin % header.head_cost;  ///< The cost of all work items of one KV head.
-    item_ = last_not_above(planned.item_starts, header.items, offset);
-    if (!planned.splits_keys && Gpu::load(planned.item_starts + item_) < offset) advance(header);
+    item_ = last_not_above(planned.item_starts, header.items, begin % header.head_cost);
   }
 
   LATENTKV_DEVICE WorkIterator(const Schedule& planned, int kv_heads, WorkPosition position)
@@ -109,7 +119,7 @@ class WorkIterator {
     const ScheduleHeader header = load_record<Gpu>(plan.header);
     const RowTile tile = load_record<Gpu>(plan.tiles + tile_index(header));
     const Extent item = extent(header);
-    const bool whole = !plan.splits_keys || (item.begin >= 0 && item.end <= header.work_per_group);
+    const bool whole = item.begin >= 0 && item.end <= header.work_per_group;
     // This row tile may have fewer key tiles than the longest in its group.
     const auto key_at = [&](std::int64_t work) {
       const std::int64_t offset = max<std::int64_t>(work - item.begin - kWorkItemOverhead, 0);
@@ -119,7 +129,7 @@ class WorkIterator {
     const int first_key = key_at(0);
     const int end_key = key_at(whole ? item.end : header.work_per_group);
     return {tile, kv_head_, first_key, end_key,
-            whole ? -1 : plan.partial_row(Gpu::block(), item.begin >= 0)};
+            whole ? -1 : plan.partial_row(Gpu::reload(Gpu::block()), item.begin >= 0)};
   }
 
   /// The index of the current split's row tile in the schedule's `tiles`.
@@ -128,7 +138,7 @@ class WorkIterator {
   LATENTKV_DEVICE void next() {
     const ScheduleHeader header = load_record<Gpu>(schedule().header);
     const Extent item = extent(header);
-    if (schedule().splits_keys && item.begin >= 0 && item.end > header.work_per_group) {
+    if (item.begin >= 0 && item.end > header.work_per_group) {
       const auto num_splits = static_cast<int>(ceil_div(item.end, header.work_per_group));
       record({tile_index(header), kv_head_, num_splits, header.group_blocks});
     }
@@ -151,8 +161,9 @@ class WorkIterator {
     return low;
   }
 
- private:
+ protected:
   LATENTKV_DEVICE const Schedule& schedule() const { return Gpu::reload(schedule_); }
+  LATENTKV_DEVICE int kv_head() const { return kv_head_; }
 
   /// A work item's range, relative to the start of this group's work.
   struct Extent {
@@ -185,9 +196,11 @@ class WorkIterator {
   }
 
   LATENTKV_DEVICE void record(const SplitTile& split_tile) const {
-    if (Gpu::thread() == 0) store_record<Gpu>(schedule().split_tiles + Gpu::block(), split_tile);
+    if (Gpu::reload(Gpu::thread()) != 0) return;
+    store_record<Gpu>(schedule().split_tiles + Gpu::reload(Gpu::block()), split_tile);
   }
 
+ private:
   const Schedule& schedule_;
   int kv_heads_;
   int kv_head_;

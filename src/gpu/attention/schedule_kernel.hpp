@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gpu/attention/schedule.hpp"
+#include "gpu/attention/invariant_schedule.hpp"
 
 namespace latentkv::detail::gpu {
 
@@ -37,9 +37,12 @@ struct ScheduleKernel {
       });
       const std::int64_t share =
           ceil_div(header.head_cost * call.kv_heads, schedule.blocks / header.group_blocks);
-      header.work_per_group =
-          max<std::int64_t>(share, schedule.splits_keys ? min_work_per_group : 1);
-      if (schedule.splits_keys) align_items(header);
+      if (schedule.batch_invariant) {
+        header.work_per_group = spread_items(header, share);
+      } else {
+        header.work_per_group = max<std::int64_t>(share, min_work_per_group);
+        align_items(header);
+      }
     }
     if (Gpu::thread() == 0) store_record<Gpu>(schedule.header, header);
   }
@@ -138,6 +141,31 @@ struct ScheduleKernel {
     }
     header.head_cost = head_cost;
     header.work_per_group = work_per_group;
+  }
+
+  /// Chooses the chunk size and the items to spread (invariant_schedule.hpp), and returns the work
+  /// per group. If the pool cannot hold all the items that exceed it, only the longest are spread.
+  LATENTKV_DEVICE std::int64_t spread_items(const ScheduleHeader& header,
+                                            std::int64_t share) const {
+    const std::int64_t pool_slots = std::int64_t{schedule.blocks} * kPoolSlotsPerBlock;
+    for (int attempt = 0;; ++attempt) {
+      const int chunk_splits = attempt % 2 == 0 ? 1 : kSegmentSplits;
+      const int chunk_tiles = chunk_splits * kSplitTiles;
+      // With less than a chunk for each group, the busy blocks would lie at a stride, and could
+      // all fall on the same few multiprocessors.
+      const std::int64_t work_per_group = max<std::int64_t>(share, chunk_tiles);
+      const std::int64_t max_whole_tiles = work_per_group << (attempt / 2);
+      const std::int64_t slots =
+          prefix_sums(schedule.invariant.first_slots, header.items, [&](int item) {
+            const std::int64_t* const start = schedule.item_starts + item;
+            const std::int64_t tiles = Gpu::load(start + 1) - Gpu::load(start) - kWorkItemOverhead;
+            // A tile's keys may start inside a chunk, and so reach into one more.
+            return tiles > max_whole_tiles ? ceil_div(tiles, chunk_tiles) + 1 : 0;
+          });
+      if (slots * call.kv_heads * header.group_blocks > pool_slots) continue;
+      if (Gpu::thread() == 0) Gpu::store(schedule.invariant.chunk_splits, chunk_splits);
+      return slots > 0 ? work_per_group : share;
+    }
   }
 
   /// Writes a work item's row tiles, and returns its cost.

@@ -75,7 +75,7 @@ class alignas(8) RowSoftmax {
     if (row >= split.tile.rows) return 0;
     const float lse = row_sum == 0 ? -kInfinity : row_max_ + Gpu::log2(row_sum);
     const float factor = row_sum == 0 ? 0 : call.output_scale / row_sum;
-    const bool stores = Gpu::thread() % kLanesPerRow == 0;
+    const bool stores = Gpu::reload(Gpu::thread()) % kLanesPerRow == 0;
     if (split.partial_row < 0) {
       return factor *
              row_epilogue<Gpu>(call, split.tile.row(row, split.kv_head, call.group), lse, stores);

@@ -1,0 +1,78 @@
+// The KV splits of a batch-invariant plan, and how blocks share them.
+//
+// A row's result is defined without regard to the blocks. Its keys are cut into KV splits at
+// multiples of `kSplitTiles` key tiles, and each split's softmax starts afresh. The splits of a
+// segment, which starts at a multiple of `kSegmentSplits` splits, are merged from left to right,
+// and then so are the segments.
+//
+// Work items are laid end to end as in schedule.hpp. An item that is short beside `work_per_group`
+// goes whole to the group in whose range it starts, whose blocks merge as they go. A longer item is
+// spread: it is cut into chunks, each of which goes to the group in whose range it starts and gets
+// a slot in a pool of partial outputs, for the combine kernel to merge. A call's chunks are single
+// splits if the pool holds that many, and otherwise segments.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/attention/schedule.hpp"
+
+namespace latentkv::detail::gpu {
+
+// Changing either of these changes the results' bits.
+inline constexpr int kSplitTiles = 32;
+inline constexpr int kSegmentSplits = 8;
+
+/// A slot holds one partial output of a row tile. Each block has these three for its own use.
+enum BlockSlot { split_slot, segment_slot, total_slot };
+inline constexpr int kBlockSlots = 3;
+/// The pool follows the blocks' own slots.
+inline constexpr int kPoolSlotsPerBlock = 4;
+
+/// The first row of one of this block's own slots.
+template <class Gpu>
+LATENTKV_DEVICE std::int64_t block_slot_row(const Schedule& schedule, BlockSlot slot) {
+  return (std::int64_t{Gpu::reload(Gpu::block())} * kBlockSlots + slot) * schedule.tile_rows;
+}
+
+/// The indices [begin, end) of KV splits, counted from key 0.
+struct SplitRange {
+  int begin;
+  int end;
+
+  /// A tile without keys has one empty split, so that its output is written.
+  static constexpr SplitRange of(const Schedule& schedule, KeyRange keys) {
+    const int first_tile = schedule.first_key_tile(keys);
+    const int end_tile = first_tile + max(schedule.key_tiles(keys), 1);
+    return {first_tile / kSplitTiles, ceil_div(end_tile, kSplitTiles)};
+  }
+
+  constexpr int chunks(int chunk_splits) const {
+    return ceil_div(end, chunk_splits) - begin / chunk_splits;
+  }
+};
+
+/// The pool slots of one row tile and KV head: one for each chunk, in order.
+struct PoolSlots {
+  std::int64_t first;  ///< Counted from the start of the partial outputs.
+  int chunk_splits;    ///< KV splits in a chunk. 0 if the tile is not spread.
+
+  template <class Gpu>
+  static LATENTKV_DEVICE PoolSlots of(const Schedule& schedule, const ScheduleHeader& header,
+                                      int tile, int kv_head) {
+    const std::int64_t* const first_slots = schedule.invariant.first_slots;
+    const int item = tile / header.group_blocks;
+    const std::int64_t earlier = Gpu::load(first_slots + item);
+    const std::int64_t slots = Gpu::load(first_slots + item + 1) - earlier;
+    const std::int64_t head_slots = Gpu::load(first_slots + header.items);
+    const int chunk_splits = Gpu::load(schedule.invariant.chunk_splits);
+    const std::int64_t in_pool =
+        (kv_head * head_slots + earlier) * header.group_blocks + tile % header.group_blocks * slots;
+    return {std::int64_t{schedule.blocks} * kBlockSlots + in_pool, slots > 0 ? chunk_splits : 0};
+  }
+
+  constexpr std::int64_t row(const Schedule& schedule, int chunk) const {
+    return (first + chunk) * schedule.tile_rows;
+  }
+};
+
+}  // namespace latentkv::detail::gpu
