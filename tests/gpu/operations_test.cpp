@@ -1,11 +1,13 @@
 // The kernels of the operations around attention, under the emulator.
 #include <algorithm>
 #include <limits>
+#include <numbers>
 #include <numeric>
 
 #include "conformance/random.hpp"
 #include "conformance/suite.hpp"
 #include "latentkv/attention/paged_cache.hpp"
+#include "latentkv/detail/config/rope_angles.hpp"
 #include "latentkv/kernels/reference.hpp"
 #include "on_device.hpp"
 
@@ -39,6 +41,15 @@ TEST_CASE("the operations agree with the reference under each lane layout") {
       must(conformance::check_operations(seed++, backend));
     }
     CHECK(emulator::counts().matrix_instructions > 0);
+  }
+}
+
+TEST_CASE("reducing a RoPE angle for CUDA keeps its cosine and sine") {
+  for (const double angle : {0.0, 1e-9, 3.0, -7.5, 163839.25, 2147483647.0, 1e13}) {
+    const double reduced = detail::half_turns(angle) * std::numbers::pi;
+    CHECK(std::abs(reduced) < 3.15);
+    CHECK(std::abs(std::cos(reduced) - std::cos(angle)) < 1e-15);
+    CHECK(std::abs(std::sin(reduced) - std::sin(angle)) < 1e-15);
   }
 }
 

@@ -156,8 +156,8 @@ constexpr std::uint8_t float_to_e4m3fnuz(float value) {
 /// Element `index` of an array of T at any alignment.
 template <class T>
 LATENTKV_HOST_DEVICE T read_unaligned(const void* data, std::int64_t index = 0) {
-#ifdef LATENTKV_DEVICE_PASS
-  // A GPU copies byte by byte unless it knows the alignment.
+#ifdef __CUDA_ARCH__
+  // An NVIDIA GPU copies byte by byte unless it knows the alignment.
   if (reinterpret_cast<std::uintptr_t>(data) % sizeof(T) == 0) {
     return static_cast<const T*>(data)[index];
   }
@@ -170,7 +170,7 @@ LATENTKV_HOST_DEVICE T read_unaligned(const void* data, std::int64_t index = 0) 
 
 template <class T>
 LATENTKV_HOST_DEVICE void write_unaligned(void* data, std::int64_t index, T value) {
-#ifdef LATENTKV_DEVICE_PASS
+#ifdef __CUDA_ARCH__
   if (reinterpret_cast<std::uintptr_t>(data) % sizeof(T) == 0) {
     static_cast<T*>(data)[index] = value;
     return;

@@ -50,7 +50,9 @@ struct PlainKernel {
   static LATENTKV_DEVICE Shared& shared() {
     return *reinterpret_cast<Shared*>(Gpu::shared_memory());
   }
-  static LATENTKV_DEVICE bool has_softmax() { return Gpu::thread() < kRows * kLanesPerRow; }
+  static LATENTKV_DEVICE bool has_softmax() {
+    return Gpu::reload(Gpu::thread()) < kRows * kLanesPerRow;
+  }
   static LATENTKV_DEVICE int softmax_row() { return Gpu::thread() / kLanesPerRow; }
 
   LATENTKV_DEVICE void attend(const KvSplit& split, int first_column) const {
@@ -59,20 +61,20 @@ struct PlainKernel {
     const RowMask mask = RowMask::of<Gpu>(call, split.tile, softmax_row());
     Accumulator acc = {};
     for (int first_key = split.first_key; first_key < split.end_key; first_key += kKeys) {
-      if (Gpu::thread() < kKeys) {
+      if (Gpu::reload(Gpu::thread()) < kKeys) {
         const int position = first_key + Gpu::thread();
         shared().locations[Gpu::thread()] =
             KeyLocation::of(call, lookup.entry<Gpu>(call, position), position);
       }
-      const float logit = gemm_qk(split);
+      const float logit = Gpu::reload(*this).gemm_qk(split);
       shared().probs[Gpu::thread() / kKeys][Gpu::thread() % kKeys] = logit;
       Gpu::barrier();
       if (has_softmax()) softmax_step(softmax, mask.visible_keys(first_key));
       Gpu::barrier();
-      gemm_pv(split, first_column, acc);
+      Gpu::reload(*this).gemm_pv(split, first_column, acc);
       Gpu::barrier();
     }
-    epilogue(split, softmax, first_column, acc);
+    Gpu::reload(*this).epilogue(split, softmax, first_column, acc);
   }
 
   LATENTKV_DEVICE float dequantise(const std::byte* row, int part, int column) const {
@@ -180,8 +182,9 @@ struct PlainKernel {
     Gpu::barrier();
     LATENTKV_GPU_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      if (row >= split.tile.rows) continue;
-      const OutputRow output = output_row(call, schedule, split, row);
+      const int reloaded_row = Gpu::reload(row);
+      if (reloaded_row >= split.tile.rows) continue;
+      const OutputRow output = output_row(call, schedule, split, reloaded_row);
       LATENTKV_GPU_UNROLL
       for (int index = 0; index < kThreadColumns; ++index) {
         const int column = first_column + index * kThreads;

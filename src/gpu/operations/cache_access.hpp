@@ -20,20 +20,45 @@ struct WriteKernel {
   std::int64_t tokens;
   TransformArgs sources[CacheParts::kCount];
 
+  /// The rows are numbered part by part. A part's types are then the same for every thread, so
+  /// that AMD's chips branch on them without saving lane masks.
   LATENTKV_DEVICE void operator()() const {
-    const auto warp = Warp<Gpu>::here();
-    const int segments = cache.segments();
-    for (std::int64_t row = warp.first_row; row < tokens * segments; row += warp.row_step) {
-      const std::int64_t token = row / segments;
-      const std::int64_t slot = slots[token];
-      const Rotation& rotation = sources[1].rotation;
-      if (!cache.holds(slot) || table_row(rotation, token) < 0) continue;
-
-      const CacheParts::Segment segment = cache.segment(static_cast<int>(row % segments));
-      const CachePart& part = cache.parts[segment.part];
-      const TransformedRow values(warp, sources[segment.part], token, segment.head);
-      quantise_part(part.format, part.fp8_scale, values, part.width, cache.at(slot, segment), warp);
+    std::int64_t row = Warp<Gpu>::here().first_row;
+    LATENTKV_GPU_NO_UNROLL
+    for (int part = 0; part < CacheParts::kCount; ++part) {
+      for (; row < Gpu::reload(*this).rows(part); row += Warp<Gpu>::reloaded().row_step) {
+        Gpu::reload(*this).write(part, row);
+      }
+      row -= Gpu::reload(*this).rows(part);
     }
+  }
+
+ private:
+  /// Reads the transform's options for each value. Hoisted out of the quantisers' loops, their
+  /// tests would take more scalar registers than CDNA has.
+  struct ReloadedRow {
+    TransformedRow row;
+    const TransformArgs& args;
+
+    LATENTKV_DEVICE float operator[](int column) const {
+      return TransformedRow(row, Gpu::reload(args))[column];
+    }
+  };
+
+  constexpr std::int64_t rows(int part) const { return tokens * cache.parts[part].heads; }
+
+  LATENTKV_DEVICE void write(int part_index, std::int64_t row) const {
+    const auto warp = Warp<Gpu>::reloaded();
+    const CachePart& part = cache.parts[part_index];
+    const std::int64_t token = row / part.heads;
+    const CacheParts::Segment segment{part_index, static_cast<int>(row % part.heads)};
+    const std::int64_t slot = slots[token];
+    if (!cache.holds(slot) || table_row(sources[1].rotation, token) < 0) return;
+    const TransformArgs& source = sources[segment.part];
+    TransformArgs args = source;
+    args.gate = {};  // No source has a gate. Saying so lets the compiler leave out its code.
+    const ReloadedRow values{{warp, args, token, segment.head}, source};
+    quantise_part(part.format, part.fp8_scale, values, part.width, cache.at(slot, segment), warp);
   }
 };
 

@@ -32,10 +32,16 @@ struct Warp {
     return value;
   }
 
-  static LATENTKV_DEVICE Warp here() {
-    return {Gpu::thread() % Gpu::kLanes,
-            std::int64_t{Gpu::block()} * kInBlock + Gpu::thread() / Gpu::kLanes,
-            std::int64_t{Gpu::blocks()} * kInBlock};
+  static LATENTKV_DEVICE Warp here() { return of(Gpu::thread(), Gpu::blocks()); }
+
+  /// As `here`, but nothing that depends on it is hoisted out of a loop.
+  static LATENTKV_DEVICE Warp reloaded() {
+    return of(Gpu::reload(Gpu::thread()), Gpu::reload(Gpu::blocks()));
+  }
+
+  static LATENTKV_DEVICE Warp of(int thread, int blocks) {
+    return {thread % Gpu::kLanes, std::int64_t{Gpu::block()} * kInBlock + thread / Gpu::kLanes,
+            std::int64_t{blocks} * kInBlock};
   }
 
   int lane;

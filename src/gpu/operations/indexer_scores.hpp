@@ -31,6 +31,7 @@ constexpr std::int64_t slot_or_none(const PageTableView& table, const CacheView&
 }
 
 /// One candidate of one sequence. A key without a slot reads as zeros.
+template <class Gpu>
 class Candidate {
  public:
   LATENTKV_DEVICE Candidate(const SelectionArgs& args, int sequence, int index)
@@ -42,52 +43,58 @@ class Candidate {
   LATENTKV_DEVICE float score(int token) const {
     // Each key value is dequantised once for this many heads.
     constexpr int kHeadsAtOnce = 16;
-    const SelectionShape& shape = args_.shape;
     float score = 0;
-    for (int first = 0; first < shape.heads; first += kHeadsAtOnce) {
-      const int heads = min(shape.heads - first, kHeadsAtOnce);
-      const std::int64_t first_row = std::int64_t{token} * shape.heads + first;
+    for (int first = 0; first < args().shape.heads; first += kHeadsAtOnce) {
+      const std::int64_t first_row = std::int64_t{token} * args().shape.heads + first;
       float dots[kHeadsAtOnce] = {};
-      for (int column = 0; column < shape.head_dim; ++column) {
-        const float key = shape.has_pool_logits ? pooled(column) : value(first_row_, column);
+      for (int column = 0; column < args().shape.head_dim; ++column) {
+        const float key = args().shape.has_pool_logits ? pooled(column) : value(first_row_, column);
+        const SelectionArgs& reloaded = args();
         LATENTKV_GPU_UNROLL
         for (int head = 0; head < kHeadsAtOnce; ++head) {
-          if (head < heads)
-            dots[head] += key * args_.queries[(first_row + head) * shape.head_dim + column];
+          if (head >= reloaded.shape.heads - first) continue;
+          dots[head] +=
+              key * reloaded.queries[(first_row + head) * reloaded.shape.head_dim + column];
         }
       }
+      const SelectionArgs& reloaded = args();
       LATENTKV_GPU_UNROLL
       for (int head = 0; head < kHeadsAtOnce; ++head) {
-        if (head < heads) score += args_.head_weights[first_row + head] * max(dots[head], 0.0F);
+        if (head >= reloaded.shape.heads - first) continue;
+        score += reloaded.head_weights[first_row + head] * max(dots[head], 0.0F);
       }
     }
     return score;
   }
 
  private:
+  /// Reloaded at each use, as these loops would hold more than AMD's scalar registers can.
+  LATENTKV_DEVICE const SelectionArgs& args() const { return Gpu::reload(args_); }
+
   LATENTKV_DEVICE const std::byte* row_of(int member) const {
-    const CacheView& keys = args_.keys;
+    const SelectionArgs& reloaded = args();
+    const CacheView& keys = reloaded.keys;
     const std::int64_t slot =
-        slot_or_none(args_.batch.page_table, keys, sequence_, first_position_ + member);
+        slot_or_none(reloaded.batch.page_table, keys, sequence_, first_position_ + member);
     return slot < 0 ? nullptr : keys.key.at(slot / keys.page_size, slot % keys.page_size);
   }
 
   LATENTKV_DEVICE float value(const std::byte* row, int column) const {
     if (row == nullptr) return 0;
-    const CacheView& keys = args_.keys;
+    const CacheView& keys = args().keys;
     return dequantise_value(keys.layout.format(), keys.fp8_scale, row, keys.layout.key_dim(),
                             column);
   }
 
   /// One column of the pooled key: the pool's keys averaged under that column's online softmax.
   LATENTKV_DEVICE float pooled(int column) const {
-    const int width = args_.shape.head_dim;
+    const int width = args().shape.head_dim;
     float running_max = -kInfinity;
     float denominator = 0;
     float sum = 0;
-    for (int member = 0; member < args_.shape.pool; ++member) {
+    for (int member = 0; member < args().shape.pool; ++member) {
       const std::byte* const row = row_of(member);
-      const float bias = args_.pool_bias[std::int64_t{member} * width + column];
+      const float bias = args().pool_bias[std::int64_t{member} * width + column];
       const float logit = value(row, width + column) + bias;
       const float new_max = max(running_max, logit);
       const float rescale = std::exp(running_max - new_max);

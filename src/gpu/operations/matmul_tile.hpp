@@ -11,7 +11,6 @@ namespace latentkv::detail::gpu {
 
 template <int Tokens, int Columns>
 struct MatmulTile {
-  WeightView weights;  ///< The weights of `head`.
   int head;
   int first_token;
   int tokens;
@@ -29,8 +28,12 @@ struct MatmulTile {
     const auto first_token = static_cast<int>(index % token_tiles) * Tokens;
     const auto first_column = static_cast<int>(index / token_tiles % column_tiles) * Columns;
     const auto head = static_cast<int>(index / token_tiles / column_tiles);
-    return {args.weights.row_window(head * args.head_row_step, args.weights.rows), head,
-            first_token, min(Tokens, args.tokens - first_token), first_column};
+    return {head, first_token, min(Tokens, args.tokens - first_token), first_column};
+  }
+
+  /// The weights of `head`.
+  constexpr WeightView weights(const ProductArgs& args) const {
+    return args.weights.row_window(head * args.head_row_step, args.weights.rows);
   }
 
   /// Adds the bias and stores the tile's [token, column], unless that lies outside the output.

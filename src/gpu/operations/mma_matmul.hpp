@@ -83,7 +83,7 @@ struct MmaMatmulKernel {
   static LATENTKV_DEVICE int warp_column() { return Gpu::thread() / Gpu::kLanes * kMmaSize; }
 
   LATENTKV_DEVICE void stage_weights(const Tile& tile, int inner, Shared& shared) const {
-    const WeightView& weights = tile.weights;
+    const WeightView weights = tile.weights(args);
     const int row_width = args.transposed ? kColumns : kDepth;
     const int first_row = args.transposed ? inner : tile.first_column;
     const int first_col = args.transposed ? tile.first_column : inner;

@@ -100,19 +100,21 @@ struct PlainMatmulKernel {
 
   ProductArgs args;
 
+  /// Each step reloads the arguments, as CDNA has too few scalar registers to hold them.
   LATENTKV_DEVICE void operator()() const {
     Shared& shared = *reinterpret_cast<Shared*>(Gpu::shared_memory());
-    for (std::int64_t index = Gpu::block(); index < Tile::count(args); index += Gpu::blocks()) {
-      const Tile tile = Tile::at(args, index);
+    for (std::int64_t index = Gpu::block(); index < Tile::count(Gpu::reload(args));
+         index += Gpu::blocks()) {
+      const Tile tile = Tile::at(Gpu::reload(args), index);
       float acc[kTokens] = {};
-      for (int step = 0; step < ceil_div(args.input_width(), kDepth); ++step) {
-        stage_weights(tile, step * kDepth, shared);
-        stage_inputs(tile, step * kDepth, shared);
+      for (int step = 0; step < ceil_div(Gpu::reload(args).input_width(), kDepth); ++step) {
+        Gpu::reload(*this).stage_weights(tile, step * kDepth, shared);
+        Gpu::reload(*this).stage_inputs(tile, step * kDepth, shared);
         Gpu::barrier();
-        accumulate(shared, tile.tokens, acc);
+        accumulate(shared, Gpu::reload(tile.tokens), acc);
         Gpu::barrier();
       }
-      reduce_slices(tile, acc, shared.weights);
+      Gpu::reload(*this).reduce_slices(tile, acc, shared.weights);
     }
   }
 
@@ -126,7 +128,7 @@ struct PlainMatmulKernel {
       const int row = value / row_width;
       const int col = value % row_width;
       const int offset = transposed ? col * kWeightStride + row : row * kWeightStride + col;
-      stage_vec<Gpu>(tile.weights, (transposed ? inner : tile.first_column) + row,
+      stage_vec<Gpu>(tile.weights(args), (transposed ? inner : tile.first_column) + row,
                      (transposed ? tile.first_column : inner) + col, shared.weights + offset,
                      transposed ? kWeightStride : 1);
     }
@@ -161,8 +163,9 @@ struct PlainMatmulKernel {
 
   LATENTKV_DEVICE void reduce_slices(const Tile& tile, const float (&acc)[kTokens],
                                      float* partial) const {
-    const int column = Gpu::thread() % kColumns;
-    const int own_slice = Gpu::thread() / kColumns;
+    const int thread = Gpu::reload(Gpu::thread());
+    const int column = thread % kColumns;
+    const int own_slice = thread / kColumns;
     const auto place = [column](int slice, int token) {
       return (slice * kTokens + token) * kColumns + column;
     };

@@ -62,12 +62,7 @@ struct SelectionKernel {
 
   LATENTKV_DEVICE void operator()() const {
     for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
-      TokenLocation place = locate_token(args.batch, token);
-      place.visible = min(place.visible, args.shape.max_kv_length);
-      const int candidates = place.visible / args.shape.pool;
-      const bool must_choose = candidates > args.shape.top_candidates;
-      write_selection(token, place,
-                      must_choose ? choose(token, place.sequence, candidates) : nullptr);
+      Gpu::reload(*this).select(token);
       Gpu::barrier();  // The next token reuses the lists.
     }
   }
@@ -75,6 +70,16 @@ struct SelectionKernel {
  private:
   static LATENTKV_DEVICE Shared& shared() {
     return *reinterpret_cast<Shared*>(Gpu::shared_memory());
+  }
+
+  LATENTKV_DEVICE void select(int token) const {
+    TokenLocation place = locate_token(args.batch, token);
+    place.visible = min(place.visible, args.shape.max_kv_length);
+    const int candidates = place.visible / args.shape.pool;
+    const bool must_choose = candidates > args.shape.top_candidates;
+    const RankedCandidate* const best =
+        must_choose ? choose(token, place.sequence, candidates) : nullptr;
+    Gpu::reload(*this).write_selection(token, place, best);
   }
 
   /// Returns the list of the top `top_candidates` candidates.
@@ -85,14 +90,16 @@ struct SelectionKernel {
     for (int first = 0, count = 0; first < candidates; first += count) {
       count = min(sizes.chunk, candidates - first);
       for (int offset = Gpu::thread(); offset < count; offset += kThreads) {
-        const float score = Candidate(args, sequence, first + offset).score(token);
+        const float score =
+            Candidate<Gpu>(args, Gpu::reload(sequence), first + offset).score(Gpu::reload(token));
         list[held + offset] = {rank_of(score), first + offset};
       }
       Gpu::barrier();
       held += count;
       if (held <= args.shape.top_candidates) continue;
 
-      keep_best(list, held, threshold(list, held), spare);
+      const std::uint32_t cutoff = Gpu::reload(*this).threshold(list, held);
+      Gpu::reload(*this).keep_best(list, held, cutoff, spare);
       held = args.shape.top_candidates;
       RankedCandidate* const emptied = list;
       list = spare;
@@ -120,7 +127,7 @@ struct SelectionKernel {
   /// Copies to `best`, in order, the entries above `cutoff` and then enough of the earliest ties.
   LATENTKV_DEVICE void keep_best(const RankedCandidate* list, int held, std::uint32_t cutoff,
                                  RankedCandidate* best) const {
-    const int own = Gpu::thread();
+    const int own = Gpu::reload(Gpu::thread());
     const int per_thread = ceil_div(held, kThreads);
     const int begin = min(own * per_thread, held);
     const int end = min(begin + per_thread, held);

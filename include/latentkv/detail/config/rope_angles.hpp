@@ -8,6 +8,14 @@
 
 namespace latentkv::detail {
 
+/// `angle` less whole turns, in units of pi. Exact to about 1e-16 for angles below 2^50.
+LATENTKV_HOST_DEVICE inline double half_turns(double angle) {
+  constexpr double kPi = 0x1.921fb54442d18p+1;
+  constexpr double kPiRemainder = 0x1.1a62633145c07p-53;  // What a double lacks of pi.
+  const double whole = 2 * std::rint(angle / (2 * kPi));
+  return std::fma(-whole, kPiRemainder, std::fma(-whole, kPi, angle)) / kPi;
+}
+
 /// A view of a RopeTable's frequencies.
 struct RopeAngles {
   /// [2, pairs] radians per position: for the short context, then for the long context. The two
@@ -22,8 +30,16 @@ struct RopeAngles {
                                  float* cos_sin) const {
     const bool is_long = position >= short_context || prompt_length > short_context;
     const double angle = static_cast<double>(position) * frequencies[is_long ? pairs + pair : pair];
-    cos_sin[pair] = static_cast<float>(scale * std::cos(angle));
-    cos_sin[pairs + pair] = static_cast<float>(scale * std::sin(angle));
+#ifdef __CUDA_ARCH__
+    // CUDA's cos and sin keep an array in local memory, for large angles.
+    const double cosine = cospi(half_turns(angle));
+    const double sine = sinpi(half_turns(angle));
+#else
+    const double cosine = std::cos(angle);
+    const double sine = std::sin(angle);
+#endif
+    cos_sin[pair] = static_cast<float>(scale * cosine);
+    cos_sin[pairs + pair] = static_cast<float>(scale * sine);
   }
 };
 

@@ -44,7 +44,7 @@ class TransformedRow {
   template <class ThreadGroup>
   LATENTKV_HOST_DEVICE TransformedRow(const ThreadGroup& group, const TransformArgs& args,
                                       std::int64_t token, int head)
-      : args_(args),
+      : args_(&args),
         input_(args.input.at(token, head)),
         gate_(args.gate.from(token, head).data),
         scale_(args.token_scales.empty() ? args.scale
@@ -57,12 +57,24 @@ class TransformedRow {
     if (args.norm.kind != NormKind::none) compute_norm_stats(group);
   }
 
+  /// The same row, reading its options from `equal_args`.
+  LATENTKV_HOST_DEVICE TransformedRow(const TransformedRow& row, const TransformArgs& equal_args)
+      : TransformedRow(row) {
+    args_ = &equal_args;
+  }
+
   LATENTKV_HOST_DEVICE float operator[](int column) const {
-    const int offset = column - args_.rotation.first_column;
-    if (offset < 0 || offset >= 2 * pairs_) return scale_and_gate(normalised(column), column);
-    const bool is_second = is_interleaved() ? offset % 2 == 1 : offset >= pairs_;
-    const Pair pair = rotated(is_interleaved() ? offset / 2 : offset - (is_second ? pairs_ : 0));
-    return scale_and_gate(is_second ? pair.second : pair.first, column);
+    // Device code inlines this many times, so it calls each of its steps as seldom as it can.
+    float value = normalised(column);
+    const int offset = column - args_->rotation.first_column;
+    if (offset >= 0 && offset < 2 * pairs_) {
+      const bool is_second = is_interleaved() ? offset % 2 == 1 : offset >= pairs_;
+      const int index = is_interleaved() ? offset / 2 : offset - (is_second ? pairs_ : 0);
+      const float partner = normalised(is_second ? column - pair_gap() : column + pair_gap());
+      const Pair pair = rotated(index, is_second ? partner : value, is_second ? value : partner);
+      value = is_second ? pair.second : pair.first;
+    }
+    return scale_and_gate(value, column);
   }
 
   /// `output` may be the input's row: a thread reads both columns of a pair before it writes them.
@@ -72,82 +84,85 @@ class TransformedRow {
       store_element(dtype, output, column, scale_and_gate(value, column));
     };
     for (int index = group.rank(); index < pairs_; index += group.size()) {
-      const Pair pair = rotated(index);
-      put(pair.first_column, pair.first);
-      put(pair.second_column, pair.second);
+      const int column = args_->rotation.first_column + (is_interleaved() ? 2 * index : index);
+      const Pair pair = rotated(index, normalised(column), normalised(column + pair_gap()));
+      put(column, pair.first);
+      put(column + pair_gap(), pair.second);
     }
-    for (int index = group.rank(); index < args_.width - 2 * pairs_; index += group.size()) {
-      const int column = index < args_.rotation.first_column ? index : index + 2 * pairs_;
+    for (int index = group.rank(); index < args_->width - 2 * pairs_; index += group.size()) {
+      const int column = index < args_->rotation.first_column ? index : index + 2 * pairs_;
       put(column, normalised(column));
     }
   }
 
  private:
   struct Pair {
-    int first_column;
-    int second_column;
     float first;
     float second;
   };
 
-  LATENTKV_HOST_DEVICE bool is_interleaved() const {
-    return args_.rotation.layout == RopeLayout::interleaved;
+  /// `load_element` without the 8-bit types, which no view has. They would double a kernel's code.
+  static LATENTKV_HOST_DEVICE float load(DType type, const void* data, int index) {
+    if (type == DType::f32) return read_unaligned<float>(data, index);
+    const auto code = read_unaligned<std::uint16_t>(data, index);
+    return type == DType::f16 ? f16_to_float(code) : bf16_to_float(code);
   }
+
+  LATENTKV_HOST_DEVICE bool is_interleaved() const {
+    return args_->rotation.layout == RopeLayout::interleaved;
+  }
+  /// From a pair's first column to its second.
+  LATENTKV_HOST_DEVICE int pair_gap() const { return is_interleaved() ? 1 : pairs_; }
   LATENTKV_HOST_DEVICE float input(int column) const {
-    return load_element(args_.input.dtype, input_, column);
+    return load(args_->input.dtype, input_, column);
   }
 
   /// Computes the norm's mean and inverse standard deviation. Accumulates in double, where no f32
   /// square overflows.
   template <class ThreadGroup>
   LATENTKV_HOST_DEVICE void compute_norm_stats(const ThreadGroup& group) {
-    if (args_.norm.kind == NormKind::layer) {
+    if (args_->norm.kind == NormKind::layer) {
       double sum = 0;
-      for (int column = group.rank(); column < args_.width; column += group.size()) {
+      for (int column = group.rank(); column < args_->width; column += group.size()) {
         sum += input(column);
       }
-      mean_ = static_cast<float>(group.sum(sum) / args_.width);
+      mean_ = static_cast<float>(group.sum(sum) / args_->width);
     }
     double squares = 0;
-    for (int column = group.rank(); column < args_.width; column += group.size()) {
+    for (int column = group.rank(); column < args_->width; column += group.size()) {
       const double centred = input(column) - mean_;
       squares += centred * centred;
     }
-    const double variance = group.sum(squares) / args_.width;
-    inv_std_ = static_cast<float>(1 / std::sqrt(variance + args_.norm.epsilon));
+    const double variance = group.sum(squares) / args_->width;
+    inv_std_ = static_cast<float>(1 / std::sqrt(variance + args_->norm.epsilon));
   }
 
   LATENTKV_HOST_DEVICE float normalised(int column) const {
-    const RowNorm& norm = args_.norm;
+    const RowNorm& norm = args_->norm;
     const float value = input(column);
     if (norm.kind == NormKind::none) return value;
     const float weighted =
-        (value - mean_) * inv_std_ * load_element(norm.weight.dtype, norm.weight.data, column);
+        (value - mean_) * inv_std_ * load(norm.weight.dtype, norm.weight.data, column);
     if (norm.bias.data == nullptr) return weighted;
-    return weighted + load_element(norm.bias.dtype, norm.bias.data, column);
+    return weighted + load(norm.bias.dtype, norm.bias.data, column);
   }
 
-  LATENTKV_HOST_DEVICE Pair rotated(int pair) const {
-    const Rotation& rotation = args_.rotation;
-    const int first_column = rotation.first_column + (is_interleaved() ? 2 * pair : pair);
-    const int second_column = first_column + (is_interleaved() ? 1 : pairs_);
-    const float cosine = load_element(rotation.cos_sin.dtype, cos_sin_, pair);
-    const float sine = load_element(rotation.cos_sin.dtype, cos_sin_, pairs_ + pair);
-    const float first = normalised(first_column);
-    const float second = normalised(second_column);
-    return {first_column, second_column, first * cosine - second * sine,
-            second * cosine + first * sine};
+  LATENTKV_HOST_DEVICE Pair rotated(int pair, float first, float second) const {
+    const Rotation& rotation = args_->rotation;
+    const float cosine = load(rotation.cos_sin.dtype, cos_sin_, pair);
+    const float sine = load(rotation.cos_sin.dtype, cos_sin_, pairs_ + pair);
+    return {first * cosine - second * sine, second * cosine + first * sine};
   }
 
   /// A value that is neither scaled nor gated keeps its bits, a NaN's included.
   LATENTKV_HOST_DEVICE float scale_and_gate(float value, int column) const {
     if (scale_ != 1) value *= scale_;
     if (gate_ == nullptr) return value;
-    const float logit = load_element(args_.gate.dtype, gate_, args_.gate_per_head ? 0 : column);
+    const float logit = load(args_->gate.dtype, gate_, args_->gate_per_head ? 0 : column);
     return value / (1 + std::exp(-logit));
   }
 
-  const TransformArgs& args_;
+  const TransformArgs* args_;
   const void* input_;
   const void* gate_;  ///< Null without a gate.
   float scale_;
