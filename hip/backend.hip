@@ -1,5 +1,9 @@
+// This file has no device code, so the compiler's pass for each chip skips it.
+#ifndef __HIP_DEVICE_COMPILE__
+
 #include <string_view>
 
+#include "chips.hpp"
 #include "gpu/device_backend.hpp"
 #include "kernels.hpp"
 #include "latentkv/hip.hpp"
@@ -8,26 +12,38 @@
 namespace latentkv {
 namespace {
 
-template <detail::gpu::Family Kind>
-Result<BackendPtr> open_family(int device) {
+using detail::gpu::Family;
+
+constexpr std::string_view kBuilt = LATENTKV_HIP_ARCHITECTURES;
+
+/// Opens the back end of the chip's family. Only the families of `kBuilt` are instantiated.
+template <Family Kind, Family... Others>
+Result<BackendPtr> open_family(int device, std::string_view chip) {
   using namespace detail::gpu;
-  return DeviceBackend<HipApi<Kind>, HipKernels<Amd<Kind>>>::open(device);
+  if constexpr (has_family(kBuilt, Kind)) {
+    // Some releases of HIP end the process when asked for a kernel that the binary lacks.
+    if (family_of(chip) == Kind && has_chip(kBuilt, chip)) {
+      return DeviceBackend<HipApi<Kind>, HipKernels<Amd<Kind>>>::open(device);
+    }
+  }
+  if constexpr (sizeof...(Others) > 0) {
+    return open_family<Others...>(device, chip);
+  } else {
+    return detail::unsupported("hip device ", device, " is a ", chip,
+                               ", expected one that this build has kernels for: ", kBuilt,
+                               " (add it to GPU_TARGETS)");
+  }
 }
 
 }  // namespace
 
 Result<BackendPtr> hip_backend(int device) {
   using namespace detail::gpu;
-  LATENTKV_ASSIGN(const auto found, Device<HipApi<Family::cdna>>::open(device));
-  const std::string_view chip = found.chip().architecture;
-  // Some releases of HIP end the process when asked for a kernel that the binary lacks.
-  constexpr std::string_view kBuilt = LATENTKV_HIP_ARCHITECTURES;
-  if (kBuilt.find(chip) == std::string_view::npos) {
-    return detail::unsupported("hip device ", device, " is a ", chip,
-                               ", expected one that this build has kernels for: ", kBuilt);
-  }
-  if (chip.starts_with("gfx11")) return open_family<Family::rdna3>(device);
-  return open_family<Family::cdna>(device);
+  LATENTKV_ASSIGN(const auto found, Device<HipApi<Family::plain>>::open(device));
+  return open_family<Family::cdna, Family::rdna3, Family::rdna4, Family::plain>(
+      device, found.chip().architecture);
 }
 
 }  // namespace latentkv
+
+#endif

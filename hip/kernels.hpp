@@ -23,7 +23,7 @@ struct HipTilings<Gpu, Family::cdna> {
   using Heads256AnyRows   = Tiling<Gpu, Heads256,   32,        32,      4,   16,      1>;
 };
 
-/// WMMA's operands take twice the registers, so a warp has 16 rows.
+/// RDNA3's operands take twice the registers, so a warp has 16 rows.
 template <class Gpu>
 struct HipTilings<Gpu, Family::rdna3> {
   using Latent256AnyRows  = Tiling<Gpu, Latent256,  32,        16,      4,   16,      1>;
@@ -35,13 +35,28 @@ struct HipTilings<Gpu, Family::rdna3> {
 };
 // clang-format on
 
+/// RDNA4 has RDNA3's warp size and accumulators.
+template <class Gpu>
+struct HipTilings<Gpu, Family::rdna4> : HipTilings<Gpu, Family::rdna3> {};
+
 /// Narrow widths come before wide ones, and within a width many rows before few.
-template <class Gpu, class Tilings = HipTilings<Gpu>>
-using HipKernels = KernelList<MmaLauncher<typename Tilings::Latent256AnyRows>,
-                              MmaLauncher<typename Tilings::Latent512ManyRows, /*AboveRows=*/16>,
-                              MmaLauncher<typename Tilings::Latent512FewRows>,
-                              MmaLauncher<typename Tilings::Heads128ManyRows, /*AboveRows=*/16>,
-                              MmaLauncher<typename Tilings::Heads128FewRows>,
-                              MmaLauncher<typename Tilings::Heads256AnyRows>, PlainLauncher>;
+template <class Gpu, Family = Gpu::kFamily>
+struct HipKernelList {
+  using Tilings = HipTilings<Gpu>;
+  using Type = KernelList<MmaLauncher<typename Tilings::Latent256AnyRows>,
+                          MmaLauncher<typename Tilings::Latent512ManyRows, /*AboveRows=*/16>,
+                          MmaLauncher<typename Tilings::Latent512FewRows>,
+                          MmaLauncher<typename Tilings::Heads128ManyRows, /*AboveRows=*/16>,
+                          MmaLauncher<typename Tilings::Heads128FewRows>,
+                          MmaLauncher<typename Tilings::Heads256AnyRows>, PlainLauncher>;
+};
+
+template <class Gpu>
+struct HipKernelList<Gpu, Family::plain> {
+  using Type = KernelList<PlainLauncher>;
+};
+
+template <class Gpu>
+using HipKernels = typename HipKernelList<Gpu>::Type;
 
 }  // namespace latentkv::detail::gpu

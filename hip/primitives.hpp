@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "chips.hpp"
 #include "gpu/mma.hpp"
 
 namespace latentkv::detail::gpu {
@@ -17,13 +18,12 @@ using Native = T __attribute__((ext_vector_type(Count)));
 template <Family Kind>
 struct Amd {
   static constexpr Family kFamily = Kind;
+  /// A plain chip's wave may have 32 or 64 lanes. Each half of a wave of 64 then acts as a warp.
   static constexpr int kLanes = Kind == Family::cdna ? 64 : 32;
 
   /// Whether this pass of the compiler makes code for a chip of the family.
-#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
-  static constexpr bool kIsCompiled = Kind == Family::cdna;
-#elif defined(__GFX11__)
-  static constexpr bool kIsCompiled = Kind == Family::rdna3;
+#ifdef __HIP_DEVICE_COMPILE__
+  static constexpr bool kIsCompiled = Kind == family_of(__amdgcn_processor__);
 #else
   static constexpr bool kIsCompiled = false;
 #endif
@@ -52,7 +52,7 @@ struct Amd {
   /// ds_bpermute addresses lanes in bytes, four to a lane.
   template <class T>
   static LATENTKV_DEVICE T shuffle_xor(T value, int mask) {
-    const int source = (thread() % kLanes ^ mask) * 4;
+    const int source = (lane_in_wave() ^ mask) * 4;
     return __builtin_bit_cast(T,
                               __builtin_amdgcn_ds_bpermute(source, __builtin_bit_cast(int, value)));
   }
@@ -127,6 +127,14 @@ struct Amd {
   }
 
  private:
+  static LATENTKV_DEVICE int lane_in_wave() {
+    if constexpr (Kind == Family::plain) {
+      // Counts the lanes below this one, in a wave of either size.
+      return static_cast<int>(__builtin_amdgcn_mbcnt_hi(~0U, __builtin_amdgcn_mbcnt_lo(~0U, 0)));
+    }
+    return thread() % kLanes;
+  }
+
   /// Keeps the compiler from fusing a multiplication with the conversion to f16. The fused form
   /// rounds once, and the other back ends round twice.
   static LATENTKV_DEVICE float opaque(float value) {
@@ -140,6 +148,10 @@ struct Amd {
       return __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, 0, 0, 0);
     } else if constexpr (Kind == Family::cdna) {
       return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, 0, 0, 0);
+    } else if constexpr (Kind == Family::rdna4 && Type == DType::f16) {
+      return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c);
+    } else if constexpr (Kind == Family::rdna4) {
+      return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c);
     } else if constexpr (Type == DType::f16) {
       return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c);
     } else {

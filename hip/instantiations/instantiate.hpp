@@ -25,23 +25,32 @@ const void* entry_point() {
 
 using Cdna = Amd<Family::cdna>;
 using Rdna3 = Amd<Family::rdna3>;
+using Rdna4 = Amd<Family::rdna4>;
+using PlainAmd = Amd<Family::plain>;
 
 }  // namespace latentkv::detail::gpu
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 
+/// Instantiates `Kernel<Gpu>` for every family with matrix instructions.
+#define LATENTKV_INSTANTIATE_WITH_MMA(Kernel)               \
+  template const void* entry_point<Cdna, Kernel<Cdna>>();   \
+  template const void* entry_point<Rdna3, Kernel<Rdna3>>(); \
+  template const void* entry_point<Rdna4, Kernel<Rdna4>>()
+
 /// Instantiates `Kernel<Gpu>` for every family.
-#define LATENTKV_INSTANTIATE(Kernel)                      \
-  template const void* entry_point<Cdna, Kernel<Cdna>>(); \
-  template const void* entry_point<Rdna3, Kernel<Rdna3>>()
+#define LATENTKV_INSTANTIATE(Kernel)     \
+  LATENTKV_INSTANTIATE_WITH_MMA(Kernel); \
+  template const void* entry_point<PlainAmd, Kernel<PlainAmd>>()
 
 #define LATENTKV_INSTANTIATE_MMA_FOR(Gpu, tiling)                                               \
   template const void* entry_point<Gpu, MmaKernel<Gpu, HipTilings<Gpu>::tiling, DType::f16>>(); \
   template const void* entry_point<Gpu, MmaKernel<Gpu, HipTilings<Gpu>::tiling, DType::bf16>>()
 
-/// Instantiates the MMA kernel for a member of HipTilings, in f16 and bf16, for every family.
-#define LATENTKV_INSTANTIATE_MMA(tiling)      \
-  LATENTKV_INSTANTIATE_MMA_FOR(Cdna, tiling); \
-  LATENTKV_INSTANTIATE_MMA_FOR(Rdna3, tiling)
+/// Instantiates the MMA kernel for a member of HipTilings, in f16 and bf16.
+#define LATENTKV_INSTANTIATE_MMA(tiling)       \
+  LATENTKV_INSTANTIATE_MMA_FOR(Cdna, tiling);  \
+  LATENTKV_INSTANTIATE_MMA_FOR(Rdna3, tiling); \
+  LATENTKV_INSTANTIATE_MMA_FOR(Rdna4, tiling)
 
 // NOLINTEND(bugprone-macro-parentheses)

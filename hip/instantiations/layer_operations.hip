@@ -7,7 +7,7 @@
 
 namespace latentkv::detail::gpu {
 
-LATENTKV_INSTANTIATE(MmaMatmulKernel);
+LATENTKV_INSTANTIATE_WITH_MMA(MmaMatmulKernel);
 LATENTKV_INSTANTIATE(PlainMatmulKernel);
 LATENTKV_INSTANTIATE(MergeKernel);
 LATENTKV_INSTANTIATE(TransformKernel);

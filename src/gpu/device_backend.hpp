@@ -39,10 +39,13 @@ class DeviceBackend final : public Backend {
     const Status loaded =
         device.template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
                              GatherKernel<Gpu>, CopyKernel<Gpu>, MergeKernel<Gpu>,
-                             TransformKernel<Gpu>, MmaMatmulKernel<Gpu>, PlainMatmulKernel<Gpu>,
+                             TransformKernel<Gpu>, PlainMatmulKernel<Gpu>,
                              TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
                              InvariantCombineKernel<Gpu>>();
     LATENTKV_TRY(loaded);
+    if constexpr (Gpu::kFamily != Family::plain) {
+      LATENTKV_TRY(device.template load<MmaMatmulKernel<Gpu>>());
+    }
     return BackendPtr(std::make_shared<DeviceBackend>(std::move(device)));
   }
 

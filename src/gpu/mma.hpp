@@ -79,9 +79,9 @@ struct WarpMma<Gpu, Family::nvidia> {
   }
 };
 
-/// What MFMA and WMMA share. A lane holds `Depth` consecutive k of row lane % 16 of either operand,
-/// and one column of the instruction's result. `multiply` swaps the operands, so that a lane holds
-/// one row of `acc`.
+/// What MFMA and WMMA share. A lane loads `Depth` consecutive k of row lane % 16 of either operand,
+/// and holds one column of the instruction's result. `multiply` swaps the operands, so that a lane
+/// holds one row of `acc`.
 template <class Gpu, int Depth, int Columns>
 struct AmdWarpMma {
   static constexpr int kLaneRows = 1;
@@ -147,6 +147,17 @@ template <class Gpu>
 struct WarpMma<Gpu, Family::rdna3> : AmdWarpMma<Gpu, 16, 8> {
   static constexpr int kAdjacentColumns = 1;
   static constexpr int column_at(int position) { return position % 8 * 2 + position / 8; }
+};
+
+/// RDNA4's v_wmma_f32_16x16x16, on 32 lanes. The upper 16 lanes receive the last eight columns.
+///
+/// The instruction numbers the lower lanes' k as 0-3 and 8-11, and the upper lanes' as 4-7 and
+/// 12-15. A sum over k is the same in any order that both operands share, so a lane takes eight
+/// consecutive k in one load.
+template <class Gpu>
+struct WarpMma<Gpu, Family::rdna4> : AmdWarpMma<Gpu, 8, 8> {
+  static constexpr int kAdjacentColumns = 2;
+  static constexpr int column_at(int position) { return position; }
 };
 
 }  // namespace latentkv::detail::gpu

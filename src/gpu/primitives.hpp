@@ -42,7 +42,8 @@
 
 namespace latentkv::detail::gpu {
 
-enum class Family { nvidia, cdna, rdna3 };
+/// `plain` is any AMD chip whose matrix instructions, if it has any, the kernels do not use.
+enum class Family { nvidia, cdna, rdna3, rdna4, plain };
 
 /// Values that one instruction loads or stores.
 template <class T, int Count>

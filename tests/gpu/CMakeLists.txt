@@ -8,11 +8,20 @@ if(NOT Boost_FOUND)
 endif()
 
 add_library(
-  latentkv_emulator STATIC emulator/grid.cpp emulator/instructions.cpp emulator/memory.cpp
-                           emulator/runtime.cpp emulator/cdna.cpp emulator/nvidia.cpp
-                           emulator/rdna3.cpp)
-target_sources(latentkv_emulator PRIVATE emulator/sm90/barriers.cpp emulator/sm90/block.cpp
-                                         emulator/sm90/races.cpp emulator/sm90/wgmma.cpp)
+  latentkv_emulator STATIC
+  emulator/nvidia.cpp
+  emulator/cdna.cpp
+  emulator/rdna3.cpp
+  emulator/rdna4.cpp
+  emulator/plain.cpp
+  emulator/grid.cpp
+  emulator/instructions.cpp
+  emulator/memory.cpp
+  emulator/runtime.cpp
+  emulator/sm90/barriers.cpp
+  emulator/sm90/block.cpp
+  emulator/sm90/races.cpp
+  emulator/sm90/wgmma.cpp)
 target_include_directories(latentkv_emulator PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
                                                     ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_emulator PUBLIC latentkv::core PRIVATE Boost::context)
@@ -34,6 +43,8 @@ foreach(name IN ITEMS attention contract invariance invariant_schedule mutations
   latentkv_add_test(gpu_${name} SOURCES ${name}_test.cpp
                     LIBRARIES latentkv_emulator latentkv_conformance COMPUTES)
 endforeach()
+latentkv_add_test(gpu_amd_chips SOURCES amd_chips_test.cpp
+                  LIBRARIES latentkv_emulator latentkv_conformance COMPUTES)
 
 find_package(Threads REQUIRED)
 latentkv_add_test(gpu_runtime SOURCES runtime_test.cpp

@@ -47,7 +47,8 @@ TEST_CASE("every tiling is chosen for some shape, and agrees with the reference 
   const std::array tilings = {
       count_tilings(detail::gpu::Sm80Kernels<EmulatedGpu<Family::nvidia>>{}),
       count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::cdna>>{}),
-      count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::rdna3>>{})};
+      count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::rdna3>>{}),
+      count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::rdna4>>{})};
   for (const Family family : emulator::kFamilies) {
     const BackendPtr backend = emulated(family);
     std::set<std::string> kernels;

@@ -1,11 +1,12 @@
 // Replaces src/program/gpus.cpp and src/cli/graph_runners.cpp in test builds of the programs.
-// "cuda" is the emulator with NVIDIA's lane layout. "hip" has CDNA's, or RDNA3's if EMULATE_RDNA3
-// is set.
+// "cuda" is the emulator with NVIDIA's lane layout. "hip" has CDNA's, or that of the chip which
+// EMULATE_AMD_CHIP names.
 #include <cstdlib>
 
 #include "cli/graph_runners.hpp"
 #include "cuda/instruction_sets.hpp"
 #include "emulator/graph_runner.hpp"
+#include "hip/chips.hpp"
 #include "program/gpus.hpp"
 
 namespace latentkv::cli {
@@ -24,8 +25,8 @@ Result<BackendPtr> make_gpu_backend(const std::string& name, const std::string& 
                                                         /*has_sm90=*/true, instruction_set));
     return emulator::open_backend(Family::nvidia, chip);
   }
-  const bool is_rdna3 = std::getenv("EMULATE_RDNA3") != nullptr;
-  return emulator::open_backend(is_rdna3 ? Family::rdna3 : Family::cdna);
+  const char* const chip = std::getenv("EMULATE_AMD_CHIP");
+  return emulator::open_backend(chip == nullptr ? Family::cdna : detail::gpu::family_of(chip));
 }
 
 Result<GraphRunnerPtr> make_graph_runner(const std::string& /*backend*/) {

@@ -14,10 +14,10 @@ constexpr double kBf16Tolerance = 1e-2;
 
 /// Makes the programs that start from now on emulate `family`, and returns their option for it.
 std::string choose(Family family) {
-  if (family == Family::rdna3) {
-    setenv("EMULATE_RDNA3", "1", /*overwrite=*/1);
+  if (family == Family::rdna3 || family == Family::rdna4) {
+    setenv("EMULATE_AMD_CHIP", family == Family::rdna3 ? "gfx1100" : "gfx1201", /*overwrite=*/1);
   } else {
-    unsetenv("EMULATE_RDNA3");
+    unsetenv("EMULATE_AMD_CHIP");
   }
   return family == Family::nvidia ? "--backend cuda " : "--backend hip ";
 }

@@ -53,6 +53,7 @@ TEST_CASE("the emulator's MMA layouts follow the vendors' tables", "[data]") {
   check_mma<MfmaLayout>("amd_cdna2_mfma_16x16x16.csv");
   check_mma<MfmaLayout>("amd_cdna3_mfma_16x16x16.csv");
   check_mma<WmmaLayout>("amd_rdna3_wmma_16x16x16_wave32.csv");
+  check_mma<Rdna4WmmaLayout>("amd_rdna4_wmma_16x16x16_wave32.csv");
 }
 
 TEST_CASE("the emulator's wgmma registers follow NVIDIA's table", "[data]") {

@@ -1,4 +1,4 @@
-// Backend::multiply on a GPU. The types alone choose the kernel.
+// Backend::multiply on a GPU. The family and the types alone choose the kernel.
 #pragma once
 
 #include "gpu/operations/collectives.hpp"
@@ -16,8 +16,7 @@ Status launch_matmul(const Device<Api>& device, const ProductArgs& args, Stream 
 
 template <class Api>
 Status multiply(const Device<Api>& device, const ProductArgs& args, Stream stream) {
-  using OnMatrixCores = MmaMatmulKernel<typename Api::Gpu>;
-  using Plain = PlainMatmulKernel<typename Api::Gpu>;
+  using Gpu = typename Api::Gpu;
   LATENTKV_TRY(check_product(args));
   if (args.tokens == 0) return {};
   LATENTKV_TRY(device.check_accessible({{"weights", args.weights.data},
@@ -25,8 +24,11 @@ Status multiply(const Device<Api>& device, const ProductArgs& args, Stream strea
                                         {"input", args.input.data},
                                         {"output", args.output.data},
                                         {"bias", address_of(args.bias)}}));
-  return OnMatrixCores::suits(args) ? launch_matmul<OnMatrixCores>(device, args, stream)
-                                    : launch_matmul<Plain>(device, args, stream);
+  if constexpr (Gpu::kFamily != Family::plain) {
+    using OnMatrixCores = MmaMatmulKernel<Gpu>;
+    if (OnMatrixCores::suits(args)) return launch_matmul<OnMatrixCores>(device, args, stream);
+  }
+  return launch_matmul<PlainMatmulKernel<Gpu>>(device, args, stream);
 }
 
 }  // namespace latentkv::detail::gpu

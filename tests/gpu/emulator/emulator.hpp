@@ -25,7 +25,9 @@ namespace latentkv::emulator {
 using detail::gpu::Chip;
 using detail::gpu::Family;
 
-inline constexpr std::array kFamilies = {Family::nvidia, Family::cdna, Family::rdna3};
+/// The families with matrix instructions.
+inline constexpr std::array kFamilies = {Family::nvidia, Family::cdna, Family::rdna3,
+                                         Family::rdna4};
 
 /// A line of a kernel's source.
 struct Site {

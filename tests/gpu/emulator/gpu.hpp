@@ -97,7 +97,8 @@ struct EmulatedGpu {
   static void multiply_add(const Operand<Words>& a, const Operand<Words>& b,
                            float (&c)[Accumulator], Site site = Site::here()) {
     MmaOperands operands{Type, a.words, b.words, c, site};
-    grid::run_collective(Kind == Family::cdna ? run_mfma : run_wmma, &operands, site);
+    const auto wmma = Kind == Family::rdna4 ? run_rdna4_wmma : run_wmma;
+    grid::run_collective(Kind == Family::cdna ? run_mfma : wmma, &operands, site);
   }
 };
 

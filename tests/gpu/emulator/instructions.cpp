@@ -40,7 +40,7 @@ const float* values_of(DType type, bool flushes) {
   return flushes ? flushed_f16.data() : f16.data();
 }
 
-/// WMMA's upper lanes must repeat the lower ones' operands.
+/// On RDNA3, WMMA's upper lanes must repeat the lower ones' operands.
 void check_repeats(std::span<void* const> lanes) {
   constexpr std::size_t kBytes = WmmaLayout::kElementsA * sizeof(std::uint16_t);
   for (int lane = 0; lane < kSide; ++lane) {
@@ -124,6 +124,10 @@ void run_mfma(std::span<void* const> lanes) {
 void run_wmma(std::span<void* const> lanes) {
   check_repeats(lanes);
   run_matrix_instruction<WmmaLayout>(lanes);
+}
+
+void run_rdna4_wmma(std::span<void* const> lanes) {
+  run_matrix_instruction<Rdna4WmmaLayout>(lanes);
 }
 
 }  // namespace latentkv::emulator

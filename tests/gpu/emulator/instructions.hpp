@@ -33,5 +33,6 @@ struct MmaOperands {
 void run_mma(std::span<void* const> lanes);
 void run_mfma(std::span<void* const> lanes);
 void run_wmma(std::span<void* const> lanes);
+void run_rdna4_wmma(std::span<void* const> lanes);
 
 }  // namespace latentkv::emulator

@@ -66,6 +66,20 @@ struct WmmaLayout {
   static constexpr Cell c(int lane, int element) { return {element * 2 + (lane >> 4), lane & 15}; }
 };
 
+struct Rdna4WmmaLayout {
+  static constexpr int kLanes = 32;
+  static constexpr int kColumns = 16;
+  static constexpr int kElementsA = 8;
+  static constexpr int kElementsB = 8;
+  static constexpr int kElementsC = 8;
+
+  static constexpr Cell a(int lane, int element) {
+    return {lane & 15, (element & 4) * 2 + (lane >> 4) * 4 + (element & 3)};
+  }
+  static constexpr Cell b(int lane, int element) { return {a(lane, element).col, lane & 15}; }
+  static constexpr Cell c(int lane, int element) { return {(lane >> 4) * 8 + element, lane & 15}; }
+};
+
 /// ldmatrix.x4: the lane whose address is read, and the 16-bit offset from that address.
 constexpr Cell ldmatrix_source(bool transposed, int lane, int element) {
   const int first_lane = (element >> 1) * 8;

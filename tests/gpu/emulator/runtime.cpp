@@ -66,12 +66,16 @@ RuntimeState& runtime_state() {
 
 Chip small_chip(Family family) {
   if (family == Family::nvidia) return {"sm_90", 4, 227 << 10};
+  if (family == Family::rdna4) return {"gfx1201", 4, 64 << 10};
+  if (family == Family::plain) return {"gfx1030", 4, 64 << 10};
   return {family == Family::cdna ? "gfx90a" : "gfx1100", 4, 64 << 10};
 }
 
 Result<BackendPtr> open_backend(Family family, const Chip& chip, int device) {
   Runtime::install(chip);
   if (family == Family::nvidia) return open_nvidia(device);
+  if (family == Family::rdna4) return open_rdna4(device);
+  if (family == Family::plain) return open_plain(device);
   return family == Family::cdna ? open_cdna(device) : open_rdna3(device);
 }
 

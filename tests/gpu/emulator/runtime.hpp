@@ -131,5 +131,7 @@ struct Api : Runtime, FamilyTypes<Kind> {
 Result<BackendPtr> open_nvidia(int device);
 Result<BackendPtr> open_cdna(int device);
 Result<BackendPtr> open_rdna3(int device);
+Result<BackendPtr> open_rdna4(int device);
+Result<BackendPtr> open_plain(int device);
 
 }  // namespace latentkv::emulator

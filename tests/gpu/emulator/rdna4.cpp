@@ -1,0 +1,12 @@
+#include "emulator/runtime.hpp"
+#include "gpu/device_backend.hpp"
+#include "hip/kernels.hpp"
+
+namespace latentkv::emulator {
+
+Result<BackendPtr> open_rdna4(int device) {
+  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Family::rdna4>>;
+  return detail::gpu::DeviceBackend<Api<Family::rdna4>, Kernels>::open(device);
+}
+
+}  // namespace latentkv::emulator
