@@ -34,8 +34,6 @@ endmacro()
 
 set(LATENTKV_CUDA_ARCHITECTURES ""
     CACHE STRING "Overrides CMAKE_CUDA_ARCHITECTURES for latentkv::cuda alone")
-set(LATENTKV_HIP_ARCHITECTURES "${CMAKE_HIP_ARCHITECTURES}"
-    CACHE STRING "As CMAKE_HIP_ARCHITECTURES, for latentkv::hip alone. Empty: all it supports")
 
 latentkv_enable_gpu_language(CUDA)
 if(LATENTKV_WITH_CUDA)
@@ -53,16 +51,4 @@ if(LATENTKV_WITH_CUDA)
   endif()
 endif()
 
-if(NOT LATENTKV_HIP STREQUAL "AUTO" AND LATENTKV_HIP AND NOT DEFINED CMAKE_HIP_ARCHITECTURES)
-  # Without it CMake asks the machine's GPU, and stops if there is none.
-  set(CMAKE_HIP_ARCHITECTURES gfx90a)
-endif()
-latentkv_enable_gpu_language(HIP)
-if(LATENTKV_WITH_HIP)
-  find_package(hip CONFIG QUIET HINTS ${CMAKE_HIP_COMPILER_ROCM_ROOT})
-  if(CMAKE_HIP_COMPILER_VERSION VERSION_LESS 17 OR NOT CMAKE_HIP_COMPILER_ID STREQUAL "Clang")
-    latentkv_refuse_gpu(HIP "it needs Clang 17 or later (ROCm 6)")
-  elseif(NOT hip_FOUND)
-    latentkv_refuse_gpu(HIP "the hip package was not found")
-  endif()
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/Hip.cmake)

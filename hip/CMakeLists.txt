@@ -1,13 +1,6 @@
 # The back end for AMD GPUs.
-
-# A parent project's list may hold chips without these matrix instructions.
-set(architectures ${LATENTKV_HIP_ARCHITECTURES})
-list(FILTER architectures INCLUDE REGEX "^gfx(90a|942|950|11[0-9][0-9])(:.*)?$")
-if(NOT architectures)
-  set(architectures gfx90a gfx942 gfx1100 gfx1151)
-endif()
-message(STATUS "latentkv: HIP back end for ${architectures}")
-list(JOIN architectures " " architecture_names)
+list(JOIN latentkv_hip_chips " " architecture_names)
+message(STATUS "latentkv: HIP back end for ${architecture_names}")
 
 add_library(
   latentkv_hip
@@ -17,8 +10,8 @@ add_library(
   instantiations/cache_operations.hip
   instantiations/layer_operations.hip
   instantiations/plain_attention.hip)
-set_target_properties(latentkv_hip PROPERTIES HIP_ARCHITECTURES "${architectures}" HIP_STANDARD 20
-                                              LINKER_LANGUAGE CXX)
+set_target_properties(latentkv_hip PROPERTIES HIP_ARCHITECTURES "${latentkv_hip_chips}"
+                                              HIP_STANDARD 20 LINKER_LANGUAGE CXX)
 target_compile_definitions(latentkv_hip PRIVATE LATENTKV_HIP_ARCHITECTURES="${architecture_names}")
 target_include_directories(latentkv_hip PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(
