@@ -1,8 +1,11 @@
 #!/usr/bin/env python3
-"""Checks the compiled GPU kernels of every architecture, from the compilers' own output.
+"""Checks the compiled GPU kernels of some architectures, from the compilers' own output.
 
 The tuned kernels must use matrix instructions, spill no register and fit the chip's shared memory.
-Usage: gpu_kernels.py BUILD_FOLDER. It needs the programs that .ci/gpu-toolchain installs.
+On AMD no other kernel may spill either.
+
+Usage: gpu_kernels.py BUILD_FOLDER CHIP..., where "nvidia" stands for all of NVIDIA's.
+It needs the programs that .ci/gpu-toolchain installs.
 """
 
 import os
@@ -22,10 +25,14 @@ TOOLS = Path(__file__).resolve().parent.parent / "build-gpu-tools/conda/bin"
 class Chip:
     shared_bytes: int  # The max for one block.
     family: int  # The value of `Family` in a kernel's name.
-    instructions: tuple[str, ...]  # That every tuned kernel must hold.
+    instructions: tuple[str, ...]  # That every tuned kernel must hold. Empty for a plain chip.
 
 
 NVIDIA = ("HMMA", "LDSM", "LDGSTS")  # mma.sync, ldmatrix and cp.async, assembled.
+CDNA = Chip(64 * KIB, 1, ("v_mfma_f32_16x16x16",))
+RDNA3 = Chip(64 * KIB, 2, ("v_wmma_f32_16x16x16",))
+RDNA4 = Chip(64 * KIB, 3, ("v_wmma_f32_16x16x16",))
+PLAIN = Chip(64 * KIB, 4, ())
 CHIPS = {
     "sm_80": Chip(163 * KIB, 0, NVIDIA),
     "sm_86": Chip(99 * KIB, 0, NVIDIA),
@@ -33,10 +40,10 @@ CHIPS = {
     "sm_90": Chip(227 * KIB, 0, NVIDIA),
     "sm_100": Chip(227 * KIB, 0, NVIDIA),
     "sm_120": Chip(99 * KIB, 0, NVIDIA),
-    "gfx90a": Chip(64 * KIB, 1, ("v_mfma_f32_16x16x16",)),
-    "gfx942": Chip(64 * KIB, 1, ("v_mfma_f32_16x16x16",)),
-    "gfx1100": Chip(64 * KIB, 2, ("v_wmma_f32_16x16x16",)),
-    "gfx1151": Chip(64 * KIB, 2, ("v_wmma_f32_16x16x16",)),
+    **dict.fromkeys(("gfx90a", "gfx942", "gfx950"), CDNA),
+    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151"), RDNA3),
+    **dict.fromkeys(("gfx1200", "gfx1201"), RDNA4),
+    **dict.fromkeys(("gfx908", "gfx1030"), PLAIN),
 }
 # Widths, rows, warp rows, slices, keys, stages, type and dynamic shared memory.
 TILING = re.compile(r"Widths<(\d+, \d+)>, (\d+), \d+, \d+, \d+, \d+>, \([\w:]+\)\d, (\d+)>")
@@ -96,19 +103,24 @@ def nvidia_kernels(objects: Path, architecture: str) -> list[Kernel]:
 def amd_kernels(objects: Path, architecture: str) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        run("llvm-objcopy-19", "--dump-section=.hip_fatbin=bundle", objects, "copy", folder=folder)
+        run("llvm-objcopy-22", "--dump-section=.hip_fatbin=bundle", objects, "copy", folder=folder)
         target = f"--targets=hipv4-amdgcn-amd-amdhsa--{architecture}"
         files = ("--type=o", "--input=bundle", "--output=code")
-        run("clang-offload-bundler-19", "--unbundle", target, *files, folder=folder)
-        notes = run("llvm-readelf-19", "--notes", "code", folder=folder)
-        code = run("llvm-objdump-19", "--disassemble", "code", folder=folder)
+        run("clang-offload-bundler-22", "--unbundle", target, *files, folder=folder)
+        notes = run("llvm-readelf-22", "--notes", "code", folder=folder)
+        code = run("llvm-objdump-22", "--disassemble", "code", folder=folder)
     bodies = dict(re.findall(r"^\w+ <(\w+)>:\n(.*?)(?:\n\n|\Z)", code, re.MULTILINE | re.DOTALL))
     kernels = []
     for entry in notes.split("amdhsa.target:")[0].split("\n  - ")[1:]:
         symbol = re.findall(r"\.symbol:\s+(\w+)\.kd", entry)[0]
         name = demangled(symbol)
-        if f"(Family){CHIPS[architecture].family}" not in name:
-            continue  # The other family's, compiled as a trap.
+        is_own = f"(Family){CHIPS[architecture].family}" in name
+        if "s_trap" in bodies[symbol]:
+            if is_own:
+                sys.exit(f"{architecture}: {name} was compiled as a trap")
+            continue
+        if not is_own:
+            sys.exit(f"{architecture}: {name} was compiled, but is another family's")
         fields = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
         spills = sum(number(rf"\.{field}:\s+(\d+)", entry) for field in fields)
         static = number(r"\.group_segment_fixed_size:\s+(\d+)", entry)
@@ -121,12 +133,19 @@ def check(architecture: str, kernels: list[Kernel]) -> tuple[str, list[str]]:
     """A line of figures, and the faults."""
     chip = CHIPS[architecture]
     tuned = [kernel for kernel in kernels if re.search(r"Mma\w*Kernel<", kernel.name)]
-    faults = []
+    must_not_spill = tuned if architecture.startswith("sm_") else kernels
+    faults = [
+        f"{architecture}: {kernel.name} spills registers"
+        for kernel in must_not_spill
+        if kernel.spills > 0
+    ]
+    if chip == PLAIN:
+        if not any(kernel.name.startswith("PlainKernel<") for kernel in kernels):
+            faults.append(f"{architecture}: no attention kernel was found")
+        return f"{architecture}: {len(kernels)} plain kernels", faults
     fitting = []
     for kernel in tuned:
         problems = [f"has no {name}" for name in chip.instructions if name not in kernel.code]
-        if kernel.spills > 0:
-            problems.append("spills registers")
         if tiling := TILING.search(kernel.name):
             shared_bytes = int(tiling[3]) + kernel.static_shared_bytes
             if shared_bytes <= chip.shared_bytes:
@@ -147,9 +166,12 @@ def check(architecture: str, kernels: list[Kernel]) -> tuple[str, list[str]]:
 
 
 def main() -> None:
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 3:
         sys.exit(__doc__)
     build = Path(sys.argv[1]).resolve()
+    architectures = [name for name in sys.argv[2:] if name != "nvidia"]
+    if "nvidia" in sys.argv[2:]:
+        architectures += [name for name in CHIPS if name.startswith("sm_")]
 
     def inspect(architecture: str) -> tuple[str, list[str]]:
         vendor = "cuda" if architecture.startswith("sm_") else "hip"
@@ -159,7 +181,7 @@ def main() -> None:
         return check(architecture, kernels)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        reports = list(pool.map(inspect, CHIPS))
+        reports = list(pool.map(inspect, architectures))
     print("\n".join(figures for figures, _ in reports))
     if faults := [fault for _, found in reports for fault in found]:
         sys.exit("\n".join(faults))
