@@ -129,8 +129,7 @@ struct Amd {
  private:
   static LATENTKV_DEVICE int lane_in_wave() {
     if constexpr (Kind == Family::plain) {
-      // Counts the lanes below this one, in a wave of either size.
-      return static_cast<int>(__builtin_amdgcn_mbcnt_hi(~0U, __builtin_amdgcn_mbcnt_lo(~0U, 0)));
+      return static_cast<int>(__builtin_amdgcn_workitem_id_x() % __builtin_amdgcn_wavefrontsize());
     }
     return thread() % kLanes;
   }
