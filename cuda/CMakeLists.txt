@@ -38,8 +38,8 @@ add_library(
   instantiations/mma_latent256.cu
   instantiations/mma_latent512_few_rows.cu
   instantiations/mma_latent512_many_rows.cu
-  instantiations/mma_heads128.cu
-  instantiations/mma_heads256.cu
+  instantiations/mma_head_dim128.cu
+  instantiations/mma_head_dim256.cu
   instantiations/cache_operations.cu
   instantiations/layer_operations.cu
   instantiations/plain_attention.cu)

@@ -6,7 +6,7 @@ add_library(
   latentkv_hip
   backend.hip
   instantiations/mma_latents.hip
-  instantiations/mma_heads.hip
+  instantiations/mma_head_dims.hip
   instantiations/cache_operations.hip
   instantiations/layer_operations.hip
   instantiations/plain_attention.hip)
