@@ -17,15 +17,15 @@ struct CudaTilings {
   using Latent512Rows16 = Tiling<Gpu, Latent512,  16,        16,      4,   16,      4>;
   using Latent512Rows32 = Tiling<Gpu, Latent512,  32,        32,      4,   16,      4>;
   using Latent512Rows64 = Tiling<Gpu, Latent512,  64,        32,      4,   32,      3>;
-  using Heads128Rows16  = Tiling<Gpu, Heads128,   16,        16,      4,   16,      4>;
-  using Heads128Rows128 = Tiling<Gpu, Heads128,  128,        32,      2,   32,      2>;
-  using Heads256Rows32  = Tiling<Gpu, Heads256,   32,        32,      4,   16,      4>;
+  using HeadDim128Rows16  = Tiling<Gpu, HeadDim128,   16,        16,      4,   16,      4>;
+  using HeadDim128Rows128 = Tiling<Gpu, HeadDim128,  128,        32,      2,   32,      2>;
+  using HeadDim256Rows32  = Tiling<Gpu, HeadDim256,   32,        32,      4,   16,      4>;
   // clang-format on
 
   // The fallbacks of Hopper's kernels, on those kernels' row tiles.
   using Latent512Rows16Of64 = SubTiled<Latent512Rows16, 64>;
   using Latent512Rows32Of64 = SubTiled<Latent512Rows32, 64>;
-  using Heads256Rows32Of128 = SubTiled<Heads256Rows32, 128>;
+  using HeadDim256Rows32Of128 = SubTiled<HeadDim256Rows32, 128>;
 };
 
 /// The kernels of every chip from sm_80 on, after `First`. Narrow widths come before wide ones, and
@@ -36,9 +36,9 @@ using Sm80KernelsAfter =
                MmaLauncher<typename Tilings::Latent512Rows64, /*AboveRows=*/32>,
                MmaLauncher<typename Tilings::Latent512Rows32, /*AboveRows=*/16>,
                MmaLauncher<typename Tilings::Latent512Rows16>,
-               MmaLauncher<typename Tilings::Heads128Rows128, /*AboveRows=*/16>,
-               MmaLauncher<typename Tilings::Heads128Rows16>,
-               MmaLauncher<typename Tilings::Heads256Rows32>, PlainLauncher>;
+               MmaLauncher<typename Tilings::HeadDim128Rows128, /*AboveRows=*/16>,
+               MmaLauncher<typename Tilings::HeadDim128Rows16>,
+               MmaLauncher<typename Tilings::HeadDim256Rows32>, PlainLauncher>;
 
 /// The list of a build without sm90/.
 template <class Gpu>
@@ -52,9 +52,9 @@ using CudaKernels = Sm80KernelsAfter<
     sm90::AbsorbedLauncher<MmaLauncher<typename Tilings::Latent512Rows64, /*AboveRows=*/32>>,
     sm90::AbsorbedLauncher<MmaLauncher<typename Tilings::Latent512Rows32Of64, /*AboveRows=*/16>>,
     sm90::AbsorbedLauncher<MmaLauncher<typename Tilings::Latent512Rows16Of64>>,
-    sm90::PrefillLauncher<sm90::Prefill128, MmaLauncher<typename Tilings::Heads128Rows128>>,
-    sm90::PrefillLauncher<sm90::Prefill192, MmaLauncher<typename Tilings::Heads128Rows128>>,
-    sm90::PrefillLauncher<sm90::Prefill192, MmaLauncher<typename Tilings::Heads256Rows32Of128>>,
-    sm90::PrefillLauncher<sm90::Prefill256, MmaLauncher<typename Tilings::Heads256Rows32Of128>>>;
+    sm90::PrefillLauncher<sm90::Prefill128, MmaLauncher<typename Tilings::HeadDim128Rows128>>,
+    sm90::PrefillLauncher<sm90::Prefill192, MmaLauncher<typename Tilings::HeadDim128Rows128>>,
+    sm90::PrefillLauncher<sm90::Prefill192, MmaLauncher<typename Tilings::HeadDim256Rows32Of128>>,
+    sm90::PrefillLauncher<sm90::Prefill256, MmaLauncher<typename Tilings::HeadDim256Rows32Of128>>>;
 
 }  // namespace latentkv::detail::gpu

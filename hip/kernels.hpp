@@ -18,9 +18,9 @@ struct HipTilings<Gpu, Family::cdna> {
   using Latent256AnyRows  = Tiling<Gpu, Latent256,  32,        32,      4,   16,      1>;
   using Latent512FewRows  = Tiling<Gpu, Latent512,  16,        16,      4,   16,      1>;
   using Latent512ManyRows = Tiling<Gpu, Latent512,  64,        32,      4,   16,      1>;
-  using Heads128FewRows   = Tiling<Gpu, Heads128,   16,        16,      4,   16,      1>;
-  using Heads128ManyRows  = Tiling<Gpu, Heads128,  128,        64,      2,   16,      1>;
-  using Heads256AnyRows   = Tiling<Gpu, Heads256,   32,        32,      4,   16,      1>;
+  using HeadDim128FewRows   = Tiling<Gpu, HeadDim128,   16,        16,      4,   16,      1>;
+  using HeadDim128ManyRows  = Tiling<Gpu, HeadDim128,  128,        64,      2,   16,      1>;
+  using HeadDim256AnyRows   = Tiling<Gpu, HeadDim256,   32,        32,      4,   16,      1>;
 };
 
 /// RDNA3's operands take twice the registers, so a warp has 16 rows.
@@ -29,9 +29,9 @@ struct HipTilings<Gpu, Family::rdna3> {
   using Latent256AnyRows  = Tiling<Gpu, Latent256,  32,        16,      4,   16,      1>;
   using Latent512FewRows  = Tiling<Gpu, Latent512,  16,        16,      4,   16,      1>;
   using Latent512ManyRows = Tiling<Gpu, Latent512,  32,        16,      4,   16,      1>;
-  using Heads128FewRows   = Tiling<Gpu, Heads128,   16,        16,      4,   16,      1>;
-  using Heads128ManyRows  = Tiling<Gpu, Heads128,   64,        16,      2,   16,      1>;
-  using Heads256AnyRows   = Tiling<Gpu, Heads256,   32,        16,      4,   16,      1>;
+  using HeadDim128FewRows   = Tiling<Gpu, HeadDim128,   16,        16,      4,   16,      1>;
+  using HeadDim128ManyRows  = Tiling<Gpu, HeadDim128,   64,        16,      2,   16,      1>;
+  using HeadDim256AnyRows   = Tiling<Gpu, HeadDim256,   32,        16,      4,   16,      1>;
 };
 // clang-format on
 
@@ -46,9 +46,9 @@ struct HipKernelList {
   using Type = KernelList<MmaLauncher<typename Tilings::Latent256AnyRows>,
                           MmaLauncher<typename Tilings::Latent512ManyRows, /*AboveRows=*/16>,
                           MmaLauncher<typename Tilings::Latent512FewRows>,
-                          MmaLauncher<typename Tilings::Heads128ManyRows, /*AboveRows=*/16>,
-                          MmaLauncher<typename Tilings::Heads128FewRows>,
-                          MmaLauncher<typename Tilings::Heads256AnyRows>, PlainLauncher>;
+                          MmaLauncher<typename Tilings::HeadDim128ManyRows, /*AboveRows=*/16>,
+                          MmaLauncher<typename Tilings::HeadDim128FewRows>,
+                          MmaLauncher<typename Tilings::HeadDim256AnyRows>, PlainLauncher>;
 };
 
 template <class Gpu>

@@ -3,7 +3,7 @@
 
 namespace latentkv::detail::gpu {
 
-LATENTKV_INSTANTIATE_MMA(Heads128Rows16);
-LATENTKV_INSTANTIATE_MMA(Heads128Rows128);
+LATENTKV_INSTANTIATE_MMA(HeadDim128Rows16);
+LATENTKV_INSTANTIATE_MMA(HeadDim128Rows128);
 
 }  // namespace latentkv::detail::gpu

@@ -3,6 +3,6 @@
 
 namespace latentkv::detail::gpu {
 
-LATENTKV_INSTANTIATE_MMA(Heads256Rows32);
+LATENTKV_INSTANTIATE_MMA(HeadDim256Rows32);
 
 }  // namespace latentkv::detail::gpu

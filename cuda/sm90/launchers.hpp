@@ -42,7 +42,7 @@ Result<MainKernel> prefer(const Device<Api>& device, DType type, MainKernel othe
   auto launch = [device, type, fallback = std::move(otherwise.launch)](
                     const Call& call, const Schedule& schedule, Stream stream) {
     if (!is_aligned_for_wgmma(call, type)) return fallback(call, schedule, stream);
-    KernelArgs args{with_deferred_scales(call), schedule, Divisor(call.group)};
+    KernelArgs args{with_deferred_scales(call), schedule, Divisor(call.group_size)};
     // A scale that underflowed to 0 would turn a masked logit into NaN.
     args.call.logit_scale = std::max(args.call.logit_scale, std::numeric_limits<float>::min());
     return device.launch(Kernel{args}, schedule.blocks, kBytes, stream);

@@ -62,8 +62,8 @@ class TileCopy {
   }
 
  private:
-  static constexpr int kRowsAtOnce = Gpu::kLanes / kPanelVecs;
-  static constexpr int kWarpRows = kRowsAtOnce * kPasses;
+  static constexpr int kRowsPerIter = Gpu::kLanes / kPanelVecs;
+  static constexpr int kWarpRows = kRowsPerIter * kPasses;
   using WarpBits =
       std::conditional_t<kWarpRows == 8, std::uint8_t,
                          std::conditional_t<kWarpRows == 16, std::uint16_t, std::uint32_t>>;
@@ -72,7 +72,7 @@ class TileCopy {
   LATENTKV_DEVICE unsigned warp() const { return thread_ / Gpu::kLanes; }
   LATENTKV_DEVICE unsigned lane() const { return thread_ % Gpu::kLanes; }
   LATENTKV_DEVICE unsigned row_in_warp(int pass) const {
-    return pass * kRowsAtOnce + lane() / kPanelVecs;
+    return pass * kRowsPerIter + lane() / kPanelVecs;
   }
 
   unsigned thread_;

@@ -3,8 +3,8 @@
 
 namespace latentkv::detail::gpu {
 
-LATENTKV_INSTANTIATE_MMA(Heads128FewRows);
-LATENTKV_INSTANTIATE_MMA(Heads128ManyRows);
-LATENTKV_INSTANTIATE_MMA(Heads256AnyRows);
+LATENTKV_INSTANTIATE_MMA(HeadDim128FewRows);
+LATENTKV_INSTANTIATE_MMA(HeadDim128ManyRows);
+LATENTKV_INSTANTIATE_MMA(HeadDim256AnyRows);
 
 }  // namespace latentkv::detail::gpu

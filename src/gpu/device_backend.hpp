@@ -37,11 +37,11 @@ class DeviceBackend final : public Backend {
     using Gpu = typename Api::Gpu;
     // Attention's main kernel is loaded by its plan.
     const Status loaded =
-        device.template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
-                             GatherKernel<Gpu>, CopyKernel<Gpu>, MergeKernel<Gpu>,
-                             TransformKernel<Gpu>, PlainMatmulKernel<Gpu>,
-                             TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
-                             InvariantCombineKernel<Gpu>>();
+        device
+            .template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
+                           GatherKernel<Gpu>, CopyKernel<Gpu>, MergeKernel<Gpu>,
+                           TransformKernel<Gpu>, PlainMatmulKernel<Gpu>, TokenSetupKernel<Gpu>,
+                           PaddingKernel<Gpu>, SelectionKernel<Gpu>, InvariantCombineKernel<Gpu>>();
     LATENTKV_TRY(loaded);
     if constexpr (Gpu::kFamily != Family::plain) {
       LATENTKV_TRY(device.template load<MmaMatmulKernel<Gpu>>());

@@ -18,8 +18,9 @@
 //
 // A `Gpu` also has the instructions that its family's WarpMma needs (mma.hpp), and on NVIDIA:
 //
-//   copy_async(to, from, b)  cp.async of 16 bytes. If `b` is false it reads nothing and writes
-//   zeros. commit_copies()          cp.async.commit_group. wait_copies<N>() cp.async.wait_group N.
+//   copy_async(to, from, b)  cp.async of 16 bytes. If `b` is false it writes zeros, without a read.
+//   commit_copies()          cp.async.commit_group.
+//   wait_copies<N>()         cp.async.wait_group N.
 //
 // A kernel is a trivially copyable struct of its arguments, with `kThreads` and a const
 // `operator()` that every thread runs.

@@ -182,7 +182,7 @@ TEST_CASE("pages beyond 4 GiB and beyond 2^32 elements give the answer of near o
   }
 }
 
-TEST_CASE("query offsets that fall or pass the plan's capacity leave the output untouched") {
+TEST_CASE("query offsets that decrease or exceed the plan's capacity leave the output untouched") {
   for (const auto& [index, value] : {std::pair(0, -1), {1, 4}, {2, 4}}) {
     const Call call(small_problem());
     call.overwrite(call.placed.args.batch.query_offsets, index, value);

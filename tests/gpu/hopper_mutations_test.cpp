@@ -1,4 +1,5 @@
-// Every wait, barrier and fence of Hopper's kernels is needed, and the emulator notices its removal.
+// Every wait, barrier and fence of Hopper's kernels is needed, and the emulator notices its
+// removal.
 #include <set>
 #include <string_view>
 #include <vector>

@@ -2,6 +2,7 @@
 // alignment, and how to dequantise them. The plain kernel uses the scalar codecs instead.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -43,8 +44,8 @@ constexpr DType compute_type(CacheFormat format, DType queries) {
   return queries == DType::f16 ? DType::f16 : DType::bf16;
 }
 
-/// Whether code * scale has more digits than a 16-bit float. Dropping them would be too coarse for
-/// large logits, so the keys get a second tile that holds the rounding residual.
+/// Whether code * scale has more mantissa bits than a 16-bit float. Dropping them would be too
+/// coarse for large logits, so the keys get a second tile that holds the rounding residual.
 constexpr bool has_residual(CacheFormat format) {
   switch (format) {
     case CacheFormat::q8_0:
@@ -74,6 +75,20 @@ constexpr bool defers_scale(CacheFormat format) {
   }
   return false;
 }
+
+/// What the MMA kernel assumes of a format that it takes. Its rope part needs a codec too, with a
+/// residual exactly if the key has one. Fp8Codec knows only E4M3 codes with one scale for the
+/// cache, and the scales of fp8_block.
+constexpr bool codecs_suffice(CacheFormat format) {
+  const Codec codec = codec_of(format);
+  const CacheFormat rope = rope_format(format);
+  const bool is_known_fp8 = format == CacheFormat::fp8 || format == CacheFormat::fp8_fnuz ||
+                            format == CacheFormat::fp8_block;
+  return codec == Codec::none ||
+         (codec_of(rope) != Codec::none && has_residual(rope) == has_residual(format) &&
+          (codec != Codec::fp8 || is_known_fp8));
+}
+static_assert(std::all_of(kCacheFormats.begin(), kCacheFormats.end(), codecs_suffice));
 
 /// Sixteen stored bytes, and the bits of their scale. An all-zero StoredVec dequantises to zeros.
 struct StoredVec {

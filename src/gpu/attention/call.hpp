@@ -22,7 +22,7 @@ struct Call {
   int num_pages;
 
   int kv_heads;
-  int group;  ///< Query heads for each KV head.
+  int group_size;  ///< Query heads for each KV head.
   int value_dim;
   float logit_scale;   ///< Turns a dot product into a logit.
   float output_scale;  ///< The values' scale, where it is applied in the epilogue.

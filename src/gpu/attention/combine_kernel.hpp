@@ -12,7 +12,7 @@ template <class Gpu>
 struct CombineKernel {
   static constexpr int kThreads = 128;
   // Loads in flight for each thread. One long sequence has a split from every attention block.
-  static constexpr int kSplitsAtOnce = 8;
+  static constexpr int kSplitsPerIter = 8;
   static constexpr int kThreadColumns = 4;
 
   Call call;
@@ -24,7 +24,7 @@ struct CombineKernel {
     const RowTile tile = load_record<Gpu>(schedule.tiles + split_tile.tile);
     if (row() >= tile.rows) return;
 
-    const QueryRow query = tile.row(row(), split_tile.kv_head, call.group);
+    const QueryRow query = tile.row(row(), split_tile.kv_head, call.group_size);
     const LseSum lses = reduce_lses(split_tile);
     const bool is_empty = lses.sum == 0;
     const float lse = is_empty ? -kInfinity : lses.max_lse + Gpu::log2(lses.sum);
@@ -102,10 +102,10 @@ struct CombineKernel {
 
   LATENTKV_DEVICE void add_splits(const SplitTile& split_tile, float max_lse, int first_column,
                                   float (&acc)[kThreadColumns]) const {
-    for (int first = 0; first < split_tile.num_splits; first += kSplitsAtOnce) {
-      Partial partials[kSplitsAtOnce];
+    for (int first = 0; first < split_tile.num_splits; first += kSplitsPerIter) {
+      Partial partials[kSplitsPerIter];
       LATENTKV_GPU_UNROLL
-      for (int index = 0; index < kSplitsAtOnce; ++index) {
+      for (int index = 0; index < kSplitsPerIter; ++index) {
         partials[index] = load_split(split_tile, first + index, first_column);
       }
       LATENTKV_GPU_UNROLL

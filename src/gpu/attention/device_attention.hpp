@@ -119,7 +119,7 @@ class DeviceAttention final : public AttentionKernel {
               .page_size = Divisor(cache.page_size),
               .num_pages = static_cast<int>(cache.num_pages),
               .kv_heads = shape_.num_kv_heads(),
-              .group = shape_.group_size(),
+              .group_size = shape_.group_size(),
               .value_dim = shape_.value_dim(),
               .logit_scale = static_cast<float>(shape_.softmax_scale() * kLog2E),
               .output_scale = 1,
@@ -200,7 +200,7 @@ class DeviceAttention final : public AttentionKernel {
 
   /// The allowed sizes of a block group, as a bit set. A size must span few tokens, and leave few
   /// blocks without a group.
-  std::uint32_t group_sizes() const {
+  std::uint32_t allowed_groups() const {
     constexpr int kBlocksPerIdleBlock = 16;
     std::uint32_t sizes = 1U << 1;
     for (int size = 2; size <= kMaxGroupBlocks; ++size) {
@@ -221,7 +221,7 @@ class DeviceAttention final : public AttentionKernel {
         .max_query_tokens = options_.max_query_tokens,
         .max_kv_length = options_.max_kv_length,
         .mask_tokens = tokens,
-        .group_sizes = group_sizes(),
+        .allowed_groups = allowed_groups(),
         .min_work_per_group = kMinSplitKeys / main_.tile_keys + kWorkItemOverhead};
     return device_.launch(kernel, 1, sizeof(typename ScheduleKernel<Gpu>::Shared), stream);
   }

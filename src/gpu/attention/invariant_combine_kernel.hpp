@@ -28,7 +28,7 @@ struct InvariantCombineKernel {
     const PoolSlots slots = PoolSlots::of<Gpu>(schedule, load_record<Gpu>(schedule.header),
                                                split_tile.tile, split_tile.kv_head);
     const int first_split = SplitRange::of(schedule, tile.keys).begin;
-    const QueryRow query = tile.row(row(), split_tile.kv_head, call.group);
+    const QueryRow query = tile.row(row(), split_tile.kv_head, call.group_size);
     void* const output = call.output.at(query.token, query.head);
     for (int first = Gpu::thread(); first < call.value_dim; first += kThreads * kThreadColumns) {
       const Partial total = slots.chunk_splits == 1

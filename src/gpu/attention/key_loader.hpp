@@ -27,7 +27,7 @@ class KeyLoader {
     if (Gpu::reload(Gpu::thread()) == 0) Gpu::store(&Tiling::shared().lookup, lookup);
     entry_ = lookup.entry<Gpu>(call, position_);
     if (!direct) return;
-    if constexpr (kHasRing) {
+    if constexpr (kMultistage) {
       LATENTKV_GPU_NO_UNROLL
       for (int stage = 0; stage < Tiling::kStages - 1; ++stage) {
         start_copies(lookup, stage);
@@ -43,24 +43,24 @@ class KeyLoader {
   /// Returns the stage that holds the next key tile. Includes a barrier, after which no thread
   /// reads the previous tile.
   LATENTKV_DEVICE int next() {
-    if constexpr (kHasRing) {
-      if (direct_) return next_in_ring();
+    if constexpr (kMultistage) {
+      if (direct_) return next_stage();
     }
     Gpu::barrier();
-    if (kHasRing || !direct_) {
+    if (kMultistage || !direct_) {
       convert();
     } else {
       Row().template store<Tiling::kParts>(vecs_, Tiling::tile(0));
-      mark(0, key_exists_);
+      set_key_exists(0, key_exists_);
     }
     Gpu::barrier();
-    if (!kHasRing && direct_) start_loads(stored_lookup());
+    if (!kMultistage && direct_) start_loads(stored_lookup());
     return 0;
   }
 
  private:
   using Row = RowLoader<Gpu, Tiling, Type>;
-  static constexpr bool kHasRing = Tiling::kStages > 1;
+  static constexpr bool kMultistage = Tiling::kStages > 1;
 
   static LATENTKV_DEVICE KeyLookup stored_lookup() { return Gpu::load(&Tiling::shared().lookup); }
 
@@ -82,7 +82,7 @@ class KeyLoader {
     return sources;
   }
 
-  static LATENTKV_DEVICE void mark(int stage, bool exists) {
+  static LATENTKV_DEVICE void set_key_exists(int stage, bool exists) {
     const Row row{};
     if (row.lane() == 0)
       Gpu::store(&Tiling::shared().key_exists[stage][row.index()], exists ? 1 : 0);
@@ -94,12 +94,12 @@ class KeyLoader {
     if (first_key < lookup.keys.end) {
       const KeyLocation location = take_key(lookup);
       Row().copy_async(call_, sources(location), Tiling::tile(stage));
-      mark(stage, location.exists());
+      set_key_exists(stage, location.exists());
     }
     Gpu::commit_copies();
   }
 
-  LATENTKV_DEVICE int next_in_ring() {
+  LATENTKV_DEVICE int next_stage() {
     Gpu::template wait_copies<Tiling::kStages - 2>();
     Gpu::barrier();
     start_copies(stored_lookup(), stage_);
@@ -116,7 +116,7 @@ class KeyLoader {
   LATENTKV_DEVICE void convert() {
     const Call& call = Gpu::reload(call_);
     const KeyLocation location = take_key(stored_lookup());
-    mark(0, location.exists());
+    set_key_exists(0, location.exists());
     prefetch(call, KeyLocation::of(call, entry_, position_));
     LATENTKV_GPU_NO_UNROLL
     for (int part = 0; part < Tiling::kParts; ++part) {

@@ -59,7 +59,7 @@ struct MmaKernel {
   static constexpr int kKeyBlocks = Tiling::kKeys / kMmaSize;
   static constexpr int kDepthBlocks = Tiling::kDepth / Tiling::kSlices / kMmaSize;
 
-  static constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
+  static constexpr int kRowsPerIter = kThreads / kLanesPerRow;
   // gfx90a's matrix cores flush f16 subnormals to zero. So in f16, P is scaled by 2^14, which also
   // keeps small probabilities precise on other chips. On CDNA each query row is scaled up too.
   static constexpr bool kScalesQueries = Type == DType::f16 && Gpu::kFamily == Family::cdna;
@@ -71,7 +71,7 @@ struct MmaKernel {
   LATENTKV_DEVICE KvSplit sub_tile(KvSplit split, int first_row) const {
     if constexpr (Tiling::kTileRows > Tiling::kRows) {
       RowTile& tile = split.tile;
-      const QueryRow first = tile.row(first_row, /*kv_head=*/0, call.group);
+      const QueryRow first = tile.row(first_row, /*kv_head=*/0, call.group_size);
       tile.causal_end += first.token - tile.token;
       tile.token = first.token;
       tile.first_head = first.head;
@@ -106,9 +106,9 @@ struct MmaKernel {
   static LATENTKV_DEVICE void for_softmax_rows(const Visit& visit) {
     const Coords coords{};
     LATENTKV_GPU_UNROLL
-    for (int first = 0; first < Tiling::kRows; first += kRowsAtOnce) {
+    for (int first = 0; first < Tiling::kRows; first += kRowsPerIter) {
       const int row = first + coords.softmax_row();
-      if (Tiling::kRows % kRowsAtOnce == 0 || row < Tiling::kRows) visit(coords, row);
+      if (Tiling::kRows % kRowsPerIter == 0 || row < Tiling::kRows) visit(coords, row);
     }
   }
 
@@ -151,7 +151,7 @@ struct MmaKernel {
 
   LATENTKV_DEVICE void stage_query(const KvSplit& split, int row, std::uint16_t* tile) const {
     const bool exists = row < split.tile.rows;
-    const QueryRow query = split.tile.row(exists ? row : 0, split.kv_head, call.group);
+    const QueryRow query = split.tile.row(exists ? row : 0, split.kv_head, call.group_size);
     const auto source = [&](const InputView& view) {
       return static_cast<const std::byte*>(view.at(query.token, query.head));
     };
@@ -209,9 +209,9 @@ struct MmaKernel {
                .logits[coords.slice()][key_block][row][Mma::first_position(coords.lane())];
       LATENTKV_GPU_UNROLL
       for (int first = 0; first < Mma::kLaneColumns; first += 4) {
-        const float* const four = &logits.at[index][first];
+        const float* const vec4 = &logits.at[index][first];
         Gpu::store(reinterpret_cast<Float4*>(positions + first),
-                   Float4{{four[0], four[1], four[2], four[3]}});
+                   Float4{{vec4[0], vec4[1], vec4[2], vec4[3]}});
       }
     }
   }
@@ -224,11 +224,11 @@ struct MmaKernel {
     for (int key_block = 0; key_block < kKeyBlocks; ++key_block) {
       LATENTKV_GPU_UNROLL
       for (const auto& slice_logits : shared.logits) {
-        const auto* const fours = reinterpret_cast<const Float4*>(slice_logits[key_block][row]);
-        const Float4 four = Gpu::load(fours + coords.row_lane());
+        const auto* const vec4s = reinterpret_cast<const Float4*>(slice_logits[key_block][row]);
+        const Float4 vec4 = Gpu::load(vec4s + coords.row_lane());
         LATENTKV_GPU_UNROLL
         for (int index = 0; index < 4; ++index) {
-          logits[key_block * 4 + index] += four[index];
+          logits[key_block * 4 + index] += vec4[index];
         }
       }
     }

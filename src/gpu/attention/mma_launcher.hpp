@@ -51,14 +51,16 @@ inline std::int64_t expected_rows(const AttentionShape& shape, const PlanOptions
   return tokens * shape.group_size();
 }
 
-/// A tiling with many rows wastes work on few, so it is used only for more than `AboveRows`.
+/// A tiling with many rows wastes work on few, so it is used only if `expected_rows`
+/// exceeds `AboveRows`.
 template <class Tiling, int AboveRows = 0>
 class MmaLauncher {
  public:
   static constexpr int kTileRows = Tiling::kTileRows;
 
   static bool supports(const KernelRequest& request) {
-    return codec_of(request.options.cache_format) != Codec::none && Tiling::holds(request.shape) &&
+    return codec_of(request.options.cache_format) != Codec::none &&
+           Tiling::supports(request.shape) &&
            Tiling::kMaxSharedBytes <= request.chip.shared_bytes &&
            expected_rows(request.shape, request.options) > AboveRows;
   }

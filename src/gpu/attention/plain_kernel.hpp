@@ -107,7 +107,7 @@ struct PlainKernel {
     const int index = Gpu::thread() / kKeys;
     const std::byte* const key = shared().locations[index].row(call, part, split.kv_head);
     const InputView& queries = part == key_part ? call.query : call.query_rope;
-    const QueryRow query = split.tile.row(index, split.kv_head, call.group);
+    const QueryRow query = split.tile.row(index, split.kv_head, call.group_size);
     for (int column = Gpu::thread() % kKeys; column < columns; column += kKeys) {
       shared().keys[index][column] = key == nullptr ? 0 : dequantise(key, part, first + column);
       if (index >= split.tile.rows) continue;

@@ -148,20 +148,20 @@ class RowLoader {
   LATENTKV_DEVICE void convert(const CachePart& stored, const std::byte* row, int columns,
                                Vec16B* targets) const {
     // FP8 rows are usually aligned, so two of their loads can be in flight at once.
-    constexpr int kLoadsAtOnce = std::is_same_v<RowCodec, Fp8Codec<Gpu>> ? 2 : 1;
+    constexpr int kLoadsPerIter = std::is_same_v<RowCodec, Fp8Codec<Gpu>> ? 2 : 1;
     constexpr int kPassColumns = kLanes * RowCodec::kOutputVecs * kVecValues;
     const int width = row == nullptr ? 0 : stored.width;
     LATENTKV_GPU_NO_UNROLL
     for (int first = lane() * RowCodec::kOutputVecs * kVecValues; first < columns;
-         first += kLoadsAtOnce * kPassColumns) {
-      StoredVec vecs[kLoadsAtOnce] = {};
+         first += kLoadsPerIter * kPassColumns) {
+      StoredVec vecs[kLoadsPerIter] = {};
       LATENTKV_GPU_UNROLL
-      for (int pass = 0; pass < kLoadsAtOnce; ++pass) {
+      for (int pass = 0; pass < kLoadsPerIter; ++pass) {
         const int column = first + pass * kPassColumns;
         if (column < width) vecs[pass] = RowCodec::read(stored, row, column);
       }
       LATENTKV_GPU_UNROLL
-      for (int pass = 0; pass < kLoadsAtOnce; ++pass) {
+      for (int pass = 0; pass < kLoadsPerIter; ++pass) {
         const int column = first + pass * kPassColumns;
         if (column >= columns) continue;
         if constexpr (RowCodec::kIsQuantised) {

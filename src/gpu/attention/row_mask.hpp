@@ -14,7 +14,7 @@ struct alignas(kVecBytes) RowMask {
 
   template <class Gpu>
   static LATENTKV_DEVICE RowMask of(const Call& call, const RowTile& tile, int row) {
-    const int token = row < tile.rows ? tile.row(row, 0, call.group).token : tile.token;
+    const int token = row < tile.rows ? tile.row(row, 0, call.group_size).token : tile.token;
     return of_token<Gpu>(call, tile, token);
   }
 

@@ -105,7 +105,7 @@ class WorkIterator {
     const std::int64_t begin = group_begin(header);
     if (begin >= header.head_cost * kv_heads) return;
     kv_head_ = static_cast<int>(begin / header.head_cost);
-    item_ = last_not_above(planned.item_starts, header.items, begin % header.head_cost);
+    item_ = find_interval(planned.item_starts, header.items, begin % header.head_cost);
   }
 
   LATENTKV_DEVICE WorkIterator(const Schedule& planned, int kv_heads, WorkPosition position)
@@ -147,8 +147,8 @@ class WorkIterator {
 
   /// Binary search: the index of the last of `count` ascending values that is at most `wanted`. The
   /// first value must be at most `wanted`.
-  static LATENTKV_DEVICE int last_not_above(const std::int64_t* values, int count,
-                                            std::int64_t wanted) {
+  static LATENTKV_DEVICE int find_interval(const std::int64_t* values, int count,
+                                           std::int64_t wanted) {
     int low = 0;
     for (int high = count; high - low > 1;) {
       const int middle = low + (high - low) / 2;

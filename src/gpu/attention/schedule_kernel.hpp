@@ -16,16 +16,16 @@ struct ScheduleKernel {
   /// Each thread's contribution to the block-wide reductions.
   struct Shared {
     std::int64_t sums[kThreads];
-    std::uint32_t group_sizes[kThreads];
+    std::uint32_t allowed_groups[kThreads];
   };
 
   Call call;
   Schedule schedule;
   int max_query_tokens;
   int max_kv_length;
-  int mask_tokens;            ///< The tokens that the mask's data covers.
-  std::uint32_t group_sizes;  ///< Bit n allows groups of n blocks.
-  int min_work_per_group;     ///< A shorter split would cost more to combine than it saves.
+  int mask_tokens;               ///< The tokens that the mask's data covers.
+  std::uint32_t allowed_groups;  ///< Bit n allows groups of n blocks.
+  int min_work_per_group;        ///< A shorter split would cost more to combine than it saves.
 
   LATENTKV_DEVICE void operator()() const {
     ScheduleHeader header{.fingerprint = schedule.fingerprint};
@@ -83,17 +83,17 @@ struct ScheduleKernel {
   /// Returns the number of row tiles. Sets `group_blocks` to the largest allowed size that divides
   /// every sequence's tile count, or to 0 if the query offsets are bad.
   LATENTKV_DEVICE std::int64_t count_tiles(int& group_blocks) const {
-    std::uint32_t* const own_sizes = &shared().group_sizes[Gpu::thread()];
-    Gpu::store(own_sizes, group_sizes);
+    std::uint32_t* const own_sizes = &shared().allowed_groups[Gpu::thread()];
+    Gpu::store(own_sizes, allowed_groups);
     const std::int64_t total = prefix_sums(schedule.first_tiles, call.sequences, [&](int sequence) {
       const int queries = checked_queries(sequence);
       const std::int64_t tiles = tiles_of(max(queries, 0));
       Gpu::store(own_sizes, queries < 0 ? 0U : Gpu::load(own_sizes) & divisors(tiles));
       return tiles;
     });
-    std::uint32_t sizes = group_sizes;
+    std::uint32_t sizes = allowed_groups;
     for (int thread = 0; thread < min(call.sequences, kThreads); ++thread) {
-      sizes &= Gpu::load(&shared().group_sizes[thread]);
+      sizes &= Gpu::load(&shared().allowed_groups[thread]);
     }
     for (int size = 1; size <= kMaxGroupBlocks; ++size) {
       if ((sizes >> size & 1U) != 0) group_blocks = size;
@@ -112,8 +112,9 @@ struct ScheduleKernel {
   }
 
   LATENTKV_DEVICE std::int64_t tiles_of(std::int64_t queries) const {
-    if (call.mask == MaskKind::sparse) return queries * ceil_div(call.group, schedule.tile_rows);
-    return ceil_div(queries * call.group, schedule.tile_rows);
+    if (call.mask == MaskKind::sparse)
+      return queries * ceil_div(call.group_size, schedule.tile_rows);
+    return ceil_div(queries * call.group_size, schedule.tile_rows);
   }
 
   static LATENTKV_DEVICE std::uint32_t divisors(std::int64_t count) {
@@ -124,18 +125,18 @@ struct ScheduleKernel {
     return sizes;
   }
 
-  /// A group whose work spans two items pays the overhead twice and writes two partial outputs. If
-  /// slightly more work per group lets every item start a new group, this pads the items so.
+  /// A group whose work spans two items pays the overhead twice and writes two partial outputs.
+  /// This pads the items to group boundaries, if that adds at most 1/16 to the work per group.
   LATENTKV_DEVICE void align_items(ScheduleHeader& header) const {
     constexpr int kSlack = 16;
-    const int gangs = schedule.blocks / header.group_blocks;
-    if (header.items > gangs / call.kv_heads) return;
+    const int groups = schedule.blocks / header.group_blocks;
+    if (header.items > groups / call.kv_heads) return;
     const std::int64_t work_per_group = header.work_per_group + header.work_per_group / kSlack;
     const std::int64_t head_cost = prefix_sums(schedule.padded_starts, header.items, [&](int item) {
       const std::int64_t* const start = schedule.item_starts + item;
       return round_up(Gpu::load(start + 1) - Gpu::load(start), work_per_group);
     });
-    if (head_cost * call.kv_heads > gangs * work_per_group) return;
+    if (head_cost * call.kv_heads > groups * work_per_group) return;
     for (int item = Gpu::thread(); item <= header.items; item += kThreads) {
       Gpu::store(schedule.item_starts + item, Gpu::load(schedule.padded_starts + item));
     }
@@ -172,7 +173,7 @@ struct ScheduleKernel {
   LATENTKV_DEVICE std::int64_t write_item(int item, int group_blocks) const {
     const int first = item * group_blocks;
     const int sequence =
-        WorkIterator<Gpu>::last_not_above(schedule.first_tiles, call.sequences, first);
+        WorkIterator<Gpu>::find_interval(schedule.first_tiles, call.sequences, first);
     const auto earlier = static_cast<int>(Gpu::load(schedule.first_tiles + sequence));
     int key_tiles = 0;
     for (int index = first; index < first + group_blocks; ++index) {
@@ -185,12 +186,12 @@ struct ScheduleKernel {
   }
 
   LATENTKV_DEVICE RowTile sparse_tile(int sequence, int index) const {
-    const int tiles_per_token = ceil_div(call.group, schedule.tile_rows);
+    const int tiles_per_token = ceil_div(call.group_size, schedule.tile_rows);
     const int first_head = index % tiles_per_token * schedule.tile_rows;
     return {.table_row = sequence,
             .token = Gpu::load(call.query_offsets + sequence) + index / tiles_per_token,
             .first_head = first_head,
-            .rows = min(schedule.tile_rows, call.group - first_head),
+            .rows = min(schedule.tile_rows, call.group_size - first_head),
             .keys = {0, call.sparse_width}};
   }
 
@@ -199,18 +200,18 @@ struct ScheduleKernel {
     const int queries = Gpu::load(call.query_offsets + sequence + 1) - first_token;
     const int length = min(max(Gpu::load(call.kv_lengths + sequence), 0), max_kv_length);
     const std::int64_t first_row = std::int64_t{index} * schedule.tile_rows;
-    const auto query = static_cast<int>(first_row / call.group);
-    const std::int64_t rows_left = std::int64_t{queries} * call.group - first_row;
+    const auto query = static_cast<int>(first_row / call.group_size);
+    const std::int64_t rows_left = std::int64_t{queries} * call.group_size - first_row;
     const TableRow table = table_row(sequence, length);
     RowTile tile{.table_row = table.row,
                  .token = first_token + query,
-                 .first_head = static_cast<int>(first_row % call.group),
+                 .first_head = static_cast<int>(first_row % call.group_size),
                  .rows = static_cast<int>(min<std::int64_t>(schedule.tile_rows, rows_left)),
                  .keys = {0, table.keys},
                  .causal_end = length - queries + query + 1,
                  .prefix = length - queries};
 
-    const int tokens = ceil_div(tile.first_head + tile.rows, call.group);
+    const int tokens = ceil_div(tile.first_head + tile.rows, call.group_size);
     if (call.mask == MaskKind::causal) {
       tile.keys.end = min(tile.keys.end, max(tile.causal_end + tokens - 1, 0));
     }

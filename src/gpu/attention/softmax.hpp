@@ -21,7 +21,7 @@ LATENTKV_DEVICE OutputRow output_row(const Call& call, const Schedule& schedule,
   if (split.partial_row >= 0) {
     return {schedule.partial_outputs + (split.partial_row + row) * call.value_dim, DType::f32};
   }
-  const QueryRow query = split.tile.row(row, split.kv_head, call.group);
+  const QueryRow query = split.tile.row(row, split.kv_head, call.group_size);
   return {call.output.at(query.token, query.head), call.output.dtype};
 }
 
@@ -77,15 +77,15 @@ class alignas(8) RowSoftmax {
     const float factor = row_sum == 0 ? 0 : call.output_scale / row_sum;
     const bool stores = Gpu::reload(Gpu::thread()) % kLanesPerRow == 0;
     if (split.partial_row < 0) {
-      return factor *
-             row_epilogue<Gpu>(call, split.tile.row(row, split.kv_head, call.group), lse, stores);
+      return factor * row_epilogue<Gpu>(call, split.tile.row(row, split.kv_head, call.group_size),
+                                        lse, stores);
     }
     if (stores) Gpu::store(schedule.partial_lses + split.partial_row + row, lse);
     return factor;
   }
 
  private:
-  float row_max_ = -kInfinity;  ///< Less `max_offset`: P is 2^(logit - row_max_).
+  float row_max_ = -kInfinity;  ///< Minus `max_offset`. P is 2^(logit - row_max_).
   float row_sum_ = 0;           ///< The sum of this lane's P.
 };
 

@@ -73,7 +73,7 @@ struct SplitMerger {
     scales.total = merge_into<Gpu>(total, segment);
     if (writes_output) {
       scales.output =
-          merged_row_epilogue<Gpu>(call, tile.row(row, kv_head, call.group), total, true);
+          merged_row_epilogue<Gpu>(call, tile.row(row, kv_head, call.group_size), total, true);
     } else if (updates_total) {
       store_state(own_row(total_slot, row), total);
     } else {
@@ -105,7 +105,7 @@ struct SplitMerger {
     DType type = DType::f32;
     void* target = values_of(updates_total ? own_row(total_slot, row) : segment_row + row);
     if (writes_output) {
-      const QueryRow query = tile.row(row, kv_head, call.group);
+      const QueryRow query = tile.row(row, kv_head, call.group_size);
       type = call.output.dtype;
       target = call.output.at(query.token, query.head);
     }

@@ -19,7 +19,7 @@ struct Widths {
   static constexpr int kRope = 64;
   static constexpr int kStoredValue = Value;
 
-  static constexpr bool holds(const AttentionShape& shape) {
+  static constexpr bool supports(const AttentionShape& shape) {
     const bool whole_blocks = shape.key_dim() % kMmaSize == 0 && shape.rope_dim() % kMmaSize == 0 &&
                               shape.value_dim() % kMmaSize == 0;
     const bool values_fit = shape.values_alias_keys() ? Value == 0 : shape.value_dim() <= Value;
@@ -104,7 +104,7 @@ struct SubTiled : Base {
 
 using Latent512 = Widths<512, 0>;
 using Latent256 = Widths<256, 0>;
-using Heads128 = Widths<128, 128>;
-using Heads256 = Widths<256, 256>;
+using HeadDim128 = Widths<128, 128>;
+using HeadDim256 = Widths<256, 256>;
 
 }  // namespace latentkv::detail::gpu

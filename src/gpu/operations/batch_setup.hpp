@@ -15,7 +15,7 @@ struct TokenSetupKernel {
   TokenSetup setup;
 
   LATENTKV_DEVICE void operator()() const {
-    const auto warp = Warp<Gpu>::here();
+    const auto warp = Warp<Gpu>::this_warp();
     for (std::int64_t token = warp.first_row; token < setup.tokens; token += warp.row_step) {
       set_up_token(warp, setup, static_cast<int>(token));
     }

@@ -23,7 +23,7 @@ struct WriteKernel {
   /// The rows are numbered part by part. A part's types are then the same for every thread, so
   /// that AMD's chips branch on them without saving lane masks.
   LATENTKV_DEVICE void operator()() const {
-    std::int64_t row = Warp<Gpu>::here().first_row;
+    std::int64_t row = Warp<Gpu>::this_warp().first_row;
     LATENTKV_GPU_NO_UNROLL
     for (int part = 0; part < CacheParts::kCount; ++part) {
       for (; row < Gpu::reload(*this).rows(part); row += Warp<Gpu>::reloaded().row_step) {
@@ -53,7 +53,7 @@ struct WriteKernel {
     const std::int64_t token = row / part.heads;
     const CacheParts::Segment segment{part_index, static_cast<int>(row % part.heads)};
     const std::int64_t slot = slots[token];
-    if (!cache.holds(slot) || table_row(sources[1].rotation, token) < 0) return;
+    if (!cache.holds(slot) || cos_sin_row(sources[1].rotation, token) < 0) return;
     const TransformArgs& source = sources[segment.part];
     TransformArgs args = source;
     args.gate = {};  // No source has a gate. Saying so lets the compiler leave out its code.
@@ -72,7 +72,7 @@ struct GatherKernel {
   OutputView targets[CacheParts::kCount];
 
   LATENTKV_DEVICE void operator()() const {
-    const auto warp = Warp<Gpu>::here();
+    const auto warp = Warp<Gpu>::this_warp();
     const int segments = cache.segments();
     for (std::int64_t row = warp.first_row; row < tokens * segments; row += warp.row_step) {
       const std::int64_t token = row / segments;

@@ -55,12 +55,12 @@ struct CopyKernel {
     shared.written[own] = written;
     Gpu::barrier();
 
-    int clashes = 0;
+    int hazards = 0;
     for (int other = 0; is_copied && other < pairs; ++other) {
-      const bool meets = shared.read[other] == written || shared.written[other] == written;
-      if (meets && other != own) ++clashes;
+      const bool aliases = shared.read[other] == written || shared.written[other] == written;
+      if (aliases && other != own) ++hazards;
     }
-    return block_reduce_sum<Gpu, kThreads>(clashes, shared.warp_sums) > 0;
+    return block_reduce_sum<Gpu, kThreads>(hazards, shared.warp_sums) > 0;
   }
 
   /// A thread copies the same bytes of every row, so dependent pairs need no barrier.

@@ -32,7 +32,7 @@ struct Warp {
     return value;
   }
 
-  static LATENTKV_DEVICE Warp here() { return of(Gpu::thread(), Gpu::blocks()); }
+  static LATENTKV_DEVICE Warp this_warp() { return of(Gpu::thread(), Gpu::blocks()); }
 
   /// As `here`, but nothing that depends on it is hoisted out of a loop.
   static LATENTKV_DEVICE Warp reloaded() {

@@ -42,16 +42,16 @@ class Candidate {
 
   LATENTKV_DEVICE float score(int token) const {
     // Each key value is dequantised once for this many heads.
-    constexpr int kHeadsAtOnce = 16;
+    constexpr int kHeadsPerIter = 16;
     float score = 0;
-    for (int first = 0; first < args().shape.heads; first += kHeadsAtOnce) {
+    for (int first = 0; first < args().shape.heads; first += kHeadsPerIter) {
       const std::int64_t first_row = std::int64_t{token} * args().shape.heads + first;
-      float dots[kHeadsAtOnce] = {};
+      float dots[kHeadsPerIter] = {};
       for (int column = 0; column < args().shape.head_dim; ++column) {
         const float key = args().shape.has_pool_logits ? pooled(column) : value(first_row_, column);
         const SelectionArgs& reloaded = args();
         LATENTKV_GPU_UNROLL
-        for (int head = 0; head < kHeadsAtOnce; ++head) {
+        for (int head = 0; head < kHeadsPerIter; ++head) {
           if (head >= reloaded.shape.heads - first) continue;
           dots[head] +=
               key * reloaded.queries[(first_row + head) * reloaded.shape.head_dim + column];
@@ -59,7 +59,7 @@ class Candidate {
       }
       const SelectionArgs& reloaded = args();
       LATENTKV_GPU_UNROLL
-      for (int head = 0; head < kHeadsAtOnce; ++head) {
+      for (int head = 0; head < kHeadsPerIter; ++head) {
         if (head >= reloaded.shape.heads - first) continue;
         score += reloaded.head_weights[first_row + head] * max(dots[head], 0.0F);
       }

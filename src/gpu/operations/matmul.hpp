@@ -26,7 +26,7 @@ Status multiply(const Device<Api>& device, const ProductArgs& args, Stream strea
                                         {"bias", address_of(args.bias)}}));
   if constexpr (Gpu::kFamily != Family::plain) {
     using OnMatrixCores = MmaMatmulKernel<Gpu>;
-    if (OnMatrixCores::suits(args)) return launch_matmul<OnMatrixCores>(device, args, stream);
+    if (OnMatrixCores::supports(args)) return launch_matmul<OnMatrixCores>(device, args, stream);
   }
   return launch_matmul<PlainMatmulKernel<Gpu>>(device, args, stream);
 }

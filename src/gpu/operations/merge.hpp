@@ -25,7 +25,7 @@ struct MergeKernel {
   AttentionState states[kMaxStates];
 
   LATENTKV_DEVICE void operator()() const {
-    const auto warp = Warp<Gpu>::here();
+    const auto warp = Warp<Gpu>::this_warp();
     for (std::int64_t row = warp.first_row; row < rows; row += warp.row_step) {
       merge_row(warp, row / heads, static_cast<int>(row % heads));
     }

@@ -52,7 +52,7 @@ struct MmaMatmulKernel {
 
   ProductArgs args;
 
-  static constexpr bool suits(const ProductArgs& product) {
+  static constexpr bool supports(const ProductArgs& product) {
     const WeightView& weights = product.weights;
     return dtype_bytes(weights.dtype) == 2 && weights.dtype == product.input.dtype &&
            weights.scales == nullptr;

@@ -15,13 +15,13 @@
 
 namespace latentkv::detail::gpu {
 
-struct RankedCandidate {
-  std::uint32_t rank;  ///< The score as an integer that sorts the same way.
+struct KeyedCandidate {
+  std::uint32_t radix_key;  ///< The score as an integer that sorts the same way.
   std::int32_t index;
 };
 
-/// NaN ranks with -infinity. A score is a sum that starts at +0, so it is never -0.
-constexpr std::uint32_t rank_of(float score) {
+/// NaN sorts with -infinity. A score is a sum that starts at +0, so it is never -0.
+constexpr std::uint32_t radix_key_of(float score) {
   constexpr std::uint32_t kSign = 0x80000000;
   const auto bits = std::bit_cast<std::uint32_t>(is_nan(score) ? -kInfinity : score);
   return (bits & kSign) != 0 ? ~bits : bits | kSign;
@@ -41,8 +41,8 @@ struct SelectionLists {
             std::int64_t{shape.top_candidates} + chunk};
   }
 
-  RankedCandidate* take(Arena& arena) const {
-    return arena.take<RankedCandidate>(2 * capacity * blocks);
+  KeyedCandidate* take(Arena& arena) const {
+    return arena.take<KeyedCandidate>(2 * capacity * blocks);
   }
 };
 
@@ -52,13 +52,13 @@ struct SelectionKernel {
 
   struct Shared {
     int warp_sums[kThreads / Gpu::kLanes];
-    int above[kThreads];  ///< For each thread's part of the list: ranks above the threshold.
-    int tied[kThreads];   ///< Ranks equal to the threshold.
+    int above[kThreads];  ///< For each thread's part of the list: keys above the threshold.
+    int tied[kThreads];   ///< Keys equal to the threshold.
   };
 
   SelectionArgs args;
   SelectionLists sizes;
-  RankedCandidate* lists;
+  KeyedCandidate* lists;
 
   LATENTKV_DEVICE void operator()() const {
     for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
@@ -73,49 +73,49 @@ struct SelectionKernel {
   }
 
   LATENTKV_DEVICE void select(int token) const {
-    TokenLocation place = locate_token(args.batch, token);
-    place.visible = min(place.visible, args.shape.max_kv_length);
-    const int candidates = place.visible / args.shape.pool;
+    TokenLocation location = locate_token(args.batch, token);
+    location.visible = min(location.visible, args.shape.max_kv_length);
+    const int candidates = location.visible / args.shape.pool;
     const bool must_choose = candidates > args.shape.top_candidates;
-    const RankedCandidate* const best =
-        must_choose ? choose(token, place.sequence, candidates) : nullptr;
-    Gpu::reload(*this).write_selection(token, place, best);
+    const KeyedCandidate* const best =
+        must_choose ? choose(token, location.sequence, candidates) : nullptr;
+    Gpu::reload(*this).write_selection(token, location, best);
   }
 
   /// Returns the list of the top `top_candidates` candidates.
-  LATENTKV_DEVICE const RankedCandidate* choose(int token, int sequence, int candidates) const {
-    RankedCandidate* list = lists + 2 * sizes.capacity * Gpu::block();
-    RankedCandidate* spare = list + sizes.capacity;
-    int held = 0;
+  LATENTKV_DEVICE const KeyedCandidate* choose(int token, int sequence, int candidates) const {
+    KeyedCandidate* list = lists + 2 * sizes.capacity * Gpu::block();
+    KeyedCandidate* spare = list + sizes.capacity;
+    int length = 0;
     for (int first = 0, count = 0; first < candidates; first += count) {
       count = min(sizes.chunk, candidates - first);
       for (int offset = Gpu::thread(); offset < count; offset += kThreads) {
         const float score =
             Candidate<Gpu>(args, Gpu::reload(sequence), first + offset).score(Gpu::reload(token));
-        list[held + offset] = {rank_of(score), first + offset};
+        list[length + offset] = {radix_key_of(score), first + offset};
       }
       Gpu::barrier();
-      held += count;
-      if (held <= args.shape.top_candidates) continue;
+      length += count;
+      if (length <= args.shape.top_candidates) continue;
 
-      const std::uint32_t cutoff = Gpu::reload(*this).threshold(list, held);
-      Gpu::reload(*this).keep_best(list, held, cutoff, spare);
-      held = args.shape.top_candidates;
-      RankedCandidate* const emptied = list;
+      const std::uint32_t cutoff = Gpu::reload(*this).threshold(list, length);
+      Gpu::reload(*this).keep_best(list, length, cutoff, spare);
+      length = args.shape.top_candidates;
+      KeyedCandidate* const emptied = list;
       list = spare;
       spare = emptied;
     }
     return list;
   }
 
-  /// Radix select: finds a rank that at least `top_candidates` entries reach and at most
+  /// Radix select: finds a key that at least `top_candidates` entries reach and at most
   /// `top_candidates` exceed.
-  LATENTKV_DEVICE std::uint32_t threshold(const RankedCandidate* list, int held) const {
+  LATENTKV_DEVICE std::uint32_t threshold(const KeyedCandidate* list, int length) const {
     std::uint32_t found = 0;
     for (std::uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
       int not_below = 0;
-      for (int entry = Gpu::thread(); entry < held; entry += kThreads) {
-        if (list[entry].rank >= (found | bit)) ++not_below;
+      for (int entry = Gpu::thread(); entry < length; entry += kThreads) {
+        if (list[entry].radix_key >= (found | bit)) ++not_below;
       }
       not_below = block_reduce_sum<Gpu, kThreads>(not_below, shared().warp_sums);
       if (not_below >= args.shape.top_candidates) found |= bit;
@@ -125,47 +125,47 @@ struct SelectionKernel {
   }
 
   /// Copies to `best`, in order, the entries above `cutoff` and then enough of the earliest ties.
-  LATENTKV_DEVICE void keep_best(const RankedCandidate* list, int held, std::uint32_t cutoff,
-                                 RankedCandidate* best) const {
+  LATENTKV_DEVICE void keep_best(const KeyedCandidate* list, int length, std::uint32_t cutoff,
+                                 KeyedCandidate* best) const {
     const int own = Gpu::reload(Gpu::thread());
-    const int per_thread = ceil_div(held, kThreads);
-    const int begin = min(own * per_thread, held);
-    const int end = min(begin + per_thread, held);
+    const int per_thread = ceil_div(length, kThreads);
+    const int begin = min(own * per_thread, length);
+    const int end = min(begin + per_thread, length);
     int above = 0;
     int tied = 0;
     for (int entry = begin; entry < end; ++entry) {
-      if (list[entry].rank > cutoff) ++above;
-      if (list[entry].rank == cutoff) ++tied;
+      if (list[entry].radix_key > cutoff) ++above;
+      if (list[entry].radix_key == cutoff) ++tied;
     }
     Shared& counts = shared();
     counts.above[own] = above;
     counts.tied[own] = tied;
     Gpu::barrier();
 
-    int places_for_ties = args.shape.top_candidates;
+    int tie_slots = args.shape.top_candidates;
     int above_before = 0;
     int tied_before = 0;
-    for (int other = 0; begin < end && other * per_thread < held; ++other) {
-      places_for_ties -= counts.above[other];
+    for (int other = 0; begin < end && other * per_thread < length; ++other) {
+      tie_slots -= counts.above[other];
       if (other < own) above_before += counts.above[other];
       if (other < own) tied_before += counts.tied[other];
     }
-    int next = above_before + min(tied_before, places_for_ties);
+    int next = above_before + min(tied_before, tie_slots);
     for (int entry = begin; entry < end; ++entry) {
-      const RankedCandidate candidate = list[entry];
-      const bool wins_tie = candidate.rank == cutoff && tied_before++ < places_for_ties;
-      if (candidate.rank > cutoff || wins_tie) best[next++] = candidate;
+      const KeyedCandidate candidate = list[entry];
+      const bool wins_tie = candidate.radix_key == cutoff && tied_before++ < tie_slots;
+      if (candidate.radix_key > cutoff || wins_tie) best[next++] = candidate;
     }
     Gpu::barrier();
   }
 
   /// `best` is null if the query selects all its candidates.
-  LATENTKV_DEVICE void write_selection(int token, TokenLocation place,
-                                       const RankedCandidate* best) const {
+  LATENTKV_DEVICE void write_selection(int token, TokenLocation location,
+                                       const KeyedCandidate* best) const {
     const SelectionShape& shape = args.shape;
-    const int pooled = place.visible - place.visible % shape.pool;
+    const int pooled = location.visible - location.visible % shape.pool;
     const int chosen = best == nullptr ? pooled : shape.top_candidates * shape.pool;
-    const int tail = shape.selects_tail ? place.visible - pooled : 0;
+    const int tail = shape.selects_tail ? location.visible - pooled : 0;
     std::int32_t* const selection = args.selection + std::int64_t{token} * shape.width;
     for (int entry = Gpu::thread(); entry < shape.width; entry += kThreads) {
       std::int64_t slot = -1;
@@ -174,7 +174,7 @@ struct SelectionKernel {
         if (entry < chosen && best != nullptr) {
           position = best[entry / shape.pool].index * shape.pool + entry % shape.pool;
         }
-        slot = slot_or_none(args.batch.page_table, args.keys, place.sequence, position);
+        slot = slot_or_none(args.batch.page_table, args.keys, location.sequence, position);
       }
       selection[entry] = static_cast<std::int32_t>(slot);
     }

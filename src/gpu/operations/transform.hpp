@@ -18,11 +18,11 @@ struct TransformKernel {
   constexpr std::int64_t rows() const { return std::int64_t{args.tokens} * args.heads; }
 
   LATENTKV_DEVICE void operator()() const {
-    const auto warp = Warp<Gpu>::here();
+    const auto warp = Warp<Gpu>::this_warp();
     for (std::int64_t row = warp.first_row; row < rows(); row += warp.row_step) {
       const std::int64_t token = row / args.heads;
       const auto head = static_cast<int>(row % args.heads);
-      if (table_row(args.rotation, token) < 0) continue;
+      if (cos_sin_row(args.rotation, token) < 0) continue;
       const TransformedRow values(warp, args, token, head);
       values.store(warp, args.output.dtype, args.output.at(token, head));
     }

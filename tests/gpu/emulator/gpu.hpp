@@ -93,9 +93,9 @@ struct EmulatedGpu {
     return c;
   }
 
-  template <DType Type, int Words, int Accumulator>
-  static void multiply_add(const Operand<Words>& a, const Operand<Words>& b,
-                           float (&c)[Accumulator], Site site = Site::here()) {
+  template <DType Type, int Words, int Count>
+  static void multiply_add(const Operand<Words>& a, const Operand<Words>& b, float (&c)[Count],
+                           Site site = Site::here()) {
     MmaOperands operands{Type, a.words, b.words, c, site};
     const auto wmma = Kind == Family::rdna4 ? run_rdna4_wmma : run_wmma;
     grid::run_collective(Kind == Family::cdna ? run_mfma : wmma, &operands, site);

@@ -53,7 +53,7 @@ inline void rope_f32(const Rotation& rotation, std::int64_t token, float* row) {
   const std::ptrdiff_t stride = rotation.layout == RopeLayout::interleaved ? 2 : 1;
   const std::ptrdiff_t pair_offset = rotation.layout == RopeLayout::interleaved ? 1 : pairs;
   const auto* const cosines =
-      static_cast<const float*>(rotation.cos_sin.at(table_row(rotation, token)));
+      static_cast<const float*>(rotation.cos_sin.at(cos_sin_row(rotation, token)));
   const float* const sines = cosines + pairs;
   row += rotation.first_column;
   for (std::ptrdiff_t pair = 0; pair < pairs; ++pair) {

@@ -230,7 +230,7 @@ class HostBackend : public Backend {
   }
 
   static Status check_position(const Rotation& rotation, std::int64_t token) {
-    if (table_row(rotation, token) >= 0) return {};
+    if (cos_sin_row(rotation, token) >= 0) return {};
     return check_entry("rotation.positions", rotation.positions, token, 0, rotation.table_rows - 1);
   }
 

@@ -30,7 +30,7 @@ inline TransformArgs rope_transform(const LatentRows& rows, const RowLayout& lay
 }
 
 /// The row of the cos/sin table that `token` reads; negative if its position is not in the table.
-LATENTKV_HOST_DEVICE inline std::int64_t table_row(const Rotation& rotation, std::int64_t token) {
+LATENTKV_HOST_DEVICE inline std::int64_t cos_sin_row(const Rotation& rotation, std::int64_t token) {
   if (rotation.layout == RopeLayout::none || rotation.positions.empty()) return token;
   const std::int32_t position = rotation.positions.data()[token];
   return position < rotation.table_rows ? position : -1;
@@ -51,7 +51,7 @@ class TransformedRow {
                                          : args.scale * args.token_scales.data()[token]) {
     const Rotation& rotation = args.rotation;
     if (rotation.layout != RopeLayout::none) {
-      cos_sin_ = rotation.cos_sin.at(table_row(rotation, token));
+      cos_sin_ = rotation.cos_sin.at(cos_sin_row(rotation, token));
       pairs_ = rotation.width / 2;
     }
     if (args.norm.kind != NormKind::none) compute_norm_stats(group);

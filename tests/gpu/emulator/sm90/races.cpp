@@ -11,7 +11,7 @@ namespace latentkv::emulator::sm90::races {
 namespace {
 
 constexpr int kChunkBytes = 16;
-constexpr int kTimesAtOnce = 4;
+constexpr int kTimesPerIter = 4;
 using Times = std::int32_t __attribute__((vector_size(16), aligned(4), may_alias));
 
 struct Record {
@@ -58,7 +58,7 @@ int wgmma_agent(int warp) {
 }
 
 LATENTKV_UNCHECKED void keep_max(std::int32_t* target, const std::int32_t* source, int count) {
-  for (int at = 0; at < count; at += kTimesAtOnce) {
+  for (int at = 0; at < count; at += kTimesPerIter) {
     Times* const own = reinterpret_cast<Times*>(target + at);
     const Times other = *reinterpret_cast<const Times*>(source + at);
     *own = *own > other ? *own : other;
@@ -66,7 +66,7 @@ LATENTKV_UNCHECKED void keep_max(std::int32_t* target, const std::int32_t* sourc
 }
 
 LATENTKV_UNCHECKED void keep_min(std::int32_t* target, const std::int32_t* source, int count) {
-  for (int at = 0; at < count; at += kTimesAtOnce) {
+  for (int at = 0; at < count; at += kTimesPerIter) {
     Times* const own = reinterpret_cast<Times*>(target + at);
     const Times other = *reinterpret_cast<const Times*>(source + at);
     *own = *own < other ? *own : other;
@@ -165,7 +165,7 @@ const Clock& fenced_for(int warp) {
 void begin_block(int thread_count, int shared_bytes) {
   threads.resize(thread_count);
   warps.assign(thread_count / kWarpLanes, {});
-  agents = (wgmma_agent(thread_count / kWarpLanes) / kTimesAtOnce + 1) * kTimesAtOnce;
+  agents = (wgmma_agent(thread_count / kWarpLanes) / kTimesPerIter + 1) * kTimesPerIter;
   const Clock empty = empty_clock();
   for (int thread = 0; thread < thread_count; ++thread) {
     ThreadState& state = threads[thread];
