@@ -59,7 +59,7 @@ class AbsorbedLauncher {
     const bool rope_fits = shape.rope_dim() == 0 || shape.rope_dim() == kPanelColumns;
     return may_use_wgmma(request) && Fallback::supports(request) && shape.values_alias_keys() &&
            shape.key_dim() == AbsorbedStorage::kLatent && rope_fits &&
-           std::ranges::count(kFormats, request.options.cache_format) > 0;
+           reads(request.options.cache_format);
   }
 
   template <class Api>
@@ -80,8 +80,10 @@ class AbsorbedLauncher {
   }
 
  private:
-  static constexpr CacheFormat kFormats[] = {CacheFormat::f16, CacheFormat::bf16, CacheFormat::fp8,
-                                             CacheFormat::fp8_block};
+  static bool reads(CacheFormat format) {
+    return format == CacheFormat::f16 || format == CacheFormat::bf16 ||
+           format == CacheFormat::fp8 || format == CacheFormat::fp8_block;
+  }
 
   template <CacheFormat Format, DType Type, class Api>
   static Result<MainKernel> add(const Device<Api>& device, const MainKernel& otherwise) {
