@@ -77,10 +77,17 @@ class ChipsTest(unittest.TestCase):
         self.assertEqual(self.chips("-DLATENTKV_HIP_ARCHITECTURES=gfx906"), "gfx906")
 
     def test_a_chip_that_cannot_be_built_is_not_replaced(self) -> None:
-        self.refuses("-DCMAKE_HIP_ARCHITECTURES=gfx942;gfx9999", "do not know the chip 'gfx9999'")
+        self.refuses("-DCMAKE_HIP_ARCHITECTURES=gfx9999", "do not know the chip 'gfx9999'")
         self.refuses("-DCMAKE_HIP_ARCHITECTURES=gfx11-generic", "is not one chip")
         self.assertEqual(self.chips("-DLATENTKV_HIP=AUTO"), "")
         self.assertIn("no HIP back end", self.log)
+
+    def test_only_an_inherited_list_may_have_unusable_entries(self) -> None:
+        listed = "gfx942;gfx11-generic;amdgcnspirv;gfx9999"
+        self.assertEqual(self.chips(f"-DCMAKE_HIP_ARCHITECTURES={listed}"), "gfx942")
+        self.assertEqual(self.log.count("skipping a HIP target"), 3)
+        self.refuses("-DLATENTKV_HIP_ARCHITECTURES=gfx942;gfx9999", "not know the chip 'gfx9999'")
+        self.refuses("-DLATENTKV_HIP_ARCHITECTURES=gfx942;gfx11-generic", "is not one chip")
 
     def test_native_is_the_machines_chips(self) -> None:
         self.assertEqual(self.chips("-DGPU_TARGETS=gfx942"), "gfx942")

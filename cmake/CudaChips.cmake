@@ -77,6 +77,13 @@ function(latentkv_choose_cuda_chips)
     list(APPEND code sm_${chip})
   endforeach()
 
+  if(entries AND NOT chips AND NOT LATENTKV_CUDA_ARCHITECTURES STREQUAL "")
+    list(JOIN entries " " names)
+    set(LATENTKV_CUDA_PROBLEM
+        "LATENTKV_CUDA_ARCHITECTURES is '${names}', with no chip of sm_80 or later" PARENT_SCOPE)
+    return()
+  endif()
+
   # Where nothing was asked for, CMake has filled in nvcc's default, which is older than sm_80.
   if(NOT chips)
     set(code compute_80)

@@ -31,7 +31,8 @@ Result<BackendPtr> open_family(int device, std::string_view chip) {
   } else {
     return detail::unsupported("hip device ", device, " is a ", chip,
                                ", expected one that this build has kernels for: ", kBuilt,
-                               " (add it to GPU_TARGETS)");
+                               " (add it to LATENTKV_HIP_ARCHITECTURES if that is set, "
+                               "and otherwise to GPU_TARGETS)");
   }
 }
 

@@ -129,7 +129,8 @@ struct Amd {
  private:
   static LATENTKV_DEVICE int lane_in_wave() {
     if constexpr (Kind == Family::plain) {
-      return static_cast<int>(__builtin_amdgcn_workitem_id_x() % __builtin_amdgcn_wavefrontsize());
+      // Clang 17 and 18 lack the builtin for the wave size, and Clang 22 lacks the macro.
+      return static_cast<int>(__builtin_amdgcn_workitem_id_x() % static_cast<unsigned>(warpSize));
     }
     return thread() % kLanes;
   }
