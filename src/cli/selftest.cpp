@@ -121,7 +121,11 @@ Status check_gpu(const SelftestOptions& options, const BackendPtr& backend, Back
   for (int index = 0; index < count; ++index) {
     LATENTKV_TRY(check_kernel(fixed[index], backend, *graph_runner, result));
   }
-  return {};
+  // These fill the whole GPU, so a run too short for all the fixed cases leaves them out.
+  if (count < std::ssize(fixed)) return {};
+  print_note("checking batch invariance in batches that fill the GPU");
+  LATENTKV_TRY(conformance::check_merge_order(CacheFormat::f32, backend));
+  return conformance::check_merge_order(CacheFormat::bf16, backend);
 }
 
 Result<std::vector<BackendResult>> run_checks(const SelftestOptions& options,

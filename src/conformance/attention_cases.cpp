@@ -5,6 +5,7 @@
 #include "conformance/random.hpp"
 #include "conformance/suite.hpp"
 #include "gpu/attention/cache_codecs.hpp"
+#include "gpu/attention/invariant_schedule.hpp"
 #include "latentkv/kernels/reference.hpp"
 
 namespace latentkv::conformance {
@@ -234,6 +235,40 @@ Status check_invariance(std::uint64_t seed, const BackendPtr& backend) {
   if (same_bits(found, expected)) return {};
   return detail::invalid(backend->name(), " (", alone.text(), "): the bits changed with ", workers,
                          " workers in (", batched.text(), ")");
+}
+
+std::array<int, 2> merge_order_batches(std::size_t workspace_bytes) {
+  // Nearly all of the workspace is slots, whose rows hold the values, a log-sum-exp and a sum.
+  constexpr int kSlots = detail::gpu::kBlockSlots + detail::gpu::kPoolSlotsPerBlock;
+  const std::size_t grid_rows = workspace_bytes / (sizeof(float) * kSlots * (kMergeLatent + 2));
+  const auto tokens = static_cast<int>(grid_rows / kMergeHeads);
+  return {tokens / 2, tokens};
+}
+
+Status check_merge_order(CacheFormat format, const BackendPtr& backend) {
+  const ProblemSpec alone{.shape = *AttentionShape::absorbed(kMergeHeads, kMergeLatent, 0, 0.25),
+                          .sequences = {{1, kMergeLength, 0}},
+                          .format = format,
+                          .mask = MaskKind::none,
+                          .batch_invariant = true,
+                          .sinks = true,
+                          .logit_deviation = 3};
+  LATENTKV_ASSIGN(const auto problem, Problem::create(alone));
+  LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, alone.shape, problem->plan_options()));
+  LATENTKV_TRY(check_attention(alone, {&backend, 1}).status());
+  LATENTKV_ASSIGN(const auto expected, run_tokens(alone, backend, 0, 0, 1));
+
+  // One sequence with many query tokens makes many work items, and needs little memory.
+  for (const int tokens : merge_order_batches(plan.workspace_bytes())) {
+    ProblemSpec batched = alone;
+    batched.sequences.push_back({tokens, kMergeLength, 1});
+    LATENTKV_ASSIGN(const auto found, run_tokens(batched, backend, 0, 0, 1));
+    if (!same_bits(found, expected)) {
+      return detail::invalid(backend->name(), " (", alone.text(), "): the bits changed beside ",
+                             tokens, " other query tokens");
+    }
+  }
+  return {};
 }
 
 Status check_replay(std::uint64_t seed, const BackendPtr& backend, GraphRunner& graph_runner) {

@@ -27,6 +27,13 @@ AttentionShape absorbed(int heads, int latent, int rope) {
   return *AttentionShape::absorbed(heads, latent, rope, kScale);
 }
 
+/// Repeats the last case with f32 queries, which a wgmma launcher leaves to its fallback.
+void add_fallback_case(std::vector<ProblemSpec>& cases) {
+  ProblemSpec spec = cases.back();
+  spec.query_type = DType::f32;
+  cases.push_back(std::move(spec));
+}
+
 void add_absorbed_cases(std::vector<ProblemSpec>& cases) {
   for (const int heads : {16, 128}) {
     for (const int rope : {64, 0}) {
@@ -34,6 +41,8 @@ void add_absorbed_cases(std::vector<ProblemSpec>& cases) {
       for (const CacheFormat format :
            {CacheFormat::bf16, CacheFormat::f16, CacheFormat::fp8, CacheFormat::fp8_block}) {
         cases.push_back(decode(shape, format));
+        const bool is_16bit = format == CacheFormat::bf16 || format == CacheFormat::f16;
+        if (is_16bit && rope > 0) add_fallback_case(cases);
       }
       cases.push_back(decode(shape, CacheFormat::fp8));
       cases.back().query_type = DType::f16;
@@ -48,6 +57,7 @@ void add_absorbed_cases(std::vector<ProblemSpec>& cases) {
   }
   for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::f16}) {
     cases.push_back(decode(absorbed(32, 512, 64), format));
+    add_fallback_case(cases);
     cases.push_back(decode(absorbed(40, 256, 32), format));
   }
 }
@@ -60,6 +70,7 @@ void add_head_cases(std::vector<ProblemSpec>& cases) {
                                         *AttentionShape::grouped(2, 1, 192, 128, kScale),
                                         *AttentionShape::grouped(2, 1, 256, 256, kScale)}) {
       cases.push_back(tuned(shape, format, {{150, 290, 0}}));
+      add_fallback_case(cases);
     }
     cases.push_back(decode(*AttentionShape::grouped(8, 2, 128, 128, kScale), format));
     cases.push_back(decode(*AttentionShape::grouped(8, 2, 256, 256, kScale), format));

@@ -1,6 +1,8 @@
 // The conformance suite: every back end has to agree with the reference on the same seeded cases.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <span>
@@ -54,6 +56,19 @@ Result<std::vector<MaxErrors>> check_attention(const ProblemSpec& spec,
 /// Checks that in batch-invariant mode a row's bits do not depend on the batch, chunking, pages or
 /// worker count.
 Status check_invariance(std::uint64_t seed, const BackendPtr& backend);
+
+/// Checks that a GPU gives a batch-invariant row the same bits whether its KV splits are merged by
+/// the combine kernel, partly in the blocks, or wholly in one block. The work grows with the grid.
+Status check_merge_order(CacheFormat format, const BackendPtr& backend);
+
+/// The query tokens that `check_merge_order` adds to reach the last two of those ways, given its
+/// plan's workspace: about half of the grid's rows, and a little more than all of them.
+std::array<int, 2> merge_order_batches(std::size_t workspace_bytes);
+
+/// The shape and length of `check_merge_order`'s sequences: a segment and four more KV splits.
+inline constexpr int kMergeHeads = 16;
+inline constexpr int kMergeLatent = 16;
+inline constexpr int kMergeLength = 4096 + 3 * 512 + 16;
 
 /// Checks a matmul, a state merge, a row transform and the cache operations, drawn from `seed`.
 Status check_operations(std::uint64_t seed, const BackendPtr& backend);

@@ -20,6 +20,14 @@ TEST_CASE("selftest goes through a GPU's instruction sets, and names the kernels
               {"'avx2'", "mma, wgmma"});
 }
 
+TEST_CASE("selftest runs and replays a wgmma kernel and its fallback") {
+  const Run run = run_program(LATENTKV_CLI,
+                              "selftest --backend cuda --instruction-set wgmma --cases 2 --seed 1");
+  CHECK(run.exit_code == 0);
+  check_has(run.err, {"graph capture and replay on emulated-sm_90-wgmma", "checking 2 of the"});
+  check_has(run.out, {"Passed 2 cases", " wgmma-512"});
+}
+
 TEST_CASE("bench times a GPU beside a copy, and checks the result") {
   const ConfigKeys report =
       json_of(run_program(LATENTKV_CLI, "bench --backend cuda --context 200 --seconds 0 --json"));

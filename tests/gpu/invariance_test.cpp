@@ -82,6 +82,11 @@ TEST_CASE("a row has the same bits whole, in segments and in single splits") {
 
 #ifndef LATENTKV_SANITIZED  // These would take minutes, and reach no other address.
 
+TEST_CASE("selftest's check of the merge order passes") {
+  must(conformance::check_merge_order(CacheFormat::f32, chip_of(2)));
+  must(conformance::check_merge_order(CacheFormat::bf16, chip_of(2)));
+}
+
 TEST_CASE("the division of the splits changes no bit under the other masks, or in three segments") {
   check_divisions(narrow_problem(CacheFormat::bf16, MaskKind::causal, 6, 2 * kSegmentKeys + 3),
                   Family::nvidia);

@@ -40,7 +40,8 @@ struct CountKernel {
 
 /// The keys that each block attends to in a decode step of 16 heads, with tiles of 16 keys.
 /// `lengths` are multiples of 16.
-Keys keys_of_blocks(int blocks, const std::vector<std::int32_t>& lengths) {
+Keys keys_of_blocks(int blocks, const std::vector<std::int32_t>& lengths,
+                    std::size_t* workspace_bytes = nullptr) {
   const BackendPtr backend = emulated();
   const auto device = must(gpu::Device<Api>::open(0));
   must(device.load<CountKernel>());
@@ -57,6 +58,7 @@ Keys keys_of_blocks(int blocks, const std::vector<std::int32_t>& lengths) {
                             .max_kv_length = kMaxKvLength};
   const auto kernel = must(gpu::DeviceAttention<Api>::create(device, spec.shape, options,
                                                              {"count", blocks, 16, 16, launch}));
+  if (workspace_bytes != nullptr) *workspace_bytes = kernel->workspace_bytes();
 
   const auto problem = must(conformance::Problem::create(spec));
   conformance::PreparedCall call = must(problem->place(backend));
@@ -102,6 +104,17 @@ TEST_CASE("one sequence of 128k keys fills 132 multiprocessors, also beside shor
 
 TEST_CASE("sequences with more splits than the pool has slots fill the chip in segments") {
   CHECK(utilisation(2 * kMultiprocessors, std::vector(16, kLong)) > 0.9);
+}
+
+TEST_CASE("selftest's batches go in splits, in segments and whole, on small and large grids") {
+  constexpr int kLength = conformance::kMergeLength;
+  for (const int blocks : {12, kMultiprocessors}) {
+    std::size_t workspace_bytes = 0;
+    CHECK(std::ranges::max(keys_of_blocks(blocks, {kLength}, &workspace_bytes)) == 512);
+    const auto [half_grid, whole_grid] = conformance::merge_order_batches(workspace_bytes);
+    CHECK(keys_of_blocks(blocks, std::vector(1 + half_grid, kLength)).front() == 4096);
+    CHECK(keys_of_blocks(blocks, std::vector(1 + whole_grid, kLength)).front() == kLength);
+  }
 }
 
 #endif

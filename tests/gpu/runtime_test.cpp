@@ -185,6 +185,35 @@ void check_each_is_reached(detail::gpu::KernelList<Launchers...> /*list*/,
   }
 }
 
+/// Checks that each launcher that needs wgmma gets a fixed case of `format` with f32 queries.
+template <class... Launchers>
+void check_fallbacks_are_reached(detail::gpu::KernelList<Launchers...> /*list*/,
+                                 CacheFormat format) {
+  const Chip mma = emulator::small_chip(Family::nvidia);
+  const Chip wgmma = must(choose_instruction_set(mma, true, "wgmma"));
+  std::set<std::ptrdiff_t> needs_wgmma;
+  std::set<std::ptrdiff_t> falls_back;
+  for (const ProblemSpec& spec : conformance::kernel_cases()) {
+    const PlanOptions options = must(conformance::Problem::create(spec))->plan_options();
+    const auto chosen_on = [&](const Chip& chip) {
+      const std::array supports = {Launchers::supports({chip, spec.shape, options})...};
+      return std::find(supports.begin(), supports.end(), true) - supports.begin();
+    };
+    const std::ptrdiff_t launcher = chosen_on(wgmma);
+    if (launcher == chosen_on(mma)) continue;
+    needs_wgmma.insert(launcher);
+    if (spec.format == format && spec.query_type == DType::f32) falls_back.insert(launcher);
+  }
+  CHECK(!needs_wgmma.empty());
+  CHECK(falls_back == needs_wgmma);
+}
+
+TEST_CASE("selftest's fixed cases reach each wgmma launcher's fallback in both types") {
+  const detail::gpu::CudaKernels<emulator::EmulatedGpu<Family::nvidia>> list;
+  check_fallbacks_are_reached(list, CacheFormat::bf16);
+  check_fallbacks_are_reached(list, CacheFormat::f16);
+}
+
 TEST_CASE("selftest's fixed cases reach every kernel of each list") {
   using emulator::EmulatedGpu;
   using emulator::small_chip;
