@@ -153,8 +153,6 @@ struct Pipeline {
       }
       Gpu::mbarrier_arrive(full(stage));
     }
-    Gpu::commit_copies();
-    Gpu::wait_copies<0>();
   }
 
   void consume(int consumer) const {
