@@ -113,7 +113,8 @@ TEST_CASE("selftest's batches go in splits, in segments and whole, on small and 
     CHECK(std::ranges::max(keys_of_blocks(blocks, {kLength}, &workspace_bytes)) == 512);
     const auto [half_grid, whole_grid] = conformance::merge_order_batches(workspace_bytes);
     CHECK(keys_of_blocks(blocks, std::vector(1 + half_grid, kLength)).front() == 4096);
-    CHECK(keys_of_blocks(blocks, std::vector(1 + whole_grid, kLength)).front() == kLength);
+    const Keys whole = keys_of_blocks(blocks, std::vector(1 + whole_grid, kLength));
+    CHECK(std::ranges::all_of(whole, [](auto keys) { return keys % kLength == 0; }));
   }
 }
 
