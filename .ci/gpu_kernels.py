@@ -176,7 +176,7 @@ def main() -> None:
     def inspect(architecture: str) -> tuple[str, list[str]]:
         vendor = "cuda" if architecture.startswith("sm_") else "hip"
         read = nvidia_kernels if vendor == "cuda" else amd_kernels
-        files = build.glob(f"{vendor}/**/instantiations/*.o")
+        files = build.glob(f"{vendor}/CMakeFiles/*/instantiations/*.o")
         kernels = [kernel for file in files for kernel in read(file, architecture)]
         return check(architecture, kernels)
 

@@ -43,7 +43,10 @@ class PrefillProducer {
   LATENTKV_DEVICE void announce(const KvSplit& split) const {
     auto& shared = storage();
     Gpu::mbarrier_wait(&shared.query_barriers.empty, query_pipe_.parity ^ 1);
-    if (Gpu::thread() == 0) store_record<Gpu>(&shared.splits[query_pipe_.parity], {split});
+    // Not thread 0: ptxas would keep that test from the kernel's start, and spill it.
+    if (Gpu::thread() == kWarpgroupThreads - 1) {
+      store_record<Gpu>(&shared.splits[query_pipe_.parity], {split});
+    }
   }
 
   LATENTKV_DEVICE void load_queries(const KvSplit& split) {
@@ -112,7 +115,7 @@ class PrefillProducer {
     const KeyCopy own(0);
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < KeyCopy::kPasses; ++pass) {
-      const bool exists = (key_bits & own.key_bit(pass)) != 0;
+      const bool exists = own.has_key_bit(key_bits, pass);
       own.template copy<Panels>(panels, pass, own.address_from(pass, own_row), exists);
     }
   }

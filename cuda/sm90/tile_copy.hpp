@@ -45,15 +45,21 @@ class TileCopy {
   /// Eight lanes copy the same rows, so each can compute the address of one pass's row. This
   /// returns the `address` that was computed for `pass`. Every lane of the warp must call it.
   LATENTKV_DEVICE const void* address_from(int pass, const void* address) const {
-    using Halves = Vector<std::uint32_t, 2>;
-    const auto halves = __builtin_bit_cast(Halves, address);
+    const auto bits = reinterpret_cast<std::uint64_t>(address);
     const int mask = static_cast<int>(vec()) ^ pass;
-    const Halves theirs{{Gpu::shuffle_xor(halves[0], mask), Gpu::shuffle_xor(halves[1], mask)}};
-    return __builtin_bit_cast(const void*, theirs);
+    const std::uint64_t low = Gpu::shuffle_xor(static_cast<std::uint32_t>(bits), mask);
+    const std::uint64_t high = Gpu::shuffle_xor(static_cast<std::uint32_t>(bits >> 32), mask);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle moves only integers.
+    return reinterpret_cast<const void*>(high << 32 | low);
   }
 
   /// The bit of this thread's row among its warp's rows.
   LATENTKV_DEVICE std::uint32_t key_bit(int pass) const { return 1U << row_in_warp(pass); }
+
+  /// Shifts `warp_bits` and not the bit, which would take a register for each pass.
+  LATENTKV_DEVICE bool has_key_bit(std::uint32_t warp_bits, int pass) const {
+    return ((warp_bits >> row_in_warp(0)) & (1U << pass * kRowsPerIter)) != 0;
+  }
 
   /// Stores the `key_bit`s of all the warp's existing keys.
   LATENTKV_DEVICE void store_key_bits(KeyBits<Rows>* target, std::uint32_t warp_bits) const {
