@@ -32,10 +32,29 @@ std::string join_lines(std::span<const std::string> lines) {
   return text;
 }
 
+/// The module's undescribed features, and those that only the C++ fields can express.
+std::vector<std::string> undescribed_in_c(const AttentionFields& fields) {
+  const IndexerConfig indexer = fields.indexer.value_or(IndexerConfig());
+  const std::pair<bool, const char*> features[] = {
+      {fields.cache_source_distance > 0, "a cache shared between layers"},
+      {fields.rope_key_norm, "an RMSNorm on the rope key"},
+      {fields.learned_query_scale, "a learned query scale for each head"},
+      {fields.rope.learned_frequencies, "learned RoPE frequencies"},
+      {fields.input_width() != fields.dims.hidden_size, "an input wider than the hidden state"},
+      {indexer.queries_from_input, "indexer queries made from the module's input"},
+      {indexer.first_tokens > 0, "first tokens that the indexer always selects"},
+      {indexer.recent_tokens > 0, "recent tokens that the indexer always selects"}};
+  std::vector<std::string> lines = fields.undescribed;
+  for (const auto& [is_present, feature] : features) {
+    if (is_present) lines.emplace_back(feature);
+  }
+  return lines;
+}
+
 latentkv_config* new_config(ModelArchConfig arch, std::string warnings) {
   std::vector<std::string> undescribed;
   for (const AttentionConfig& module : arch.attentions()) {
-    undescribed.push_back(join_lines(module.fields().undescribed));
+    undescribed.push_back(join_lines(undescribed_in_c(module.fields())));
   }
   return new latentkv_config{std::move(arch), std::move(warnings), std::move(undescribed)};
 }
@@ -259,6 +278,10 @@ latentkv_status latentkv_config_get_cos_sin(const latentkv_config* config, int32
     LATENTKV_ASSIGN(const AttentionConfig* module, find_module(config, attention));
     const RopeTable table(*module);
     if (table.width() == 0) return detail::unsupported("attention ", attention, " has no RoPE");
+    if (module->rope().learned_frequencies) {
+      return detail::unsupported("attention ", attention, " has learned RoPE frequencies, which ",
+                                 "are weights and not in the config");
+    }
     LATENTKV_TRY(check_positions(positions, tokens));
     LATENTKV_TRY(check_array("cos_sin", cos_sin, tokens, table.width() * sizeof(float)));
     for (std::size_t token = 0; token < tokens; ++token) {
@@ -273,6 +296,10 @@ latentkv_status latentkv_config_get_token_scales(const latentkv_config* config, 
                                                  float* token_scales) {
   return guarded(__func__, [&]() -> Status {
     LATENTKV_ASSIGN(const AttentionConfig* module, find_module(config, attention));
+    if (module->fields().learned_query_scale) {
+      return detail::unsupported("attention ", attention, " has a learned query scale for each ",
+                                 "head, which is a weight and not in the config");
+    }
     LATENTKV_TRY(check_positions(positions, tokens));
     LATENTKV_ASSIGN(const auto scales, to_span("token_scales", token_scales, tokens));
     for (std::size_t token = 0; token < tokens; ++token) {

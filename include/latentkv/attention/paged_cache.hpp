@@ -50,28 +50,33 @@ struct CacheStats {
 class PagedCache {
  public:
   /// Allocates rows for each of `config.attentions()`, and keys for each indexer, all in one
-  /// format.
+  /// format. A module that shares a cache gets its source's rows.
   static Result<PagedCache> create(BackendPtr backend, const ModelArchConfig& config,
                                    const CacheOptions& options) {
     std::vector<RowLayout> layouts;
+    std::vector<ModuleArrays> modules;
     for (const AttentionConfig& module : config.attentions()) {
-      if (module.fields().compress_ratio > 0 || module.fields().shares_cache) {
-        return detail::unsupported("attention module ", layouts.size(), " has a compressed or ",
+      const AttentionFields& fields = module.fields();
+      const std::size_t distance = fields.cache_source_distance;
+      if (fields.compress_ratio > 0 || (fields.shares_cache && distance == 0)) {
+        return detail::unsupported("attention module ", modules.size(), " has a compressed or ",
                                    "shared cache; a paged cache keeps one row a token and module");
       }
-      LATENTKV_ASSIGN(const RowLayout layout,
-                      RowLayout::create(module.shape(), options.cache_format));
-      layouts.push_back(layout);
+      ModuleArrays arrays{distance > 0 ? modules[modules.size() - distance].rows : layouts.size()};
+      if (distance == 0) {
+        LATENTKV_ASSIGN(const RowLayout layout,
+                        RowLayout::create(module.shape(), options.cache_format));
+        layouts.push_back(layout);
+      }
+      if (fields.indexer && !fields.indexer->shared) {
+        LATENTKV_ASSIGN(const RowLayout layout,
+                        index_layout(*fields.indexer, options.cache_format));
+        arrays.index_keys = layouts.size();
+        layouts.push_back(layout);
+      }
+      modules.push_back(arrays);
     }
-    std::vector<std::size_t> indexed_layers;
-    for (std::size_t layer = 0; layer < config.attentions().size(); ++layer) {
-      const std::optional<IndexerConfig>& indexer = config.attentions()[layer].fields().indexer;
-      if (!indexer || indexer->shared) continue;
-      LATENTKV_ASSIGN(const RowLayout layout, index_layout(*indexer, options.cache_format));
-      layouts.push_back(layout);
-      indexed_layers.push_back(layer);
-    }
-    return from_layouts(std::move(backend), layouts, indexed_layers, options);
+    return from_layouts(std::move(backend), layouts, modules, options);
   }
 
   /// For an engine with its own config: `num_layers` layers of one shape.
@@ -79,7 +84,11 @@ class PagedCache {
                                    const CacheOptions& options) {
     LATENTKV_TRY(detail::check_range("num_layers", num_layers, 1, kMaxLayers));
     LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, options.cache_format));
-    return from_layouts(std::move(backend), std::vector(num_layers, layout), {}, options);
+    std::vector<ModuleArrays> modules;
+    while (std::ssize(modules) < num_layers) {
+      modules.push_back({modules.size()});
+    }
+    return from_layouts(std::move(backend), std::vector(num_layers, layout), modules, options);
   }
 
   // Not copyable, as two copies would hand out the same pages.
@@ -91,7 +100,7 @@ class PagedCache {
 
   /// The rows of each attention module, numbered as in `config.attentions()`. The views stay valid
   /// for the life of the cache.
-  std::span<const CacheView> views() const { return {views_.data(), index_views_.size()}; }
+  std::span<const CacheView> views() const { return views_; }
   /// Each module's indexer keys, on the same pages. Absent for a module with no indexer of its own.
   std::span<const std::optional<CacheView>> index_views() const { return index_views_; }
 
@@ -139,6 +148,12 @@ class PagedCache {
   using Slot = std::int64_t;
   static constexpr std::size_t kCopyBatch = 4096;
 
+  /// Which of the cache's arrays a module uses.
+  struct ModuleArrays {
+    std::size_t rows;
+    std::optional<std::size_t> index_keys = {};
+  };
+
   PagedCache(BackendPtr backend, PageTable table, std::int64_t bytes_per_token)
       : backend_(std::move(backend)), table_(std::move(table)), bytes_per_token_(bytes_per_token) {}
 
@@ -160,9 +175,9 @@ class PagedCache {
     return options.max_tokens == 0 ? within_budget : std::min(wanted, within_budget);
   }
 
-  /// `layouts` has every layer's rows, then the indexer keys of each of `indexed_layers`.
+  /// Allocates one array for each of `layouts`.
   static Result<PagedCache> from_layouts(BackendPtr backend, std::span<const RowLayout> layouts,
-                                         std::span<const std::size_t> indexed_layers,
+                                         std::span<const ModuleArrays> modules,
                                          const CacheOptions& options) {
     if (backend == nullptr) return detail::invalid("backend is null");
     LATENTKV_TRY(detail::check_fp8_scale("fp8_scale", options.fp8_scale));
@@ -183,21 +198,21 @@ class PagedCache {
       LATENTKV_ASSIGN(CacheView view, CacheView::packed(layout, memory.span(), options.page_size));
       view.fp8_scale = view.fp8_value_scale = options.fp8_scale;
       cache.memory_.push_back(std::move(memory));
-      cache.views_.push_back(view);
+      cache.arrays_.push_back(view);
     }
     if (cache.backend_->is_device()) {
       LATENTKV_ASSIGN(cache.slot_lists_, cache.backend_->allocate(2 * kCopyBatch * sizeof(Slot)));
     }
-    const std::size_t layers = layouts.size() - indexed_layers.size();
-    cache.index_views_.resize(layers);
-    for (std::size_t index = 0; index < indexed_layers.size(); ++index) {
-      cache.index_views_[indexed_layers[index]] = cache.views_[layers + index];
+    for (const ModuleArrays& module : modules) {
+      cache.views_.push_back(cache.arrays_[module.rows]);
+      std::optional<CacheView>& keys = cache.index_views_.emplace_back();
+      if (module.index_keys) keys = cache.arrays_[*module.index_keys];
     }
     return cache;
   }
 
   Status copy_rows(std::span<const Slot> from, std::span<const Slot> to, Stream stream) const {
-    for (const CacheView& view : views_) {
+    for (const CacheView& view : arrays_) {
       LATENTKV_TRY(backend_->copy_cache(view, from, view, to, stream));
     }
     return {};
@@ -229,9 +244,10 @@ class PagedCache {
   PageTable table_;
   std::int64_t bytes_per_token_;
   std::vector<Buffer> memory_;
-  Buffer slot_lists_;             ///< On a device: [2, kPairsAtOnce] slots, to copy from and to.
-  std::vector<CacheView> views_;  ///< The layers' rows, then the indexers' keys.
-  std::vector<std::optional<CacheView>> index_views_;  ///< One entry for each layer.
+  Buffer slot_lists_;              ///< On a device: [2, kPairsAtOnce] slots, to copy from and to.
+  std::vector<CacheView> arrays_;  ///< Rows and indexer keys, each once however many share it.
+  std::vector<CacheView> views_;   ///< One entry for each module, as in `index_views_`.
+  std::vector<std::optional<CacheView>> index_views_;
 };
 
 }  // namespace latentkv

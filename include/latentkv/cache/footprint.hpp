@@ -92,11 +92,12 @@ class CacheFootprint {
     if (!fields.unknown_cache_size.empty()) {
       return detail::unsupported("the cache size cannot be derived: ", fields.unknown_cache_size);
     }
-    if (fields.shares_cache) return {};
     LATENTKV_ASSIGN(const RowLayout row, RowLayout::create(module.shape(), format));
-    rows_.push_back({row.row_bytes(), 1, fields.sliding_window, false});
-    if (fields.compress_ratio > 0)
-      rows_.push_back({row.row_bytes(), fields.compress_ratio, 0, false});
+    if (!fields.shares_cache) {
+      rows_.push_back({row.row_bytes(), 1, fields.sliding_window, false});
+      if (fields.compress_ratio > 0)
+        rows_.push_back({row.row_bytes(), fields.compress_ratio, 0, false});
+    }
     if (!fields.indexer || fields.indexer->shared) return {};
 
     // Compressed history has one pooled key for each pool, and nothing for single tokens.

@@ -66,13 +66,30 @@ inline Status check_indexer(const IndexerConfig& indexer, const AttentionDims& d
     return invalid("index_topk is ", indexer.top_k, ", expected a multiple of index_kpool (",
                    indexer.pool_size, ")");
   }
-  if (dims.q_lora_rank == 0) {
+  // With pools, a token cannot be selected by itself.
+  const int max_forced = indexer.pool_size > 0 ? 0 : indexer.top_k;
+  LATENTKV_TRY(check_range("index_init_tokens", indexer.first_tokens, 0, max_forced));
+  LATENTKV_TRY(check_range("index_local_tokens", indexer.recent_tokens, 0,
+                           max_forced - indexer.first_tokens));
+  if (dims.q_lora_rank == 0 && !indexer.queries_from_input) {
     return invalid("q_lora_rank is 0 or null, expected a query latent for the indexer to read");
   }
   if (indexer.key_norm != NormKind::rms && indexer.key_norm != NormKind::layer) {
     return invalid("indexer.key_norm is none or unknown, expected rms or layer");
   }
   return check_not_negative("indexer norm epsilon", indexer.key_norm_eps);
+}
+
+inline Status check_mla_options(const AttentionFields& fields) {
+  if (fields.dims.kind() == AttentionKind::mla) return {};
+  const std::pair<const char*, bool> options[] = {
+      {"rope_key_norm", fields.rope_key_norm},
+      {"learned_query_scale", fields.learned_query_scale},
+      {"rope.learned_frequencies", fields.rope.learned_frequencies}};
+  for (const auto& [name, is_set] : options) {
+    if (is_set) return invalid(name, " is set, expected only in MLA");
+  }
+  return {};
 }
 
 inline Status check_fields(const AttentionFields& fields) {
@@ -84,6 +101,10 @@ inline Status check_fields(const AttentionFields& fields) {
   LATENTKV_TRY(check_range("sliding_window", fields.sliding_window, 0, kMaxTokenCount));
   LATENTKV_TRY(check_range("compress_ratio", fields.compress_ratio, 0,
                            fields.dims.shared_row ? kMaxTokenCount : 0));
+  LATENTKV_TRY(check_range("input_size", fields.input_size, 0, 2 * kMaxHiddenSize));
+  LATENTKV_TRY(check_range("cache_source_distance", fields.cache_source_distance, 0,
+                           fields.shares_cache ? kMaxTokenCount : 0));
+  LATENTKV_TRY(check_mla_options(fields));
   if (fields.output_gate == OutputGate::from_query && fields.dims.q_lora_rank == 0) {
     return invalid("q_lora_rank is 0 or null, expected a query latent for the gate to read");
   }
@@ -144,7 +165,9 @@ class AttentionConfig {
   static Result<AttentionConfig> create(AttentionFields fields) {
     if (fields.dims.kind() != AttentionKind::grouped && fields.dims.qk_rope_head_dim == 0) {
       fields.rope.layout = RopeLayout::none;
+      fields.rope_key_norm = false;
     }
+    if (fields.rope.layout == RopeLayout::none) fields.rope.learned_frequencies = false;
     if (fields.indexer && fields.rope.layout == RopeLayout::none) {
       fields.indexer->rope_layout = RopeLayout::none;
     }

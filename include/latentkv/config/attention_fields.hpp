@@ -41,6 +41,15 @@ struct IndexerConfig {
   /// The module has no indexer weights or keys: it reuses the last selection made before it.
   bool shared = false;
 
+  /// `wq_b` reads a LayerNorm of the module's input, with `key_norm_eps`, and not the query latent.
+  bool queries_from_input = false;
+  /// As `AttentionFields::learned_query_scale`, with the indexer's own s and b.
+  bool learned_query_scale = false;
+  /// A query always selects this many of the first tokens, and of the latest, itself included. They
+  /// count towards `top_k`.
+  int first_tokens = 0;
+  int recent_tokens = 0;
+
   bool operator==(const IndexerConfig&) const = default;
 };
 
@@ -74,6 +83,18 @@ struct AttentionFields {
   std::vector<std::string> undescribed;
   /// If not empty, the reason why the size of the module's cache cannot be derived.
   std::string unknown_cache_size;
+
+  /// With `shares_cache`: the rows are those of the module this many places earlier in
+  /// `ModelArchConfig::attentions`. 0: the config does not say which module's.
+  int cache_source_distance = 0;
+  /// MLA only: the rope key gets an RMSNorm, with `latent_norm_eps`, before it is rotated.
+  bool rope_key_norm = false;
+  /// MLA only: at position p, head h's whole query is multiplied by s[h] * ln(p + 1) + b[h].
+  bool learned_query_scale = false;
+  /// The width of the module's input. 0: `dims.hidden_size`, which the output always has.
+  int input_size = 0;
+
+  int input_width() const { return input_size > 0 ? input_size : dims.hidden_size; }
 
   bool operator==(const AttentionFields&) const = default;
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -124,7 +125,29 @@ class ModelArchConfig {
       }
       has_selection = has_selection || indexer.has_value();
     }
+    for (int index = 0; index < num_attentions(); ++index) {
+      LATENTKV_TRY(check_cache_source(index));
+    }
     return {};
+  }
+
+  Status check_cache_source(int index) const {
+    const AttentionConfig& module = attentions_[index];
+    const int distance = module.fields().cache_source_distance;
+    if (distance == 0) return {};
+    const auto refuse = [&](const char* cause) {
+      return detail::invalid("attention module ", index, " reads the cache of module ",
+                             index - distance, ", which ", cause);
+    };
+    if (distance > index) return refuse("does not exist");
+    const AttentionConfig& source = attentions_[index - distance];
+    if (source.fields().shares_cache) return refuse("has none of its own");
+    const auto row = [](const AttentionConfig& one) {
+      const AttentionShape& shape = one.shape();
+      return std::tuple(one.kind(), shape.num_kv_heads(), shape.key_dim(), shape.rope_dim(),
+                        shape.value_dim(), one.rope().layout, one.fields().sliding_window);
+    };
+    return row(source) == row(module) ? Status() : refuse("has other widths, RoPE or window");
   }
 
   std::vector<Layer> layers_;

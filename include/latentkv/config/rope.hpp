@@ -75,6 +75,9 @@ struct RopeConfig {
   double attn_factor = 1;
   /// See `query_scale`.
   double llama_4_scaling_beta = 0;
+  /// MLA only: frequency i is also multiplied by exp(alpha[i]). alpha is a weight of the model, so
+  /// `inverse_frequencies` leaves it out.
+  bool learned_frequencies = false;
 
   /// Radians per position of each of the `width / 2` pairs. LongRoPE switches to `long_factor` once
   /// `sequence_length` exceeds `original_max_position_embeddings`; the others ignore the length.

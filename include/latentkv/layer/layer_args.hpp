@@ -20,7 +20,7 @@ struct LayerArgs {
   MaskData mask;
   std::span<const std::int32_t> positions;  ///< [tokens]: RoPE positions.
   std::span<const std::int64_t> slots;      ///< [tokens]: where to cache each token; -1 is skipped.
-  /// [tokens, 1, hidden] in f32, f16 or bf16, after the layer's input norm.
+  /// [tokens, 1, the config's `input_width()`] in f32, f16 or bf16, after the layer's input norm.
   InputView input;
   /// [tokens, 1, hidden] in f32, f16 or bf16. May be the input's memory.
   OutputView output;

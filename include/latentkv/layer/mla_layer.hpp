@@ -24,8 +24,9 @@ class MlaLayer {
   static Result<MlaLayer> create(const BackendPtr& backend, const MlaWeights& weights,
                                  const MlaOptions& options) {
     const AttentionConfig& config = weights.config();
-    LATENTKV_ASSIGN(detail::LayerCommon common,
-                    detail::LayerCommon::create(backend, config, options.plan));
+    LATENTKV_ASSIGN(
+        detail::LayerCommon common,
+        detail::LayerCommon::create(backend, config, options.plan, weights.tensors_->rope_alpha));
     MlaOptions inner = options;
     inner.plan = common.attention_options();
     if (const std::optional<IndexerConfig>& indexer = config.fields().indexer) {
@@ -54,7 +55,8 @@ class MlaLayer {
   /// one workspace.
   std::size_t workspace_bytes() const { return workspace_bytes_; }
 
-  /// Caches the batch's new tokens at `args.slots` and writes `args.output`.
+  /// Caches the batch's new tokens at `args.slots` and writes `args.output`. A module that shares a
+  /// cache only reads `cache`, so its source must have run the step already.
   Status forward(const CacheView& cache, const LayerArgs& args, std::span<std::byte> workspace,
                  Stream stream = {}) const {
     LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
@@ -73,9 +75,9 @@ class MlaLayer {
                                   : attention_.check_call(cache, kv_b_proj, attention, tokens));
 
     LATENTKV_TRY(make_queries(args, scratch, stream));
-    LATENTKV_TRY(cache_latents(cache, args, scratch, stream));
+    if (tensors_.kv_a_proj) LATENTKV_TRY(cache_latents(cache, args, scratch, stream));
     if (tensors_.indexer) {
-      LATENTKV_TRY(indexer().select(args, scratch.query_latent.input(), scratch.common.cos_sin,
+      LATENTKV_TRY(indexer().select(args, scratch.query_latent.input(), scratch.common,
                                     scratch.indexer, selection(args, scratch).data(), stream));
     }
     LATENTKV_TRY(
@@ -196,14 +198,22 @@ class MlaLayer {
       source = scratch.query_latent.input();
     }
     LATENTKV_TRY(projector.project(tensors_.query, source, scratch.queries));
-    return common_.rotate_and_scale_queries(scratch.queries.columns(0, dims().qk_head_dim()),
-                                            dims().qk_nope_head_dim, scratch.common, stream);
+    const detail::Rows queries = scratch.queries.columns(0, dims().qk_head_dim());
+    LATENTKV_TRY(common_.scale_heads(queries, tensors_.query_scale, scratch.common, stream));
+    return common_.rotate_and_scale_queries(queries, dims().qk_nope_head_dim, scratch.common,
+                                            stream);
   }
 
   Status cache_latents(const CacheView& cache, const LayerArgs& args, const Scratch& scratch,
                        Stream stream) const {
     LATENTKV_TRY(
-        common_.projector(stream).project(tensors_.kv_a_proj, args.input, scratch.latents));
+        common_.projector(stream).project(*tensors_.kv_a_proj, args.input, scratch.latents));
+    if (fields().rope_key_norm) {
+      TransformArgs norm =
+          scratch.latents.columns(dims().kv_lora_rank, dims().rope_dim()).in_place();
+      norm.norm = latent_norm(tensors_.rope_key_norm);
+      LATENTKV_TRY(common_.backend().transform_rows(norm, stream));
+    }
     const LatentRows rows{.latent = scratch.latents.input(),
                           .rope = scratch.latents.input().from(0, 0, dims().kv_lora_rank),
                           .norm = latent_norm(tensors_.kv_a_norm),

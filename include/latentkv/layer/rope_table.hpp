@@ -1,8 +1,11 @@
 // The cosines and sines of rotary position embedding, for any position.
 #pragma once
 
+#include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -19,6 +22,7 @@ class LayerCommon;
 /// Angles are formed in double: in f32 they are off by 0.01 radians at position 160,000.
 class RopeTable {
  public:
+  /// Leaves out learned frequencies; `with_learned_frequencies` applies them.
   explicit RopeTable(const AttentionConfig& config)
       : scale_(config.rope().cos_sin_scale()),
         short_context_(config.rope().original_max_position_embeddings) {
@@ -29,6 +33,19 @@ class RopeTable {
     const std::vector<double> when_long = config.rope().inverse_frequencies(width, kMaxLength);
     both.insert(both.end(), when_long.begin(), when_long.end());
     frequencies_ = std::move(both);
+  }
+
+  /// The table with frequency i multiplied by exp(`alpha`[i]). `alpha` is [width() / 2].
+  Result<RopeTable> with_learned_frequencies(std::span<const float> alpha) const {
+    const int pairs = angles().pairs;
+    LATENTKV_TRY(detail::check_range("the size of alpha", std::ssize(alpha), pairs, pairs));
+    std::vector<double> both(frequencies_.span().begin(), frequencies_.span().end());
+    for (std::size_t index = 0; index < both.size(); ++index) {
+      both[index] *= std::exp(static_cast<double>(alpha[index % pairs]));
+    }
+    RopeTable table = *this;
+    table.frequencies_ = std::move(both);
+    return table;
   }
 
   /// The number of rotated columns: 0 for a model without RoPE.

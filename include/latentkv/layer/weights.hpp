@@ -31,7 +31,8 @@ inline Status check_runnable(const AttentionConfig& config) {
     missing.emplace_back("one cached row as every head's key and value");
   }
   if (fields.compress_ratio > 0) missing.emplace_back("compressed history (compress_ratios)");
-  if (fields.shares_cache) missing.emplace_back("a cache shared between layers");
+  const bool has_source = config.kind() == AttentionKind::mla && fields.cache_source_distance > 0;
+  if (fields.shares_cache && !has_source) missing.emplace_back("a cache shared between layers");
   if (fields.indexer && fields.sliding_window > 0) {
     missing.emplace_back("an indexer together with a sliding window");
   }
@@ -63,25 +64,38 @@ struct OutputTensors {
   SharedArray<float> sinks;  ///< [heads], or empty.
 };
 
+/// Head h's query at position p is multiplied by slope[h] * (1 + ln(p + 1)) + offset[h]. Both are
+/// [heads], or empty if the module has no such scale.
+struct QueryScaleTensors {
+  SharedArray<float> slope;
+  SharedArray<float> offset;
+};
+
 struct IndexerTensors {
   Linear query;
   Linear key;
   SharedArray<float> key_norm_weight;  ///< [index_head_dim]
   SharedArray<float> key_norm_bias;    ///< [index_head_dim], or empty for an RMSNorm.
   Linear head_weights;
-  SharedArray<float> pool_bias;  ///< [pool_size, index_head_dim], or empty without pools.
-  SharedArray<float> pool_gate;  ///< [index_head_dim, hidden], or empty without pools.
+  SharedArray<float> pool_bias;          ///< [pool_size, index_head_dim], or empty without pools.
+  SharedArray<float> pool_gate;          ///< [index_head_dim, hidden], or empty without pools.
+  SharedArray<float> input_norm_weight;  ///< [hidden], or empty if the query latent is read.
+  SharedArray<float> input_norm_bias;
+  QueryScaleTensors query_scale;
 };
 
 struct MlaTensors {
   std::optional<Linear> q_a_proj;
   SharedArray<float> q_a_norm;
-  Linear query;  ///< `q_b_proj`, or `q_proj` where there is no query latent.
-  Linear kv_a_proj;
+  Linear query;                     ///< `q_b_proj`, or `q_proj` where there is no query latent.
+  std::optional<Linear> kv_a_proj;  ///< Absent if the module shares a cache.
   SharedArray<float> kv_a_norm;
   Linear kv_b_proj;
   OutputTensors output;
   std::optional<IndexerTensors> indexer;  ///< Also absent if the selection is shared.
+  SharedArray<float> rope_key_norm;       ///< [rope], or empty.
+  QueryScaleTensors query_scale;
+  std::vector<float> rope_alpha;  ///< [rope / 2] in host memory, or empty.
 };
 
 struct GqaTensors {
@@ -113,6 +127,30 @@ inline Result<OutputTensors> load_output(const ModuleLoader& loader, const Weigh
                        sinks.part(options.rank * own_sinks, own_sinks)};
 }
 
+/// `owner` is "" or "indexer.". Takes part `rank` of `ranks` of the heads.
+inline Result<QueryScaleTensors> load_query_scale(const ModuleLoader& loader,
+                                                  std::string_view owner, int rank, int ranks) {
+  LATENTKV_ASSIGN(std::vector<float> slope, loader.floats(concat(owner, "ssmax_scaling.s")));
+  LATENTKV_ASSIGN(std::vector<float> offset, loader.floats(concat(owner, "ssmax_scaling.b")));
+  for (std::size_t head = 0; head < slope.size(); ++head) {
+    offset[head] -= slope[head];
+  }
+  const std::size_t heads = slope.size() / ranks;
+  return QueryScaleTensors{SharedArray(std::move(slope)).part(rank * heads, heads),
+                           SharedArray(std::move(offset)).part(rank * heads, heads)};
+}
+
+/// The logarithms of the learned factors of RoPE's frequencies, or nothing. The model has one such
+/// tensor, beside its layers.
+inline Result<std::vector<float>> load_rope_alpha(const AttentionConfig& config,
+                                                  const TensorSource& source,
+                                                  std::string_view prefix) {
+  if (!config.rope().learned_frequencies) return std::vector<float>();
+  const std::size_t layers = prefix.rfind("layers.");
+  const std::string_view model = prefix.substr(0, layers == std::string_view::npos ? 0 : layers);
+  return load_floats(source, concat(model, "lerope.alpha"), {config.dims().rope_dim() / 2});
+}
+
 inline Result<IndexerTensors> load_indexer(const ModuleLoader& loader) {
   LATENTKV_ASSIGN(const Linear query, loader.linear("indexer.wq_b"));
   LATENTKV_ASSIGN(const Linear key, loader.linear("indexer.wk"));
@@ -122,6 +160,9 @@ inline Result<IndexerTensors> load_indexer(const ModuleLoader& loader) {
   LATENTKV_ASSIGN(tensors.key_norm_bias, loader.floats("indexer.k_norm.bias"));
   LATENTKV_ASSIGN(tensors.pool_bias, loader.floats("indexer.index_kpool_compress_ape"));
   LATENTKV_ASSIGN(tensors.pool_gate, loader.floats("indexer.index_kpool_compress_gate"));
+  LATENTKV_ASSIGN(tensors.input_norm_weight, loader.floats("indexer.q_input_norm.weight"));
+  LATENTKV_ASSIGN(tensors.input_norm_bias, loader.floats("indexer.q_input_norm.bias"));
+  LATENTKV_ASSIGN(tensors.query_scale, load_query_scale(loader, "indexer.", 0, 1));
   return tensors;
 }
 
@@ -142,7 +183,8 @@ class MlaWeights {
     const detail::ModuleLoader loader(config, source, prefix, options.scale_block);
     LATENTKV_ASSIGN(const std::optional<Linear> q_a_proj, loader.optional_linear("q_a_proj"));
     LATENTKV_ASSIGN(const Linear query, loader.linear(q_a_proj ? "q_b_proj" : "q_proj"));
-    LATENTKV_ASSIGN(const Linear kv_a_proj, loader.linear("kv_a_proj_with_mqa"));
+    LATENTKV_ASSIGN(const std::optional<Linear> kv_a_proj,
+                    loader.optional_linear("kv_a_proj_with_mqa"));
     LATENTKV_ASSIGN(const Linear kv_b_proj, loader.linear("kv_b_proj"));
     LATENTKV_ASSIGN(const detail::OutputTensors output, detail::load_output(loader, options));
     detail::MlaTensors tensors{
@@ -153,6 +195,10 @@ class MlaWeights {
         .output = output};
     LATENTKV_ASSIGN(tensors.q_a_norm, loader.floats("q_a_layernorm.weight"));
     LATENTKV_ASSIGN(tensors.kv_a_norm, loader.floats("kv_a_layernorm.weight"));
+    LATENTKV_ASSIGN(tensors.rope_key_norm, loader.floats("k_rope_only_layernorm.weight"));
+    LATENTKV_ASSIGN(tensors.query_scale,
+                    detail::load_query_scale(loader, "", options.rank, options.ranks));
+    LATENTKV_ASSIGN(tensors.rope_alpha, detail::load_rope_alpha(config, source, prefix));
     if (config.fields().indexer && !config.fields().indexer->shared) {
       LATENTKV_ASSIGN(tensors.indexer, detail::load_indexer(loader));
     }

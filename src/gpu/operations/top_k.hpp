@@ -92,7 +92,8 @@ struct SelectionKernel {
       for (int offset = Gpu::thread(); offset < count; offset += kThreads) {
         const float score =
             Candidate<Gpu>(args, Gpu::reload(sequence), first + offset).score(Gpu::reload(token));
-        list[length + offset] = {radix_key_of(score), first + offset};
+        const bool is_forced = Gpu::reload(args).shape.is_forced(first + offset, candidates);
+        list[length + offset] = {radix_key_of(is_forced ? kInfinity : score), first + offset};
       }
       Gpu::barrier();
       length += count;

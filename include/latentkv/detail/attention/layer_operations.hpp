@@ -49,6 +49,8 @@ struct SelectionShape {
   int width = 0;           ///< The maximum slots that one query selects.
   int max_query_tokens = 0;
   int max_kv_length = 0;
+  int first_candidates = 0;   ///< This many at the start score +infinity,
+  int recent_candidates = 0;  ///< as do this many at the end of those that a query sees.
 
   static SelectionShape of(const IndexerConfig& indexer, const PlanOptions& options) {
     const auto within_context = [&](int keys) { return std::min(keys, options.max_kv_length); };
@@ -61,7 +63,14 @@ struct SelectionShape {
             .top_candidates = within_context(indexer.top_k) / pool,
             .width = within_context(indexer.top_k + (indexer.always_select_tail ? pool - 1 : 0)),
             .max_query_tokens = options.max_query_tokens,
-            .max_kv_length = options.max_kv_length};
+            .max_kv_length = options.max_kv_length,
+            .first_candidates = indexer.first_tokens,
+            .recent_candidates = indexer.recent_tokens};
+  }
+
+  /// Whether a query that sees `visible` candidates selects `candidate` whatever its score.
+  constexpr bool is_forced(int candidate, int visible) const {
+    return candidate < first_candidates || candidate >= visible - recent_candidates;
   }
 
   /// The number of values in one cached row.

@@ -179,9 +179,13 @@ class HostSelection {
     for (int token = first_token; token < first_token + tokens; ++token) {
       sum_relu_logits(scratch_.logits, token - first_token,
                       args_.head_weights + std::int64_t{token} * shape_.heads, scratch_.scores);
-      const std::size_t visible =
-          std::min(chunk_, sequence.visible_keys(token) / shape_.pool - first_candidate);
-      heap_of(token).offer(first_candidate, {scratch_.scores, visible});
+      const int visible = sequence.visible_keys(token) / shape_.pool;
+      const int count = std::min(chunk_, visible - first_candidate);
+      for (int offset = 0; offset < count; ++offset) {
+        if (shape_.is_forced(first_candidate + offset, visible))
+          scratch_.scores[offset] = kInfinity;
+      }
+      heap_of(token).offer(first_candidate, {scratch_.scores, static_cast<std::size_t>(count)});
     }
     return {};
   }

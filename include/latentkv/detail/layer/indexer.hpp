@@ -17,6 +17,7 @@ class Indexer {
     Rows queries;       ///< [tokens, heads, width]
     Rows head_weights;  ///< [tokens, 1, heads]
     Rows new_rows;      ///< [tokens, 1, row]
+    Rows normed_input;  ///< [tokens, 1, hidden], if the queries are made from it.
     std::span<std::byte> selection_workspace;
   };
 
@@ -31,19 +32,28 @@ class Indexer {
     return {take_rows(arena, capacity, tokens, shape_.heads, shape_.head_dim),
             take_rows(arena, capacity, tokens, 1, shape_.heads),
             take_rows(arena, capacity, tokens, 1, shape_.row_width()),
+            take_rows(arena, capacity, tokens, 1,
+                      config_.queries_from_input ? weights_.query.inputs() : 0),
             take_bytes(arena, common_.operations().selection_bytes(shape_))};
   }
 
   /// Caches the new tokens' keys and writes `selection` [tokens, selection_width]. `args` has been
   /// checked. `query_latent` has been normalised.
-  Status select(const LayerArgs& args, InputView query_latent, const Rows& cos_sin,
+  Status select(const LayerArgs& args, InputView query_latent, const LayerCommon::Scratch& common,
                 const Scratch& scratch, std::int32_t* selection, Stream stream) const {
+    const Rows& cos_sin = common.cos_sin;
     const int first_rotated = config_.rope_last ? config_.head_dim - cos_sin.width : 0;
     const Rotation rotation = rotation_by(cos_sin, config_.rope_layout, first_rotated);
     LATENTKV_TRY(cache_keys(args, rotation, scratch.new_rows, stream));
 
     const Projector projector = common_.projector(stream);
-    LATENTKV_TRY(projector.project(weights_.query, query_latent, scratch.queries));
+    InputView source = query_latent;
+    if (config_.queries_from_input) {
+      LATENTKV_TRY(normalise_input(args.input, scratch.normed_input, stream));
+      source = scratch.normed_input.input();
+    }
+    LATENTKV_TRY(projector.project(weights_.query, source, scratch.queries));
+    LATENTKV_TRY(common_.scale_heads(scratch.queries, weights_.query_scale, common, stream));
     LATENTKV_TRY(projector.project(weights_.head_weights, args.input, scratch.head_weights));
     TransformArgs rotate = scratch.queries.in_place();
     rotate.rotation = rotation;
@@ -62,6 +72,16 @@ class Indexer {
   }
 
  private:
+  Status normalise_input(InputView input, const Rows& output, Stream stream) const {
+    TransformArgs transform = output.in_place();
+    transform.input = input;
+    transform.norm = {NormKind::layer,
+                      {weights_.input_norm_weight.data()},
+                      {weights_.input_norm_bias.data()},
+                      static_cast<float>(config_.key_norm_eps)};
+    return common_.backend().transform_rows(transform, stream);
+  }
+
   /// A cached row is a key, followed by its pooling logits if the indexer pools keys.
   Status cache_keys(const LayerArgs& args, const Rotation& rotation, const Rows& rows,
                     Stream stream) const {

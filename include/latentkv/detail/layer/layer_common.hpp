@@ -1,6 +1,7 @@
 // What MlaLayer and GqaLayer have in common: checks, RoPE, sliding windows, gate and output.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -53,11 +54,16 @@ class LayerCommon {
     Rows gate;              ///< [tokens, heads, v or 1], if the gate is a projection of the input.
     KeyRange* windows;      ///< [tokens]
     float* query_scales;    ///< [tokens]
+    // For a learned query scale, of the module or of its indexer.
+    Rows log_positions;  ///< [tokens, 1, 1]: 1 + ln(position + 1).
+    float* head_scales;  ///< [tokens, heads]
   };
 
   /// `options` are the layer's; `attention_options` derives those of its attention.
+  /// `rope_alpha` is as for `RopeTable::with_learned_frequencies`, or empty.
   static Result<LayerCommon> create(BackendPtr backend, const AttentionConfig& config,
-                                    const PlanOptions& options) {
+                                    const PlanOptions& options,
+                                    std::span<const float> rope_alpha = {}) {
     if (backend == nullptr) return invalid("backend is null");
     LATENTKV_TRY(check_plan_options(options));
     const AttentionFields& fields = config.fields();
@@ -68,6 +74,11 @@ class LayerCommon {
                          fields.indexer ? "indexer" : "sliding window", " makes its own mask");
     }
     LayerCommon common(std::move(backend), config, options);
+    LATENTKV_TRY(check_range("max_query_tokens", options.max_query_tokens, 1,
+                             kMaxCount / std::max(common.scaled_heads(), 1)));
+    if (!rope_alpha.empty()) {
+      LATENTKV_ASSIGN(common.rope_, common.rope_.with_learned_frequencies(rope_alpha));
+    }
     LATENTKV_TRY(place(common.backend(), common.rope_.frequencies_));
     return common;
   }
@@ -95,7 +106,10 @@ class LayerCommon {
     return {take_rows(arena, capacity, tokens, 1, rope_.width()),
             take_rows(arena, capacity, tokens, dims.num_heads, dims.value_dim()),
             take_rows(arena, capacity, tokens, dims.num_heads, gate_width),
-            arena.take<KeyRange>(capacity), arena.take<float>(capacity)};
+            arena.take<KeyRange>(capacity),
+            arena.take<float>(capacity),
+            take_rows(arena, capacity, tokens, 1, scaled_heads() > 0 ? 1 : 0),
+            arena.take<float>(std::int64_t{capacity} * scaled_heads())};
   }
 
   /// Checks everything except the pages and the mask, which attention checks. Returns the number of
@@ -145,6 +159,17 @@ class LayerCommon {
     Batch batch = args.batch;
     if (options_.mask == MaskKind::sparse)
       batch.kv_lengths = {};  // A sparse mask leaves the lengths unchecked.
+    if (scaled_heads() > 0) {
+      // Llama 4's scale, with beta 1 and a context of one token, is 1 + ln(position + 1).
+      TokenSetup setup;
+      setup.tokens = scratch.log_positions.tokens;
+      setup.batch = batch;
+      setup.positions = args.positions;
+      setup.angles.short_context = 1;
+      setup.scaling_beta = 1;
+      setup.query_scales = scratch.log_positions.data;
+      LATENTKV_TRY(operations(stream).set_up_tokens(setup));
+    }
     return operations(stream).set_up_tokens({.tokens = scratch.cos_sin.tokens,
                                              .batch = batch,
                                              .positions = args.positions,
@@ -176,6 +201,26 @@ class LayerCommon {
     return backend_->transform_rows(transform, stream);
   }
 
+  /// Applies a learned query scale, if `weights` has one. A token's heads must follow the previous
+  /// token's in `queries`.
+  Status scale_heads(const Rows& queries, const QueryScaleTensors& weights, const Scratch& scratch,
+                     Stream stream) const {
+    if (weights.slope.data() == nullptr) return {};
+    ProductArgs product{
+        .weights = WeightView::dense(weights.slope.data(), DType::f32, queries.heads, 1),
+        .input = scratch.log_positions.input(),
+        .output = OutputView::dense(scratch.head_scales, DType::f32, 1, queries.heads),
+        .tokens = queries.tokens};
+    product.bias = weights.offset.span();
+    LATENTKV_TRY(projector(stream).multiply(product));
+    // `transform_rows` has one scale for each token, so each head passes as a token.
+    const int rows = queries.tokens * queries.heads;
+    const Rows flat{queries.data, rows, 1, queries.width, queries.head_stride, queries.head_stride};
+    TransformArgs scaling = flat.in_place();
+    scaling.token_scales = {scratch.head_scales, static_cast<std::size_t>(rows)};
+    return backend_->transform_rows(scaling, stream);
+  }
+
   /// `logits` is as wide as `values`, or one wide for a gate on each head.
   Status apply_gate(const Rows& values, const Rows& logits, Stream stream) const {
     TransformArgs gating = values.in_place();
@@ -199,12 +244,22 @@ class LayerCommon {
   LayerCommon(BackendPtr backend, const AttentionConfig& config, const PlanOptions& options)
       : backend_(std::move(backend)), config_(config), options_(options), rope_(config) {}
 
+  /// The most heads that a learned query scale applies to; 0 if the module has none.
+  int scaled_heads() const {
+    const AttentionFields& fields = config_.fields();
+    const std::optional<IndexerConfig>& indexer = fields.indexer;
+    const bool scales_indexer = indexer && !indexer->shared && indexer->learned_query_scale;
+    return std::max(fields.learned_query_scale ? fields.dims.num_heads : 0,
+                    scales_indexer ? indexer->num_heads : 0);
+  }
+
   /// An upper bound on the values per token of any workspace array.
   static std::int64_t max_token_width(const AttentionConfig& config) {
     const AttentionDims& dims = config.dims();
     std::int64_t values = std::int64_t{dims.num_heads} * (dims.qk_head_dim() + dims.value_dim());
     if (const std::optional<IndexerConfig>& indexer = config.fields().indexer) {
       values += std::int64_t{indexer->num_heads} * indexer->head_dim + indexer->top_k;
+      if (indexer->queries_from_input) values += config.fields().input_width();
     }
     return values + dims.head_size() + std::int64_t{2} * dims.q_lora_rank;
   }

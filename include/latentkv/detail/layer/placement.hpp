@@ -26,15 +26,21 @@ inline Status place(const Backend& backend, OutputTensors& tensors) {
   return place_all(backend, tensors.o_proj, tensors.gate, tensors.sinks);
 }
 
+inline Status place(const Backend& backend, QueryScaleTensors& tensors) {
+  return place_all(backend, tensors.slope, tensors.offset);
+}
+
 inline Status place(const Backend& backend, IndexerTensors& tensors) {
   return place_all(backend, tensors.query, tensors.key, tensors.key_norm_weight,
                    tensors.key_norm_bias, tensors.head_weights, tensors.pool_bias,
-                   tensors.pool_gate);
+                   tensors.pool_gate, tensors.input_norm_weight, tensors.input_norm_bias,
+                   tensors.query_scale);
 }
 
 inline Status place(const Backend& backend, MlaTensors& tensors) {
   return place_all(backend, tensors.q_a_proj, tensors.q_a_norm, tensors.query, tensors.kv_a_proj,
-                   tensors.kv_a_norm, tensors.kv_b_proj, tensors.output, tensors.indexer);
+                   tensors.kv_a_norm, tensors.kv_b_proj, tensors.output, tensors.indexer,
+                   tensors.rope_key_norm, tensors.query_scale);
 }
 
 inline Status place(const Backend& backend, GqaTensors& tensors) {
