@@ -36,7 +36,11 @@ inline Json indexer_json(const IndexerConfig& indexer) {
           {"top_k", indexer.top_k},
           {"shared", indexer.shared},
           {"pool_size", only_if(indexer.pool_size > 0, indexer.pool_size)},
-          {"rope_layout", to_string(indexer.rope_layout)}};
+          {"rope_layout", to_string(indexer.rope_layout)},
+          {"queries_from_input", indexer.queries_from_input},
+          {"learned_query_scale", indexer.learned_query_scale},
+          {"first_tokens", indexer.first_tokens},
+          {"recent_tokens", indexer.recent_tokens}};
 }
 
 inline Json layer_kind_json(const LayerKind& kind, const ConfigFile& config) {
@@ -58,6 +62,13 @@ inline Json layer_kind_json(const LayerKind& kind, const ConfigFile& config) {
   json["sinks"] = fields.sinks;
   json["compress_ratio"] = only_if(fields.compress_ratio > 0, fields.compress_ratio);
   json["indexer"] = fields.indexer ? indexer_json(*fields.indexer) : Json();
+  json["input_size"] = fields.input_width();
+  json["shares_cache"] = fields.shares_cache;
+  json["cache_source_distance"] =
+      only_if(fields.cache_source_distance > 0, fields.cache_source_distance);
+  json["rope_key_norm"] = fields.rope_key_norm;
+  json["learned_query_scale"] = fields.learned_query_scale;
+  json["learned_rope_frequencies"] = fields.rope.learned_frequencies;
   json["undescribed"] = fields.undescribed;
   json["tensor_shapes"] = shapes_json({kind});
   return json;

@@ -62,10 +62,21 @@ inline std::string module_text(const AttentionFields& fields) {
     text += indexer->shared
                 ? " (selection reused)"
                 : concat(" (indexer ", indexer->num_heads, " x ", indexer->head_dim, ")");
+    if (indexer->first_tokens + indexer->recent_tokens > 0) {
+      text +=
+          concat(" with the first ", indexer->first_tokens, " and last ", indexer->recent_tokens);
+    }
   }
   if (fields.output_gate != OutputGate::none) text += ", gated";
   if (fields.sinks) text += ", sinks";
+  if (fields.rope_key_norm) text += ", normed rope key";
+  if (fields.rope.learned_frequencies) text += ", learned frequencies";
+  if (fields.learned_query_scale) text += ", learned query scale";
+  if (fields.input_size > 0) text += concat(", input ", fields.input_size);
   if (fields.shares_cache) text += ", no cache of its own";
+  if (fields.cache_source_distance > 0) {
+    text += concat(" (reads the one ", fields.cache_source_distance, " back)");
+  }
   return text;
 }
 

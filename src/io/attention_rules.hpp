@@ -10,6 +10,8 @@
 
 #include "families.hpp"
 #include "field_reader.hpp"
+#include "indexer_rules.hpp"
+#include "key_vocabulary.hpp"
 #include "latentkv/config/attention_config.hpp"
 #include "layer_rules.hpp"
 #include "rope_rules.hpp"
@@ -24,6 +26,16 @@ inline constexpr std::pair<std::string_view, OutputGate> kGateTypes[] = {
     {"head_wise", OutputGate::per_head},
     {"from_query", OutputGate::from_query},
 };
+
+/// Keys that mean nothing where all heads share one cached row. In hybrid models some of them
+/// describe the linear-attention layers.
+inline constexpr std::string_view kGroupedKeys =
+    "head_dim num_key_value_heads swa_head_dim swa_num_key_value_heads rotary_dim "
+    "partial_rotary_factor use_qk_norm max_window_layers";
+
+/// Keys that a config whose MLA is switched off may still have.
+inline constexpr std::string_view kMlaKeys =
+    "q_lora_rank qk_nope_head_dim qk_rope_head_dim qk_head_dim v_head_dim";
 
 /// A model is MLA when its fields say so, whatever its type.
 inline AttentionKind detect_kind(FieldReader& reader) {
@@ -65,28 +77,40 @@ class AttentionRules {
   AttentionRules(FieldReader& reader, AttentionKind kind, const LayerPlan& plan)
       : reader_(reader), kind_(kind), plan_(plan), dims_(fields_.dims) {}
 
+  bool is_given_for_layer(std::string_view key) const { return plan_.sizes.contains(key); }
+  bool has_size(std::string_view key) { return reader_.has(key) || is_given_for_layer(key); }
+
+  std::string size_source(std::string_view key) {
+    return is_given_for_layer(key) ? "given layer by layer" : reader_.source(key);
+  }
+
+  /// The layer's own value of the size `key`, else the model's.
+  int size(std::string_view key, int low, int high, std::optional<int> fallback = {}) {
+    const auto own = plan_.sizes.find(key);
+    if (own == plan_.sizes.end()) return reader_.size(key, low, high, fallback);
+    reader_.pass_over(key);
+    const Status status = check_range(concat("one layer's ", key), own->second, low, high);
+    reader_.fail(status);
+    return status.ok() ? own->second : low;
+  }
+
   /// Reads the size `key`, and records that key as the origin of `value`.
   int explained_size(std::string_view value, std::string_view key, int low, int high,
                      std::optional<int> fallback = {}) {
-    reader_.explain(value, reader_.source(key));
-    return reader_.size(key, low, high, fallback);
-  }
-
-  int given_for_layer(std::string_view value, int size) {
-    reader_.explain(value, "given layer by layer");
-    return size;
+    reader_.explain(value, size_source(key));
+    return size(key, low, high, fallback);
   }
 
   void read_dims() {
     dims_.hidden_size = explained_size("hidden_size", "hidden_size", 1, kMaxHiddenSize);
-    dims_.num_heads = plan_.num_heads
-                          ? given_for_layer("num_heads", *plan_.num_heads)
-                          : explained_size("num_heads", "num_attention_heads", 1, kMaxHeads);
+    dims_.num_heads = explained_size("num_heads", "num_attention_heads", 1, kMaxHeads);
+    if (plan_.has_double_input) fields_.input_size = 2 * dims_.hidden_size;
     if (kind_ == AttentionKind::grouped) {
       read_grouped_dims();
       return;
     }
     dims_.q_lora_rank = explained_size("q_lora_rank", "q_lora_rank", 0, kMaxHeadWidth, 0);
+    reader_.pass_over(kGroupedKeys);
     reader_.explain("num_kv_heads", "all heads share one cached row");
     reader_.explain("kv_head_dim", "head_size");
     if (kind_ == AttentionKind::mla) {
@@ -99,11 +123,15 @@ class AttentionRules {
   void read_mla_dims() {
     dims_.kv_lora_rank = explained_size("kv_lora_rank", "kv_lora_rank", 1, kMaxHeadWidth);
     dims_.qk_rope_head_dim = explained_size("rope_dim", "qk_rope_head_dim", 0, kMaxHeadWidth);
-    const std::string rope = reader_.source("qk_rope_head_dim");
-    reader_.explain("head_size", concat(reader_.source("kv_lora_rank"), " + ", rope));
+    const std::string rope = size_source("qk_rope_head_dim");
+    reader_.explain("head_size", concat(size_source("kv_lora_rank"), " + ", rope));
     read_nope_width(rope);
+    if (!plan_.has_rope && reader_.flag("no_rope_layers_drop_rope_key")) {
+      dims_.qk_nope_head_dim += std::exchange(dims_.qk_rope_head_dim, 0);
+      reader_.explain("rope_dim", "0 in layers without RoPE (family default)");
+    }
 
-    if (!reader_.has("v_head_dim") && reader_.flag("v_head_dim_is_hidden_per_head")) {
+    if (!has_size("v_head_dim") && reader_.flag("v_head_dim_is_hidden_per_head")) {
       dims_.v_head_dim = dims_.hidden_size / std::max(dims_.num_heads, 1);
       reader_.explain("v_head_dim", hidden_per_head() + " (family default)");
     } else {
@@ -114,19 +142,20 @@ class AttentionRules {
   /// qk_head_dim stands in for a missing nope width, and must otherwise agree with it.
   void read_nope_width(const std::string& rope_source) {
     const int rope = dims_.qk_rope_head_dim;
-    if (!reader_.has("qk_nope_head_dim") && reader_.has("qk_head_dim")) {
+    if (!has_size("qk_nope_head_dim") && has_size("qk_head_dim")) {
       dims_.qk_nope_head_dim =
           explained_size("qk_head_dim", "qk_head_dim", rope + 1, kMaxHeadWidth) - rope;
-      reader_.explain("qk_nope_head_dim",
-                      concat(reader_.source("qk_head_dim"), " - ", rope_source));
+      reader_.explain("qk_nope_head_dim", concat(size_source("qk_head_dim"), " - ", rope_source));
       return;
     }
     const int nope = explained_size("qk_nope_head_dim", "qk_nope_head_dim", 1, kMaxHeadWidth);
     dims_.qk_nope_head_dim = nope;
-    const std::string sum = concat(reader_.source("qk_nope_head_dim"), " + ", rope_source);
+    const std::string sum = concat(size_source("qk_nope_head_dim"), " + ", rope_source);
     reader_.explain("qk_head_dim", sum);
-    // A plain qk_head_dim does not apply to sliding layers, which may have their own widths.
-    const bool has_own_widths = plan_.role == LayerRole::sliding && !reader_.has("swa_qk_head_dim");
+    // A plain qk_head_dim does not apply to layers that may have their own widths.
+    const bool has_own_widths =
+        (plan_.role == LayerRole::sliding && !reader_.has("swa_qk_head_dim")) ||
+        is_given_for_layer("qk_nope_head_dim") || is_given_for_layer("qk_rope_head_dim");
     const int stated = reader_.size("qk_head_dim", 0, 2 * kMaxHeadWidth, nope + rope);
     if (stated != nope + rope && !has_own_widths) {
       reader_.reject("qk_head_dim", concat(sum, " = ", nope, " + ", rope, " = ", nope + rope));
@@ -150,25 +179,30 @@ class AttentionRules {
 
   void read_grouped_dims() {
     dims_.num_key_value_heads = read_kv_heads();
-    dims_.head_dim = plan_.head_dim ? given_for_layer("head_size", *plan_.head_dim)
-                                    : reader_.size("head_dim", 0, kMaxHeadWidth, 0);
-    if (!plan_.head_dim) {
-      reader_.explain("head_size", dims_.head_dim > 0
-                                       ? reader_.source("head_dim")
-                                       : concat(hidden_per_head(), ", as head_dim is ",
-                                                reader_.describe("head_dim")));
-    }
+    dims_.head_dim = size("head_dim", 0, kMaxHeadWidth, 0);
+    reader_.explain("head_size", dims_.head_dim > 0 ? size_source("head_dim")
+                                                    : concat(hidden_per_head(), ", as head_dim is ",
+                                                             reader_.describe("head_dim")));
     reader_.explain("qk_head_dim", "head_size");
     // In a config whose MLA is switched off, v_head_dim is one of the unused MLA keys.
     const bool has_mla_keys =
         reader_.has("use_mla") || reader_.has("kv_lora_rank") || reader_.is_null("kv_lora_rank");
-    if (!has_mla_keys) dims_.v_head_dim = reader_.size("v_head_dim", 0, kMaxHeadWidth, 0);
-    reader_.explain("v_head_dim",
-                    dims_.v_head_dim > 0 ? reader_.source("v_head_dim") : "head_size");
+    if (has_mla_keys) {
+      reader_.pass_over(kMlaKeys);
+    } else {
+      dims_.v_head_dim = size("v_head_dim", 0, kMaxHeadWidth, 0);
+    }
+    reader_.explain("v_head_dim", dims_.v_head_dim > 0 ? size_source("v_head_dim") : "head_size");
+    if (is_given_for_layer("kv_lora_rank")) {
+      leave_cache_unknown("a kv_lora_rank for one layer of a model without MLA");
+    }
   }
 
   int read_kv_heads() {
-    if (plan_.num_kv_heads) return given_for_layer("num_kv_heads", *plan_.num_kv_heads);
+    reader_.pass_over("multi_query_attention new_decoder_architecture");
+    if (const char* key = "num_key_value_heads"; is_given_for_layer(key)) {
+      return explained_size("num_kv_heads", key, 0, kMaxHeads);
+    }
     // An overridden head count wins over the file's multi-query flags, but not over overridden
     // flags.
     const auto is_switched = [&](std::string_view key, bool value) {
@@ -208,14 +242,14 @@ class AttentionRules {
       fields_.softmax_scale = 1;
       origin = "scale_attn_weights is false";
     } else if (kind_ == AttentionKind::mla && fields_.rope.softmax_factor() != 1) {
+      if (!reader_.flag("softmax_scale_has_mscale", true)) {
+        fields_.softmax_scale = 1 / std::sqrt(dims_.qk_head_dim());
+        reader_.explain("softmax_scale", origin + ", without mscale (family default)");
+        return;
+      }
       origin += " * m(mscale_all_dim)^2, m(x) = 1 + 0.1 x ln(factor)";
     }
     reader_.explain("softmax_scale", origin);
-  }
-
-  /// transformers builds most inner norms without the config's epsilon, so they keep `built_in`.
-  double norm_epsilon(std::string_view uses_config_key, double built_in) {
-    return reader_.flag(uses_config_key) ? reader_.number("rms_norm_eps", built_in) : built_in;
   }
 
   void read_projection_options() {
@@ -223,7 +257,17 @@ class AttentionRules {
     fields_.input_bias = reader_.flag("qkv_bias", fields_.output_bias);
     if (kind_ != AttentionKind::mla) return;
     fields_.latent_norm_eps =
-        norm_epsilon("latent_norm_uses_rms_norm_eps", fields_.latent_norm_eps);
+        norm_epsilon(reader_, "latent_norm_uses_rms_norm_eps", fields_.latent_norm_eps);
+    fields_.rope_key_norm = reader_.flag("k_rope_only_layernorm");
+    fields_.learned_query_scale = reader_.flag("ssmax_scaling");
+    fields_.rope.learned_frequencies = reader_.flag("learned_rope_frequencies");
+    // LongCat's configs name their attention, without and with an indexer.
+    if (const char* key = "attention_method"; reader_.has(key)) {
+      const std::string method = reader_.text(key);
+      if (method != "MLA" && method != "LSA") {
+        reader_.warn(unread_key_warning(reader_.name(key), reader_.describe(key)));
+      }
+    }
     const double hidden = dims_.hidden_size;
     if (reader_.flag("mla_scale_q_lora") && dims_.q_lora_rank > 0) {
       fields_.query_scale = std::sqrt(hidden / dims_.q_lora_rank);
@@ -239,10 +283,18 @@ class AttentionRules {
 
   void read_gate_and_sinks() {
     fields_.sinks = reader_.flag("attention_sinks", kind_ == AttentionKind::shared_row);
-    if (kind_ == AttentionKind::mla && reader_.flag("mla_use_output_gate")) {
-      fields_.output_gate = OutputGate::per_value;
-    }
     const char* key = "attention_gate_type";
+    if (const char* gated = "mla_use_output_gate"; kind_ == AttentionKind::mla) {
+      if (reader_.is_word(gated) && reader_.is_on(gated) &&
+          lower_case(reader_.text(gated)) != "true") {
+        key = gated;
+      } else if (reader_.flag(gated)) {
+        fields_.output_gate = OutputGate::per_value;
+        if (!reader_.has(key)) key = "gating_type";
+      } else if (reader_.has(gated)) {
+        reader_.pass_over("gating_type");
+      }
+    }
     if (!reader_.has(key)) return;
     const std::string type = reader_.text(key);
     for (const auto& [name, gate] : kGateTypes) {
@@ -255,54 +307,34 @@ class AttentionRules {
 
   void read_window() {
     fields_.shares_cache = plan_.shares_cache;
-    if (plan_.shares_cache) fields_.undescribed.emplace_back("a cache shared between layers");
+    fields_.cache_source_distance = plan_.cache_source_distance;
+    if (plan_.shares_cache && (kind_ != AttentionKind::mla || plan_.cache_source_distance == 0)) {
+      fields_.undescribed.emplace_back("a cache shared between layers");
+    }
     if (plan_.role == LayerRole::chunked) {
       fields_.sliding_window =
           explained_size("sliding_window", "attention_chunk_size", 1, kMaxTokenCount);
       fields_.undescribed.emplace_back("attention within fixed chunks");
     } else if (plan_.role == LayerRole::sliding || kind_ == AttentionKind::shared_row) {
-      if (!plan_.sliding_window && reader_.is_unlimited("sliding_window")) return;
-      fields_.sliding_window =
-          plan_.sliding_window
-              ? given_for_layer("sliding_window", *plan_.sliding_window)
-              : explained_size("sliding_window", "sliding_window", 0, kMaxTokenCount, 0);
+      const char* key = "sliding_window";
+      if (!is_given_for_layer(key) && reader_.is_unlimited(key)) return;
+      fields_.sliding_window = explained_size(key, key, 0, kMaxTokenCount, 0);
     }
   }
 
   void read_indexer() {
-    const int top_k = reader_.size("index_topk", 0, kMaxTokenCount, 0);
-    if (top_k == 0 || !reader_.flag("use_dsa", true)) return;
-    if (kind_ == AttentionKind::grouped) {
+    const bool is_sparse =
+        reader_.size("index_topk", 0, kMaxTokenCount, 0) > 0 && reader_.flag("use_dsa", true);
+    const bool is_named_sparse = plan_.sparsity == Sparsity::sparse;
+    if (kind_ == AttentionKind::grouped && (is_sparse || is_named_sparse)) {
       leave_cache_unknown("a sparse indexer outside MLA");
-      return;
-    }
-    const bool is_shared_row = kind_ == AttentionKind::shared_row;
-    if (is_shared_row ? !plan_.indexes_compressed_rows : plan_.role == LayerRole::sliding) return;
-
-    IndexerConfig& indexer = fields_.indexer.emplace();
-    indexer.num_heads = reader_.size("index_n_heads", 1, kMaxHeads);
-    indexer.head_dim = reader_.size("index_head_dim", 1, kMaxHeadWidth);
-    indexer.shared = plan_.shares_selection;
-    indexer.top_k = top_k;
-    if (is_shared_row) {
-      // With a shared row, index_topk counts compressed rows.
-      indexer.pool_size = plan_.compress_ratio;
-      indexer.top_k =
-          reader_.size("index_topk", 1, kMaxTokenCount / indexer.pool_size) * indexer.pool_size;
-    } else {
-      indexer.pool_size = reader_.size("index_kpool", 0, kMaxTokenCount, 0);
-      indexer.always_select_tail = reader_.flag("index_kpool_always_select_tail", true);
-    }
-    if (reader_.flag("indexer_rope_interleave", is_shared_row)) {
-      indexer.rope_layout = RopeLayout::interleaved;
-    }
-    indexer.rope_last = reader_.flag("indexer_rope_last", is_shared_row);
-    indexer.key_norm_eps = norm_epsilon("indexer_norm_uses_rms_norm_eps", indexer.key_norm_eps);
-    const std::string norm = lower_case(reader_.text("index_k_norm_type"));
-    if (norm.starts_with("rms") || is_shared_row) {
-      indexer.key_norm = NormKind::rms;
-    } else if (!norm.empty() && !norm.starts_with("layer")) {
-      fields_.undescribed.push_back("indexer norm " + reader_.describe("index_k_norm_type"));
+    } else if (is_sparse) {
+      fields_.indexer = IndexerRules::read(reader_, kind_, plan_, fields_.undescribed);
+    } else if (is_named_sparse && reader_.flag("use_dsa", true)) {
+      leave_cache_unknown("a sparse layer without index_topk");
+      reader_.warn(reader_.name("index_topk") + " is missing, but the config has sparse layers");
+    } else if (reader_.has("index_topk")) {
+      reader_.pass_over(kIndexerKeys);
     }
   }
 
@@ -324,7 +356,7 @@ class AttentionRules {
         fields_.undescribed.push_back(std::move(feature));
       }
     }
-    for (const char* key : {"is_causal", "full_attention_causal"}) {
+    for (const char* key : {"is_causal", "full_attention_causal", "dflash_config.causal"}) {
       if (reader_.flag(key, true)) continue;
       fields_.undescribed.push_back(concat("attention that is not causal (", key, ")"));
     }
@@ -333,6 +365,9 @@ class AttentionRules {
       reader_.warn(plan_.unknown + " is not known");
     }
     if (kind_ == AttentionKind::shared_row) {
+      reader_.pass_over(
+          "o_groups o_lora_rank candidate_block_size candidate_source_layer_id "
+          "candidate_topk_blocks");
       fields_.undescribed.emplace_back(
           "DeepSeek-V4's per-head query norm, back-rotated output and low-rank output projection");
       if (plan_.compress_ratio > 0)

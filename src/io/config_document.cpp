@@ -34,6 +34,11 @@ std::string_view take_key(std::string_view& path) {
 }
 
 const Json* find_below(const Json& object, std::string_view path) {
+  if (object.is_array()) {
+    const std::optional<std::size_t> index = parse_number<std::size_t>(take_key(path));
+    if (!index || *index >= object.size()) return nullptr;
+    return path.empty() ? &object[*index] : find_below(object[*index], path);
+  }
   if (const auto whole = object.find(path); whole != object.end()) return &*whole;
   const auto first = object.find(take_key(path));
   return first == object.end() || path.empty() ? nullptr : find_below(*first, path);

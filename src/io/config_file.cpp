@@ -12,6 +12,7 @@
 #include "gguf_config.hpp"
 #include "layer_rules.hpp"
 #include "text.hpp"
+#include "unread_keys.hpp"
 
 namespace latentkv {
 namespace detail {
@@ -121,18 +122,19 @@ Result<FamilyKeys> family_of(const std::vector<ConfigKeys>& levels) {
     const Result<std::vector<std::string>> classes = keys.get_strings("architectures");
     if (classes.ok() && !classes->empty()) names.push_back(lower_case(classes->front()));
   }
-  return FamilyKeys::matching(names);
+  return FamilyKeys::matching(names, levels.back());
 }
 
 Status check_needed_keys(FieldReader& reader, const std::string& model_type) {
   for (const NeededKeys& row : kNeededKeys) {
-    if (row.model_type != lower_case(model_type)) continue;
+    const std::vector<std::string_view> types = words(row.model_types);
+    if (std::count(types.begin(), types.end(), lower_case(model_type)) == 0) continue;
     const std::vector<std::string_view> keys = words(row.keys);
     const auto is_given = [&](std::string_view key) {
       return reader.has(key) || (!row.decides_kind && reader.is_overridden(key));
     };
     if (std::any_of(keys.begin(), keys.end(), is_given)) continue;
-    const std::string gap = concat(reader.name(keys.front()), " is missing; for ", row.model_type,
+    const std::string gap = concat(reader.name(keys.front()), " is missing; for ", model_type,
                                    " transformers then takes ", row.fallback);
     if (row.decides_kind) return invalid(gap, ", whose sizes the config must give");
     reader.warn(gap + ", which is not assumed here");
@@ -174,6 +176,25 @@ Result<ModelArchConfig> resolve_model(FieldReader& reader) {
   return ModelArchConfig::create(std::move(layers));
 }
 
+/// Warns of what the rules have not read, or could not know.
+void report_gaps(FieldReader& reader, const std::vector<ConfigKeys>& levels,
+                 const FamilyKeys& family, const Overrides& overrides,
+                 const ModelArchConfig& arch) {
+  const std::string model_type = model_type_of(levels);
+  const bool has_latent = arch.attentions().front().kind() == AttentionKind::mla;
+  if (has_latent && !family.is_known && !model_type.empty()) {
+    reader.warn(concat("model_type '", model_type, "' is not known; where no key says otherwise, ",
+                       "its attention is taken to be DeepSeek-V3's"));
+  }
+  reader.pass_over("max_position_embeddings rms_norm_eps");
+  const KeySet reported = UnreadKeys::report(reader, levels, arch.num_layers());
+  for (const std::string& key : overrides.new_keys) {
+    if (reader.was_looked_up(key) || reported.contains(key)) continue;
+    reader.warn(concat("the override of ", printable(key), " sets a key that the config lacks ",
+                       "and that does not bear on its attention"));
+  }
+}
+
 Result<std::string> find_config_file(const std::string& path) {
   if (!is_folder(path)) return path;
   const std::filesystem::path folder = path;
@@ -201,13 +222,12 @@ Result<ConfigFile> parse_config(std::string_view bytes, std::span<const std::str
   const std::vector<ConfigKeys> levels = detail::descend_to_text_config(document.root());
   LATENTKV_ASSIGN(const detail::FamilyKeys family, detail::family_of(levels));
   detail::FieldReader reader(levels.back(), family, applied.keys, std::move(config.file_names));
+  for (std::string& warning : config.warnings) {
+    reader.warn(std::move(warning));
+  }
   LATENTKV_TRY(detail::check_needed_keys(reader, detail::model_type_of(levels)));
   LATENTKV_ASSIGN(ModelArchConfig arch, detail::resolve_model(reader));
-  for (const std::string& key : applied.new_keys) {
-    if (reader.was_looked_up(key)) continue;
-    reader.warn(detail::concat("the override of ", detail::printable(key), " sets a key that the ",
-                               "config lacks and that does not bear on its attention"));
-  }
+  detail::report_gaps(reader, levels, family, applied, arch);
   return ConfigFile{std::move(arch), document.keys_with_surroundings(levels.back().path("")),
                     detail::model_type_of(levels), reader.origins(), reader.warnings()};
 }

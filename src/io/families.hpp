@@ -38,11 +38,18 @@ inline constexpr Alias kAliases[] = {
     {"mla_scale_q_lora", "apply_mla_qkv_lora_rescale"},
     {"mla_scale_kv_lora", "apply_mla_qkv_lora_rescale"},
     {"attention_gate_type", "gated_attention_proj_granularity_type"},
+    {"mla_use_output_gate", "gated_attention gated_mla"},
+    {"index_topk", "dsa_config.index_topk"},
+    {"index_n_heads", "dsa_config.index_num_heads"},
+    {"index_head_dim", "dsa_config.index_head_dim"},
+    {"index_norm_eps", "dsa_config.index_norm_eps"},
+    {"qk_head_dim", "q_head_dim"},
     {"attention_sinks", "learnable_sink"},
     {"swa_attention_sinks", "add_swa_attention_sink_bias"},
     {"global_attention_sinks", "add_full_attention_sink_bias"},
     {"sliding_window", "sliding_window_size window_size attention_window_size"},
-    {"sliding_window_pattern", "_sliding_window_pattern global_attn_every_n_layers"},
+    {"sliding_window_pattern",
+     "_sliding_window_pattern global_attn_every_n_layers global_attention_every_n_layers"},
     {"layer_types", "layers_block_type attention_layers"},
     {"full_attention_interval", "layer_group_size"},
     {"attn_layer_indices", "full_attn_idxs hybrid_layer_ids gqa_layers"},
@@ -54,7 +61,8 @@ inline constexpr Alias kAliases[] = {
 /// What a family's modelling code knows and its configs do not say, written as config keys. Every
 /// row that matches applies, earlier rows first. A model that matches none still resolves.
 struct Family {
-  /// Model types. A final '*' matches any ending, and also the lower-cased `architectures`.
+  /// Model types. A final '*' matches any ending, and also the lower-cased `architectures`. A
+  /// leading '.' matches a config that has that key.
   std::string_view names;
   /// Values of keys that the file leaves out.
   std::string_view defaults;
@@ -65,17 +73,18 @@ struct Family {
 inline constexpr Family kFamilies[] = {
     // MLA.
     {"deepseek_v2", "", "rope_interleave=true"},
-    {"deepseek_v32", "index_n_heads=64", "rope_interleave=true indexer_rope_interleave=false"},
+    {"deepseek_v32 deepseek32", "index_n_heads=64",
+     "rope_interleave=true indexer_rope_interleave=false"},
     {"glm_moe_dsa glm-dsa", "q_lora_rank=2048 index_n_heads=32",
      "rope_interleave=true indexer_rope_interleave=true"},
     {"glm4_moe_lite", "q_lora_rank=768"},
-    {"glm5_next glm5_next_text",
+    {"glm5_next glm5_next_text glm5-next",
      "qk_nope_head_dim=256 qk_rope_head_dim=0 v_head_dim=256 index_n_heads=32 index_kpool=16 "
      "full_attention_interval=4 rms_norm_eps=1e-5 latent_norm_uses_rms_norm_eps=true"},
-    {"hy_v4",
-     "index_n_heads=16 index_topk_freq=4 indexer_rope_last=true rms_norm_eps=1e-5 "
-     "indexer_norm_uses_rms_norm_eps=true attention_gate_type=elementwise attention_sinks=true",
-     "rope_interleave=false indexer_rope_interleave=false"},
+    {"hy_v4 hy_v4_vl hy_v4_vl_text",
+     "index_n_heads=16 index_topk_freq=4 indexer_rope_last=true indexer_rope_interleave=true "
+     "rms_norm_eps=1e-5 indexer_norm_uses_rms_norm_eps=true mla_use_output_gate=true "
+     "attention_sinks=true"},
     {"axk2",
      "q_lora_rank=384 kv_lora_rank=128 qk_nope_head_dim=64 qk_rope_head_dim=32 v_head_dim=64 "
      "index_n_heads=16 attention_gate_type=from_query",
@@ -85,19 +94,44 @@ inline constexpr Family kFamilies[] = {
      "v_head_dim_is_hidden_per_head=true",
      "rope_interleave=false"},
     {"mistral4", "q_lora_rank=1024 kv_lora_rank=256 qk_nope_head_dim=64"},
+    {"mistral_large4* mistral-large4",
+     "q_lora_rank=null qk_nope_head_dim=64 index_n_heads=32 no_rope_layer_interval=4 "
+     "no_rope_layers_drop_rope_key=true rms_norm_eps=1e-5 latent_norm_uses_rms_norm_eps=true "
+     "learned_rope_frequencies=true ssmax_scaling=true indexer_ssmax_scaling=true "
+     "indexer_queries_from_input=true",
+     "rope_interleave=true indexer_rope_interleave=true"},
+    {"kimi-k3 kimi-k31", "mla_use_nope=true mla_use_output_gate=true"},
+    {".dsa_config", "indexer_norm_uses_rms_norm_eps=true"},  // Kimi K3.1.
     {"kimi_linear kimi-linear", "q_lora_rank=null mla_use_nope=true"},
-    {"longcat*", "attentions_per_layer=2 rope_theta=10000000",
+    {"longcat*",
+     "attentions_per_layer=2 rope_theta=10000000 indexer_rope_interleave=true "
+     "indexer_norm_uses_rms_norm_eps=true",
      "rope_interleave=true mla_scale_q_lora=true mla_scale_kv_lora=true"},
+    // llama.cpp's converter multiplies the latent norms' weights by the scales.
+    {"dots3note", "mla_scale_q_lora=false mla_scale_kv_lora=false"},
+    {"dots3_note_text", "layer_types_name_sparse_layers=true"},
     {"dots3*",
-     "k_rope_only_layernorm=true latent_norm_uses_rms_norm_eps=true indexer_rope_interleave=true"},
+     "q_lora_rank=1024 index_n_heads=64 rope_theta=80000000 swa_rope_theta=50000 "
+     "k_rope_only_layernorm=true rms_norm_eps=1e-5 latent_norm_uses_rms_norm_eps=true "
+     "indexer_rope_interleave=true attention_gate_type=headwise mla_scale_q_lora=true "
+     "mla_scale_kv_lora=true softmax_scale_has_mscale=false"},
+    // Ling 2.5 and 2.6 have Ling 3's model_type, and no gate.
+    {"bailingmoev2*", "attention_gate_type=none"},
+    {"bailing_hybrid bailingmoe3",
+     "q_lora_rank=null rope_theta=6000000 attention_gate_type=headwise"},
+    {"sarvam_mla", "q_lora_rank=null"},
     {"deepseek_vl_v2", "num_attention_heads=32 num_hidden_layers=30"},
-    {"eagle3*", "eagle3_input=true"},
-    {"deepseek_v32 glm_moe_dsa glm5_next glm5_next_text hy_v4 axk2",
+    {"eagle3* llamaforcausallmeagle3*", "eagle3_input=true"},
+    {"deepseek_v32 glm_moe_dsa glm5_next glm5_next_text hy_v4 hy_v4_vl_text axk2 mistral_large4* "
+     "dots3_note*",
      "index_topk=2048 index_head_dim=128"},
-    {"glm_moe_dsa glm4_moe_lite hy_v4", "qk_nope_head_dim=192 v_head_dim=256"},
+    {"glm_moe_dsa glm4_moe_lite hy_v4 hy_v4_vl_text", "qk_nope_head_dim=192 v_head_dim=256"},
     {"deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 kimi_linear youtu axk1 longcat* mistral4 "
-     "glm_moe_dsa glm4_moe_lite glm5_next glm5_next_text hy_v4",
+     "glm_moe_dsa glm4_moe_lite glm5_next glm5_next_text hy_v4 hy_v4_vl_text mistral_large4* "
+     "dots3_note* bailing_hybrid sarvam_mla",
      "q_lora_rank=1536 kv_lora_rank=512 qk_nope_head_dim=128 qk_rope_head_dim=64 v_head_dim=128"},
+    // Their keys say all that differs from DeepSeek-V3.
+    {"deepseek2 k3_dspark openpangu_v2 pangu_ultra_moe plm telechat3_moe xing4_0", ""},
 
     // MHA, GQA and MQA.
     {"gemma2 vaultgemma", "sliding_window_pattern=2"},
@@ -125,13 +159,18 @@ inline constexpr Family kFamilies[] = {
 /// A family's config should have at least one of these keys. Without any, transformers falls back
 /// on a default that `Family::defaults` cannot express.
 struct NeededKeys {
-  std::string_view model_type;
+  std::string_view model_types;
   std::string_view keys;
   std::string_view fallback;  ///< What transformers then takes.
   bool decides_kind = false;  ///< True makes a missing key an error, not a warning.
 };
 
 inline constexpr NeededKeys kNeededKeys[] = {
+    {"mistral_large4 mistral_large4_text", "rope_parameters rope_scaling yarn",
+     "YaRN of factor 2048"},
+    {"dots3_note dots3_note_text", "layer_types sliding_window_pattern",
+     "sliding layers with their own sizes"},
+    {"bailing_hybrid", "layer_types layer_group_size", "linear attention in five layers of six"},
     {"mistral4", "rope_parameters rope_scaling yarn", "YaRN of factor 128 with a query scale"},
     {"kimi_linear", "layer_types linear_attn_config.full_attn_layers",
      "linear attention in three layers of four"},
@@ -159,10 +198,6 @@ inline constexpr UndescribedFeature kUndescribedFeatures[] = {
     {"clip_qkv", "clipping of queries, keys and values"},
     {"scale_attn_by_inverse_layer_idx", "a softmax scale that falls with depth"},
     {"is_encoder_decoder", "cross-attention"},
-    {"k_rope_only_layernorm", "an RMSNorm on the rope key"},
-    {"eagle3_input", "EAGLE-3's input of two hidden states side by side"},
-    {"index_init_tokens", "first tokens that the indexer always selects"},
-    {"index_local_tokens", "recent tokens that the indexer always selects"},
     {"param_sink_number", "learned sink keys and values"},
     {"kv_source_layer_ids", "cached rows shared between layers", FeatureScope::cache_size},
     {"use_cla", "a cache shared between layers", FeatureScope::cache_size},

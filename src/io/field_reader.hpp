@@ -40,12 +40,14 @@ inline std::vector<std::string_view> spellings_of(std::string_view key) {
 struct FamilyKeys {
   ConfigDocument defaults;
   ConfigDocument fixed;
+  bool is_known = false;  ///< Whether any row applies.
 
   /// `names`: the model's types and lower-cased architectures.
-  static Result<FamilyKeys> matching(std::span<const std::string> names) {
+  static Result<FamilyKeys> matching(std::span<const std::string> names, const ConfigKeys& keys) {
     FamilyKeys family;
     for (const Family& row : kFamilies) {
-      if (!matches(row, names)) continue;
+      if (!matches(row, names, keys)) continue;
+      family.is_known = true;
       LATENTKV_TRY(add_absent(row.defaults, family.defaults));
       LATENTKV_TRY(add_absent(row.fixed, family.fixed));
     }
@@ -53,8 +55,10 @@ struct FamilyKeys {
   }
 
  private:
-  static bool matches(const Family& row, std::span<const std::string> names) {
+  static bool matches(const Family& row, std::span<const std::string> names,
+                      const ConfigKeys& keys) {
     for (std::string_view pattern : words(row.names)) {
+      if (pattern.starts_with('.') && keys.has(pattern.substr(1))) return true;
       const bool is_prefix = pattern.ends_with('*');
       pattern.remove_suffix(is_prefix ? 1 : 0);
       for (const std::string& name : names) {
@@ -164,6 +168,28 @@ class FieldReader {
 
   /// Whether a rule has looked for the key, spelled exactly so.
   bool was_looked_up(std::string_view key) const { return looked_up_.contains(key); }
+  /// Whether a rule has looked for a member of the object `key`.
+  bool has_looked_inside(std::string_view key) const {
+    const std::string start = concat(key, ".");
+    const auto next = looked_up_.lower_bound(start);
+    return next != looked_up_.end() && next->starts_with(start);
+  }
+
+  /// Records that the rules know `keys`, which are separated by spaces, to have no effect on this
+  /// model, under any of their spellings.
+  void pass_over(std::string_view keys) {
+    for (const std::string_view key : words(keys)) {
+      for (const std::string_view spelling : spellings_of(key)) {
+        passed_over_.emplace(spelling);
+      }
+    }
+  }
+  bool is_accounted_for(std::string_view key) const {
+    return was_looked_up(key) || passed_over_.contains(key);
+  }
+
+  /// The key, spelled exactly so, as an error names it.
+  std::string name_in_file(const std::string& key) const { return full_name({file_, key, ""}); }
 
   /// Where the key's value comes from, for origins: "n_embd", "head_dim (family default)".
   std::string source(std::string_view key) {
@@ -234,6 +260,8 @@ class FieldReader {
     const std::vector<std::string_view> spellings = spellings_of(key);
     for (const std::string_view spelling : spellings) {
       if (!was_looked_up(spelling)) looked_up_.emplace(spelling);
+    }
+    for (const std::string_view spelling : spellings) {
       if (overridden_.contains(spelling))
         return Source{file_, std::string(spelling), " (override)"};
     }
@@ -244,6 +272,7 @@ class FieldReader {
       }
       return Source{fixed_, std::string(key), " (fixed by the family)"};
     }
+    report_conflicts(spellings);
     for (const auto is_there : {&ConfigKeys::has, &ConfigKeys::is_null}) {
       for (const std::string_view spelling : spellings) {
         if ((file_.*is_there)(spelling)) return Source{file_, std::string(spelling), ""};
@@ -254,12 +283,32 @@ class FieldReader {
     return Source{defaults_, std::string(key), " (family default)"};
   }
 
+  /// Warns if the file gives one key different values under two spellings.
+  void report_conflicts(const std::vector<std::string_view>& spellings) {
+    // The context's spellings also name limits of the tokenizer and of training.
+    if (spellings.size() == 1 || spellings.front() == "max_position_embeddings") return;
+    std::string_view used;
+    for (const std::string_view other : spellings) {
+      if (!file_.has(other)) continue;
+      if (used.empty()) used = other;
+      const Result<double> number = file_.get_double(used);
+      const Result<double> other_number = file_.get_double(other);
+      const bool agree = number.ok() && other_number.ok()
+                             ? *number == *other_number
+                             : file_.describe(used) == file_.describe(other);
+      if (agree || other == used) continue;
+      warn(concat(file_.path(other), " is ", file_.describe(other),
+                  ", and is not applied: ", file_.path(used), " is ", file_.describe(used)));
+    }
+  }
+
   /// A key that is absent everywhere is attributed to the file, so that errors name it there.
   Source find(std::string_view key) {
     std::optional<Source> source;
     if (!prefix_.empty()) source = find_spelled(concat(prefix_, key));
     // A null under the prefix switches an object off, but leaves a plain value alone.
     const bool is_set = source && (source->keys.has(source->key) || file_.is_object(key));
+    if (is_set) pass_over(key);
     if (!is_set) source = find_spelled(key);
     return source.value_or(Source{file_, std::string(key), " (absent)"});
   }
@@ -305,6 +354,7 @@ class FieldReader {
   KeyNames file_names_;
   std::string_view prefix_;
   KeySet looked_up_;
+  KeySet passed_over_;
   Status status_;
   std::vector<std::string> warnings_;
   std::vector<ValueOrigin> origins_;

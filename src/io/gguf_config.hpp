@@ -1,14 +1,17 @@
 // Translates GGUF metadata into config.json's keys, so that the same rules resolve both.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "config_document.hpp"
 #include "field_reader.hpp"
 #include "gguf_metadata.hpp"
+#include "key_vocabulary.hpp"
 #include "rope_rules.hpp"
 #include "text.hpp"
 
@@ -35,13 +38,22 @@ inline constexpr std::pair<std::string_view, std::string_view> kGgufKeys[] = {
     {"attention.sliding_window", "sliding_window"},
     {"attention.sliding_window_pattern", "sliding_window_pattern"},
     {"attention.shared_kv_layers", "num_kv_shared_layers"},
-    {"attention.key_length_swa", "swa_head_dim"},
-    {"attention.value_length_swa", "swa_v_head_dim"},
+    {"attention.kv_lora_rank_swa", "swa_kv_lora_rank"},
+    {"attention.kv_source_map", "kv_source_layers"},
+    {"attention.kv_source_layers", "kv_source_layer_ids"},
+    {"attention.rope_pattern", "no_rope_layers"},
+    {"attention.value_scale", "attention_value_scale"},
     {"attention.compress_ratios", "compress_ratios"},
+    {"attention.compress_rope_freq_base", "compress_rope_theta"},
+    {"attention.output_group_count", "o_groups"},
+    {"attention.output_lora_rank", "o_lora_rank"},
     {"attention.temperature_scale", "rope_scaling.llama_4_scaling_beta"},
     {"attention.indexer.head_count", "index_n_heads"},
     {"attention.indexer.key_length", "index_head_dim"},
     {"attention.indexer.top_k", "index_topk"},
+    {"attention.indexer.kpool", "index_kpool"},
+    {"attention.indexer.kpool_select_tail", "index_kpool_always_select_tail"},
+    {"attention.indexer.source_layers", "index_source_layer_ids"},
     {"rope.freq_base", "rope_theta"},
     {"rope.freq_base_swa", "swa_rope_theta"},
     {"rope.dimension_count_swa", "swa_rotary_dim"},
@@ -51,11 +63,13 @@ inline constexpr std::pair<std::string_view, std::string_view> kGgufKeys[] = {
     {"rope.scaling.original_context_length", "rope_scaling.original_max_position_embeddings"},
     {"rope.scaling.yarn_beta_fast", "rope_scaling.beta_fast"},
     {"rope.scaling.yarn_beta_slow", "rope_scaling.beta_slow"},
+    {"rope.scaling.yarn_truncate", "rope_scaling.truncate"},
 };
 
 struct TranslatedConfig {
   ConfigDocument document;
   KeyNames file_names;
+  std::vector<std::string> warnings;
 };
 
 class GgufTranslator {
@@ -75,10 +89,12 @@ class GgufTranslator {
       LATENTKV_TRY(translator.copy(gguf_key, key));
     }
     LATENTKV_TRY(translator.translate_widths());
+    LATENTKV_TRY(translator.translate_indexer());
     LATENTKV_TRY(translator.leave_out_speculative_layers());
     LATENTKV_TRY(translator.translate_yarn_mscale());
     LATENTKV_TRY(translator.mark_longrope());
-    LATENTKV_TRY(translator.copy_other_rope_keys());
+    translator.report_what_is_lost();
+    translator.report_unread_keys();
     return std::move(translator.config_);
   }
 
@@ -91,6 +107,8 @@ class GgufTranslator {
     return printable(concat(prefix_, gguf_key));
   }
   bool has(std::string_view gguf_key) const { return unread_.contains(concat(prefix_, gguf_key)); }
+  void discard(std::string_view gguf_key) { unread_.erase(concat(prefix_, gguf_key)); }
+  bool is_architecture(std::string_view name) const { return prefix_ == concat(name, "."); }
 
   /// Moves the value, if there is one, from `unread_` to the document.
   Status copy(std::string_view gguf_key, std::string_view key) {
@@ -119,6 +137,7 @@ class GgufTranslator {
   Status translate_widths() {
     if (keys().has("compress_ratios")) {
       LATENTKV_TRY(copy("rope.dimension_count", "qk_rope_head_dim"));
+      discard("attention.value_length");  // The row is key and value.
       return copy("attention.key_length", "head_dim");
     }
     if (!keys().has("kv_lora_rank") && has("attention.key_length_mla")) {
@@ -129,6 +148,8 @@ class GgufTranslator {
     const std::string_view ending = has_mla_keys ? "_mla" : "";
     LATENTKV_TRY(copy(concat("attention.value_length", ending), "v_head_dim"));
     if (rank == 0) {
+      LATENTKV_TRY(copy("attention.key_length_swa", "swa_head_dim"));
+      LATENTKV_TRY(copy("attention.value_length_swa", "swa_v_head_dim"));
       LATENTKV_TRY(copy("rope.dimension_count", "rotary_dim"));
       return copy("attention.key_length", "head_dim");
     }
@@ -137,7 +158,16 @@ class GgufTranslator {
     // GGUF has no nope width and no nulls, and a family's defaults must not fill the gaps.
     LATENTKV_TRY(config_.document.set("qk_nope_head_dim", "null"));
     if (!keys().has("q_lora_rank")) LATENTKV_TRY(config_.document.set("q_lora_rank", "null"));
-    return has_mla_keys ? check_row_width(rank) : Status();
+    if (!has_mla_keys) return {};
+    LATENTKV_TRY(copy("attention.key_length_mla_swa", "swa_qk_head_dim"));
+    LATENTKV_TRY(copy("attention.value_length_mla_swa", "swa_v_head_dim"));
+    // These repeat the latent's width. Some converters leave a linear-attention head's size there.
+    discard("attention.value_length");
+    if (keys().has("swa_kv_lora_rank")) {
+      discard("attention.key_length_swa");
+      discard("attention.value_length_swa");
+    }
+    return check_row_width(rank);
   }
 
   Status check_row_width(int rank) {
@@ -147,6 +177,25 @@ class GgufTranslator {
     if (row == 0 || row == rank + rope) return {};
     return invalid(full_name("attention.key_length"), " is ", row,
                    ", expected kv_lora_rank + rope.dimension_count = ", rank, " + ", rope);
+  }
+
+  Status translate_indexer() {
+    // A family's default must not give an indexer to a file without one.
+    if (!keys().has("index_topk")) return config_.document.set("index_topk", "null");
+    LATENTKV_TRY(copy("attention.layer_norm_epsilon", "index_norm_eps"));
+    constexpr std::string_view kKey = "indexer_types";
+    LATENTKV_TRY(copy("attention.indexer.types", kKey));
+    if (!keys().has(kKey)) return config_.document.set("index_topk_freq", "1");
+    const Result<std::vector<std::int64_t>> owns_indexer = keys().get_ints(kKey);
+    if (!owns_indexer.ok()) {
+      return invalid(full_name("attention.indexer.types"), " is ", keys().describe(kKey),
+                     ", expected a boolean for each layer");
+    }
+    std::string letters;
+    for (const std::int64_t owns : *owns_indexer) {
+      letters += owns != 0 ? 'F' : 'S';
+    }
+    return config_.document.set(kKey, letters);
   }
 
   /// block_count includes the layers for multi-token prediction.
@@ -165,6 +214,10 @@ class GgufTranslator {
     LATENTKV_TRY(copy("rope.scaling.yarn_log_multiplier", kKey));
     const Result<double> multiplier = keys().get_double(kKey);
     if (!multiplier.ok()) return {};  // Absent, or left for the rules to refuse.
+    if (*multiplier == 1) {           // How Mistral's converter writes apply_scale: false.
+      LATENTKV_TRY(config_.document.set(kKey, "0"));
+      return config_.document.set("rope_scaling.apply_yarn_scaling", "false");
+    }
     const std::string weight = concat(*multiplier / kYarnMscaleSlope);
     LATENTKV_TRY(config_.document.set(kKey, weight));
     config_.file_names["rope_scaling.mscale"] = full_name("rope.scaling.yarn_log_multiplier");
@@ -179,18 +232,49 @@ class GgufTranslator {
     return config_.document.set(kKey, kLongRopeInTensors);
   }
 
-  /// Copies the remaining "rope." keys to the RoPE block, where the rules report every key that
-  /// they do not know.
-  Status copy_other_rope_keys() {
-    const std::string start = prefix_ + "rope.";
-    for (const auto& entry : unread_) {
-      if (!entry.first.starts_with(start) || entry.first.ends_with(".finetuned")) continue;
-      const std::string_view last_word = entry.first.substr(entry.first.rfind('.') + 1);
-      const std::string key = "rope_scaling." + printable(last_word);
-      if (last_word.empty() || keys().has(key)) continue;
-      LATENTKV_TRY(config_.document.set(key, GgufParser::as_json(entry.second).value_or("null")));
+  /// Names what llama.cpp's converter drops or changes, where the file shows that it may matter.
+  void report_what_is_lost() {
+    const auto warn = [&](std::string_view gguf_key, std::string_view gap) {
+      config_.warnings.push_back(concat(full_name(gguf_key), gap));
+    };
+    if (is_architecture("mistral4") && !keys().has("rope_scaling.llama_4_scaling_beta")) {
+      warn("attention.temperature_scale",
+           " is missing: the model's llama_4_scaling_beta is not in the file, and is not applied");
     }
-    return {};
+    if (is_architecture("deepseek2") && has("attention.temperature_length")) {
+      warn("rope.scaling.yarn_log_multiplier",
+           " is applied, but Mistral's files have it even where params.json has apply_scale false");
+    }
+    // GLM-5.2, which shares selections, was the first with this context.
+    constexpr std::int64_t kSharingContext = 1 << 20;
+    const Result<std::int64_t> context = keys().get_int("max_position_embeddings");
+    if (is_architecture("glm-dsa") && !keys().has("indexer_types") && context.ok() &&
+        *context >= kSharingContext) {
+      warn("attention.indexer.types",
+           " is missing, so every layer gets an indexer; the model may share selections");
+    }
+  }
+
+  /// Looks at no array's entries, so that the time does not depend on their number.
+  void report_unread_keys() {
+    constexpr std::size_t kMaxWarnings = 64;
+    const std::string original = keys().describe("rope_scaling.original_max_position_embeddings");
+    for (const auto& [name, value] : unread_) {
+      if (config_.warnings.size() >= kMaxWarnings) return;
+      if (!name.starts_with(prefix_)) continue;
+      const std::string_view key = name.substr(prefix_.size());
+      std::string text = "an array";
+      if (const auto word = GgufParser::as_string(value)) {
+        text = concat('"', printable(*word), '"');
+      } else if (value.bytes.size() <= sizeof(double)) {
+        text = GgufParser::as_json(value).value_or(text);
+      }
+      // The query scale's context is taken to be RoPE's.
+      if (key == "attention.temperature_length" && text == original) continue;
+      if (KeyName(key).may_bear_on_attention(setting_of(text))) {
+        config_.warnings.push_back(unread_key_warning(printable(name), text));
+      }
+    }
   }
 
   GgufMetadata unread_;

@@ -1,73 +1,55 @@
-// Which layers have attention, and the ways in which each differs from the others.
+// Counts a model's layers, and reads what the config sets for single ones.
 #pragma once
 
 #include <algorithm>
-
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "field_reader.hpp"
 #include "latentkv/config/model_arch_config.hpp"
+#include "layer_plan.hpp"
+#include "layer_roles.hpp"
 
 namespace latentkv::detail {
 
-enum class LayerRole { no_cache, full, sliding, chunked, unknown };
+/// The sizes that one layer may have of its own, each with its limit.
+inline constexpr std::pair<std::string_view, int> kLayerSizes[] = {
+    {"num_attention_heads", kMaxHeads},  {"num_key_value_heads", kMaxHeads},
+    {"head_dim", kMaxHeadWidth},         {"q_lora_rank", kMaxHeadWidth},
+    {"kv_lora_rank", kMaxHeadWidth},     {"qk_nope_head_dim", kMaxHeadWidth},
+    {"qk_rope_head_dim", kMaxHeadWidth}, {"qk_head_dim", kMaxHeadWidth},
+    {"v_head_dim", kMaxHeadWidth},       {"sliding_window", kMaxTokenCount}};
 
-/// Layers with equal plans have the same attention.
-struct LayerPlan {
-  LayerRole role = LayerRole::full;
-  std::string unknown;  ///< A setting of this layer that no rule understands, or empty.
-  bool shares_selection = false;
-  bool shares_cache = false;
-  bool has_rope = true;
-  int compress_ratio = 0;
-  bool indexes_compressed_rows = false;
-  // Sizes given for this layer alone.
-  std::optional<int> num_heads;
-  std::optional<int> num_kv_heads;
-  std::optional<int> head_dim;
-  std::optional<int> sliding_window;
-
-  bool operator==(const LayerPlan&) const = default;
-};
-
-inline constexpr std::pair<LayerRole, std::string_view> kLayerTypes[] = {
-    {LayerRole::full,
-     "full_attention attention global_attention global hybrid deepseek_sparse_attention "
-     "compressed_sparse_attention heavily_compressed_attention"},
-    {LayerRole::sliding, "sliding_attention local_attention local hybrid_sliding"},
-    {LayerRole::chunked, "chunked_attention"},
-    {LayerRole::no_cache, "linear_attention mamba mamba2 conv recurrent kda mlp moe"},
-};
-
-class LayerRules {
+class LayerRules : LayerLists {
  public:
   /// One plan for each layer.
   static std::vector<LayerPlan> plan(FieldReader& reader, int attentions_per_layer) {
-    LayerRules rules(reader, count_layers(reader, attentions_per_layer));
-    const std::string origin = rules.assign_roles();
+    std::vector<LayerPlan> plans(count_layers(reader, attentions_per_layer));
+    const std::string origin = LayerRoles::assign(reader, plans);
     reader.explain("num_attention_layers", attentions_per_layer == 1
                                                ? origin
                                                : concat(attentions_per_layer, " in ", origin));
+    LayerRules rules(reader, plans);
     rules.read_sizes_by_layer();
     rules.read_per_layer_config();
+    rules.read_block_configs();
     rules.mark_shared_selections();
     rules.read_compression();
     rules.mark_exceptions();
-    return std::move(rules.plans_);
+    rules.read_cache_sources(attentions_per_layer);
+    return plans;
   }
 
  private:
-  LayerRules(FieldReader& reader, int count) : reader_(reader), count_(count), plans_(count) {}
+  using LayerLists::LayerLists;
 
   static int count_layers(FieldReader& reader, int attentions_per_layer) {
     // Where a layer has two attention modules, transformers' num_hidden_layers counts the modules.
     const bool counts_whole_layers = attentions_per_layer > 1 && reader.has("num_layers") &&
                                      !reader.is_overridden("num_hidden_layers");
+    if (counts_whole_layers) reader.pass_over("num_hidden_layers");
     const std::string_view key = counts_whole_layers ? "num_layers" : "num_hidden_layers";
     if (!reader.has(key) && reader.is_list("layer_types")) {
       reader.explain("num_layers", "length of " + reader.source("layer_types"));
@@ -82,194 +64,86 @@ class LayerRules {
     return count / divisor;
   }
 
-  /// A list with an entry for each layer. Extra entries belong to speculative-decoding layers, or
-  /// to layers that an override has cut.
-  template <class List>
-  List by_layer(std::string_view key, List list) {
-    if (std::ssize(list) < count_) {
-      reader_.fail(invalid(reader_.name(key), " has ", list.size(),
-                           " entries, expected one for each of ", count_, " layers"));
-    }
-    list.resize(count_);
-    return list;
-  }
-
-  int checked_entry(std::string_view key, int layer, std::int64_t value, int high) {
-    const Status status = check_range(concat("[", layer, "]"), value, 0, high);
-    if (status.ok()) return static_cast<int>(value);
-    reader_.fail(invalid(reader_.name(key), status.message()));
-    return 0;
-  }
-
-  /// Whether each layer is in the list of indices `key`, in which the first layer is `base`.
-  std::vector<bool> listed_layers(std::string_view key, int base = 0) {
-    std::vector<bool> listed(count_);
-    for (const std::int64_t index : reader_.ints(key)) {
-      if (index < base) reader_.reject(key, concat("layer numbers from ", base));
-      if (index >= base && index - base < count_) listed[index - base] = true;
-    }
-    return listed;
-  }
-
-  /// Layers for which `is_full` holds get full attention; the rest get the role `others`.
-  template <class Predicate>
-  void split(LayerRole others, const Predicate& is_full) {
-    for (int i = 0; i < count_; ++i) {
-      plans_[i].role = is_full(i) ? LayerRole::full : others;
-    }
-  }
-
-  bool has_window() {
-    return reader_.is_on("sliding_window") && !reader_.is_unlimited("sliding_window");
-  }
-
-  /// Returns the rule that applied, as do `assign_named_roles` and `assign_hybrid_roles`.
-  std::string assign_roles() {
-    if (!reader_.flag("use_attention", true)) {
-      split(LayerRole::no_cache, [](int /*layer*/) { return false; });
-      return reader_.source("use_attention");
-    }
-    if (reader_.has("layer_types")) return assign_named_roles();
-    if (std::optional<std::string> origin = assign_hybrid_roles()) return *origin;
-    assign_sliding_roles();
-    return "every layer";
-  }
-
-  std::string assign_named_roles() {
-    const auto names = by_layer("layer_types", reader_.texts("layer_types"));
-    for (int i = 0; i < count_; ++i) {
-      plans_[i].role = LayerRole::unknown;
-      for (const auto& [role, known] : kLayerTypes) {
-        const std::vector<std::string_view> list = words(known);
-        if (std::find(list.begin(), list.end(), names[i]) != list.end()) plans_[i].role = role;
-      }
-      if (plans_[i].role != LayerRole::unknown) continue;
-      plans_[i].unknown = concat("layer type '", printable(names[i]), "'");
-      reader_.cannot_derive("num_attention_layers", "a layer type is not known");
-    }
-    return reader_.source("layer_types");
-  }
-
-  std::optional<std::string> assign_hybrid_roles() {
-    constexpr std::string_view kFullLayers = "linear_attn_config.full_attn_layers";
-    if (reader_.has(kFullLayers)) {
-      // Kimi counts from 1 and GLM from 0. Together the two lists name every layer, so they show
-      // which base is used.
-      const bool has_layer_0 =
-          listed_layers(kFullLayers)[0] || listed_layers("linear_attn_config.kda_layers")[0];
-      const int base = has_layer_0 ? 0 : 1;
-      const std::vector<bool> listed = listed_layers(kFullLayers, base);
-      split(LayerRole::no_cache, [&](int i) { return listed[i]; });
-      return concat(kFullLayers, ", counted from ", base);
-    }
-    if (const char* key = "attn_layer_indices"; reader_.has(key)) {
-      const std::vector<bool> listed = listed_layers(key);
-      split(LayerRole::no_cache, [&](int i) { return listed[i]; });
-      return reader_.source(key);
-    }
-    if (const char* key = "hybrid_override_pattern"; reader_.has(key)) {
-      const std::string pattern = by_layer(key, reader_.text(key));
-      split(LayerRole::no_cache, [&](int i) { return pattern[i] == '*'; });
-      return concat("'*' in ", key);
-    }
-    if (const std::vector<std::string> cycle = reader_.texts("block_types"); !cycle.empty()) {
-      const bool slides = has_window();
-      for (int i = 0; i < count_; ++i) {
-        const LayerRole attends = slides ? LayerRole::sliding : LayerRole::full;
-        plans_[i].role = cycle[i % cycle.size()] == "attention" ? attends : LayerRole::no_cache;
-      }
-      return "block_types, repeated";
-    }
-    if (const char* key = "attn_type_list"; reader_.has(key)) {
-      const auto types = by_layer(key, reader_.ints(key));
-      split(LayerRole::no_cache, [&](int i) { return types[i] != 0; });
-      return key;
-    }
-    if (const char* key = "attn_layer_period"; reader_.has(key)) {
-      const int period = reader_.size(key, 1, kMaxLayers);
-      const int offset = reader_.size("attn_layer_offset", 0, period - 1, 0);
-      split(LayerRole::no_cache, [&](int i) { return i % period == offset; });
-      return concat(key, " and attn_layer_offset");
-    }
-    if (const char* key = "full_attention_interval"; reader_.has(key)) {
-      const int interval = reader_.size(key, 1, kMaxLayers);
-      split(LayerRole::no_cache, [&](int i) { return (i + 1) % interval == 0; });
-      return concat("the last of every ", interval, " layers, by ", reader_.source(key));
-    }
-    return std::nullopt;
-  }
-
-  void assign_sliding_roles() {
-    // Qwen's configs give a window that only use_sliding_window switches on.
-    const bool has_first_window_layer = reader_.has("max_window_layers");
-    if (!has_window() || !reader_.flag("use_sliding_window", !has_first_window_layer)) {
-      return;
-    }
-    const char* key =
-        reader_.has("hybrid_layer_pattern") ? "hybrid_layer_pattern" : "sliding_window_pattern";
-    if (reader_.is_list(key)) {
-      const auto slides = by_layer(key, reader_.ints(key));
-      split(LayerRole::sliding, [&](int i) { return slides[i] == 0; });
-    } else if (reader_.is_word(key)) {
-      const std::string cycle = reader_.text(key);  // Such as "LLLG": local and global.
-      split(LayerRole::sliding,
-            [&](int i) { return !cycle.empty() && cycle[i % cycle.size()] == 'G'; });
-    } else if (const int period = reader_.size(key, 0, kMaxLayers, 0); period > 0) {
-      split(LayerRole::sliding, [&](int i) { return (i + 1) % period == 0; });
-    } else {
-      const int first = reader_.size("max_window_layers", 0, kMaxLayers, 0);
-      split(LayerRole::sliding, [&](int i) { return i < first; });
-    }
-  }
-
   /// Head counts may be lists, in which 0 marks a layer without attention.
   void read_sizes_by_layer() {
-    read_heads_by_layer("num_attention_heads", &LayerPlan::num_heads);
-    read_heads_by_layer("num_attention_heads_per_layer", &LayerPlan::num_heads);
-    read_heads_by_layer("num_key_value_heads", &LayerPlan::num_kv_heads);
+    read_heads_by_layer("num_attention_heads", "num_attention_heads");
+    read_heads_by_layer("num_attention_heads_per_layer", "num_attention_heads");
+    read_heads_by_layer("num_key_value_heads", "num_key_value_heads");
   }
 
-  void read_heads_by_layer(std::string_view key, std::optional<int> LayerPlan::*field) {
+  void read_heads_by_layer(std::string_view key, const std::string& size) {
     if (!reader_.is_list(key)) return;
     const auto counts = by_layer(key, reader_.ints(key));
     for (int i = 0; i < count_; ++i) {
-      plans_[i].*field = checked_entry(key, i, counts[i], kMaxHeads);
+      plans_[i].sizes[size] = checked_entry(key, i, counts[i], kMaxHeads);
       if (counts[i] != 0) continue;
       plans_[i].role = LayerRole::no_cache;
       reader_.explain("num_attention_layers", "but not where " + reader_.source(key) + " is 0");
     }
   }
 
+  /// Returns false if `name` is not one of `kLayerSizes`.
+  bool read_layer_size(const std::string& path, std::string_view name, LayerPlan& plan) {
+    for (const auto& [key, limit] : kLayerSizes) {
+      if (key != name) continue;
+      const bool is_unlimited = key == "sliding_window" && reader_.is_unlimited(path);
+      plan.sizes[std::string(key)] = is_unlimited ? 0 : reader_.size(path, 0, limit, 0);
+      return true;
+    }
+    return false;
+  }
+
   /// Reads transformers' per-layer settings, such as {"05": {"head_dim": 512}}.
   void read_per_layer_config() {
-    if (!reader_.is_object("per_layer_config")) return;
+    if (!reader_.has("per_layer_config")) return;
     for (const std::string_view number : reader_.members("per_layer_config")) {
-      const int layer = parse_number<int>(number).value_or(count_);
-      if (layer < 0 || layer >= count_) continue;
+      const int layer = parse_number<int>(number).value_or(-1);
       const std::string path = concat("per_layer_config.", number);
-      LayerPlan& plan = plans_[layer];
+      if (layer < 0) reader_.warn(reader_.name(path) + " names no layer, and is not applied");
+      if (layer < 0 || layer >= count_) continue;
       for (const std::string_view name : reader_.members(path)) {
-        const auto size = [&](int high) {
-          return reader_.size(concat(path, ".", name), 0, high, 0);
-        };
-        if (name == "num_attention_heads") {
-          plan.num_heads = size(kMaxHeads);
-        } else if (name == "num_key_value_heads") {
-          plan.num_kv_heads = size(kMaxHeads);
-        } else if (name == "head_dim") {
-          plan.head_dim = size(kMaxHeadWidth);
-        } else if (name == "sliding_window") {
-          plan.sliding_window =
-              reader_.is_unlimited(concat(path, ".", name)) ? 0 : size(kMaxTokenCount);
-        } else if (!name.ends_with("intermediate_size")) {
-          plan.unknown = concat("key '", printable(name), "' of per_layer_config");
-        }
+        if (read_layer_size(concat(path, ".", name), name, plans_[layer])) continue;
+        if (name.ends_with("intermediate_size")) continue;
+        plans_[layer].unknown = concat("key '", printable(name), "' of per_layer_config");
       }
     }
   }
 
+  /// Nemotron's searched architectures describe the attention of each layer in a list.
+  void read_block_configs() {
+    if (!reader_.is_object("block_configs.0.attention")) return;
+    reader_.pass_over("block_configs");
+    reader_.explain("num_attention_layers", "but not where block_configs has none");
+    for (int i = 0; i < count_ && reader_.status().ok(); ++i) {
+      read_block_config(concat("block_configs.", i, ".attention"), plans_[i]);
+    }
+  }
+
+  void read_block_config(const std::string& block, LayerPlan& plan) {
+    if (reader_.flag(block + ".no_op") || reader_.flag(block + ".replace_with_linear")) {
+      plan.role = LayerRole::no_cache;
+      return;
+    }
+    for (const std::string_view name : reader_.members(block)) {
+      const std::string path = concat(block, ".", name);
+      if (!reader_.is_on(path) || read_layer_size(path, name, plan)) continue;
+      if (name == "n_heads_in_group") {
+        const int heads = reader_.size("num_attention_heads", 1, kMaxHeads);
+        const int group = reader_.size(path, 1, heads);
+        if (heads % group != 0) reader_.reject(path, concat("a divisor of ", heads, " heads"));
+        plan.sizes["num_key_value_heads"] = heads / group;
+      } else if (name == "window_length") {
+        read_layer_size(path, "sliding_window", plan);
+      } else {
+        plan.unknown = concat("key '", printable(name), "' of block_configs");
+      }
+    }
+    if (plan.sizes.contains("sliding_window")) plan.role = LayerRole::sliding;
+  }
+
   void mark_shared_selections() {
     const char* key = reader_.has("indexer_types") ? "indexer_types" : "index_topk_pattern";
+    reader_.pass_over("index_topk_pattern");
     std::vector<std::string> types;
     if (reader_.is_word(key)) {
       for (const char letter : by_layer(key, reader_.text(key))) {
@@ -315,23 +189,45 @@ class LayerRules {
     }
   }
 
-  /// Layers that attend to another modality, read an earlier layer's cache, or skip RoPE.
+  /// Layers that attend to another modality, read an earlier layer's cache, skip RoPE, or read a
+  /// wider input.
   void mark_exceptions() {
     const std::vector<bool> attends_elsewhere = listed_layers("cross_attention_layers");
     const int first_sharing = count_ - reader_.size("num_kv_shared_layers", 0, kMaxLayers, 0);
     // Despite the key's name, 1 marks a layer with RoPE.
     std::vector<std::int64_t> has_rope = reader_.ints("no_rope_layers");
     if (!has_rope.empty()) has_rope = by_layer("no_rope_layers", std::move(has_rope));
+    const int no_rope_period = reader_.size("no_rope_layer_interval", 0, kMaxLayers, 0);
+    // An EAGLE-3 draft's first layer reads a token's embedding beside the hidden state.
+    plans_[0].has_double_input = reader_.flag("eagle3_input");
     for (int i = 0; i < count_; ++i) {
       if (attends_elsewhere[i]) plans_[i].role = LayerRole::no_cache;
       plans_[i].shares_cache = first_sharing > 0 && i >= first_sharing;
-      plans_[i].has_rope = has_rope.empty() || has_rope[i] != 0;
+      const bool ends_period = no_rope_period > 0 && (i + 1) % no_rope_period == 0;
+      plans_[i].has_rope = has_rope.empty() ? !ends_period : has_rope[i] != 0;
     }
   }
 
-  FieldReader& reader_;
-  int count_;
-  std::vector<LayerPlan> plans_;
+  /// Each layer names the one whose cached rows it reads.
+  void read_cache_sources(int attentions_per_layer) {
+    const char* key = "kv_source_layers";
+    if (attentions_per_layer > 1 || !reader_.has(key)) return;
+    const auto sources = by_layer(key, reader_.ints(key));
+    std::vector<int> module_of(count_);
+    int modules = 0;
+    for (int i = 0; i < count_; ++i) {
+      if (plans_[i].role == LayerRole::no_cache) continue;
+      module_of[i] = modules++;
+      const int source = checked_entry(key, i, sources[i], i);
+      if (source == i) continue;
+      if (plans_[source].role == LayerRole::no_cache || plans_[source].shares_cache) {
+        reader_.fail(invalid(reader_.name(key), "[", i, "] is ", source,
+                             ", expected a layer with a cache of its own"));
+      }
+      plans_[i].shares_cache = true;
+      plans_[i].cache_source_distance = module_of[i] - module_of[source];
+    }
+  }
 };
 
 }  // namespace latentkv::detail

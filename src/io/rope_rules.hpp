@@ -2,12 +2,13 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 #include <string_view>
 
 #include "field_reader.hpp"
 #include "latentkv/config/attention_config.hpp"
-#include "layer_rules.hpp"
+#include "layer_plan.hpp"
 
 namespace latentkv::detail {
 
@@ -23,6 +24,9 @@ class RopeRules {
       reader.explain("cos_sin_scale", "no RoPE");
       // If only some layers lack RoPE, the other layers use the block, so it is not reported.
       if (plan.has_rope) rules.report_unused_block();
+      // Mistral Large 4's layers without RoPE keep the softmax scale of those with it.
+      if (!plan.has_rope && fields.dims.kind() == AttentionKind::mla) rules.keep_softmax_factor();
+      reader.pass_over("mla_use_nope rope_theta rope_interleave partial_rotary_factor rotary_dim");
       return;
     }
     rules.read_theta();
@@ -35,6 +39,10 @@ class RopeRules {
       rules.read_scaling();
     }
     rules.read_query_scale();
+    // These only supply defaults for a block, which may have its own values or need none.
+    reader.pass_over(
+        "rope_theta swa_rope_theta compress_rope_theta partial_rotary_factor "
+        "original_max_position_embeddings");
     rules.report_unread_keys();
   }
 
@@ -66,8 +74,10 @@ class RopeRules {
   std::string block_for_layer(std::string_view name) {
     const char* type = plan_.role == LayerRole::sliding ? "sliding_attention" : "full_attention";
     if (kind() == AttentionKind::shared_row) type = is_compressed() ? "compress" : "main";
-    std::string inner = concat(name, ".", type);
-    if (reader_.is_object(inner)) return inner;
+    for (const std::string_view member : {std::string_view(plan_.type), std::string_view(type)}) {
+      std::string inner = concat(name, ".", member);
+      if (!member.empty() && reader_.is_object(inner)) return inner;
+    }
     // The shared row's scaling is for its compressed layers alone.
     return kind() == AttentionKind::shared_row && !is_compressed() ? "" : std::string(name);
   }
@@ -212,6 +222,15 @@ class RopeRules {
     } else if (rope_.scaling == RopeScaling::none) {
       reader_.explain("rope_type", "no scaling given");
     }
+  }
+
+  void keep_softmax_factor() {
+    if (is_scaling_switched_off()) return;
+    read_scaling();
+    if (const double factor = rope_.softmax_factor(); factor != 1) {
+      fields_.softmax_scale = factor / std::sqrt(fields_.dims.qk_head_dim());
+    }
+    rope_ = {.layout = RopeLayout::none};
   }
 
   std::string report_type(const std::string& key, std::string_view verdict) {

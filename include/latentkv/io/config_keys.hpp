@@ -18,8 +18,9 @@ class ConfigDocument;
 struct ConfigNode;
 }  // namespace detail
 
-/// One object of a config. A key may be a path, such as "quantization_config.quant_method". In a
-/// nested text config, a key that is absent is looked for in the enclosing objects.
+/// One object of a config. A key may be a path, such as "quantization_config.quant_method", in
+/// which a number picks an entry of a list. In a nested text config, a key that is absent is looked
+/// for in the enclosing objects.
 ///
 /// A getter returns `fallback` for a key that is absent or null, and fails if there is no fallback.
 /// Errors name the key and the value. 7168, 7168.0 and "7168" are the same integer; 0 and 1 are
