@@ -151,12 +151,11 @@ Result<std::vector<AttentionModule::Weights>> load_shards(const ModuleChoice& mo
                                                           const ModelWeights& weights, int ranks) {
   std::vector<AttentionModule::Weights> shards;
   for (int rank = 0; rank < ranks; ++rank) {
-    LATENTKV_ASSIGN(AttentionModule::Weights shard,
-                    AttentionModule::load(module.config, weights, module.prefix,
-                                          {weights.scale_block(), rank, ranks}));
+    LATENTKV_ASSIGN(
+        AttentionModule::Weights shard,
+        AttentionModule::load(module.config, weights, module.prefix, weights.options(rank, ranks)));
     shards.push_back(std::move(shard));
   }
-  LATENTKV_TRY(weights.check_all_loaded(module.prefix + (module.prefix.ends_with('.') ? "" : ".")));
   return shards;
 }
 
@@ -192,9 +191,8 @@ Status run(const Options& options) {
   LATENTKV_ASSIGN(const ConfigFile config, read_config(common));
   LATENTKV_ASSIGN(const ModelWeights weights, ModelWeights::open(common, config.keys));
   LATENTKV_ASSIGN(const ModuleChoice module,
-                  options.module.empty()
-                      ? module_in_layer(config.arch, weights.prefix(), options.layer)
-                      : module_named(config.arch, options.module));
+                  options.module.empty() ? module_in_layer(config.arch, weights, options.layer)
+                                         : module_named(config.arch, options.module));
   LATENTKV_TRY(check_runnable(module.config));
   if (module.config.fields().indexer && module.config.fields().indexer->shared) {
     return unsupported(module.prefix, " reuses the keys that an earlier layer selects, so it ",

@@ -6,9 +6,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "common/errors.hpp"
 #include "latentkv/config/model_arch_config.hpp"
+#include "latentkv/layer/module_prefix.hpp"
 
 namespace example {
 
@@ -32,7 +34,8 @@ inline std::optional<int> number_after(std::string_view text, std::string_view l
 /// several modules, the module's number follows: "self_attn.1".
 inline Result<ModuleChoice> module_named(const latentkv::ModelArchConfig& model,
                                          const std::string& prefix) {
-  const std::optional<int> layer = number_after(prefix, "layers.");
+  const std::optional<int> layer =
+      number_after(prefix, prefix.starts_with("blk.") ? "blk." : "layers.");
   if (!layer || *layer >= model.num_layers()) {
     // The prefix may name a multi-token prediction layer, which repeats the model's attention.
     const auto all = model.attentions();
@@ -51,7 +54,7 @@ inline Result<ModuleChoice> module_named(const latentkv::ModelArchConfig& model,
 
 /// The first module of layer `layer`. If `layer` is -1, the first module of the model.
 inline Result<ModuleChoice> module_in_layer(const latentkv::ModelArchConfig& model,
-                                            const std::string& model_prefix, int layer) {
+                                            const latentkv::TensorSource& source, int layer) {
   if (layer >= model.num_layers()) {
     return invalid("--layer is ", layer, ", expected 0 to ", model.num_layers() - 1);
   }
@@ -62,8 +65,12 @@ inline Result<ModuleChoice> module_in_layer(const latentkv::ModelArchConfig& mod
   }
   const latentkv::ModelArchConfig::Layer& modules = model.layers()[layer];
   if (modules.empty()) return invalid("--layer is ", layer, ", which has no KV cache");
-  const char* const name = modules.size() > 1 ? ".self_attn.0" : ".self_attn";
-  return ModuleChoice{modules.front(), concat(model_prefix, "layers.", layer, name)};
+  std::size_t index = 0;
+  for (const latentkv::ModelArchConfig::Layer& earlier : model.layers().first(layer)) {
+    index += earlier.size();
+  }
+  LATENTKV_ASSIGN(std::string prefix, latentkv::module_prefix(source, model, index));
+  return ModuleChoice{modules.front(), std::move(prefix)};
 }
 
 }  // namespace example

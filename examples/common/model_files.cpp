@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <system_error>
 #include <vector>
 
+#include "latentkv/io/quantisation_config.hpp"
 #include "program/output.hpp"
 
 namespace example {
@@ -20,62 +22,38 @@ DType dummy_dtype(const std::string& name) {
   return DType::bf16;
 }
 
-/// A config key that identifies a quantisation scheme. The first key that is present decides.
-struct SchemeKey {
-  std::string_view key;
-  std::string_view tool;
-};
-
-constexpr SchemeKey kSchemeKeys[] = {
-    {"quantization_config.quant_method", ""},
-    {"quantization_config.quant_algo", "ModelOpt's "},
-    {"quantization_config.quantization.quant_algo", "ModelOpt's "},
-    {"quantization_config.bits", "MLX's or GPTQ's "},
-    {"quantization_config.load_in_4bit", "bitsandbytes' "},
-    {"quantization_config.load_in_8bit", "bitsandbytes' "},
-    {"quantization.bits", "MLX's "},
-};
-
-/// Accepts a config that names no scheme, or block FP8.
-Status check_scheme(const latentkv::ConfigKeys& keys) {
-  for (const auto& [key, tool] : kSchemeKeys) {
-    if (!keys.has(key)) continue;
-    const Result<std::string> method = keys.get_string(key);
-    if (tool.empty() && method.ok() && *method == "fp8") return {};
-    return unsupported(tool.empty() ? "the " : tool, "quantisation scheme with ", keys.path(key),
-                       " ", keys.describe(key), " is not supported, expected \"fp8\" in blocks");
-  }
-  if (!keys.has("quantization_config")) return {};
-  return unsupported(keys.path("quantization_config"),
-                     " names no quantisation scheme, expected the quant_method \"fp8\"");
+/// Whether `path` is a GGUF file, which holds both the config and the weights.
+bool is_gguf(const std::filesystem::path& path) {
+  std::error_code error;
+  if (!std::filesystem::is_regular_file(path, error)) return false;
+  std::string magic(4, '\0');
+  std::ifstream(path, std::ios::binary).read(magic.data(), std::ssize(magic));
+  return magic == "GGUF";
 }
 
-Result<latentkv::ScaleBlock> read_scale_block(const latentkv::ConfigKeys& keys) {
-  constexpr std::string_view kBlock = "quantization_config.weight_block_size";
-  constexpr std::int64_t kMaxBlock = 1 << 30;
-  LATENTKV_TRY(check_scheme(keys));
-  if (keys.is_null(kBlock)) {
-    return unsupported("the quantisation scheme \"fp8\" with one scale for each tensor (",
-                       keys.path(kBlock), " is null) is not supported, expected blocks");
-  }
-  if (!keys.has(kBlock)) return latentkv::ScaleBlock{};
-  LATENTKV_ASSIGN(const std::vector<std::int64_t> block, keys.get_ints(kBlock));
-  if (block.size() != 2 || std::min(block[0], block[1]) < 1 ||
-      std::max(block[0], block[1]) > kMaxBlock) {
-    return invalid(keys.path(kBlock), " is ", keys.describe(kBlock), ", expected two sizes");
-  }
-  return latentkv::ScaleBlock{static_cast<int>(block[0]), static_cast<int>(block[1])};
-}
-
-/// `path` is a folder, or a config file in one.
+/// `path` is a GGUF file, a folder, or a config file in one.
 Result<latentkv::Checkpoint> open_checkpoint(std::filesystem::path path) {
   std::error_code error;
-  if (!std::filesystem::is_directory(path, error)) path = path.parent_path();
+  if (!std::filesystem::is_directory(path, error) && !is_gguf(path)) path = path.parent_path();
   Result<latentkv::Checkpoint> checkpoint =
       latentkv::Checkpoint::open(path.empty() ? "." : path.string());
   if (checkpoint.status().code() != latentkv::StatusCode::not_found) return checkpoint;
   return Status(latentkv::StatusCode::not_found,
                 checkpoint.status().message() + "; --dummy-weights runs a config by itself");
+}
+
+/// The share of the checkpoint's matrices that loading dequantises, by their number.
+double packed_share(const latentkv::Checkpoint& checkpoint) {
+  double matrices = 0;
+  double packed = 0;
+  for (const std::string_view name : checkpoint.names()) {
+    if (!name.ends_with("weight") && !name.ends_with(".weight_packed")) continue;
+    const Result<latentkv::StoredTensor> stored = checkpoint.stored(name);
+    if (!stored.ok() || stored->shape.size() < 2) continue;
+    ++matrices;
+    if (!stored->dtype.starts_with('F') && stored->dtype != "BF16") ++packed;
+  }
+  return packed / std::max(matrices, 1.0);
 }
 
 /// Finds the decoder's tensor prefix, which is nested in vision-language models.
@@ -104,7 +82,8 @@ Result<ModelWeights> ModelWeights::open(const CommonOptions& options,
                                         const latentkv::ConfigKeys& keys) {
   ModelWeights weights(dummy_dtype(options.dummy_type), options.seed);
   if (options.dummy_weights) return weights;
-  LATENTKV_ASSIGN(weights.scale_block_, read_scale_block(keys));
+  LATENTKV_ASSIGN(weights.options_, latentkv::read_weight_options(keys));
+  weights.options_.allow_unused_tensors = options.allow_unused_tensors;
   LATENTKV_ASSIGN(weights.checkpoint_, open_checkpoint(options.model));
   weights.prefix_ = decoder_prefix(*weights.checkpoint_).value_or(weights.prefix_);
   return weights;
@@ -116,16 +95,30 @@ Result<latentkv::Tensor> ModelWeights::get(std::string_view name,
   return source().get(name, expected);
 }
 
-double ModelWeights::resident_bytes(double count) const {
-  return checkpoint_ ? 0 : count * latentkv::dtype_bytes(dummy_type_);
+Result<latentkv::StoredTensor> ModelWeights::get_stored(std::string_view name) const {
+  loaded_.emplace(name);
+  return source().get_stored(name);
 }
 
-Status ModelWeights::check_all_loaded(const std::string& prefix) const {
-  if (!checkpoint_) return {};
-  for (const std::string_view name : checkpoint_->names()) {
-    if (!name.starts_with(prefix) || loaded_.contains(name)) continue;
-    // RoPE frequencies follow from the config. The scales serve only to quantise activations.
-    if (name.ends_with(".inv_freq") || name.ends_with(".input_scale") ||
+latentkv::WeightOptions ModelWeights::options(int rank, int ranks) const {
+  latentkv::WeightOptions shard = options_;
+  shard.rank = rank;
+  shard.ranks = ranks;
+  return shard;
+}
+
+double ModelWeights::resident_bytes(double count) const {
+  if (checkpoint_) return count * packed_share(*checkpoint_) * sizeof(float);
+  return count * latentkv::dtype_bytes(dummy_type_);
+}
+
+Status ModelWeights::check_all_loaded(const std::string& prefix, const std::string& module) const {
+  if (!checkpoint_ || options_.allow_unused_tensors) return {};
+  const std::vector<std::string> names = *checkpoint_->names_with_prefix(prefix);
+  for (const std::string& name : names) {
+    if (name.starts_with(module + ".") || loaded_.contains(name)) continue;
+    // These scales serve only to quantise activations.
+    if (name.ends_with(".input_scale") || name.ends_with(".input_global_scale") ||
         name.ends_with(".activation_scale")) {
       continue;
     }

@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/options.hpp"
 #include "latentkv/io/checkpoint.hpp"
@@ -23,23 +24,30 @@ Result<latentkv::ConfigFile> read_config(const CommonOptions& options);
 /// belongs to a part of the model that would otherwise be left out silently.
 class ModelWeights final : public latentkv::TensorSource {
  public:
-  /// Refuses a checkpoint whose quantisation scheme is not block FP8, by the scheme's name.
   static Result<ModelWeights> open(const CommonOptions& options, const latentkv::ConfigKeys& keys);
 
   bool contains(std::string_view name) const override { return source().contains(name); }
   Result<latentkv::Tensor> get(std::string_view name,
                                const latentkv::TensorShape& expected) const override;
+  Result<latentkv::StoredTensor> get_stored(std::string_view name) const override;
+  std::optional<std::vector<std::string>> names_with_prefix(
+      std::string_view prefix) const override {
+    return source().names_with_prefix(prefix);
+  }
 
-  latentkv::ScaleBlock scale_block() const { return scale_block_; }
+  /// The options that load tensor-parallel shard `rank` of `ranks` of a module.
+  latentkv::WeightOptions options(int rank = 0, int ranks = 1) const;
 
   /// What precedes "layers.0" in tensor names: usually "model.".
   const std::string& prefix() const { return prefix_; }
 
-  /// The bytes that `count` weights keep resident. 0 for a checkpoint, which is memory-mapped.
+  /// An estimate of the bytes that `count` weights keep resident. A checkpoint is memory-mapped, so
+  /// only its dequantised matrices count.
   double resident_bytes(double count) const;
 
   /// Fails if the checkpoint has a tensor whose name starts with `prefix` and that was not loaded.
-  Status check_all_loaded(const std::string& prefix) const;
+  /// The library checks those of the attention module `module` itself.
+  Status check_all_loaded(const std::string& prefix, const std::string& module) const;
 
  private:
   ModelWeights(latentkv::DType dummy_type, std::uint64_t seed)
@@ -53,7 +61,7 @@ class ModelWeights final : public latentkv::TensorSource {
   latentkv::DType dummy_type_;
   latentkv::DummyWeights dummy_;
   std::optional<latentkv::Checkpoint> checkpoint_;
-  latentkv::ScaleBlock scale_block_;
+  latentkv::WeightOptions options_;
   std::string prefix_ = "model.";
   mutable std::set<std::string, std::less<>> loaded_;
 };

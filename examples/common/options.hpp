@@ -32,14 +32,17 @@ struct CommonOptions {
   int page_size = 64;
   latentkv::cli::BackendOptions backend;
   bool json = false;
+  bool allow_unused_tensors = false;
 
   void declare(latentkv::cli::Command& command) {
-    command.add_string("--model", model, "A checkpoint folder, or a config file");
+    command.add_string("--model", model, "A checkpoint folder, a GGUF file, or a config file");
     command.add_overrides(overrides);
     command.add_flag("--dummy-weights", dummy_weights, "Draw random weights for the config");
     command.add_choice("--dummy-type", dummy_type, {"f32", "f16", "bf16", "fp8", "fp8_fnuz"},
                        "The type of dummy matrices; the FP8 ones are block-quantised");
     command.need("--dummy-type", "--dummy-weights");
+    command.add_flag("--allow-unused-tensors", allow_unused_tensors,
+                     "Run even if the checkpoint has weights that would be left out");
     command.add_int("--seed", seed, 0, std::numeric_limits<std::int64_t>::max(),
                     "The seed of everything random");
     command.add_int("--prefill", prefill, 0, kMaxTokens,

@@ -102,9 +102,14 @@ Result<Decoder> Decoder::load(const BackendPtr& backend, const ModelArchConfig& 
 
 Result<Decoder::OuterWeights> Decoder::load_outer_weights(const ModelWeights& weights,
                                                           const DecoderConfig& config) {
+  if (weights.contains("token_embd.weight")) {
+    return unsupported("this example's decoder lacks GGUF's names for embeddings and experts. ",
+                       "attention_layer runs the model's attention alone");
+  }
   const auto load_table = [&](const std::string& name) {
+    const WeightOptions options = weights.options();
     return Linear::load(weights, name, config.vocab_size, config.hidden_size, /*has_bias=*/false,
-                        weights.scale_block());
+                        options.scale_block, options.quantisation);
   };
   LATENTKV_ASSIGN(const Linear embeddings, load_table(weights.prefix() + "embed_tokens"));
   LATENTKV_ASSIGN(RmsNorm norm, RmsNorm::load(weights, weights.prefix() + "norm", config));
@@ -121,10 +126,10 @@ Status Decoder::add_layer(const AttentionConfig& attention, const ModelWeights& 
                           const MlaOptions& options) {
   const int index = static_cast<int>(layers_.size());
   const std::string prefix = concat(weights.prefix(), "layers.", index, ".");
+  const std::string module_name = prefix + "self_attn";
   LATENTKV_ASSIGN(RmsNorm input_norm, RmsNorm::load(weights, prefix + "input_layernorm", config_));
   LATENTKV_ASSIGN(const AttentionModule::Weights attention_weights,
-                  AttentionModule::load(attention, weights, prefix + "self_attn",
-                                        {.scale_block = weights.scale_block()}));
+                  AttentionModule::load(attention, weights, module_name, weights.options()));
   LATENTKV_ASSIGN(AttentionModule module,
                   AttentionModule::create(gemm_.backend(), attention_weights, options));
   LATENTKV_ASSIGN(RmsNorm post_attention_norm,
@@ -133,7 +138,7 @@ Status Decoder::add_layer(const AttentionConfig& attention, const ModelWeights& 
   LATENTKV_TRY(feed_forward.place_on(*gemm_.backend()));
   layers_.push_back({std::move(input_norm), std::move(module), std::move(post_attention_norm),
                      std::move(feed_forward)});
-  return weights.check_all_loaded(prefix);
+  return weights.check_all_loaded(prefix, module_name);
 }
 
 Status Decoder::allocate_scratch(int max_tokens) {

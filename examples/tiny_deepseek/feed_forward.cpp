@@ -17,13 +17,14 @@ struct MlpShape {
   int hidden;
   int inner;
   bool bias;
-  latentkv::ScaleBlock block;
+  latentkv::WeightOptions options;
 };
 
 Result<Mlp> load_mlp(const latentkv::TensorSource& source, const std::string& prefix,
                      const MlpShape& shape) {
   const auto load = [&](const char* name, int outputs, int inputs) {
-    return Linear::load(source, prefix + name, outputs, inputs, shape.bias, shape.block);
+    return Linear::load(source, prefix + name, outputs, inputs, shape.bias,
+                        shape.options.scale_block, shape.options.quantisation);
   };
   LATENTKV_ASSIGN(const Linear gate, load("gate_proj", shape.inner, shape.hidden));
   LATENTKV_ASSIGN(const Linear up, load("up_proj", shape.inner, shape.hidden));
@@ -121,8 +122,7 @@ double FeedForward::count_weights(const DecoderConfig& config, int layer) {
 Result<FeedForward> FeedForward::load(const ModelWeights& weights, const std::string& prefix,
                                       const DecoderConfig& config, int layer) {
   FeedForward block;
-  MlpShape shape{config.hidden_size, config.intermediate_size, config.mlp_bias,
-                 weights.scale_block()};
+  MlpShape shape{config.hidden_size, config.intermediate_size, config.mlp_bias, weights.options()};
   if (!config.layer_has_experts[layer]) {
     LATENTKV_ASSIGN(block.shared_, load_mlp(weights, prefix + "mlp.", shape));
     return block;
@@ -137,8 +137,9 @@ Result<FeedForward> FeedForward::load(const ModelWeights& weights, const std::st
   shape.bias = false;
   LATENTKV_ASSIGN(block.experts_, load_experts(weights, prefix + "mlp.experts.", experts, shape));
   block.routing_ = config.router;
-  LATENTKV_ASSIGN(block.router_, Linear::load(weights, prefix + "mlp.gate", experts, shape.hidden,
-                                              shape.bias, shape.block));
+  LATENTKV_ASSIGN(block.router_,
+                  Linear::load(weights, prefix + "mlp.gate", experts, shape.hidden, shape.bias,
+                               shape.options.scale_block, shape.options.quantisation));
   if (config.router.selection_bias) {
     const std::string name = prefix + "mlp.gate.e_score_correction_bias";
     LATENTKV_ASSIGN(block.selection_bias_, latentkv::load_floats(weights, name, {experts}));

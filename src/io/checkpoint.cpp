@@ -1,9 +1,12 @@
 #include "latentkv/io/checkpoint.hpp"
 
 #include <filesystem>
+#include <map>
 #include <utility>
 
 #include "file.hpp"
+#include "gguf_blocks.hpp"
+#include "gguf_tensors.hpp"
 #include "safetensors.hpp"
 #include "text.hpp"
 
@@ -22,14 +25,13 @@ constexpr std::size_t kMaxShards = 1 << 14;
 struct Shard {
   std::string path;  ///< Escaped for printing.
   Status status;     ///< Why the file could not be read. On an error, the fields below are empty.
-  detail::SafetensorsFile file;
+  detail::TensorFile file;
   std::shared_ptr<const void> mapping;
 };
 
-Shard open_shard(const std::string& path) {
-  const Result<detail::FileBytes> mapped = detail::map_file(path);
+Shard open_shard(const std::string& path, const Result<detail::FileBytes>& mapped) {
   if (!mapped.ok()) return {printable_path(path), mapped.status()};
-  Result<detail::SafetensorsFile> file = detail::parse_safetensors(mapped->bytes);
+  Result<detail::TensorFile> file = detail::parse_safetensors(mapped->bytes);
   if (!file.ok()) return {printable_path(path), file.status()};
   return {printable_path(path), {}, *std::move(file), mapped->owner};
 }
@@ -50,27 +52,76 @@ struct Checkpoint::Contents {
   std::string path;  ///< The single file or the shard index, escaped for printing.
   std::vector<Shard> shards;
   detail::NameMap<std::size_t> shard_of_tensor;
+  std::optional<detail::GgufRowOrder> row_order;  ///< Only for GGUF.
 
   Status open_file(const std::string& file) {
-    const Shard& shard = shards.emplace_back(open_shard(file));
+    const Result<detail::FileBytes> mapped = detail::map_file(file);
+    if (mapped.ok() && mapped->bytes.starts_with(detail::kGgufMagic)) {
+      return open_gguf(file, *mapped);
+    }
+    const Shard& shard = shards.emplace_back(open_shard(file, mapped));
     for (const auto& tensor : shard.file.tensors) {
       shard_of_tensor.emplace_hint(shard_of_tensor.end(), tensor.first, 0);
     }
     return shard.status;
   }
 
+  Status open_gguf(const std::string& first, const detail::FileBytes& mapped) {
+    LATENTKV_ASSIGN(detail::GgufFile head, detail::parse_gguf(mapped.bytes));
+    row_order = head.row_order;
+    const std::int64_t count = head.split_count;
+    LATENTKV_TRY(detail::check_range("split.count", count, 0, kMaxShards));
+    LATENTKV_TRY(add_gguf_part(first, std::move(head), mapped));
+    for (std::int64_t index = 1; index < count; ++index) {
+      LATENTKV_ASSIGN(const std::string file, detail::gguf_split_path(first, index, count));
+      LATENTKV_TRY(open_gguf_part(file).with_context(printable_path(file)));
+    }
+    return {};
+  }
+
+  Status open_gguf_part(const std::string& file) {
+    LATENTKV_ASSIGN(const detail::FileBytes mapped, detail::map_file(file));
+    LATENTKV_ASSIGN(detail::GgufFile part, detail::parse_gguf(mapped.bytes));
+    return add_gguf_part(file, std::move(part), mapped);
+  }
+
+  Status add_gguf_part(const std::string& file, detail::GgufFile part,
+                       const detail::FileBytes& mapped) {
+    // This also keeps one file from being read again through many links.
+    if (part.split_index != std::ssize(shards)) {
+      return detail::invalid("split.no is ", part.split_index, ", expected ", shards.size(),
+                             shards.empty() ? "; give the model's first file" : "");
+    }
+    for (const auto& tensor : part.file.tensors) {
+      if (shard_of_tensor.emplace(tensor.first, shards.size()).second) continue;
+      return detail::invalid("tensor ", printable(tensor.first), " is in an earlier file too");
+    }
+    shards.push_back({printable_path(file), {}, std::move(part.file), mapped.owner});
+    return {};
+  }
+
   Status open_index(const std::string& index) {
     LATENTKV_ASSIGN(const detail::FileBytes mapped, detail::map_file(index));
     LATENTKV_ASSIGN(const auto file_of_tensor, detail::parse_shard_index(mapped.bytes));
     // Links are not resolved: in a Hugging Face cache they lead to a folder of unnamed blobs.
-    const std::filesystem::path folder = std::filesystem::path(index).parent_path();
+    const std::string folder = std::filesystem::path(index).parent_path() / "";
     detail::NameMap<std::size_t> shard_of_file;
+    std::map<detail::FileIdentity, std::size_t> shard_of_identity;
     for (const auto& [name, file] : file_of_tensor) {
-      const auto [shard, is_new] = shard_of_file.emplace(file, shards.size());
+      const auto [shard, is_new] = shard_of_file.try_emplace(file, shards.size());
       if (shard_of_file.size() > kMaxShards) {
         return detail::invalid("weight_map names more files than the limit of ", kMaxShards);
       }
-      if (is_new) shards.push_back(open_shard(folder / file));
+      if (is_new) {
+        // A file is parsed once, however many spellings and links lead to it.
+        const std::string full = folder + file;
+        if (const auto identity = detail::identify_file(full)) {
+          shard->second = shard_of_identity.emplace(*identity, shards.size()).first->second;
+        }
+        if (shard->second == shards.size()) {
+          shards.push_back(open_shard(full, detail::map_file(full)));
+        }
+      }
       shard_of_tensor.emplace_hint(shard_of_tensor.end(), name, shard->second);
     }
     return {};
@@ -123,16 +174,30 @@ bool Checkpoint::contains(std::string_view name) const {
 }
 
 Result<Tensor> Checkpoint::get(std::string_view name, const TensorShape& expected) const {
+  const bool is_gguf = contents_->row_order.has_value();
   // A packed type explains an unexpected shape, so the type is checked first.
-  if (const Result<StoredTensor> any = stored(name); any.ok() && !detail::to_dtype(any->dtype)) {
+  const Result<StoredTensor> any = stored(name);
+  const detail::GgufType* const blocks =
+      any.ok() && is_gguf ? detail::readable_block_type(any->dtype) : nullptr;
+  if (any.ok() && blocks == nullptr && !detail::to_dtype(any->dtype)) {
     return detail::unsupported(any->file, ": tensor ", printable(name), " is ",
                                printable(any->dtype), " ", detail::shape_text(any->shape),
-                               ", expected ", detail::shape_text(expected),
-                               " in F32, F16, BF16, F8_E4M3 or F8_E4M3FNUZ");
+                               ", expected ", detail::shape_text(expected), " in F32, F16, BF16, ",
+                               is_gguf ? detail::readable_block_types() : "F8_E4M3 or F8_E4M3FNUZ");
   }
-  LATENTKV_ASSIGN(const StoredTensor tensor, stored(name, expected));
+  LATENTKV_ASSIGN(const StoredTensor found, stored(name, expected));
   const Shard& shard = contents_->shards[contents_->shard_of_tensor.find(name)->second];
-  return Tensor{*detail::to_dtype(tensor.dtype), tensor.shape, tensor.bytes.data(), shard.mapping};
+  Result<Tensor> tensor = blocks != nullptr ? detail::dequantise_blocks(*blocks, found)
+                                            : Tensor{*detail::to_dtype(found.dtype), found.shape,
+                                                     found.bytes.data(), shard.mapping};
+  if (tensor.ok() && is_gguf) tensor = contents_->row_order->restore(name, *tensor);
+  if (tensor.ok()) return tensor;
+  return tensor.status().with_context(concat(shard.path, ": tensor ", printable(name)));
+}
+
+std::optional<std::vector<std::string>> Checkpoint::names_with_prefix(
+    std::string_view prefix) const {
+  return detail::keys_with_prefix(contents_->shard_of_tensor, prefix);
 }
 
 Result<StoredTensor> Checkpoint::stored(std::string_view name) const {

@@ -95,6 +95,12 @@ Result<FileBytes> map_file(const std::string& path) {
   return FileBytes{{static_cast<const char*>(start), size}, owner};
 }
 
+std::optional<FileIdentity> identify_file(const std::string& path) {
+  struct stat info {};
+  if (::stat(path.c_str(), &info) != 0) return std::nullopt;
+  return FileIdentity(info.st_dev, info.st_ino);
+}
+
 Result<FileBytes> map_or_read_file(const std::string& path, std::size_t stream_limit) {
   return exists_but_is_not_regular(path) ? read_stream(path, stream_limit) : map_file(path);
 }

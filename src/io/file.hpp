@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "latentkv/core/status.hpp"
 
@@ -19,6 +22,12 @@ struct FileBytes {
 
 /// Maps a regular file. No page is read until it is touched.
 Result<FileBytes> map_file(const std::string& path);
+
+/// A device and an inode. All paths and links that lead to one file have the same.
+using FileIdentity = std::pair<std::uint64_t, std::uint64_t>;
+
+/// Empty if `path` cannot be examined.
+std::optional<FileIdentity> identify_file(const std::string& path);
 
 /// Maps a regular file, or reads a pipe until it ends or has given more than `stream_limit` bytes.
 Result<FileBytes> map_or_read_file(const std::string& path, std::size_t stream_limit);

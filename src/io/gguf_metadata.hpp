@@ -1,6 +1,7 @@
-// Reads the key-value section at the start of a GGUF file (versions 2 and 3, little-endian).
+// Reads the keys and the tensor list at the start of a GGUF file (versions 2 and 3, little-endian).
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -10,9 +11,11 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "latentkv/config/model_arch_config.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/core/tensor.hpp"
 #include "text.hpp"
 
 namespace latentkv::detail {
@@ -27,29 +30,50 @@ struct GgufValue {
 
 using GgufMetadata = std::map<std::string_view, GgufValue, std::less<>>;
 
+struct GgufTensorInfo {
+  std::string_view name;
+  TensorShape shape;         ///< Row-major, which reverses the file's order.
+  std::uint32_t type = 0;    ///< ggml's number for it.
+  std::uint64_t offset = 0;  ///< In bytes from the start of the tensors' data.
+};
+
+struct GgufHeader {
+  GgufMetadata metadata;
+  std::vector<GgufTensorInfo> tensors;
+  std::size_t size = 0;  ///< In bytes, without the padding that aligns the data.
+};
+
 class GgufParser {
  public:
   static constexpr std::size_t kMaxMetadataBytes = 100'000'000;
   static constexpr std::uint64_t kMaxKeys = 1 << 16;
   static constexpr std::uint64_t kMaxTensors = 1 << 20;
+  static constexpr std::uint64_t kMaxListedTensors = 1 << 16;
   static constexpr std::uint64_t kMaxArrayEntries = 1 << 24;
   static constexpr int kMaxArrayDepth = 8;
 
   /// `bytes` starts with the magic. Nothing beyond the metadata is touched.
   static Result<GgufMetadata> parse(std::string_view bytes) {
+    return GgufParser(bytes).read_metadata();
+  }
+
+  /// `parse`, and then the list of tensors.
+  static Result<GgufHeader> parse_header(std::string_view bytes) {
     GgufParser parser(bytes);
-    LATENTKV_ASSIGN(const std::uint64_t key_count, parser.read_preamble());
-    GgufMetadata metadata;
-    for (std::uint64_t i = 0; i < key_count; ++i) {
-      LATENTKV_ASSIGN(const std::string_view key, parser.read_string());
-      const Result<GgufValue> value = parser.read_value();
-      if (!value.ok()) return value.status().with_context("key " + printable(key));
-      const GgufValue& first = metadata.emplace(key, *value).first->second;
-      if (first.type != value->type || first.bytes != value->bytes) {
-        return invalid("duplicate key ", printable(key), " has two values");
-      }
+    GgufHeader header;
+    LATENTKV_ASSIGN(header.metadata, parser.read_metadata());
+    if (parser.tensor_count_ > kMaxListedTensors) {
+      return invalid("the GGUF tensor count is ", parser.tensor_count_, ", over the limit of ",
+                     kMaxListedTensors, " for reading tensors");
     }
-    return metadata;
+    for (std::uint64_t i = 0; i < parser.tensor_count_; ++i) {
+      LATENTKV_ASSIGN(const std::string_view name, parser.read_string());
+      Result<GgufTensorInfo> info = parser.read_tensor_info(name);
+      if (!info.ok()) return info.status().with_context("tensor " + printable(name));
+      header.tensors.push_back(*std::move(info));
+    }
+    header.size = parser.offset_;
+    return header;
   }
 
   // `as_string` and `as_json` take values that `parse` returned.
@@ -57,6 +81,13 @@ class GgufParser {
   static std::optional<std::string_view> as_string(const GgufValue& value) {
     if (value.type != kString) return std::nullopt;
     return value.bytes.substr(sizeof(std::uint64_t));
+  }
+
+  /// An integer of any width that is not negative.
+  static std::optional<std::int64_t> as_size(const GgufValue& value) {
+    const std::optional<std::string> text = scalar_json(value.type, value.bytes);
+    const auto number = text ? parse_number<std::int64_t>(*text) : std::nullopt;
+    return number && *number >= 0 ? number : std::nullopt;
   }
 
   /// A number, a boolean, or a list of them of at most kMaxLayers entries, as JSON.
@@ -160,8 +191,37 @@ class GgufParser {
     if (version != 2 && version != 3) {
       return unsupported("the GGUF version is ", version, ", expected 2 or 3");
     }
-    LATENTKV_TRY(read_count("tensor count", kMaxTensors).status());
+    LATENTKV_ASSIGN(tensor_count_, read_count("tensor count", kMaxTensors));
     return read_count("key count", kMaxKeys);
+  }
+
+  Result<GgufMetadata> read_metadata() {
+    LATENTKV_ASSIGN(const std::uint64_t key_count, read_preamble());
+    GgufMetadata metadata;
+    for (std::uint64_t i = 0; i < key_count; ++i) {
+      LATENTKV_ASSIGN(const std::string_view key, read_string());
+      const Result<GgufValue> value = read_value();
+      if (!value.ok()) return value.status().with_context("key " + printable(key));
+      const auto [first, is_new] = metadata.emplace(key, *value);
+      if (!is_new && (first->second.type != value->type || first->second.bytes != value->bytes)) {
+        return invalid("duplicate key ", printable(key), " has two values");
+      }
+    }
+    return metadata;
+  }
+
+  Result<GgufTensorInfo> read_tensor_info(std::string_view name) {
+    constexpr std::uint32_t kMaxRank = 4;
+    constexpr std::uint64_t kMaxSize = std::uint64_t{1} << 62;
+    LATENTKV_ASSIGN(const std::uint32_t rank, read<std::uint32_t>());
+    LATENTKV_TRY(check_range("the GGUF rank", rank, 0, kMaxRank));
+    GgufTensorInfo info{name, TensorShape(rank)};
+    for (std::uint32_t axis = rank; axis-- > 0;) {
+      LATENTKV_ASSIGN(info.shape[axis], read_count("extent", kMaxSize));
+    }
+    LATENTKV_ASSIGN(info.type, read<std::uint32_t>());
+    LATENTKV_ASSIGN(info.offset, read_count("data offset", kMaxSize));
+    return info;
   }
 
   Result<GgufValue> read_value() {
@@ -169,6 +229,21 @@ class GgufParser {
     const std::size_t start = offset_;
     LATENTKV_TRY(skip(type, 1, 0));
     return GgufValue{type, bytes_.substr(start, offset_ - start)};
+  }
+
+  /// Skips a string, or an array of scalars, if it is well formed. A file may hold ten million of
+  /// them, so this makes no Status.
+  bool skip_flat_entry(std::uint32_t type) {
+    const std::size_t left = std::min(bytes_.size(), kMaxMetadataBytes) - offset_;
+    const std::size_t head = (type == kArray ? sizeof(std::uint32_t) : 0) + sizeof(std::uint64_t);
+    if (left < head) return false;
+    const char* const start = bytes_.data() + offset_;
+    const auto count = read_unaligned<std::uint64_t>(start + head - sizeof(std::uint64_t));
+    const std::size_t width =
+        type == kArray ? scalar_bytes(read_unaligned<std::uint32_t>(start)) : 1;
+    if (width == 0 || count > kMaxArrayEntries || count * width > left - head) return false;
+    offset_ += head + count * width;
+    return true;
   }
 
   Status skip(std::uint32_t type, std::uint64_t count, int depth) {
@@ -180,6 +255,7 @@ class GgufParser {
       return invalid("GGUF arrays are nested deeper than the limit of ", kMaxArrayDepth);
     }
     for (std::uint64_t i = 0; i < count; ++i) {
+      if (skip_flat_entry(type)) continue;
       if (type == kString) {
         LATENTKV_TRY(read_string().status());
         continue;
@@ -193,6 +269,7 @@ class GgufParser {
 
   std::string_view bytes_;
   std::size_t offset_ = 0;
+  std::uint64_t tensor_count_ = 0;
 };
 
 }  // namespace latentkv::detail

@@ -26,37 +26,18 @@ constexpr std::string_view kMetadataKey = "__metadata__";
 struct ElementType {
   std::string_view name;
   int bytes;
-  std::optional<DType> dtype;
 };
 
 constexpr ElementType kElementTypes[] = {
-    {"F32", 4, DType::f32},
-    {"F16", 2, DType::f16},
-    {"BF16", 2, DType::bf16},
-    {"F8_E4M3", 1, DType::fp8_e4m3},
-    {"F8_E4M3FNUZ", 1, DType::fp8_e4m3fnuz},
-    {"F8_E5M2", 1},
-    {"F8_E8M0", 1},
-    {"F64", 8},
-    {"BOOL", 1},
-    {"I8", 1},
-    {"U8", 1},
-    {"I16", 2},
-    {"U16", 2},
-    {"I32", 4},
-    {"U32", 4},
-    {"I64", 8},
-    {"U64", 8},
+    {"F32", 4},     {"F16", 2}, {"BF16", 2}, {"F8_E4M3", 1}, {"F8_E4M3FNUZ", 1}, {"F8_E5M2", 1},
+    {"F8_E8M0", 1}, {"F64", 8}, {"BOOL", 1}, {"I8", 1},      {"U8", 1},          {"I16", 2},
+    {"U16", 2},     {"I32", 4}, {"U32", 4},  {"I64", 8},     {"U64", 8},
 };
 
-template <class Predicate>
-const ElementType* find_element_type(const Predicate& matches) {
-  const auto* found = std::find_if(std::begin(kElementTypes), std::end(kElementTypes), matches);
-  return found == std::end(kElementTypes) ? nullptr : found;
-}
-
 const ElementType* element_type_named(std::string_view name) {
-  return find_element_type([&](const ElementType& type) { return type.name == name; });
+  const auto* found = std::find_if(std::begin(kElementTypes), std::end(kElementTypes),
+                                   [&](const ElementType& type) { return type.name == name; });
+  return found == std::end(kElementTypes) ? nullptr : found;
 }
 
 /// The object lives as long as `parser`.
@@ -111,28 +92,10 @@ NameMap<std::string> read_metadata(dom::element value) {
   return metadata;
 }
 
-Status check_no_overlap(const NameMap<TensorEntry>& tensors) {
-  std::vector<const NameMap<TensorEntry>::value_type*> in_file_order;
-  for (const auto& tensor : tensors) {
-    if (tensor.second.end > tensor.second.begin) in_file_order.push_back(&tensor);
-  }
-  std::stable_sort(in_file_order.begin(), in_file_order.end(),
-                   [](const auto* a, const auto* b) { return a->second.begin < b->second.begin; });
-  for (std::size_t i = 1; i < in_file_order.size(); ++i) {
-    const auto& [name, entry] = *in_file_order[i];
-    const auto& [earlier_name, earlier] = *in_file_order[i - 1];
-    if (entry.begin < earlier.end) {
-      return invalid("the data_offsets of tensors ", printable(earlier_name), " and ",
-                     printable(name), " overlap");
-    }
-  }
-  return {};
-}
-
 Result<std::string_view> header_text(std::string_view bytes) {
   LATENTKV_TRY(check_not_placeholder(bytes, "a safetensors file"));
   if (bytes.starts_with("GGUF")) {
-    return unsupported("this is a GGUF file, expected safetensors; only its config can be read");
+    return unsupported("this is a GGUF file, expected safetensors");
   }
   if (bytes.size() < kLengthBytes) {
     return invalid("the file is truncated: it has ", bytes.size(), " bytes, expected at least ",
@@ -174,8 +137,7 @@ Result<std::string> make_header(std::span<const NamedTensor> tensors,
       return invalid("tensor name is '", printable(named.name),
                      "', expected a unique printable name without quotes or backslashes");
     }
-    const ElementType* type =
-        find_element_type([&](const ElementType& known) { return known.dtype == tensor.dtype; });
+    const ElementType* type = element_type_named(stored_type_name(tensor.dtype));
     const auto size = type == nullptr ? std::nullopt : byte_count(tensor.shape, type->bytes);
     if (!size || tensor.shape.size() > kMaxRank || (*size > 0 && tensor.data == nullptr)) {
       return invalid("tensor ", named.name, " of shape ", shape_text(tensor.shape),
@@ -198,12 +160,12 @@ Result<std::string> make_header(std::span<const NamedTensor> tensors,
 
 }  // namespace
 
-Result<SafetensorsFile> parse_safetensors(std::string_view bytes) {
+Result<TensorFile> parse_safetensors(std::string_view bytes) {
   LATENTKV_ASSIGN(const std::string_view text, header_text(bytes));
   dom::parser parser;
   LATENTKV_ASSIGN(const dom::object header, parse_object(parser, text, "the header"));
 
-  SafetensorsFile file;
+  TensorFile file;
   file.data = bytes.substr(kLengthBytes + text.size());
   for (const dom::key_value_pair field : header) {
     if (field.key == kMetadataKey) {
@@ -220,7 +182,7 @@ Result<SafetensorsFile> parse_safetensors(std::string_view bytes) {
   return file;
 }
 
-Result<std::string_view> tensor_bytes(const SafetensorsFile& file, const TensorEntry& entry) {
+Result<std::string_view> tensor_bytes(const TensorFile& file, const TensorEntry& entry) {
   const std::uint64_t size = entry.end - entry.begin;
   if (const ElementType* type = element_type_named(entry.dtype)) {
     const std::optional<std::int64_t> needed = byte_count(entry.shape, type->bytes);
@@ -234,11 +196,6 @@ Result<std::string_view> tensor_bytes(const SafetensorsFile& file, const TensorE
                    " bytes before the tensor's end");
   }
   return file.data.substr(entry.begin, size);
-}
-
-std::optional<DType> to_dtype(std::string_view name) {
-  const ElementType* type = element_type_named(name);
-  return type == nullptr ? std::nullopt : type->dtype;
 }
 
 Result<NameMap<std::string>> parse_shard_index(std::string_view bytes) {

@@ -79,7 +79,7 @@ extern "C" int fuzz_gguf(const std::uint8_t* data, std::size_t size) {
 extern "C" int fuzz_safetensors(const std::uint8_t* data, std::size_t size) {
   const std::string_view bytes = as_text(data, size);
   require_printable(detail::parse_shard_index(bytes).status().message());
-  const Result<detail::SafetensorsFile> file = detail::parse_safetensors(bytes);
+  const Result<detail::TensorFile> file = detail::parse_safetensors(bytes);
   require_printable(file.status().message());
   if (!file.ok()) return 0;
   for (const auto& tensor : file->tensors) {

@@ -1,7 +1,6 @@
-// Memory-mapped safetensors files, and a writer for small ones.
+// Memory-mapped safetensors and GGUF files, and a writer for small safetensors files.
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <optional>
 #include <span>
@@ -15,32 +14,32 @@
 
 namespace latentkv {
 
-/// A tensor of any element type, as it lies in its file. The views last as long as the checkpoint.
-struct StoredTensor {
-  std::string_view dtype;  ///< safetensors' name, such as "BF16" or "I64".
-  TensorShape shape;
-  std::span<const std::byte> bytes;  ///< At any alignment.
-  std::string_view file;
-};
-
 /// Opening reads headers only; pages of data are read when they are first touched. Immutable, safe
 /// to share between threads, and cheap to copy. The files must not change while they are mapped.
 class LATENTKV_EXPORT Checkpoint final : public TensorSource {
  public:
-  /// `path` is a .safetensors file, a shard index, or a folder. In a folder, the first that exists
-  /// of model.safetensors, model.safetensors.index.json, consolidated.safetensors and
+  /// `path` is a safetensors or GGUF file, a shard index, or a folder. In a folder, the first that
+  /// exists of model.safetensors, model.safetensors.index.json, consolidated.safetensors and
   /// consolidated.safetensors.index.json is opened, and other files are ignored. If none exists,
   /// the error's code is `not_found`.
   ///
   /// A shard that is missing or truncated fails only the requests for its tensors, so the first
-  /// layers of a partly downloaded model can be used.
+  /// layers of a partly downloaded model can be used. Of a split GGUF model give the first
+  /// file; all must be there.
   static Result<Checkpoint> open(const std::string& path);
 
   bool contains(std::string_view name) const override;
 
   /// Reads F32, F16, BF16, F8_E4M3 and F8_E4M3FNUZ; other types are refused by name. The tensor's
   /// `owner` keeps its file mapped.
+  ///
+  /// GGUF tensors keep llama.cpp's names, and their shapes are row-major. Quantised blocks become
+  /// an f32 copy. So do query and key rows that the converter reordered, which come back in the
+  /// order that `load_config` describes.
   Result<Tensor> get(std::string_view name, const TensorShape& expected) const override;
+
+  Result<StoredTensor> get_stored(std::string_view name) const override { return stored(name); }
+  std::optional<std::vector<std::string>> names_with_prefix(std::string_view prefix) const override;
 
   /// The tensor `name`, whatever its type and shape.
   Result<StoredTensor> stored(std::string_view name) const;
@@ -51,7 +50,7 @@ class LATENTKV_EXPORT Checkpoint final : public TensorSource {
   /// All tensors' names, sorted. Like `metadata`, they are the file's bytes and may be unprintable.
   std::vector<std::string_view> names() const;
 
-  /// An entry of `__metadata__`, from the first file that has it.
+  /// An entry of safetensors' `__metadata__`, from the first file that has it.
   std::optional<std::string_view> metadata(std::string_view key) const;
 
  private:

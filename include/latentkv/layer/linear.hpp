@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -16,15 +15,11 @@
 #include "latentkv/core/tensor.hpp"
 #include "latentkv/detail/attention/check_arguments.hpp"
 #include "latentkv/detail/core/math.hpp"
+#include "latentkv/detail/layer/matrix_reader.hpp"
 #include "latentkv/detail/layer/shared_array.hpp"
+#include "latentkv/layer/weight_options.hpp"
 
 namespace latentkv {
-
-/// The weights that share one entry of a `weight_scale_inv`: a config's `weight_block_size`.
-struct ScaleBlock {
-  int rows = 128;
-  int cols = 128;
-};
 
 /// A copy of a small tensor, such as a norm's weight, as f32 values in host memory.
 inline Result<std::vector<float>> load_floats(const TensorSource& source, std::string_view name,
@@ -42,68 +37,37 @@ inline Result<std::vector<float>> load_floats(const TensorSource& source, std::s
 }
 
 namespace detail {
-
 struct LinearShards;
-
-/// A tensor name suffix that identifies a quantisation scheme other than block FP8.
-struct UnsupportedScheme {
-  std::string_view suffix;
-  std::string_view name;
-};
-
-inline constexpr std::array<UnsupportedScheme, 6> kUnsupportedSchemes = {{
-    {".qweight", "GPTQ or AWQ"},
-    {".weight_packed", "compressed-tensors with packed weights"},
-    {".weight_scale_2", "NVFP4"},
-    {".weight_scale", "per-tensor or per-channel scaling"},
-    {".weight.absmax", "4-bit bitsandbytes"},
-    {".SCB", "8-bit bitsandbytes"},
-}};
-
-inline Status check_scheme(const TensorSource& source, std::string_view name) {
-  for (const UnsupportedScheme& scheme : kUnsupportedSchemes) {
-    const std::string marker = concat(name, scheme.suffix);
-    if (!source.contains(marker)) continue;
-    return unsupported("tensor '", marker, "' belongs to the quantisation scheme ", scheme.name,
-                       ", expected f32, f16, bf16, or FP8 with weight_scale_inv");
-  }
-  return {};
-}
-
 }  // namespace detail
 
 /// Immutable and cheap to copy. A copy keeps the stored matrix alive.
 class Linear {
  public:
-  /// Takes `name`.weight [outputs, inputs] without copying it, `name`.weight_scale_inv if the
-  /// weights are quantised, and `name`.bias if `has_bias`.
+  /// Takes the matrix `name` [outputs, inputs], and `name`.bias if `has_bias`. Floats and FP8 are
+  /// used in place, and packed formats are dequantised into an f32 copy.
   static Result<Linear> load(const TensorSource& source, std::string_view name, int outputs,
-                             int inputs, bool has_bias = false, ScaleBlock block = {}) {
-    using detail::concat;
+                             int inputs, bool has_bias = false, ScaleBlock block = {},
+                             const Quantisation& quantisation = {}) {
     LATENTKV_TRY(detail::check_range("outputs", outputs, 1, detail::kMaxCount));
     LATENTKV_TRY(detail::check_range("inputs", inputs, 1, detail::kMaxCount));
-    LATENTKV_TRY(detail::check_range("weight_block_size[0]", block.rows, 1, detail::kMaxCount));
-    LATENTKV_TRY(detail::check_range("weight_block_size[1]", block.cols, 1, detail::kMaxCount));
-    LATENTKV_TRY(detail::check_scheme(source, name));
-
-    LATENTKV_ASSIGN(const Tensor weight, source.get(concat(name, ".weight"), {outputs, inputs}));
+    LATENTKV_ASSIGN(
+        detail::ScaledMatrix matrix,
+        detail::MatrixReader::read(source, name, {outputs, inputs}, block, quantisation));
+    const Tensor& weight = matrix.values;
     Linear linear(weight.owner, WeightView::dense(weight.data, weight.dtype, outputs, inputs));
-    WeightView& view = linear.view_;
-
-    const std::string scales = concat(name, ".weight_scale_inv");
-    if (dtype_bytes(view.dtype) == 1 || source.contains(scales)) {
-      view.block_rows = block.rows;
-      view.block_cols = block.cols;
-      view.scale_row_stride = detail::ceil_div(inputs, block.cols);
-      const TensorShape shape = {detail::ceil_div(outputs, block.rows), view.scale_row_stride};
-      LATENTKV_ASSIGN(linear.scales_, load_floats(source, scales, shape));
+    if (!matrix.scales.empty()) {
+      WeightView& view = linear.view_;
+      view.block_rows = matrix.block.rows;
+      view.block_cols = matrix.block.cols;
+      view.scale_row_stride = detail::ceil_div(inputs, view.block_cols);
+      linear.scales_ = std::move(matrix.scales);
       view.scales = linear.scales_.data();
     }
 
-    const std::string bias = concat(name, ".bias");
+    const std::string bias = detail::concat(name, ".bias");
     if (has_bias) {
       LATENTKV_ASSIGN(linear.bias_, load_floats(source, bias, {outputs}));
-    } else if (source.contains(bias)) {
+    } else if (source.contains(bias) && !is_zero(load_floats(source, bias, {outputs}))) {
       return detail::invalid("tensor '", bias, "' exists, but the config gives it no bias");
     }
     return linear;
@@ -122,8 +86,8 @@ class Linear {
     if (!backend.is_device()) return *this;
     Linear placed = *this;
     WeightView& view = placed.view_;
-    view.first_row %= view.block_rows;
-    view.first_col %= view.block_cols;
+    view.first_row = lead_in(view.first_row, view.rows, view.block_rows);
+    view.first_col = lead_in(view.first_col, view.cols, view.block_cols);
     view.row_stride = view.first_col + view.cols;
     const WeightView copied = view_.row_window(-view.first_row, view.first_row + view.rows)
                                   .col_window(-view.first_col, view.first_col + view.cols);
@@ -152,6 +116,17 @@ class Linear {
   Linear(std::shared_ptr<const void> owner, const WeightView& view)
       : owner_(std::move(owner)), view_(view) {}
 
+  /// GPTQ checkpoints may hold a bias of zeros for a projection that has none.
+  static bool is_zero(const Result<std::vector<float>>& values) {
+    return values.ok() && std::count(values->begin(), values->end(), 0.0F) == std::ssize(*values);
+  }
+
+  /// How many rows or columns before a window its copy needs, to keep the scale blocks aligned.
+  /// None if the window lies in one block, as it does with one scale for a whole row or matrix.
+  static int lead_in(int first, int count, int block) {
+    return count <= block - first % block ? 0 : first % block;
+  }
+
   /// A buffer that holds the window's rows without gaps.
   static Result<Buffer> upload_window(const Backend& backend, const WeightView& window) {
     const std::size_t row_bytes = static_cast<std::size_t>(window.cols) * dtype_bytes(window.dtype);
@@ -165,7 +140,7 @@ class Linear {
     return detail::uploaded(backend, packed);
   }
 
-  /// A contiguous copy of the scales of a window that starts on a block boundary.
+  /// A contiguous copy of the scales of a window that was extended by its `lead_in`.
   static detail::SharedArray<float> scales_of(const WeightView& window) {
     std::vector<float> scales;
     for (int row = 0; row < detail::ceil_div(window.rows, window.block_rows); ++row) {

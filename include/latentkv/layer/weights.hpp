@@ -11,16 +11,10 @@
 
 #include "latentkv/config/attention_config.hpp"
 #include "latentkv/detail/layer/module_loader.hpp"
+#include "latentkv/layer/module_prefix.hpp"
+#include "latentkv/layer/weight_options.hpp"
 
 namespace latentkv {
-
-struct WeightOptions {
-  ScaleBlock scale_block;
-  /// Tensor parallelism: take only the heads of `rank` among `ranks`, as windows of the source's
-  /// whole tensors. The ranks' layer outputs add up to the whole layer's.
-  int rank = 0;
-  int ranks = 1;
-};
 
 /// Refuses a module that has a feature which the layers do not compute, naming every such feature.
 /// Creating weights makes the same check; an engine can make it before it opens a checkpoint.
@@ -139,7 +133,7 @@ class MlaWeights {
                                    std::string_view prefix, const WeightOptions& options = {}) {
     LATENTKV_ASSIGN(const AttentionConfig shard,
                     detail::runnable_shard(config, AttentionKind::mla, options));
-    const detail::ModuleLoader loader(config, source, prefix, options.scale_block);
+    const detail::ModuleLoader loader(config, source, prefix, options);
     LATENTKV_ASSIGN(const std::optional<Linear> q_a_proj, loader.optional_linear("q_a_proj"));
     LATENTKV_ASSIGN(const Linear query, loader.linear(q_a_proj ? "q_b_proj" : "q_proj"));
     LATENTKV_ASSIGN(const Linear kv_a_proj, loader.linear("kv_a_proj_with_mqa"));
@@ -156,6 +150,7 @@ class MlaWeights {
     if (config.fields().indexer && !config.fields().indexer->shared) {
       LATENTKV_ASSIGN(tensors.indexer, detail::load_indexer(loader));
     }
+    LATENTKV_TRY(loader.check_all_used());
     return MlaWeights(shard, std::move(tensors));
   }
 
@@ -180,11 +175,12 @@ class GqaWeights {
                                    std::string_view prefix, const WeightOptions& options = {}) {
     LATENTKV_ASSIGN(const AttentionConfig shard,
                     detail::runnable_shard(config, AttentionKind::grouped, options));
-    const detail::ModuleLoader loader(config, source, prefix, options.scale_block);
+    const detail::ModuleLoader loader(config, source, prefix, options);
     LATENTKV_ASSIGN(const Linear query, loader.linear("q_proj"));
     LATENTKV_ASSIGN(const Linear key, loader.linear("k_proj"));
     LATENTKV_ASSIGN(const Linear value, loader.linear("v_proj"));
     LATENTKV_ASSIGN(const detail::OutputTensors output, detail::load_output(loader, options));
+    LATENTKV_TRY(loader.check_all_used());
     // With more ranks than KV heads, neighbouring ranks hold the same KV head.
     const int kv_parts = std::min(options.ranks, config.dims().num_kv_heads());
     const int kv_part = options.rank / (options.ranks / kv_parts);
