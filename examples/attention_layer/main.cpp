@@ -38,7 +38,7 @@ struct Options {
 
 struct Sequence {
   int tokens = 0;
-  std::vector<float> values;  ///< [tokens, hidden]
+  std::vector<float> values;  ///< [tokens, the module's input width]
 };
 
 struct Outcome {
@@ -46,7 +46,7 @@ struct Outcome {
   std::string kernel;
 };
 
-Result<Sequence> read_input(const std::string& path, int hidden) {
+Result<Sequence> read_input(const std::string& path, int width) {
   LATENTKV_ASSIGN(const Checkpoint file, Checkpoint::open(path));
   LATENTKV_ASSIGN(const StoredTensor stored, file.stored("attn_input"));
   const std::int64_t tokens = stored.shape.empty() ? 0 : stored.shape.front();
@@ -54,14 +54,14 @@ Result<Sequence> read_input(const std::string& path, int hidden) {
     return invalid(path, ": tensor 'attn_input' has ", tokens, " tokens, expected 1 to ",
                    kMaxTokens);
   }
-  LATENTKV_ASSIGN(std::vector<float> values, load_floats(file, "attn_input", {tokens, hidden}));
+  LATENTKV_ASSIGN(std::vector<float> values, load_floats(file, "attn_input", {tokens, width}));
   return Sequence{static_cast<int>(tokens), std::move(values)};
 }
 
 /// Values of variance 1, as a layer's input norm leaves them.
-Result<Sequence> draw_input(int tokens, int hidden, std::uint64_t seed) {
+Result<Sequence> draw_input(int tokens, int width, std::uint64_t seed) {
   // A dummy matrix's variance is 1 / columns, so this one has a single column.
-  const TensorShape shape = {std::int64_t{tokens} * hidden, 1};
+  const TensorShape shape = {std::int64_t{tokens} * width, 1};
   LATENTKV_ASSIGN(std::vector<float> values,
                   load_floats(DummyWeights(DType::f32, seed), "attn_input.weight", shape));
   return Sequence{tokens, std::move(values)};
@@ -73,7 +73,7 @@ Status check_request_fits(const Options& options, const AttentionConfig& config,
   LATENTKV_ASSIGN(const ModelArchConfig model, ModelArchConfig::create({{config}}));
   LATENTKV_ASSIGN(const CacheFootprint footprint,
                   CacheFootprint::create(model, options.common.backend.cache));
-  const double values = static_cast<double>(tokens) * config.dims().hidden_size;
+  const double values = static_cast<double>(tokens) * config.fields().input_width();
   return latentkv::cli::check_memory(
       {{"weights", weights.resident_bytes(count_weights(config)) * options.ranks},
        {"cache", static_cast<double>(footprint.bytes_per_token()) * tokens},
@@ -96,16 +96,19 @@ Result<Outcome> run_shard(const BackendPtr& backend, const AttentionModule::Weig
                   PagedCache::create(backend, model, options.cache_options(input.tokens)));
   const SequenceId sequence = cache.add_sequence();
 
-  Outcome outcome{input.values, std::string(module.kernel_name())};
-  std::span<float> remaining = outcome.output;
+  const std::size_t input_width = module.config().fields().input_width();
+  const std::size_t hidden = model.hidden_size();
+  Outcome outcome{std::vector<float>(input.tokens * hidden), std::string(module.kernel_name())};
+  std::size_t done = 0;
   Step step(backend);
   for (const int tokens : steps) {
     LATENTKV_ASSIGN(LayerArgs args, step.begin(cache, sequence, tokens, input.tokens));
     args.index_cache = cache.index_views().front();
-    const std::span states =
-        remaining.first(static_cast<std::size_t>(tokens) * model.hidden_size());
-    LATENTKV_TRY(step.forward(module, cache.views().front(), args, states, workspace.span()));
-    remaining = remaining.subspan(states.size());
+    LATENTKV_TRY(step.forward(
+        module, cache.views().front(), args,
+        std::span(input.values).subspan(done * input_width, tokens * input_width),
+        std::span(outcome.output).subspan(done * hidden, tokens * hidden), workspace.span()));
+    done += tokens;
   }
   return outcome;
 }
@@ -115,9 +118,10 @@ Result<Outcome> run_shards(const BackendPtr& backend,
                            const std::vector<AttentionModule::Weights>& shards,
                            const CommonOptions& options, const Sequence& input, int prefill) {
   const std::vector<int> steps = step_sizes(input.tokens, prefill, options.chunk);
-  Outcome sum{std::vector<float>(input.values.size())};
+  Outcome sum;
   for (const AttentionModule::Weights& shard : shards) {
     LATENTKV_ASSIGN(const Outcome part, run_shard(backend, shard, options, input, steps));
+    sum.output.resize(part.output.size());
     std::transform(part.output.begin(), part.output.end(), sum.output.begin(), sum.output.begin(),
                    std::plus());
     sum.kernel = part.kernel;
@@ -194,20 +198,18 @@ Status run(const Options& options) {
                   options.module.empty() ? module_in_layer(config.arch, weights, options.layer)
                                          : module_named(config.arch, options.module));
   LATENTKV_TRY(check_runnable(module.config));
-  if (module.config.fields().indexer && module.config.fields().indexer->shared) {
-    return unsupported(module.prefix, " reuses the keys that an earlier layer selects, so it ",
-                       "cannot run alone; tiny_deepseek runs the layers together");
-  }
+  LATENTKV_TRY(check_runs_alone(module));
   LATENTKV_TRY(module.config.shard(options.ranks).status());
 
   const int hidden = config.arch.hidden_size();
+  const int input_width = module.config.fields().input_width();
   Sequence input{options.tokens};
   if (!options.input.empty()) {
-    LATENTKV_ASSIGN(input, read_input(options.input, hidden));
+    LATENTKV_ASSIGN(input, read_input(options.input, input_width));
   }
   LATENTKV_TRY(check_request_fits(options, module.config, weights, input.tokens));
   if (options.input.empty()) {
-    LATENTKV_ASSIGN(input, draw_input(input.tokens, hidden, common.seed));
+    LATENTKV_ASSIGN(input, draw_input(input.tokens, input_width, common.seed));
   }
 
   LATENTKV_ASSIGN(const auto shards, load_shards(module, weights, options.ranks));
@@ -242,7 +244,7 @@ int main(int argc, char** argv) {
   command.add_int("--layer", options.layer, 0, latentkv::kMaxLayers,
                   "The layer to run; by default the first with a KV cache");
   command.add_string("--input", options.input,
-                     "A safetensors file with attn_input [tokens, hidden]");
+                     "A safetensors file with attn_input [tokens, hidden]; twice as wide for EAGLE-3");
   command.add_string("--output", options.output, "A safetensors file to write attn_output to");
   command.add_int("--tokens", options.tokens, 1, example::kMaxTokens,
                   "The tokens to draw when there is no --input");

@@ -34,8 +34,8 @@ inline std::optional<int> number_after(std::string_view text, std::string_view l
 /// several modules, the module's number follows: "self_attn.1".
 inline Result<ModuleChoice> module_named(const latentkv::ModelArchConfig& model,
                                          const std::string& prefix) {
-  const std::optional<int> layer =
-      number_after(prefix, prefix.starts_with("blk.") ? "blk." : "layers.");
+  std::optional<int> layer = number_after(prefix, prefix.starts_with("blk.") ? "blk." : "layers.");
+  if (prefix.starts_with("midlayer.")) layer = 0;  // An EAGLE-3 draft's first layer.
   if (!layer || *layer >= model.num_layers()) {
     // The prefix may name a multi-token prediction layer, which repeats the model's attention.
     const auto all = model.attentions();
@@ -71,6 +71,18 @@ inline Result<ModuleChoice> module_in_layer(const latentkv::ModelArchConfig& mod
   }
   LATENTKV_ASSIGN(std::string prefix, latentkv::module_prefix(source, model, index));
   return ModuleChoice{modules.front(), std::move(prefix)};
+}
+
+/// Refuses a module whose output depends on more than its own input.
+inline Status check_runs_alone(const ModuleChoice& module) {
+  const latentkv::AttentionFields& fields = module.config.fields();
+  std::string needs = fields.shares_cache ? "reads the rows that an earlier layer caches" : "";
+  if (fields.indexer && fields.indexer->shared) {
+    needs += concat(needs.empty() ? "" : " and ", "reuses the keys that an earlier layer selects");
+  }
+  if (needs.empty()) return {};
+  return unsupported(module.prefix, " ", needs, ", so it cannot run alone; run the layers in ",
+                     "order on one cache, as tiny_deepseek does");
 }
 
 }  // namespace example

@@ -91,14 +91,14 @@ Result<LayerArgs> Step::begin(PagedCache& cache, SequenceId sequence, int tokens
 }
 
 Status Step::forward(const AttentionModule& module, const CacheView& cache, LayerArgs args,
-                     std::span<float> states, std::span<std::byte> workspace) {
-  LATENTKV_ASSIGN(const std::span<const float> read, input_.upload(states));
-  LATENTKV_ASSIGN(const std::span<float> written, output_.output_buffer(states));
+                     std::span<const float> input, std::span<float> output, std::span<std::byte> workspace) {
+  LATENTKV_ASSIGN(const std::span<const float> read, input_.upload(input));
+  LATENTKV_ASSIGN(const std::span<float> written, output_.output_buffer(output));
   const int hidden = module.config().dims().hidden_size;
-  args.input = InputView::dense(read.data(), DType::f32, 1, hidden);
+  args.input = InputView::dense(read.data(), DType::f32, 1, module.config().fields().input_width());
   args.output = OutputView::dense(written.data(), DType::f32, 1, hidden);
   LATENTKV_TRY(module.forward(cache, args, workspace));
-  return output_.download(states);
+  return output_.download(output);
 }
 
 }  // namespace example

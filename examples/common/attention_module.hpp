@@ -62,7 +62,14 @@ class Step {
 
   /// Runs `module` on `states` [tokens, hidden], which are in host memory, in place.
   Status forward(const AttentionModule& module, const latentkv::CacheView& cache,
-                 latentkv::LayerArgs args, std::span<float> states, std::span<std::byte> workspace);
+                 latentkv::LayerArgs args, std::span<float> states, std::span<std::byte> workspace) {
+    return forward(module, cache, args, states, states, workspace);
+  }
+
+  /// The same, from `input` [tokens, the module's input width] to `output` [tokens, hidden].
+  Status forward(const AttentionModule& module, const latentkv::CacheView& cache,
+                 latentkv::LayerArgs args, std::span<const float> input, std::span<float> output,
+                 std::span<std::byte> workspace);
 
  private:
   /// The 32-bit arrays, concatenated so that they need only one upload.

@@ -119,6 +119,9 @@ Status check_parts(const latentkv::ConfigFile& file, int layers) {
   if (std::any_of(run.begin(), run.end(), [](const auto& layer) { return layer.size() > 1; })) {
     add("double layers with a shortcut mixture of experts");
   }
+  if (file.arch.attentions().front().fields().input_width() != file.arch.hidden_size()) {
+    add("EAGLE-3's input of an embedding beside a hidden state");
+  }
   for (const UnsupportedPart& entry : kUnsupportedParts) {
     if (is_set(keys, entry.key)) add(entry.part, " (", entry.key, ")");
   }

@@ -111,7 +111,8 @@ double expanded_bytes_per_token(const ModelArchConfig& arch, const PagedCache& c
     const double row = static_cast<double>(cache.views()[layer].layout.row_bytes());
     const double values =
         dims.num_heads * static_cast<double>(dims.qk_head_dim() + dims.value_dim());
-    bytes += row * values / dims.head_size() - row;
+    const bool shares_rows = arch.attentions()[layer].fields().shares_cache;
+    bytes += row * values / dims.head_size() - (shares_rows ? 0 : row);
   }
   return bytes;
 }

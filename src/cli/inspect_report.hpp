@@ -68,7 +68,8 @@ inline std::optional<std::int64_t> expansion_bytes(const ModelArchConfig& model,
     const Result<RowLayout> expanded = RowLayout::create(*heads, expanded_format);
     const Result<RowLayout> latent = RowLayout::create(attention.shape(), format);
     if (!expanded.ok() || !latent.ok()) return std::nullopt;
-    if (!attention.fields().shares_cache) extra += expanded->row_bytes() - latent->row_bytes();
+    // A module that shares a latent still expands it with its own kv_b_proj.
+    extra += expanded->row_bytes() - (attention.fields().shares_cache ? 0 : latent->row_bytes());
   }
   return extra;
 }

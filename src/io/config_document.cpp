@@ -63,7 +63,7 @@ Result<double> to_double(const Json& value) {
   // transformers writes {"__float__": "Infinity"} for what JSON cannot hold.
   const Json* text = value.is_object() ? find_below(value, "__float__") : &value;
   if (text != nullptr && text->is_string()) {
-    const auto number = parse_number<double>(trimmed(text->get_ref<const std::string&>()));
+    const auto number = parse_double(trimmed(text->get_ref<const std::string&>()));
     if (number) return *number;
   }
   return invalid("expected a number");

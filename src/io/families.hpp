@@ -198,6 +198,7 @@ inline constexpr UndescribedFeature kUndescribedFeatures[] = {
     {"clip_qkv", "clipping of queries, keys and values"},
     {"scale_attn_by_inverse_layer_idx", "a softmax scale that falls with depth"},
     {"is_encoder_decoder", "cross-attention"},
+    {"rope_factors_in_tensors", "divisors of RoPE's frequencies"},
     {"param_sink_number", "learned sink keys and values"},
     {"kv_source_layer_ids", "cached rows shared between layers", FeatureScope::cache_size},
     {"use_cla", "a cache shared between layers", FeatureScope::cache_size},

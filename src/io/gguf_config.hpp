@@ -11,6 +11,7 @@
 #include "config_document.hpp"
 #include "field_reader.hpp"
 #include "gguf_metadata.hpp"
+#include "gguf_rope_factors.hpp"
 #include "key_vocabulary.hpp"
 #include "rope_rules.hpp"
 #include "text.hpp"
@@ -75,7 +76,13 @@ struct TranslatedConfig {
 class GgufTranslator {
  public:
   static Result<TranslatedConfig> translate(std::string_view bytes) {
-    LATENTKV_ASSIGN(GgufMetadata metadata, GgufParser::parse(bytes));
+    // The keys alone are enough, as in a download of a file's start.
+    Result<GgufHeader> header = GgufParser::parse_header(bytes);
+    if (!header.ok()) {
+      LATENTKV_ASSIGN(GgufMetadata keys_alone, GgufParser::parse(bytes));
+      header = GgufHeader{std::move(keys_alone)};
+    }
+    GgufMetadata& metadata = header->metadata;
     constexpr std::size_t kMaxNameBytes = 64;
     const auto entry = metadata.find("general.architecture");
     const auto name = entry == metadata.end() ? std::nullopt : GgufParser::as_string(entry->second);
@@ -92,7 +99,7 @@ class GgufTranslator {
     LATENTKV_TRY(translator.translate_indexer());
     LATENTKV_TRY(translator.leave_out_speculative_layers());
     LATENTKV_TRY(translator.translate_yarn_mscale());
-    LATENTKV_TRY(translator.mark_longrope());
+    LATENTKV_TRY(translator.translate_rope_factors({bytes, header->tensors}));
     translator.report_what_is_lost();
     translator.report_unread_keys();
     return std::move(translator.config_);
@@ -224,12 +231,40 @@ class GgufTranslator {
     return config_.document.set("rope_scaling.mscale", weight);
   }
 
-  /// GGUF keeps LongRoPE's factors in tensors, which are not read.
-  Status mark_longrope() {
-    constexpr std::string_view kKey = "rope_scaling.rope_type";
-    const Result<std::string> type = keys().get_string(kKey);
-    if (!type.ok() || *type != "longrope") return {};
-    return config_.document.set(kKey, kLongRopeInTensors);
+  Status translate_rope_factors(const GgufRopeTensors& tensors) {
+    constexpr std::string_view kType = "rope_scaling.rope_type";
+    // Its factors are learned, so they are read with the weights.
+    if (is_architecture("mistral-large4")) return {};
+    LATENTKV_ASSIGN(const std::string type, keys().get_string(kType, "none"));
+    // MiniCPM3's converter writes no key for LongRoPE.
+    const bool is_longrope = tensors.has_longrope() || type == "longrope" ||
+                             (!tensors.is_listed() && is_architecture("minicpm3"));
+    if (!is_longrope && !tensors.has_fixed()) return {};
+    ConfigDocument& document = config_.document;
+    const std::optional<RopeFactors> factors = tensors.read();
+    // Beside another scaling, or a window, the file does not say how or where the factors apply.
+    const bool is_alone = (type == "none" || type == "longrope") &&
+                          (is_longrope || !keys().has("sliding_window"));
+    if (!factors || !is_alone) {
+      if (is_longrope) return document.set(kType, kLongRopeInTensors);
+      config_.file_names["rope_factors_in_tensors"] = GgufRopeTensors::kFixed;
+      return document.set("rope_factors_in_tensors", "true");
+    }
+    config_.file_names[std::string(kType)] =
+        concat("the tensor ", is_longrope ? GgufRopeTensors::kLong : GgufRopeTensors::kFixed);
+    LATENTKV_TRY(document.set(kType, "longrope"));
+    LATENTKV_TRY(document.set("rope_scaling.short_factor", factors->short_factor));
+    LATENTKV_TRY(document.set("rope_scaling.long_factor", factors->long_factor));
+    if (is_longrope && !keys().has("rope_scaling.original_max_position_embeddings")) {
+      config_.warnings.push_back(concat(full_name("rope.scaling.original_context_length"),
+                                        " is missing; assuming context_length, so LongRoPE keeps ",
+                                        "its short factors and does not scale cos and sin"));
+    }
+    // Under LongRoPE the converter's attn_factor is the whole cos/sin scale.
+    const Result<double> scale = keys().get_double("rope_scaling.attn_factor");
+    if (!scale.ok()) return {};
+    LATENTKV_TRY(document.set("rope_scaling.attn_factor", "1"));
+    return document.set("rope_scaling.attention_factor", concat(*scale));
   }
 
   /// Names what llama.cpp's converter drops or changes, where the file shows that it may matter.

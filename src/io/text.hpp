@@ -4,8 +4,12 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <concepts>
 #include <cstddef>
+#include <limits>
+#include <locale>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -93,14 +97,31 @@ inline std::string lower_case(std::string_view original) {
   return text;
 }
 
-/// The number that is the whole of `text`, whatever the locale.
-template <class Number>
+/// The integer that is the whole of `text`.
+template <std::integral Number>
 std::optional<Number> parse_number(std::string_view text) {
   Number value{};
   const char* end = text.data() + text.size();
   const auto parsed = std::from_chars(text.data(), end, value);
   if (parsed.ec != std::errc() || parsed.ptr != end) return std::nullopt;
   return value;
+}
+
+/// The decimal number, infinity or NaN that is the whole of `text`, whatever the locale. libc++
+/// before 20 has no from_chars for floating point.
+inline std::optional<double> parse_double(std::string_view text) {
+  const bool is_negative = text.starts_with('-');
+  const std::string digits = lower_case(text.substr(is_negative ? 1 : 0));
+  double value = std::numeric_limits<double>::infinity();
+  if (digits == "nan") return std::numeric_limits<double>::quiet_NaN();
+  if (digits != "inf" && digits != "infinity") {
+    const bool is_decimal = digits.find_first_of("0123456789.") == 0 &&
+                            digits.find_first_not_of("0123456789.e+-") == std::string::npos;
+    std::istringstream stream(digits);
+    stream.imbue(std::locale::classic());
+    if (!is_decimal || !(stream >> value) || !stream.eof()) return std::nullopt;
+  }
+  return is_negative ? -value : value;
 }
 
 /// Refuses what a failed download leaves in place of the `expected` kind of file.

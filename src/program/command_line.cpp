@@ -5,9 +5,12 @@
 #include <charconv>
 #include <cstdio>
 #include <exception>
+#include <locale>
 #include <new>
 #include <optional>
+#include <sstream>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 
 #include <CLI/App.hpp>
@@ -30,8 +33,16 @@ std::string_view trimmed(std::string_view text) {
 template <class Number>
 std::optional<Number> parse_number(std::string_view text) {
   Number number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  if constexpr (std::is_integral_v<Number>) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  } else {
+    // libc++ before 20 has no from_chars for floating point.
+    if (text.find_first_not_of("0123456789.eE+-") != std::string_view::npos) return std::nullopt;
+    std::istringstream stream{std::string(text)};
+    stream.imbue(std::locale::classic());
+    if (!(stream >> number) || !stream.eof()) return std::nullopt;
+  }
   return number;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <string>
@@ -140,9 +141,17 @@ inline Result<std::vector<float>> load_rope_alpha(const AttentionConfig& config,
                                                   const TensorSource& source,
                                                   std::string_view prefix) {
   if (!config.rope().learned_frequencies) return std::vector<float>();
+  const TensorShape shape = {config.dims().rope_dim() / 2};
+  if (prefix.starts_with("blk.")) {  // GGUF stores the factors' reciprocals.
+    LATENTKV_ASSIGN(std::vector<float> alpha, load_floats(source, "rope_freqs.weight", shape));
+    for (float& value : alpha) {
+      value = -std::log(value);
+    }
+    return alpha;
+  }
   const std::size_t layers = prefix.rfind("layers.");
   const std::string_view model = prefix.substr(0, layers == std::string_view::npos ? 0 : layers);
-  return load_floats(source, concat(model, "lerope.alpha"), {config.dims().rope_dim() / 2});
+  return load_floats(source, concat(model, "lerope.alpha"), shape);
 }
 
 inline Result<IndexerTensors> load_indexer(const ModuleLoader& loader) {
