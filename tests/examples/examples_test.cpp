@@ -240,15 +240,6 @@ Run run_with_keys(std::string_view program, std::string_view keys) {
   return run_program(program, "--model " + shell_word(folder.path()));
 }
 
-TEST_CASE("a quantisation scheme without a quant_method is refused by name") {
-  check_fails(run_with_keys(ATTENTION_LAYER, R"("quantization_config": {"quant_algo": "NVFP4"})"),
-              1, {"NVFP4", "not supported"});
-  for (const char* block : {"quantization_config", "quantization"}) {
-    check_fails(run_with_keys(TINY_DEEPSEEK, concat("\"", block, R"(": {"bits": 4})")), 1,
-                {"MLX", "bits 4"});
-  }
-}
-
 TEST_CASE("a refusal names each missing part once, and advises only what works") {
   check_fails(run_with_keys(TINY_DEEPSEEK, R"("hc_mult": 4)"), 1, {"attention_layer runs"});
   const Run refused = run_with_keys(TINY_DEEPSEEK, R"("moe_layer_freq": [0, 1], "clip_qkv": 8)");

@@ -2,8 +2,11 @@
 // they write with what transformers computed.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <filesystem>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,6 +27,25 @@ inline std::string own(std::string_view name) {
 
 inline std::string published(std::string_view name) {
   return concat(LATENTKV_TEST_DATA "/", name);
+}
+
+/// The cases in `parent`, sorted.
+inline std::vector<std::string> folders_in(const std::string& parent) {
+  std::vector<std::string> folders;
+  for (const auto& entry : std::filesystem::directory_iterator(parent)) {
+    if (entry.is_directory()) folders.push_back(entry.path().string());
+  }
+  std::sort(folders.begin(), folders.end());
+  return folders;
+}
+
+/// What --model takes for the case in `folder`: its first GGUF file, or else the folder.
+inline std::string model_in(const std::string& folder) {
+  std::set<std::string> files;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (entry.path().extension() == ".gguf") files.insert(entry.path().string());
+  }
+  return files.empty() ? folder : *files.begin();
 }
 
 inline Run attention_layer(const std::string& model, std::string_view options) {
@@ -50,10 +72,10 @@ inline double attention_error(const std::string& folder, std::string_view option
   const ScratchFolder scratch;
   const std::string input = folder + "/expected.safetensors";
   const Checkpoint expected = must(Checkpoint::open(input));
-  json_of(attention_layer(
-      folder, concat("--json --no-reference --module ", expected.metadata("attn_module").value(),
-                     " --input ", shell_word(input), " --output ", shell_word(scratch.path("out")),
-                     " ", options)));
+  json_of(attention_layer(model_in(folder), concat("--json --no-reference --module ",
+                                                   expected.metadata("attn_module").value(),
+                                                   " --input ", shell_word(input), " --output ",
+                                                   shell_word(scratch.path("out")), " ", options)));
   return relative_error(floats_of(must(Checkpoint::open(scratch.path("out"))), "attn_output"),
                         floats_of(expected, "attn_output"));
 }

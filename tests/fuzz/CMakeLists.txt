@@ -5,7 +5,7 @@ target_link_libraries(latentkv_fuzz_readers PUBLIC latentkv_io_internals)
 latentkv_configure(latentkv_fuzz_readers GLUE)
 
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=fuzzer-no-link")
-  foreach(reader json gguf safetensors)
+  foreach(reader json gguf gguf_tensors safetensors)
     add_executable(fuzz_${reader} EXCLUDE_FROM_ALL)
     target_link_libraries(fuzz_${reader} PRIVATE latentkv_fuzz_readers)
     target_link_options(fuzz_${reader} PRIVATE -fsanitize=fuzzer

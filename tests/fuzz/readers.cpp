@@ -4,13 +4,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
+#include "io/gguf_blocks.hpp"
+#include "io/gguf_tensors.hpp"
 #include "io/safetensors.hpp"
 #include "latentkv/cache/footprint.hpp"
 #include "latentkv/config/tensor_shapes.hpp"
+#include "latentkv/detail/layer/matrix_reader.hpp"
 #include "latentkv/io/config_file.hpp"
+#include "latentkv/io/quantisation_config.hpp"
 
 namespace {
 
@@ -55,9 +61,61 @@ void read_config(std::string_view bytes) {
   }
   use_module(config->arch.attentions().front());
   use_module(config->arch.attentions().back());
+  require_printable(read_weight_options(config->keys).status().message());
   require(config->arch.shard(1).ok());
   const Result<CacheFootprint> footprint = CacheFootprint::create(config->arch, CacheFormat::f32);
   if (footprint.ok()) require(footprint->bytes(1) <= footprint->bytes_per_token());
+}
+
+/// A parsed file's tensors.
+class FileSource final : public TensorSource {
+ public:
+  explicit FileSource(const detail::TensorFile& file) : file_(file) {}
+
+  bool contains(std::string_view name) const override { return file_.tensors.contains(name); }
+
+  Result<StoredTensor> get_stored(std::string_view name) const override {
+    const auto entry = file_.tensors.find(name);
+    if (entry == file_.tensors.end()) return detail::invalid("missing");
+    LATENTKV_ASSIGN(const std::string_view bytes, detail::tensor_bytes(file_, entry->second));
+    return StoredTensor{entry->second.dtype, entry->second.shape, std::as_bytes(std::span(bytes))};
+  }
+
+  Result<Tensor> get(std::string_view name, const TensorShape& expected) const override {
+    LATENTKV_ASSIGN(const StoredTensor stored, get_stored(name));
+    const std::optional<DType> type = detail::to_dtype(stored.dtype);
+    if (!type || stored.shape != expected) return detail::invalid("another type or shape");
+    return Tensor{*type, stored.shape, stored.bytes.data()};
+  }
+
+ private:
+  const detail::TensorFile& file_;
+};
+
+/// Reads the matrix that the quantised fixtures call o_proj, under both kinds of config.
+void read_matrix(const detail::TensorFile& file) {
+  for (const QuantMethod method : {QuantMethod::from_tensors, QuantMethod::gptq}) {
+    require_printable(detail::MatrixReader::read(FileSource(file),
+                                                 "model.layers.0.self_attn.o_proj", {32, 96}, {},
+                                                 {method})
+                          .status()
+                          .message());
+  }
+}
+
+void read_gguf_tensors(std::string_view bytes) {
+  const Result<detail::GgufFile> gguf = detail::parse_gguf(bytes);
+  require_printable(gguf.status().message());
+  if (!gguf.ok()) return;
+  const FileSource source(gguf->file);
+  for (const auto& [name, entry] : gguf->file.tensors) {
+    const Result<StoredTensor> stored = source.get_stored(name);
+    if (!stored.ok()) continue;
+    const detail::GgufType* const blocks = detail::readable_block_type(entry.dtype);
+    const Result<Tensor> tensor = blocks != nullptr ? detail::dequantise_blocks(*blocks, *stored)
+                                                    : source.get(name, entry.shape);
+    if (tensor.ok()) require_printable(gguf->row_order.restore(name, *tensor).status().message());
+  }
 }
 
 std::string_view as_text(const std::uint8_t* data, std::size_t size) {
@@ -76,12 +134,18 @@ extern "C" int fuzz_gguf(const std::uint8_t* data, std::size_t size) {
   return 0;
 }
 
+extern "C" int fuzz_gguf_tensors(const std::uint8_t* data, std::size_t size) {
+  read_gguf_tensors(as_text(data, size));
+  return 0;
+}
+
 extern "C" int fuzz_safetensors(const std::uint8_t* data, std::size_t size) {
   const std::string_view bytes = as_text(data, size);
   require_printable(detail::parse_shard_index(bytes).status().message());
   const Result<detail::TensorFile> file = detail::parse_safetensors(bytes);
   require_printable(file.status().message());
   if (!file.ok()) return 0;
+  read_matrix(*file);
   for (const auto& tensor : file->tensors) {
     const Result<std::string_view> stored = detail::tensor_bytes(*file, tensor.second);
     require_printable(stored.status().message());

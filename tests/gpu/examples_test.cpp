@@ -40,6 +40,28 @@ TEST_CASE("under the emulator attention_layer matches transformers for every fam
   CHECK(found == 14);
 }
 
+/// Two shards, so that the second uploads a window in the middle of its matrices' scale blocks.
+void check_weight_formats(const std::string& parent, std::size_t count, std::string_view split) {
+  const std::vector<std::string> folders = folders_in(parent);
+  CHECK(folders.size() == count);
+  for (std::size_t index = 0; index < folders.size(); ++index) {
+    const Family family = emulator::kFamilies[index % emulator::kFamilies.size()];
+    CAPTURE(folders[index], family);
+    CHECK(attention_error(folders[index], concat(choose(family), "--cache f32 --tp 2 ", split)) <
+          kAttentionTolerance);
+  }
+}
+
+TEST_CASE("under the emulator attention_layer matches transformers on quantised and GGUF weights") {
+  check_weight_formats(fixture("quantised"), 6, "--prefill 9");
+  check_weight_formats(fixture("gguf_tensors"), 3, "--prefill 11");
+}
+
+TEST_CASE("under the emulator attention_layer matches the quantised reference checkpoints",
+          "[data]") {
+  check_weight_formats(published("quantised"), 6, "--prefill 46");
+}
+
 TEST_CASE("under the emulator tiny_deepseek gives transformers' logits and greedy tokens") {
   check_generation(own("v3_fp8_indivisible_hidden"), choose(Family::nvidia));
   check_generation(own("glm_shared_selection"), choose(Family::cdna));

@@ -116,6 +116,29 @@ TEST_CASE("a folder's model is its shards, and a missing shard fails only its ow
   check_error(Checkpoint::open(folder.path()), {"index.json", "tensor a", "inside"});
 }
 
+TEST_CASE("a shard is opened once, however many spellings and links lead to it") {
+  const ScratchFolder folder;
+  const std::vector<std::string> files = {"s", "./s", "././s", "sub/.//hard", "soft"};
+  std::string header;
+  std::string index;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    header +=
+        concat(i == 0 ? "" : ",", entry(concat(i), "U8", "[1]", concat("[", i, ",", i + 1, "]")));
+    index += concat(i == 0 ? "\"" : ",\"", i, "\":\"", files[i], '"');
+  }
+  folder.write("s", safetensors_bytes(concat("{", header, "}"), "01234"));
+  std::filesystem::create_directory(folder.path("sub"));
+  std::filesystem::create_hard_link(folder.path("s"), folder.path("sub/hard"));
+  std::filesystem::create_symlink("s", folder.path("soft"));
+  const Checkpoint checkpoint =
+      must(Checkpoint::open(folder.write("i.json", concat(R"({"weight_map": {)", index, "}}"))));
+  // Adjacent bytes are in one mapping.
+  const std::byte* const first = must(checkpoint.stored("0")).bytes.data();
+  for (std::size_t i = 1; i < files.size(); ++i) {
+    CHECK(must(checkpoint.stored(concat(i))).bytes.data() == first + i);
+  }
+}
+
 TEST_CASE("the writer follows the format, and a failed write leaves the old file") {
   const ScratchFolder folder;
   const std::string path = folder.path("out.safetensors");

@@ -179,6 +179,92 @@ TEST_CASE("incomplete or unsupported weights are refused by name") {
   }
 }
 
+/// A source as an engine wrote it before `get_stored` and `names_with_prefix` existed.
+struct MinimalSource final : TensorSource {
+  TensorMap map;
+  bool contains(std::string_view name) const override { return map.contains(name); }
+  Result<Tensor> get(std::string_view name, const TensorShape& shape) const override {
+    return map.get(name, shape);
+  }
+};
+
+TEST_CASE("regression: a tensor that the module would leave unused is refused by name") {
+  AttentionFields fields = mla_fields();
+  fields.output_gate = OutputGate::none;
+  MinimalSource minimal;
+  TensorMap& tensors = minimal.map = own_tensors(fields);
+  const Tensor other = must(DummyWeights().get("other", {3, 4}));
+  const Floats zeros(102);
+  for (const char* harmless : {"rotary_emb.inv_freq", "o_proj.input_scale", "k_scale"}) {
+    tensors.set(harmless, other);
+  }
+  tensors.set("empty.weight", {DType::f32, {0, 4}});
+  tensors.set("kv_b_proj.bias", {DType::f32, {102}, zeros.data()});
+  CHECK(load(fields, tensors).ok());
+  CHECK(load(fields, minimal).ok());
+
+  SECTION("a known feature") {
+    tensors.set("gate_proj.weight", other);
+    check_error(load(fields, minimal), {"'gate_proj.weight'"});
+  }
+  SECTION("an unknown one") {
+    tensors.set("o_proj.lora\n", other);
+    check_error(load(fields, tensors), {"'o_proj.lora?'", "allow_unused_tensors"});
+  }
+  CHECK_FALSE(load(fields, tensors).ok());
+  constexpr WeightOptions kAllowing{.allow_unused_tensors = true};
+  CHECK(load(fields, tensors, kAllowing).ok());
+}
+
+TEST_CASE("GQA weights refuse an unused tensor too") {
+  TensorMap tensors = own_tensors(gqa_fields());
+  const AttentionConfig config = must(AttentionConfig::create(gqa_fields()));
+  CHECK(GqaWeights::create(config, tensors, "").ok());
+  tensors.set("q_norm.weight", must(DummyWeights().get("q_norm.weight", {4})));
+  check_error(GqaWeights::create(config, tensors, ""), {"q_norm.weight"});
+}
+
+TEST_CASE("a module that shares its selection may keep the indexer that it was trained with") {
+  AttentionFields fields = sparse_fields();
+  const TensorMap tensors = own_tensors(fields);
+  fields.indexer->shared = true;
+  CHECK(load(fields, tensors).ok());
+  fields.indexer.reset();
+  check_error(load(fields, tensors), {"indexer."});
+}
+
+TEST_CASE("FP8 scales for a matrix or for each output load from any source") {
+  const TensorShape shape = GENERATE(TensorShape{}, TensorShape{1}, TensorShape{3, 1});
+  const Floats scales = {2, 3, 5};
+  MinimalSource minimal;
+  minimal.map.set("w.weight", must(DummyWeights(DType::fp8_e4m3).get("w.weight", {3, 200})));
+  minimal.map.set("w.weight_scale", {DType::f32, shape, scales.data()});
+  for (const TensorSource* source : std::vector<const TensorSource*>{&minimal, &minimal.map}) {
+    CHECK(must(Linear::load(*source, "w", 3, 200)).view().scale_at(2, 199) ==
+          (shape.size() == 2 ? 5 : 2));
+  }
+  // These weights may or may not have been divided by their scale.
+  minimal.map.set("w.weight", must(DummyWeights(DType::bf16).get("w.weight", {3, 200})));
+  check_error(Linear::load(minimal, "w", 3, 200), {"w.weight_scale"});
+}
+
+TEST_CASE("module_prefix skips layers without a cache, and numbers a layer's several modules") {
+  const AttentionConfig module = must(AttentionConfig::create(mla_fields()));
+  const ModelArchConfig model = must(ModelArchConfig::create({{}, {module}, {module, module}}));
+  const auto prefix_in = [&](const char* tensor, std::size_t index) {
+    MinimalSource source;
+    source.map.set(tensor, {});
+    return must(module_prefix(source, model, index));
+  };
+  CHECK(must(module_prefix(DummyWeights(), model, 0)) == "model.layers.1.self_attn");
+  CHECK(must(module_prefix(DummyWeights(), model, 1)) == "model.layers.2.self_attn.0");
+  CHECK(prefix_in("language_model.model.layers.2.self_attn.1.o_proj.qweight", 2) ==
+        "language_model.model.layers.2.self_attn.1");
+  CHECK(prefix_in("model.layers.1.attention.dense.weight", 0) == "model.layers.1.attention");
+  CHECK(prefix_in("blk.1.attn_output.weight", 0) == "blk.1");
+  check_error(module_prefix(DummyWeights(), model, 3), {"index is 3", "0 to 2"});
+}
+
 TEST_CASE("RoPE angles stay exact at distant positions") {
   const RopeTable table(must(AttentionConfig::create(mla_fields())));
   REQUIRE(table.width() == 4);

@@ -114,8 +114,12 @@ class ModuleLoader {
         }
       }
     }
-    return Linear::load(source_, stored, rows, cols, shape_of(concat(name, ".bias")) != nullptr,
-                        options_.scale_block, options_.quantisation);
+    // GGUF metadata does not mention biases, so there the tensors decide.
+    const bool has_bias = shape_of(concat(name, ".bias")) != nullptr ||
+                          (is_gguf_prefix(prefix_) && name != "kv_b_proj" &&
+                           source_.contains(concat(stored, ".bias")));
+    return Linear::load(source_, stored, rows, cols, has_bias, options_.scale_block,
+                        options_.quantisation);
   }
 
   /// Loads the matrix `name`, or returns nothing if the config does not have it.
