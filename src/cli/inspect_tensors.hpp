@@ -16,6 +16,7 @@
 #include "latentkv/detail/layer/module_loader.hpp"
 #include "latentkv/io/checkpoint.hpp"
 #include "latentkv/io/config_file.hpp"
+#include "latentkv/io/quantisation_config.hpp"
 #include "program/messages.hpp"
 
 namespace latentkv::cli {
@@ -173,7 +174,7 @@ class TensorChecker {
  public:
   static TensorCheck run(const ConfigFile& config, const Checkpoint& checkpoint) {
     const ModelArchConfig& model = config.arch;
-    TensorChecker checker(checkpoint, scale_block_of(config.keys));
+    TensorChecker checker(checkpoint, read_weight_options(config.keys));
     const std::optional<std::string> layers = checker.find_layers_prefix();
     if (!layers) return {.unchecked = {"no tensor is named like layers.N.self_attn.*"}};
     for (int i = 0; i < model.num_layers(); ++i) {
@@ -194,21 +195,8 @@ class TensorChecker {
  private:
   static constexpr std::string_view kModule = ".self_attn.";
 
-  TensorChecker(const Checkpoint& checkpoint, std::optional<ScaleBlock> scale_block)
-      : checkpoint_(checkpoint), names_(checkpoint.names()), scale_block_(scale_block) {}
-
-  /// Returns nothing if the config's quantisation scheme is not block FP8.
-  static std::optional<ScaleBlock> scale_block_of(const ConfigKeys& keys) {
-    constexpr std::string_view kBlock = "quantization_config.weight_block_size";
-    const Result<std::string> method = keys.get_string("quantization_config.quant_method", "fp8");
-    if (!method.ok() || *method != "fp8" || keys.is_null(kBlock)) return std::nullopt;
-    if (!keys.has(kBlock)) return ScaleBlock{};
-    const Result<std::vector<std::int64_t>> block = keys.get_ints(kBlock);
-    if (!block.ok() || block->size() != 2) return std::nullopt;
-    const auto [min_size, max_size] = std::minmax(block->front(), block->back());
-    if (min_size < 1 || max_size > detail::kMaxCount) return std::nullopt;
-    return ScaleBlock{static_cast<int>(block->front()), static_cast<int>(block->back())};
-  }
+  TensorChecker(const Checkpoint& checkpoint, Result<WeightOptions> options)
+      : checkpoint_(checkpoint), names_(checkpoint.names()), options_(std::move(options)) {}
 
   /// The prefix of the decoder's layers, such as "model.language_model.layers.".
   std::optional<std::string> find_layers_prefix() const {
@@ -257,6 +245,9 @@ class TensorChecker {
                     : checkpoint_.contains(matrix + ".qweight") ||
                           checkpoint_.contains(matrix + ".weight_packed");
     if (is_packed) return "weights packed into integers";
+    if (name == "kv_b_proj.weight" && has_name_starting(prefix + "embed_q.")) {
+      return "kv_b_proj, which is stored in halves";
+    }
     const bool name_varies = name == "linear_gate.weight" || name == "learnable_sink_param";
     if (name_varies && !checkpoint_.contains(prefix + name))
       return name + ", which has another name";
@@ -294,26 +285,19 @@ class TensorChecker {
     }
   }
 
-  /// Checks the block scales of `tensor`, which exists and has the expected shape.
+  /// Checks the FP8 scales of `tensor`, which exists and has the expected shape.
   void check_scales(const std::string& prefix, const ExpectedTensor& tensor) {
     if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight")) return;
     const std::string weight = prefix + tensor.name;
-    const std::string scales = weight + "_scale_inv";
-    const bool has_scales = checkpoint_.contains(scales);
+    const bool has_scales = checkpoint_.contains(weight + "_scale_inv");
     if (!has_scales && !checkpoint_.stored(weight)->dtype.starts_with("F8")) return;
-    const std::string matrix = prefix + std::string(stem(tensor.name));
-    const bool has_other_scales =
-        checkpoint_.contains(matrix + ".weight_scale") || checkpoint_.contains(matrix + ".scale");
-    if (!scale_block_ || (!has_scales && has_other_scales)) {
-      skip("scales of a quantisation scheme other than block FP8");
-      return;
-    }
-    const auto blocks = [](std::int64_t extent, int block) { return (extent + block - 1) / block; };
-    const TensorShape shape = {blocks(tensor.shape[0], scale_block_->rows),
-                               blocks(tensor.shape[1], scale_block_->cols)};
-    const Status status = checkpoint_.stored(scales, shape).status();
+    if (!options_.ok()) return skip("FP8 scales, as " + options_.status().message());
+    const Status status = detail::MatrixReader::check_fp8_scales(
+        checkpoint_, concat(prefix, stem(tensor.name)), tensor.shape, *options_);
     if (status.code() == StatusCode::io_error) {
-      skip(skip_reason(prefix, tensor.name + "_scale_inv"));
+      skip("tensors in shards that are missing or cannot be read");
+    } else if (status.code() == StatusCode::unsupported) {
+      skip("scales of a quantisation method that is not supported");
     } else if (!status.ok()) {
       check_.problems.push_back(status.message());
     }
@@ -347,9 +331,11 @@ class TensorChecker {
          next != names_.end() && next->starts_with(prefix) && listed.size() < kMaxListed; ++next) {
       const std::string_view name = next->substr(prefix.size());
       const auto explains = [&](const ExpectedTensor& tensor) { return belongs_to(name, tensor); };
-      // RoPE frequencies follow from the config.
-      if (name.ends_with("inv_freq") || std::any_of(expected.begin(), expected.end(), explains))
+      const bool is_half = name.starts_with("embed_q.") || name.starts_with("unembed_out.");
+      if (is_half || detail::has_harmless_name(name) ||
+          std::any_of(expected.begin(), expected.end(), explains)) {
         continue;
+      }
       std::string shown = detail::printable(name);
       if (std::find(listed.begin(), listed.end(), shown) == listed.end()) {
         listed.push_back(std::move(shown));
@@ -373,7 +359,7 @@ class TensorChecker {
 
   const Checkpoint& checkpoint_;
   std::vector<std::string_view> names_;  ///< Sorted.
-  std::optional<ScaleBlock> scale_block_;
+  Result<WeightOptions> options_;
   TensorCheck check_;
 };
 

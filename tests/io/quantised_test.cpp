@@ -8,6 +8,7 @@
 #include "latentkv/io/checkpoint.hpp"
 #include "latentkv/io/quantisation_config.hpp"
 #include "latentkv/layer/linear.hpp"
+#include "support/programs.hpp"
 #include "support/relative_error.hpp"
 
 namespace latentkv::testing {
@@ -94,7 +95,7 @@ TEST_CASE("a matrix whose values depend on a config that was not given is refuse
   check_error(matrices.load("gptq_4bit"), {"gptq_4bit.qweight", "GPTQ", "checkpoint_format"});
   check_error(matrices.load("w4a16_group48"), {"weight_scale", "[32, 2]", "group_size"});
   check_error(Linear::load(matrices, "fp8_block", kRows, kCols),
-              {"fp8_block.weight_scale is F32 [2, 3]", "[1, 1] for blocks of 128 x 128"});
+              {"fp8_block.weight_scale has shape [2, 3]", "[1, 1] for blocks of 128 x 128"});
 }
 
 TEST_CASE("a matrix of another size, or with a part missing or cut short, is refused") {
@@ -172,6 +173,17 @@ TEST_CASE("a config's method decides which quantised matrices are read") {
       load("fp8_block", R"("config_groups": {"a": {"weights": {"block_structure": [24, 40]}},
       "b": {"weights": {"block_structure": [16, 32]}}})"),
       {"more than one block_structure"});
+}
+
+TEST_CASE("inspect finds no fault in a checkpoint that loads") {
+  for (const char* name : {"awq", "fp8_scales", "gptq", "mlx_split", "packed"}) {
+    CAPTURE(name);
+    const ConfigKeys json = json_of(run_program(
+        LATENTKV_COMMAND, "inspect --json " + shell_word(fixture(concat("quantised/", name)))));
+    CHECK(must(json.get_strings("checkpoint.unexplained")).empty());
+    CHECK(must(json.get_strings("checkpoint.unchecked")).empty() ==
+          (std::string_view(name) == "fp8_scales"));
+  }
 }
 
 TEST_CASE("a config that is malformed, or changes unquantised matrices too, is refused") {

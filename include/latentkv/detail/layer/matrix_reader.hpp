@@ -78,6 +78,18 @@ class MatrixReader {
     return matrix;
   }
 
+  /// Whether the FP8 matrix `name` has scales that `read` takes. Touches no tensor's data.
+  static Status check_fp8_scales(const TensorSource& source, std::string_view name,
+                                 TensorShape shape, const WeightOptions& options) {
+    const Quantisation& quantisation = options.quantisation;
+    MatrixReader reader({source, name, std::move(shape), quantisation.group_size},
+                        options.scale_block, quantisation);
+    LATENTKV_TRY(reader.check_method(QuantMethod::scaled, "weight", "FP8"));
+    LATENTKV_ASSIGN(const StoredArray scales,
+                    reader.parts_.stored(reader.scale_part(kScaleParts[0])));
+    return reader.fitting_block(scales).status();
+  }
+
  private:
   MatrixReader(MatrixParts parts, ScaleBlock block, const Quantisation& quantisation)
       : parts_(std::move(parts)), block_(block), quantisation_(quantisation) {}
@@ -220,6 +232,12 @@ class MatrixReader {
     return group == 0 ? std::nullopt : std::optional(ScaleBlock{1, group});
   }
 
+  Result<ScaleBlock> fitting_block(const StoredArray& scales) const {
+    if (const std::optional<ScaleBlock> block = block_of(scales.shape())) return *block;
+    return scales.error(shape_text(block_grid()), " for blocks of ", block_.rows, " x ",
+                        block_.cols, ", or a scale for each output, group of inputs or matrix");
+  }
+
   /// Scales for the whole matrix, for each output, for groups of inputs, or for blocks.
   Result<ScaledMatrix> read_scales(std::string_view usual) {
     const std::string_view part = scale_part(usual);
@@ -228,13 +246,9 @@ class MatrixReader {
     }
     const Result<StoredArray> stored = parts_.stored(part);
     if (!stored.ok()) return probe_scales(part);
-    const std::optional<ScaleBlock> block = block_of(stored->shape());
-    if (!block) {
-      return stored->error(shape_text(block_grid()), " for blocks of ", block_.rows, " x ",
-                           block_.cols, ", or a scale for each output, group of inputs or matrix");
-    }
+    LATENTKV_ASSIGN(const ScaleBlock block, fitting_block(*stored));
     LATENTKV_ASSIGN(std::vector<float> scales, stored->scales(stored->shape()));
-    return ScaledMatrix{{}, std::move(scales), *block};
+    return ScaledMatrix{{}, std::move(scales), block};
   }
 
   /// A source without `get_stored` tells a shape only by accepting it. The first error is kept.

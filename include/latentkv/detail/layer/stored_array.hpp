@@ -61,13 +61,13 @@ class StoredArray {
   /// An error that gives the file, name, type and shape, and then `expected`.
   template <class... Parts>
   Status error(const Parts&... expected) const {
-    return invalid(tensor_.file, ": tensor ", name_, " is ", shown_dtype(), " ",
-                   shape_text(shape()), ", expected ", expected...);
+    return invalid(tensor_.file, ": tensor ", name_, " has shape ", shape_text(shape()), " in ",
+                   shown_dtype(), ", expected ", expected...);
   }
 
   /// Checks the type, the shape, and that the bytes are as many as those need.
   Status expect(std::string_view type, const TensorShape& wanted) const {
-    if (dtype() != type || shape() != wanted) return error(type, " ", shape_text(wanted));
+    if (dtype() != type || shape() != wanted) return error(shape_text(wanted), " in ", type);
     return check_size();
   }
 
@@ -111,7 +111,7 @@ class StoredArray {
     constexpr std::size_t kMaxLength = 16;
     const bool is_plain = std::all_of(dtype().begin(), dtype().end(),
                                       [](char letter) { return letter >= ' ' && letter <= '~'; });
-    return is_plain && dtype().size() <= kMaxLength ? dtype() : "of an unknown type";
+    return is_plain && dtype().size() <= kMaxLength ? dtype() : "an unknown type";
   }
 
   Status check_size() const {

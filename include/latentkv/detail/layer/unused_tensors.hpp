@@ -26,6 +26,11 @@ inline constexpr std::string_view kHarmlessParts[] = {
     "k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point",
     "q_zero_point"};
 
+inline bool has_harmless_name(std::string_view name) {
+  const std::string_view part = name.substr(name.rfind('.') + 1);
+  return std::count(std::begin(kHarmlessParts), std::end(kHarmlessParts), part) > 0;
+}
+
 constexpr bool is_gguf_prefix(std::string_view prefix) {
   return prefix.starts_with("blk.");
 }
@@ -109,8 +114,7 @@ class RecordingSource final : public TensorSource {
   }
 
   bool is_harmless(std::string_view name) const {
-    const std::string_view part = name.substr(name.rfind('.') + 1);
-    if (std::count(std::begin(kHarmlessParts), std::end(kHarmlessParts), part) > 0) return true;
+    if (has_harmless_name(name)) return true;
     // transformers saves a projection of width 0 as an empty tensor.
     const Result<StoredTensor> stored = source_.get_stored(name);
     return stored.ok() && byte_count(stored->shape, 1) == 0;
