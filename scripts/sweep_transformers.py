@@ -17,6 +17,7 @@ compared. The exit status is 1 if some model is wrong without a warning.
 
 import argparse
 import collections
+import inspect
 import json
 import math
 import subprocess
@@ -49,7 +50,6 @@ COMPLETIONS: dict[str, Facts] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
-    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -100,14 +100,26 @@ def describe_cache(cache: Any) -> Facts:
     return {"layers": layers, "bytes_per_token": BF16_BYTES * values}
 
 
+def all_model_types() -> list[str]:
+    return sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL_MLA})
+
+
+def default_config(model_type: str) -> Any:
+    config = transformers.AutoConfig.for_model(model_type, **COMPLETIONS.get(model_type, {}))
+    if hasattr(config, "is_decoder"):  # BERT's relatives keep a cache only as decoders.
+        config.is_decoder = True
+    return config
+
+
+def model_factory(config: Any) -> Any:
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
 @torch.no_grad()
 def run_model(config: Any) -> Facts:
-    is_multimodal = config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    factory: Any = (
-        transformers.AutoModelForImageTextToText
-        if is_multimodal
-        else transformers.AutoModelForCausalLM
-    )
+    factory = model_factory(config)
     with torch.device("meta"):
         model = factory.from_config(
             config, attn_implementation="eager", experts_implementation="eager"
@@ -124,7 +136,8 @@ def run_model(config: Any) -> Facts:
         and hasattr(module, "layer_idx")
         and isinstance(getattr(module, "scaling", None), float)
     }
-    facts = {"query_heads": sorted(run.query_heads), "softmax_scales": sorted(scales)}
+    facts: Facts = {"query_heads": sorted(run.query_heads), "softmax_scales": sorted(scales)}
+    facts["may_rotate"] = "rotary" in inspect.getsource(sys.modules[type(model).__module__]).lower() or any("Rotary" in type(module).__name__ for module in model.modules())
     return facts | describe_cache(caches[0])
 
 
@@ -134,9 +147,7 @@ def measure(model_type: str, folder: Path) -> Facts:
     if not record.exists():
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            config = transformers.AutoConfig.for_model(model_type, **COMPLETIONS.get(model_type, {}))
-            if hasattr(config, "is_decoder"):  # BERT's relatives keep a cache only as decoders.
-                config.is_decoder = True
+            config = default_config(model_type)
             config.save_pretrained(folder)
             facts = run_model(config)
         except Exception as error:
@@ -181,6 +192,8 @@ def differences(report: Facts, measured: Facts) -> list[str]:
     expected = sorted({round(scale, 6) for scale in measured["softmax_scales"]})
     if expected and scales != expected:
         found.append(f"softmax scales {scales}, not {expected}")
+    if not measured["may_rotate"] and any(kind["rope_theta"] for kind in kinds):
+        found.append("RoPE, which the model's code lacks")
     return found
 
 
@@ -216,9 +229,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
 
-    model_types = arguments.model_types or sorted(
-        {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL_MLA}
-    )
+    model_types = arguments.model_types or all_model_types()
     counts: collections.Counter[str] = collections.Counter()
     with tempfile.TemporaryDirectory() as scratch:
         for model_type in model_types:

@@ -243,8 +243,9 @@ int main(int argc, char** argv) {
                      "The prefix of the module's tensors, such as model.layers.0.self_attn");
   command.add_int("--layer", options.layer, 0, latentkv::kMaxLayers,
                   "The layer to run; by default the first with a KV cache");
-  command.add_string("--input", options.input,
-                     "A safetensors file with attn_input [tokens, hidden]; twice as wide for EAGLE-3");
+  command.add_string(
+      "--input", options.input,
+      "A safetensors file with attn_input [tokens, hidden]; twice as wide for EAGLE-3");
   command.add_string("--output", options.output, "A safetensors file to write attn_output to");
   command.add_int("--tokens", options.tokens, 1, example::kMaxTokens,
                   "The tokens to draw when there is no --input");

@@ -91,7 +91,8 @@ Result<LayerArgs> Step::begin(PagedCache& cache, SequenceId sequence, int tokens
 }
 
 Status Step::forward(const AttentionModule& module, const CacheView& cache, LayerArgs args,
-                     std::span<const float> input, std::span<float> output, std::span<std::byte> workspace) {
+                     std::span<const float> input, std::span<float> output,
+                     std::span<std::byte> workspace) {
   LATENTKV_ASSIGN(const std::span<const float> read, input_.upload(input));
   LATENTKV_ASSIGN(const std::span<float> written, output_.output_buffer(output));
   const int hidden = module.config().dims().hidden_size;

@@ -62,7 +62,8 @@ class Step {
 
   /// Runs `module` on `states` [tokens, hidden], which are in host memory, in place.
   Status forward(const AttentionModule& module, const latentkv::CacheView& cache,
-                 latentkv::LayerArgs args, std::span<float> states, std::span<std::byte> workspace) {
+                 latentkv::LayerArgs args, std::span<float> states,
+                 std::span<std::byte> workspace) {
     return forward(module, cache, args, states, states, workspace);
   }
 

@@ -175,13 +175,20 @@ class TensorChecker {
   static TensorCheck run(const ConfigFile& config, const Checkpoint& checkpoint) {
     const ModelArchConfig& model = config.arch;
     TensorChecker checker(checkpoint, read_weight_options(config.keys));
-    const std::optional<std::string> layers = checker.find_layers_prefix();
-    if (!layers) return {.unchecked = {"no tensor is named like layers.N.self_attn.*"}};
+    std::string_view module = ".self_attn.";
+    std::optional<std::string> layers = checker.find_layers_prefix(module);
+    if (!layers) {
+      module = ".attention.";
+      layers = checker.find_layers_prefix(module);
+    }
+    if (!layers)
+      return {
+          .unchecked = {"no tensor is named like layers.N.self_attn.* or layers.N.attention.*"}};
     for (int i = 0; i < model.num_layers(); ++i) {
       const ModelArchConfig::Layer& layer = model.layers()[i];
       for (std::size_t slot = 0; slot < layer.size(); ++slot) {
         const std::string number = layer.size() > 1 ? concat(slot, ".") : "";
-        checker.check_module(layer[slot], concat(*layers, i, kModule, number));
+        checker.check_module(layer[slot], concat(*layers, i, module, number));
       }
       if (checker.check_.implied.empty() && !layer.empty() &&
           !checker.has_layer_from(*layers, i, model)) {
@@ -193,15 +200,13 @@ class TensorChecker {
   }
 
  private:
-  static constexpr std::string_view kModule = ".self_attn.";
-
   TensorChecker(const Checkpoint& checkpoint, Result<WeightOptions> options)
       : checkpoint_(checkpoint), names_(checkpoint.names()), options_(std::move(options)) {}
 
   /// The prefix of the decoder's layers, such as "model.language_model.layers.".
-  std::optional<std::string> find_layers_prefix() const {
+  std::optional<std::string> find_layers_prefix(std::string_view module_name) const {
     for (const std::string_view name : names_) {
-      const std::size_t module = name.find(kModule);
+      const std::size_t module = name.find(module_name);
       if (module == std::string_view::npos) continue;
       const std::string_view prefix = name.substr(0, name.rfind('.', module - 1) + 1);
       const auto mentions = [&](std::string_view word) {
@@ -250,20 +255,34 @@ class TensorChecker {
     }
     const bool name_varies = name == "linear_gate.weight" || name == "learnable_sink_param";
     if (name_varies && !checkpoint_.contains(prefix + name))
-      return name + ", which has another name";
+      return name + ", which is missing or has an unknown name";
     return "";
+  }
+
+  /// `name`, one of `expected_tensors`, as the module `prefix` spells it.
+  std::string spelled(const std::string& prefix, const std::string& name) const {
+    const auto exists = [&](std::string_view full) { return checkpoint_.contains(full); };
+    std::string full = detail::find_spelling(prefix, name, exists);
+    if (!exists(full) && (name.ends_with(".weight") || name.ends_with(".bias"))) {
+      full = detail::matrix_name(checkpoint_, prefix, stem(name)) + name.substr(stem(name).size());
+    }
+    return full.substr(prefix.size());
   }
 
   void check_module(const AttentionConfig& attention, const std::string& prefix) {
     const auto has_matrix = [&](const char* name) { return has_name_starting(prefix + name); };
     const bool has_known_names = has_matrix("q_proj.") || has_matrix("k_proj.") ||
-                                 has_matrix("q_b_proj.") || has_matrix("kv_b_proj.");
+                                 has_matrix("q_b_proj.") || has_matrix("kv_b_proj.") ||
+                                 checkpoint_.contains(prefix + spelled(prefix, "kv_b_proj.weight"));
     if (!has_known_names && has_name_starting(prefix)) {
       skip("modules whose projections are fused or have other names");
       return;
     }
     const std::size_t earlier_problems = check_.problems.size();
-    const std::vector<ExpectedTensor> expected = expected_tensors(attention);
+    std::vector<ExpectedTensor> expected = expected_tensors(attention);
+    for (ExpectedTensor& tensor : expected) {
+      tensor.name = spelled(prefix, tensor.name);
+    }
     // A feature that is not described may well change or replace a tensor.
     const bool is_certain = attention.fields().undescribed.empty();
     for (const ExpectedTensor& tensor : expected) {
@@ -281,7 +300,8 @@ class TensorChecker {
     }
     list_unexplained(expected, prefix);
     if (earlier_problems == 0 && !check_.problems.empty()) {
-      check_.implied = ImpliedSizes::find(attention.fields(), found_shapes(expected, prefix));
+      check_.implied =
+          ImpliedSizes::find(attention.fields(), found_shapes(expected_tensors(attention), prefix));
     }
   }
 
@@ -306,22 +326,12 @@ class TensorChecker {
   /// Turns "o_proj.weight" into "o_proj".
   static std::string_view stem(std::string_view name) { return name.substr(0, name.rfind('.')); }
 
-  /// Whether `name` is `tensor` under any of its spellings, or a part of its quantised form.
+  /// Whether `name` is `tensor`, or a part of its quantised form.
   static bool belongs_to(std::string_view name, const ExpectedTensor& tensor) {
     const bool is_matrix = tensor.shape.size() == 2 && tensor.name.ends_with(".weight");
-    const bool has_suffix = tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias");
-    const std::string_view usual = has_suffix ? stem(tensor.name) : std::string_view(tensor.name);
-    const auto matches = [&](std::string_view spelling) {
-      if (!name.starts_with(spelling)) return false;
-      const std::string_view rest = name.substr(spelling.size());
-      return rest == std::string_view(tensor.name).substr(usual.size()) ||
-             (is_matrix && rest.starts_with('.') && rest != ".bias");
-    };
-    return matches(usual) ||
-           std::any_of(detail::kTensorAliases.begin(), detail::kTensorAliases.end(),
-                       [&](const detail::TensorAlias& entry) {
-                         return entry.name == usual && matches(entry.alias);
-                       });
+    if (name == tensor.name) return true;
+    const std::string start = concat(stem(tensor.name), ".");
+    return is_matrix && name.starts_with(start) && name.substr(start.size()) != "bias";
   }
 
   void list_unexplained(const std::vector<ExpectedTensor>& expected, const std::string& prefix) {
@@ -350,9 +360,9 @@ class TensorChecker {
     }
     FoundShapes found;
     for (const ExpectedTensor& tensor : tensors) {
-      const Result<StoredTensor> stored = checkpoint_.stored(prefix + tensor.name);
-      if (stored.ok() && skip_reason(prefix, tensor.name).empty())
-        found[tensor.name] = stored->shape;
+      const std::string name = spelled(prefix, tensor.name);
+      const Result<StoredTensor> stored = checkpoint_.stored(prefix + name);
+      if (stored.ok() && skip_reason(prefix, name).empty()) found[tensor.name] = stored->shape;
     }
     return found;
   }

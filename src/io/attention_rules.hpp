@@ -333,7 +333,7 @@ class AttentionRules {
     } else if (is_named_sparse && reader_.flag("use_dsa", true)) {
       leave_cache_unknown("a sparse layer without index_topk");
       reader_.warn(reader_.name("index_topk") + " is missing, but the config has sparse layers");
-    } else if (reader_.has("index_topk")) {
+    } else if (reader_.has("index_topk") || reader_.comes_from_override("index_topk")) {
       reader_.pass_over(kIndexerKeys);
     }
   }

@@ -95,6 +95,7 @@ class GgufTranslator {
     for (const auto& [gguf_key, key] : kGgufKeys) {
       LATENTKV_TRY(translator.copy(gguf_key, key));
     }
+    LATENTKV_TRY(translator.prefer_listed_layers());
     LATENTKV_TRY(translator.translate_widths());
     LATENTKV_TRY(translator.translate_indexer());
     LATENTKV_TRY(translator.leave_out_speculative_layers());
@@ -137,6 +138,13 @@ class GgufTranslator {
     if (value.ok()) return *value;
     return invalid(config_.file_names.find(key)->second,
                    value.status().message().substr(key.size()));
+  }
+
+  /// A list of KV heads says which layers have attention, so a family's pattern must not.
+  Status prefer_listed_layers() {
+    constexpr std::string_view kPattern = "full_attention_interval";
+    if (!keys().is_list("num_key_value_heads") || keys().has(kPattern)) return {};
+    return config_.document.set(kPattern, "null");
   }
 
   /// With the `_mla` keys, key_length is the cached row. Without them it is a head's query, as in
@@ -243,8 +251,8 @@ class GgufTranslator {
     ConfigDocument& document = config_.document;
     const std::optional<RopeFactors> factors = tensors.read();
     // Beside another scaling, or a window, the file does not say how or where the factors apply.
-    const bool is_alone = (type == "none" || type == "longrope") &&
-                          (is_longrope || !keys().has("sliding_window"));
+    const bool is_alone =
+        (type == "none" || type == "longrope") && (is_longrope || !keys().has("sliding_window"));
     if (!factors || !is_alone) {
       if (is_longrope) return document.set(kType, kLongRopeInTensors);
       config_.file_names["rope_factors_in_tensors"] = GgufRopeTensors::kFixed;

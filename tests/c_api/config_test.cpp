@@ -210,6 +210,18 @@ TEST_CASE("C: configs from files") {
   CHECK(std::string(model.warnings).find("spiral") != std::string::npos);
   CHECK(std::string(first_attention(strange).undescribed).find("spiral") != std::string::npos);
 
+  // C's fields cannot express these, so C is told of them, and gets no tables that lack them.
+  const auto learned =
+      c_load("deepseek_v3", {"learned_rope_frequencies=true", "ssmax_scaling=true"});
+  CHECK(std::string(first_attention(learned).undescribed) ==
+        "a learned query scale for each head\nlearned RoPE frequencies");
+  const std::int32_t position = 0;
+  std::array<float, 64> row{};
+  refused(latentkv_config_get_cos_sin(learned.get(), 0, &position, 1, 0, row.data()),
+          "learned RoPE", LATENTKV_ERROR_UNSUPPORTED);
+  refused(latentkv_config_get_token_scales(learned.get(), 0, &position, 1, row.data()),
+          "learned query scale", LATENTKV_ERROR_UNSUPPORTED);
+
   latentkv_config* none = nullptr;
   refused(latentkv_config_load(LATENTKV_FIXTURES "/absent.json", nullptr, 0, &none), "absent.json",
           LATENTKV_ERROR_NOT_FOUND);

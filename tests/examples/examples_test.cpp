@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "examples/model_runs.hpp"
+#include "examples/recorded_modules.hpp"
+#include "latentkv/cpu.hpp"
 #include "latentkv/io/config_file.hpp"
 #include "program/memory_limit.hpp"
 #include "tiny_deepseek/sampler.hpp"
@@ -39,11 +41,40 @@ void check_whole_model(const std::string& folder) {
 }
 
 TEST_CASE("attention_layer matches transformers for every family and split") {
-  check_attention_cases(own(""), 14);
+  check_attention_cases(own(""), 20);
 }
 
 TEST_CASE("attention_layer matches the reference checkpoints", "[data]") {
   check_attention_cases(published("checkpoints"), 18);
+}
+
+TEST_CASE("modules that share rows or selections match transformers when run in order") {
+  for (const char* name : kOwnRecordedModels) {
+    CAPTURE(name);
+    RecordedModules(must(cpu_backend({.threads = 1})), own(name)).check(8);
+  }
+}
+
+TEST_CASE("every module of the newer families matches transformers", "[data]") {
+  std::size_t modules = 0;
+  for (const char* name : kNewerFamilies) {
+    CAPTURE(name);
+    const RecordedModules model(must(cpu_backend({.threads = 1})),
+                                published(concat("newer-families/", name)));
+    model.check(24);
+    modules += model.size();
+  }
+  CHECK(modules == 17);
+  CHECK(attention_error(published("newer-families/dots3_note"), "--cache f32") <
+        kAttentionTolerance);
+}
+
+TEST_CASE("a module that cannot run from its own input is refused by name") {
+  const std::string model = own("mistral_shared_latents");
+  check_fails(attention_layer(model, "--layer 3"), 1, {"layers.3.attention reads the rows"});
+  check_fails(attention_layer(model, "--layer 4"), 1, {"layers.4.attention reuses the keys"});
+  CHECK(attention_layer(model, "--layer 1").exit_code == 0);
+  check_fails(tiny_deepseek(own("eagle3_double_input"), "--dummy-weights"), 1, {"EAGLE-3"});
 }
 
 TEST_CASE("tiny_deepseek gives transformers' logits and greedy tokens") {

@@ -61,7 +61,8 @@ class RecordedModules {
 
   std::vector<std::vector<float>> run(const std::vector<int>& steps) const {
     PagedCache cache = must(PagedCache::create(
-        backend_, model_, {.cache_format = CacheFormat::f32, .page_size = 5, .max_tokens = tokens_}));
+        backend_, model_,
+        {.cache_format = CacheFormat::f32, .page_size = 5, .max_tokens = tokens_}));
     std::size_t workspace_bytes = 0;
     std::size_t selected = 1;
     std::vector<std::vector<float>> outputs;

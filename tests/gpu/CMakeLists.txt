@@ -55,7 +55,8 @@ add_library(latentkv_emulated_backends OBJECT emulated_backends.cpp)
 target_link_libraries(latentkv_emulated_backends PUBLIC latentkv_emulator latentkv_example_common)
 latentkv_configure(latentkv_emulated_backends GLUE)
 latentkv_add_test(gpu_programs SOURCES commands_test.cpp examples_test.cpp
-                  LIBRARIES latentkv_example_common latentkv_io_internals USES_TEST_DATA)
+                  LIBRARIES latentkv_emulator latentkv_example_common latentkv_io_internals
+                  USES_TEST_DATA)
 target_include_directories(test_gpu_programs PRIVATE ${PROJECT_SOURCE_DIR}/src)
 foreach(program IN ITEMS attention_layer tiny_deepseek latentkv_cli)
   add_executable(emulated_${program} $<TARGET_OBJECTS:${program}>)

@@ -2,13 +2,12 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "emulator/emulator.hpp"
+#include "emulated.hpp"
 #include "examples/model_runs.hpp"
+#include "examples/recorded_modules.hpp"
 
 namespace latentkv::testing {
 namespace {
-
-using emulator::Family;
 
 constexpr double kBf16Tolerance = 1e-2;
 
@@ -37,7 +36,7 @@ TEST_CASE("under the emulator attention_layer matches transformers for every fam
           kAttentionTolerance);
     ++found;
   }
-  CHECK(found == 14);
+  CHECK(found == 20);
 }
 
 /// Two shards, so that the second uploads a window in the middle of its matrices' scale blocks.
@@ -65,6 +64,20 @@ TEST_CASE("under the emulator attention_layer matches the quantised reference ch
 TEST_CASE("under the emulator tiny_deepseek gives transformers' logits and greedy tokens") {
   check_generation(own("v3_fp8_indivisible_hidden"), choose(Family::nvidia));
   check_generation(own("glm_shared_selection"), choose(Family::cdna));
+}
+
+TEST_CASE("under the emulator modules that share rows or selections match transformers") {
+  RecordedModules(emulated(Family::nvidia), own(kOwnRecordedModels[0])).check(2);
+  RecordedModules(emulated(Family::cdna), own(kOwnRecordedModels[1])).check(2);
+}
+
+TEST_CASE("under the emulator every module of the newer families matches transformers", "[data]") {
+  std::size_t index = 0;
+  for (const char* name : kNewerFamilies) {
+    const Family family = emulator::kFamilies[index++ % emulator::kFamilies.size()];
+    CAPTURE(name, family);
+    RecordedModules(emulated(family), published(concat("newer-families/", name))).check(2);
+  }
 }
 
 TEST_CASE("on a GPU the examples compare with the reference, and refuse the expanded form") {

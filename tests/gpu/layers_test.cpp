@@ -109,6 +109,7 @@ TEST_CASE("a captured step is replayed with other lengths and with padding") {
   check_replays<MlaLayer>(windowed(mla_fields()), Family::cdna);
   check_replays<MlaLayer>(sparse_fields(), Family::rdna3);
   check_replays<MlaLayer>(sparse_fields(3), Family::cdna);
+  check_replays<MlaLayer>(learned_fields(), Family::nvidia);
   check_replays<GqaLayer>(gqa_fields(), Family::rdna3);
   check_replays<GqaLayer>(windowed(gqa_fields()), Family::nvidia);
 }

@@ -1,4 +1,5 @@
-set(sources config_rules_test.cpp config_formats_test.cpp checkpoint_test.cpp inspect_test.cpp)
+set(sources config_rules_test.cpp config_formats_test.cpp checkpoint_test.cpp inspect_test.cpp
+            families_test.cpp unread_keys_test.cpp)
 latentkv_add_test(io SOURCES ${sources}
                   LIBRARIES latentkv_io_internals USES_TEST_DATA)
 target_sources(test_io PRIVATE gguf_tensors_test.cpp quantised_test.cpp)

@@ -228,7 +228,7 @@ TEST_CASE("the native files' YaRN blocks are read") {
   CHECK(is_close(first(config(deepseek)).softmax_scale(), 0.114721, 1e-5));
 }
 
-TEST_CASE("what is not understood is reported, unless it is a key outside the RoPE block") {
+TEST_CASE("a RoPE type, a RoPE key or a layer type that is not understood is reported") {
   CHECK(joined(config(mla_json(R"("novel": [1, {}])")).warnings).empty());
   CHECK(mentions(config(yarn_json(R"("novel": 1)")).warnings, "rope_scaling.novel"));
 

@@ -11,7 +11,8 @@
 namespace latentkv::testing {
 namespace {
 
-constexpr std::string_view kIndexer = R"("index_topk": 8, "index_n_heads": 2, "index_head_dim": 128)";
+constexpr std::string_view kIndexer =
+    R"("index_topk": 8, "index_n_heads": 2, "index_head_dim": 128)";
 // Bytes in bf16.
 constexpr std::int64_t kRow = 1152;
 constexpr std::int64_t kIndexKey = 256;
@@ -137,7 +138,8 @@ AttentionFields comparable(const AttentionConfig& module) {
   // dots3's scales are in its norms' weights.
   if (fields.rope_key_norm) fields.query_scale = fields.latent_scale = 1;
   fields.softmax_scale.reset();
-  fields.rope = {.layout = fields.rope.layout, .learned_frequencies = fields.rope.learned_frequencies};
+  fields.rope = {.layout = fields.rope.layout,
+                 .learned_frequencies = fields.rope.learned_frequencies};
   return fields;
 }
 
@@ -182,8 +184,8 @@ TEST_CASE("regression: a GGUF file's indexer types, pools and sliding sizes are 
   CHECK(first(converted("glm5-next.gguf")).fields().indexer.value().pool_size == 4);
   const AttentionConfig sliding = converted("dots3note.gguf").arch.attentions()[1];
   CHECK(std::vector{sliding.dims().num_heads, sliding.dims().head_size(),
-                    sliding.dims().qk_head_dim(), sliding.dims().value_dim()} ==
-        std::vector{2, 56, 28, 10});
+                    sliding.dims().qk_head_dim(),
+                    sliding.dims().value_dim()} == std::vector{2, 56, 28, 10});
   CHECK(sliding.fields().latent_scale == 1);
 }
 

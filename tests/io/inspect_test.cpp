@@ -163,6 +163,19 @@ TEST_CASE("inspect lists the tensors that the config does not explain") {
             {"not explained by the config: indexer.wk.weight"});
 }
 
+TEST_CASE("inspect checks tensors under a family's own names") {
+  const std::string mistral = fixture("checkpoints/mistral_shared_latents");
+  const ConfigKeys json = inspect_json(mistral);
+  // Five modules have 5 tensors, three make rows with 2 more, and three have an indexer of 9.
+  CHECK(must(json.get_int("checkpoint.matching")) == 58);
+  CHECK(must(json.get_strings("checkpoint.unexplained")).empty());
+  CHECK(must(json.get_int("layer_kinds.2.cache_source_distance")) == 2);
+  check_fails(inspect(mistral, "--set v_head_dim=9"), 1, {"wkv_b.weight", "imply v_head_dim 12"});
+  check_fails(
+      inspect(fixture("checkpoints/ling3_head_gate"), "--set attention_gate_type=elementwise"), 1,
+      {"g_proj.weight", "[48, 24]"});
+}
+
 TEST_CASE("inspect names the tensors that it cannot check, and does not fail on them") {
   const ScratchFolder folder;
   write_small_checkpoint(folder);

@@ -48,8 +48,8 @@ TEST_CASE("a known key that another one displaces is named") {
                  "sliding_window is 8"));
   CHECK(mentions(warnings_of(R"("rope_scaling": {"type": "default"}, "yarn": {"factor": 2})"),
                  "yarn is "));
-  const std::string nested = concat(R"({"sliding_window": 8, "rope_theta": 10000, "text_config": )",
-                                    mla_json(), "}");
+  const std::string nested =
+      concat(R"({"sliding_window": 8, "rope_theta": 10000, "text_config": )", mla_json(), "}");
   CHECK(config(nested).warnings.size() == 1);
   CHECK(mentions(config(nested).warnings, "sliding_window is 8, which lies outside"));
 }

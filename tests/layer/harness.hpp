@@ -82,6 +82,16 @@ inline AttentionFields sparse_fields(int pool_size = 0) {
   return fields;
 }
 
+/// Learned scales and frequencies, a normed rope key, and an indexer with every option.
+inline AttentionFields learned_fields() {
+  AttentionFields fields = sparse_fields();
+  fields.rope_key_norm = fields.learned_query_scale = fields.rope.learned_frequencies = true;
+  fields.indexer->queries_from_input = fields.indexer->learned_query_scale = true;
+  fields.indexer->first_tokens = 1;
+  fields.indexer->recent_tokens = 2;
+  return fields;
+}
+
 inline AttentionFields windowed(AttentionFields fields) {
   fields.sliding_window = 9;
   return fields;

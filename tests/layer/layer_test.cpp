@@ -17,8 +17,9 @@ Floats random_tokens(std::size_t tokens, unsigned seed) {
 template <class Check>
 void for_each_kind(const Check& check) {
   int kind = 0;
-  for (const AttentionFields& fields : {mla_fields(), windowed(mla_fields()), sparse_fields(),
-                                        sparse_fields(3), gqa_fields(), windowed(gqa_fields())}) {
+  for (const AttentionFields& fields :
+       {mla_fields(), windowed(mla_fields()), sparse_fields(), sparse_fields(3), learned_fields(),
+        gqa_fields(), windowed(gqa_fields())}) {
     CAPTURE(kind++);
     if (fields.dims.kind() == AttentionKind::mla) {
       check(std::type_identity<Harness<MlaLayer>>(), fields);
@@ -127,6 +128,47 @@ TEST_CASE("the owning cache takes the bytes that the footprint states, indexer k
   CHECK(cache.views().size() == 3);
   CHECK_FALSE(cache.index_views()[1].has_value());
   CHECK(cache.index_views()[0].value().key.data != cache.index_views()[2].value().key.data);
+}
+
+TEST_CASE("modules that share rows have one array, which a committed path rearranges once") {
+  AttentionFields fields = sparse_fields();
+  const AttentionConfig source = must(AttentionConfig::create(fields));
+  fields.shares_cache = true;
+  const ModelArchConfig unnamed = must(ModelArchConfig::create(fields, 1));
+  check_error(PagedCache::create(cpu(), unnamed, {.max_tokens = 64}), {"shared cache"});
+  fields.cache_source_distance = 1;
+  check_error(ModelArchConfig::create(fields, 2), {"module -1", "does not exist"});
+  const ModelArchConfig model =
+      must(ModelArchConfig::create({{source}, {must(AttentionConfig::create(fields))}}));
+  PagedCache cache =
+      must(PagedCache::create(cpu(), model, {.cache_format = CacheFormat::f32, .max_tokens = 64}));
+  CHECK(cache.views()[1].key.data == cache.views()[0].key.data);
+  CHECK(cache.index_views()[1].value().key.data != cache.index_views()[0].value().key.data);
+  CHECK(cache.stats().bytes_per_token == std::int64_t{4} * (36 + 2 * 8));
+
+  const SequenceId sequence = cache.add_sequence();
+  must(cache.append(sequence, 3));
+  float* const values = static_cast<float*>(cache.views()[0].key.data);
+  values[36] = 1;
+  values[72] = 2;
+  must(cache.commit_path(sequence, 3, std::vector{1, 2}));
+  CHECK(Floats{values[0], values[36]} == Floats{1, 2});
+}
+
+TEST_CASE("an indexer always selects the first and the recent tokens, within its top-k") {
+  constexpr int kTokens = 300;  // More keys than are scored at once.
+  Harness<> harness(learned_fields());
+  std::vector<std::int32_t> selection(std::size_t{kTokens} * 6);
+  Step step = harness.begin({harness.cache.add_sequence()}, {kTokens}, random_tokens(kTokens, 1));
+  LayerArgs args = step.args();
+  args.selection = selection;
+  must(harness.forward(args));
+  int complete = 0;
+  for (int token = 6; token < kTokens; ++token) {
+    const std::span chosen = std::span(selection).subspan(std::size_t{6} * token, 6);
+    complete += chosen[0] == 0 && chosen[4] == token - 1 && chosen[5] == token;
+  }
+  CHECK(complete == kTokens - 6);
 }
 
 TEST_CASE("a sliding window ignores the tokens before it, and none within it") {
