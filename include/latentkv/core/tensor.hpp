@@ -57,7 +57,7 @@ class TensorSource {
   /// The names that start with `prefix`, or nothing if the source cannot list them. Optional:
   /// without it, loading a module notices only well-known tensors that it leaves unused.
   virtual std::optional<std::vector<std::string>> names_with_prefix(
-      std::string_view /*prefix*/) const {
+      [[maybe_unused]] std::string_view prefix) const {
     return std::nullopt;
   }
 };
