@@ -22,14 +22,23 @@ struct TensorAlias {
   std::string_view alias;
 };
 
-inline constexpr std::array<TensorAlias, 6> kTensorAliases = {{
+inline constexpr auto kTensorAliases = std::to_array<TensorAlias>({
     {"q_b_proj", "q_gate_proj"},
     {"o_proj", "dense"},
     {"linear_gate", "g_proj"},
     {"linear_gate", "gate_proj"},
     {"learnable_sink_param", "sinks"},
     {"learnable_sink_param", "attention_sink_bias"},
-}};
+    // Mistral's names for MLA.
+    {"q_proj", "wq"},
+    {"q_a_proj", "wq_a"},
+    {"q_b_proj", "wq_b"},
+    {"kv_a_proj_with_mqa", "wkv_a_with_mqa"},
+    {"kv_b_proj", "wkv_b"},
+    {"o_proj", "wo"},
+    {"q_a_layernorm.weight", "q_a_norm.weight"},
+    {"kv_a_layernorm.weight", "kv_a_norm.weight"},
+});
 
 /// llama.cpp's names, which follow "blk.N.".
 inline constexpr TensorAlias kGgufAliases[] = {
@@ -46,6 +55,12 @@ inline constexpr TensorAlias kGgufAliases[] = {
     {"k_rope_only_layernorm.weight", "attn_k_norm.weight"},
     {"linear_gate", "attn_gate"},
     {"learnable_sink_param", "attn_sinks.weight"},
+    {"ssmax_scaling.s", "attn_ssmax.weight"},
+    {"ssmax_scaling.b", "attn_ssmax.bias"},
+    {"indexer.ssmax_scaling.s", "indexer.ssmax.weight"},
+    {"indexer.ssmax_scaling.b", "indexer.ssmax.bias"},
+    {"indexer.q_input_norm.weight", "indexer.q_norm.weight"},
+    {"indexer.q_input_norm.bias", "indexer.q_norm.bias"},
     {"indexer.wq_b", "indexer.attn_q_b"},
     {"indexer.wk", "indexer.attn_k"},
     {"indexer.weights_proj", "indexer.proj"},
