@@ -137,7 +137,7 @@ def main() -> int:
             except Exception as error:
                 verdict, reason = "unmeasured", repr(error)[:160]
             else:
-                verdict, reason = judge(arguments.program, folder)
+                verdict, reason = judge(arguments.program.resolve(), folder)
         counts[verdict] += 1
         print(f"{model_type:28} {verdict:16} {reason}", flush=True)
     summary = "; ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))

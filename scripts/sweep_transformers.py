@@ -234,7 +234,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for model_type in model_types:
             folder = (arguments.keep or Path(scratch)) / transformers.__version__ / model_type
-            verdict, reasons = judge(arguments.command, folder, measure(model_type, folder))
+            verdict, reasons = judge(arguments.command.resolve(), folder, measure(model_type, folder))
             counts[verdict] += 1
             print(f"{model_type:28} {verdict:16} {'; '.join(reasons)}", flush=True)
     summary = "; ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))

@@ -253,8 +253,9 @@ class AttentionRules {
   }
 
   void read_projection_options() {
-    fields_.output_bias = reader_.flag("attention_bias");
-    fields_.input_bias = reader_.flag("qkv_bias", fields_.output_bias);
+    const bool has_biases = reader_.flag("attention_bias");
+    fields_.output_bias = reader_.flag("attention_out_bias", has_biases);
+    fields_.input_bias = reader_.flag("qkv_bias", has_biases);
     if (kind_ != AttentionKind::mla) return;
     fields_.latent_norm_eps =
         norm_epsilon(reader_, "latent_norm_uses_rms_norm_eps", fields_.latent_norm_eps);
@@ -359,6 +360,13 @@ class AttentionRules {
     for (const char* key : {"is_causal", "full_attention_causal", "dflash_config.causal"}) {
       if (reader_.flag(key, true)) continue;
       fields_.undescribed.push_back(concat("attention that is not causal (", key, ")"));
+    }
+    if (kind_ == AttentionKind::mla && plan_.compress_ratio > 0) {
+      leave_cache_unknown("compressed history beside a latent (compress_ratios)");
+    }
+    if (const char* key = "index_source_layer_ids";
+        kind_ != AttentionKind::shared_row && reader_.has(key)) {
+      reader_.warn(unread_key_warning(reader_.name(key), reader_.describe(key)));
     }
     if (!plan_.unknown.empty()) {
       leave_cache_unknown(plan_.unknown);

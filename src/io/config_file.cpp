@@ -176,16 +176,28 @@ Result<ModelArchConfig> resolve_model(FieldReader& reader) {
   return ModelArchConfig::create(std::move(layers));
 }
 
+/// Warns of what only the code of a model without a row in `kFamilies` could tell.
+void report_unknown_family(FieldReader& reader, const std::string& model_type,
+                           const ModelArchConfig& arch) {
+  if (model_type.empty()) return;
+  const AttentionConfig& module = arch.attentions().front();
+  const std::string start = concat("model_type '", model_type, "' is not known");
+  const bool mentions_rope =
+      reader.has("rope_theta") || reader.has("rope_scaling") || reader.has("rope_parameters");
+  if (module.kind() == AttentionKind::mla) {
+    reader.warn(start +
+                "; where no key says otherwise, its attention is taken to be DeepSeek-V3's");
+  } else if (module.rope().layout != RopeLayout::none && !mentions_rope) {
+    reader.warn(concat(start, ", and no key gives RoPE's base; assuming RoPE with base ",
+                       module.rope().theta));
+  }
+}
+
 /// Warns of what the rules have not read, or could not know.
 void report_gaps(FieldReader& reader, const std::vector<ConfigKeys>& levels,
                  const FamilyKeys& family, const Overrides& overrides,
                  const ModelArchConfig& arch) {
-  const std::string model_type = model_type_of(levels);
-  const bool has_latent = arch.attentions().front().kind() == AttentionKind::mla;
-  if (has_latent && !family.is_known && !model_type.empty()) {
-    reader.warn(concat("model_type '", model_type, "' is not known; where no key says otherwise, ",
-                       "its attention is taken to be DeepSeek-V3's"));
-  }
+  if (!family.is_known) report_unknown_family(reader, model_type_of(levels), arch);
   reader.pass_over("max_position_embeddings rms_norm_eps");
   const KeySet reported = UnreadKeys::report(reader, levels, arch.num_layers());
   for (const std::string& key : overrides.new_keys) {

@@ -141,16 +141,31 @@ inline constexpr Family kFamilies[] = {
     {"gemma3n* gemma4*", "softmax_scale=1"},
     {"gemma3* olmo3", "swa_rope_scaling=null"},
     {"gemma3* gemma4* qwen3* olmo2 olmo3 olmoe olmo_hybrid flex_olmo exaone4* exaone_moe afmoe "
-     "apertus doge hy_v3 inkling* laguna lfm2* mellum minimax_m2 minimax_m3*",
+     "apertus* doge hy_v3 inkling* laguna lfm2* lfm3 mellum minimax_m2 minimax_m3* beam dots1 "
+     "ergo flint hunyuan_v1* kolibri1* lara_mini nanochat qwen4*",
      "use_qk_norm=true"},
-    {"qwen3_next qwen3_5*", "attn_output_gate=true"},
+    {"qwen3_next qwen3_5* minicpm5_moe", "attn_output_gate=true"},
+    {"cohere2*", "sliding_window_pattern=4"},
+    {"cohere2* exaone4* exaone_moe afmoe", "full_layers_lack_rope=true"},
+    {"cohere2_moe", "prefix_dense_sliding_window_pattern=1"},
+    {"granite_swa granitemoe_swa", "attention_sinks=true"},
+    {"glm glm4 glm4_moe", "attention_out_bias=false"},
+    {"bitnet", "attention_sub_norm=true"},
+    {"diffllama", "differential_attention=true"},
     {"mimo_v2_flash", "swa_kv_heads_are_doubled=true"},
     {"qwen2*", "qkv_bias=true"},
     {"gpt_oss gpt-oss", "attention_sinks=true sliding_window_pattern=2"},
     {"llava*", "hidden_size=4096 num_attention_heads=32 num_hidden_layers=32"},
     {"chatglm", "partial_rotary_factor=0.5"},
     {"chatglm glm glm4 cohere* gptj codegen ernie4_5* llama4* helium", "rope_interleave=true"},
-    {"gpt2 gpt_bigcode gpt_neo opt bloom mpt jamba nemotron_h", "use_rope=false"},
+    {"gpt2 gpt_bigcode gpt_neo opt bloom mpt jamba nemotron_h granitemoehybrid zamba inkling* "
+     "bart bert bert-generation big_bird bigbird_pegasus biogpt blenderbot* camembert cpmant ctrl "
+     "data2vec-text electra ernie git gpt-sw3 marian mbart megatron-bert mvp openai-gpt pegasus "
+     "plbart "
+     "rembert roberta* roc_bert trocr whisper xglm xlm* xlnet xmod",
+     "use_rope=false"},
+    // Their older configs leave RoPE's base of 10000 to the code.
+    {"llama falcon gpt_neox gemma", ""},
     {"gpt2 gpt_bigcode opt bloom phi", "attention_bias=true"},
     {"bloom", "alibi=true"},
     {"mamba mamba2 falcon_mamba rwkv* xlstm", "use_attention=false"},
@@ -170,6 +185,7 @@ inline constexpr NeededKeys kNeededKeys[] = {
      "YaRN of factor 2048"},
     {"dots3_note dots3_note_text", "layer_types sliding_window_pattern",
      "sliding layers with their own sizes"},
+    {"cohere2_moe", "mlp_layer_types", "its own pattern in the first_k_dense_replace layers"},
     {"bailing_hybrid", "layer_types layer_group_size", "linear attention in five layers of six"},
     {"mistral4", "rope_parameters rope_scaling yarn", "YaRN of factor 128 with a query scale"},
     {"kimi_linear", "layer_types linear_attn_config.full_attn_layers",
@@ -199,6 +215,8 @@ inline constexpr UndescribedFeature kUndescribedFeatures[] = {
     {"scale_attn_by_inverse_layer_idx", "a softmax scale that falls with depth"},
     {"is_encoder_decoder", "cross-attention"},
     {"rope_factors_in_tensors", "divisors of RoPE's frequencies"},
+    {"attention_sub_norm", "a norm before the output projection"},
+    {"differential_attention", "the difference of two softmaxes"},
     {"param_sink_number", "learned sink keys and values"},
     {"kv_source_layer_ids", "cached rows shared between layers", FeatureScope::cache_size},
     {"use_cla", "a cache shared between layers", FeatureScope::cache_size},

@@ -56,6 +56,12 @@ class LayerRoles : LayerLists {
     }
   }
 
+  void mark_unknown(int layer, std::string_view type) {
+    plans_[layer].role = LayerRole::unknown;
+    plans_[layer].unknown = concat("layer type '", printable(type), "'");
+    reader_.cannot_derive("num_attention_layers", "a layer type is not known");
+  }
+
   bool has_window() {
     return reader_.is_on("sliding_window") && !reader_.is_unlimited("sliding_window");
   }
@@ -83,9 +89,7 @@ class LayerRoles : LayerLists {
         plans_[i].sparsity = row.sparsity;
         plans_[i].type = names[i];
       }
-      if (plans_[i].role != LayerRole::unknown) continue;
-      plans_[i].unknown = concat("layer type '", printable(names[i]), "'");
-      reader_.cannot_derive("num_attention_layers", "a layer type is not known");
+      if (plans_[i].role == LayerRole::unknown) mark_unknown(i, names[i]);
     }
     reader_.pass_over(kLayerPatternKeys);
     reader_.pass_over("sliding_window attention_chunk_size");
@@ -112,13 +116,19 @@ class LayerRoles : LayerLists {
     if (const char* key = "hybrid_override_pattern"; reader_.has(key)) {
       const std::string pattern = by_layer(key, reader_.text(key));
       split(LayerRole::no_cache, [&](int i) { return pattern[i] == '*'; });
+      // The others are Mamba, MLP and expert layers.
+      if (const std::size_t at = pattern.find_first_not_of("*M-E"); at != std::string::npos) {
+        mark_unknown(static_cast<int>(at), pattern.substr(at, 1));
+      }
       return concat("'*' in ", key);
     }
     if (const std::vector<std::string> cycle = reader_.texts("block_types"); !cycle.empty()) {
       const bool slides = has_window();
       for (int i = 0; i < count_; ++i) {
         const LayerRole attends = slides ? LayerRole::sliding : LayerRole::full;
-        plans_[i].role = cycle[i % cycle.size()] == "attention" ? attends : LayerRole::no_cache;
+        const std::string& type = cycle[i % cycle.size()];
+        plans_[i].role = type == "attention" ? attends : LayerRole::no_cache;
+        if (type != "attention" && type != "recurrent") mark_unknown(i, type);
       }
       return "block_types, repeated";
     }

@@ -38,6 +38,7 @@ class LayerRules : LayerLists {
     rules.mark_shared_selections();
     rules.read_compression();
     rules.mark_exceptions();
+    rules.confine_rope_to_windows();
     rules.read_cache_sources(attentions_per_layer);
     return plans;
   }
@@ -205,6 +206,24 @@ class LayerRules : LayerLists {
       plans_[i].shares_cache = first_sharing > 0 && i >= first_sharing;
       const bool ends_period = no_rope_period > 0 && (i + 1) % no_rope_period == 0;
       plans_[i].has_rope = has_rope.empty() ? !ends_period : has_rope[i] != 0;
+    }
+  }
+
+  /// Some families that have sliding layers leave RoPE out of the others.
+  void confine_rope_to_windows() {
+    const auto slides = [](const LayerPlan& plan) { return plan.role == LayerRole::sliding; };
+    if (!reader_.flag("full_layers_lack_rope") ||
+        std::none_of(plans_.begin(), plans_.end(), slides)) {
+      return;
+    }
+    // Cohere's layers without experts keep it, if none of them slides.
+    std::vector<std::string> blocks;
+    if (reader_.size("prefix_dense_sliding_window_pattern", 0, kMaxLayers, 0) == 1) {
+      blocks = reader_.texts("mlp_layer_types");
+    }
+    blocks.resize(count_);
+    for (int i = 0; i < count_; ++i) {
+      if (!slides(plans_[i]) && blocks[i] != "dense") plans_[i].has_rope = false;
     }
   }
 

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "field_reader.hpp"
+#include "key_vocabulary.hpp"
 #include "latentkv/config/attention_config.hpp"
 #include "layer_plan.hpp"
 
@@ -95,15 +96,23 @@ class RopeRules {
     if (kind() != AttentionKind::grouped && fields_.dims.qk_rope_head_dim == 0) {
       return "rope width is 0";
     }
-    if (!plan_.has_rope) return "no_rope_layers";
+    if (!plan_.has_rope) return reader_.has("no_rope_layers") ? "no_rope_layers" : "in some layers";
     if (kind() == AttentionKind::mla && reader_.flag("mla_use_nope")) {
       return reader_.source("mla_use_nope");
     }
-    if (!reader_.flag("use_rope", true)) return reader_.source("use_rope");
-    if (reader_.is_on("alibi")) return reader_.source("alibi");
     const char* key = "position_embedding_type";
-    const std::string type = reader_.is_word(key) ? reader_.text(key) : "";
-    return type == "nope" || type == "absolute" || type == "learned" ? key : "";
+    const std::string type = reader_.is_word(key) ? lower_case(reader_.text(key)) : "";
+    const bool names_rope = type == "rope" || type == "rotary" || type == "yarn";
+    // The key counts for more than a family's default.
+    if (!reader_.flag("use_rope", true) && !(names_rope && reader_.family_sets("use_rope"))) {
+      return reader_.source("use_rope");
+    }
+    if (reader_.is_on("alibi")) return reader_.source("alibi");
+    if (type == "nope" || type == "absolute" || type == "learned") return key;
+    if (!type.empty() && !names_rope) {
+      reader_.warn(unread_key_warning(reader_.name(key), reader_.describe(key)));
+    }
+    return "";
   }
 
   void read_layout() {

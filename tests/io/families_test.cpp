@@ -128,6 +128,25 @@ TEST_CASE("LongCat's indexer is interleaved, and its forced tokens must fit the 
               {"index_local_tokens is 6", "0 to 5"});
 }
 
+TEST_CASE("regression: families whose code leaves RoPE out of some or all layers") {
+  const auto rotating = [](std::string_view keys) {
+    const ModelArchConfig model = config(gqa_json(keys)).arch;
+    std::string letters;
+    for (const AttentionConfig& module : model.attentions()) {
+      letters += module.rope().layout == RopeLayout::none ? '-' : 'R';
+    }
+    return letters;
+  };
+  CHECK(rotating(R"("model_type": "cohere2", "sliding_window": 8)") == "RRR-");
+  CHECK(rotating(R"("model_type": "cohere2_moe", "sliding_window": 8,
+      "layer_types": ["global", "local", "global", "local"],
+      "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"])") == "RR-R");
+  CHECK(rotating(R"("model_type": "bert")") == "----");
+  CHECK(rotating(R"("model_type": "granitemoehybrid", "position_embedding_type": null)") == "----");
+  CHECK(rotating(R"("model_type": "granitemoehybrid", "position_embedding_type": "rope")") ==
+        "RRRR");
+}
+
 ConfigFile converted(std::string_view name) {
   return must(load_config(fixture(concat("converted/", name))));
 }

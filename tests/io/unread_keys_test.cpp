@@ -54,9 +54,20 @@ TEST_CASE("a known key that another one displaces is named") {
   CHECK(mentions(config(nested).warnings, "sliding_window is 8, which lies outside"));
 }
 
-TEST_CASE("an MLA model of an unknown type is said to be taken for DeepSeek-V3") {
+TEST_CASE("what is assumed of an unknown model type is said") {
   CHECK(mentions(warnings_of(R"("model_type": "next_month")"), "'next_month' is not known"));
   CHECK(warnings_of(R"("model_type": "deepseek_v3")").empty());
+  const std::string grouped = gqa_json(R"("model_type": "next_month")");
+  CHECK(mentions(config(grouped).warnings, "assuming RoPE"));
+  CHECK(config(grouped, {"rope_theta=500"}).warnings.empty());
+}
+
+TEST_CASE("an unknown value of a known key is named") {
+  CHECK(mentions(warnings_of(R"("position_embedding_type": "relative_key")"), "relative_key"));
+  CHECK(mentions(warnings_of(R"("hybrid_override_pattern": "M*S*")"), "layer type 'S'"));
+  CHECK(mentions(warnings_of(R"("block_types": ["attention", "novel"])"), "layer type 'novel'"));
+  CHECK(mentions(first(config(mla_json(R"("compress_ratios": [4, 4, 4, 4])"))).fields().undescribed,
+                 "compress_ratios"));
 }
 
 std::string gguf_string(std::string_view text) {
