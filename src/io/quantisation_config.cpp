@@ -28,7 +28,10 @@ class QuantisationReader {
   Result<WeightOptions> read() {
     LATENTKV_TRY(read_method());
     LATENTKV_ASSIGN(const std::optional<ScaleBlock> block, read_block(keys_, "weight_block_size"));
-    options_.scale_block = block.value_or(ScaleBlock{});
+    ScaleBlock& sizes = options_.scale_block = block.value_or(ScaleBlock{});
+    // Mistral's params.json.
+    LATENTKV_ASSIGN(sizes.rows, keys_.get_size("block_size_out", 1, kMaxBlock, sizes.rows));
+    LATENTKV_ASSIGN(sizes.cols, keys_.get_size("block_size_in", 1, kMaxBlock, sizes.cols));
     LATENTKV_ASSIGN(options_.quantisation.group_size, read_group_size(keys_));
     LATENTKV_TRY(read_config_groups());
     return options_;
@@ -155,7 +158,7 @@ class QuantisationReader {
 }  // namespace detail
 
 Result<WeightOptions> read_weight_options(const ConfigKeys& keys) {
-  // MLX writes `quantization`, and early compressed-tensors `compression_config`.
+  // MLX and Mistral write `quantization`, and early compressed-tensors `compression_config`.
   for (const std::string_view key : {"quantization_config", "quantization", "compression_config"}) {
     if (!keys.is_object(key)) continue;
     LATENTKV_ASSIGN(ConfigKeys block, keys.get_object(key));

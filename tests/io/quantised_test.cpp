@@ -175,6 +175,16 @@ TEST_CASE("a config's method decides which quantised matrices are read") {
       {"more than one block_structure"});
 }
 
+TEST_CASE("the size of a scale block is read under each tool's keys") {
+  for (const char* json :
+       {R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [24, 40]}})",
+        R"({"quantization": {"block_size_out": 24, "block_size_in": 40}})",
+        R"({"compression_config": {"config_groups": {"a": {"weights": {"block_structure": [24, 40]}}}}})"}) {
+    const ScaleBlock block = must(read_weight_options(parse_json(json))).scale_block;
+    CHECK(std::pair(block.rows, block.cols) == std::pair(24, 40));
+  }
+}
+
 TEST_CASE("inspect finds no fault in a checkpoint that loads") {
   for (const char* name : {"awq", "fp8_scales", "gptq", "mlx_split", "packed"}) {
     CAPTURE(name);
