@@ -21,6 +21,8 @@ constexpr std::string_view kModelFiles[] = {"model.safetensors", "model.safetens
                                             "consolidated.safetensors",
                                             "consolidated.safetensors.index.json"};
 constexpr std::size_t kMaxShards = 1 << 14;
+/// For all shards' names together, as the system takes time for each step of a path.
+constexpr std::size_t kMaxShardNameBytes = 1 << 22;
 
 struct Shard {
   std::string path;  ///< Escaped for printing.
@@ -107,12 +109,18 @@ struct Checkpoint::Contents {
     const std::string folder = std::filesystem::path(index).parent_path() / "";
     detail::NameMap<std::size_t> shard_of_file;
     std::map<detail::FileIdentity, std::size_t> shard_of_identity;
+    std::size_t name_bytes = 0;
     for (const auto& [name, file] : file_of_tensor) {
       const auto [shard, is_new] = shard_of_file.try_emplace(file, shards.size());
       if (shard_of_file.size() > kMaxShards) {
         return detail::invalid("weight_map names more files than the limit of ", kMaxShards);
       }
       if (is_new) {
+        name_bytes += file.size();
+        if (name_bytes > kMaxShardNameBytes) {
+          return detail::invalid("weight_map's file names are longer in all than the limit of ",
+                                 kMaxShardNameBytes, " bytes");
+        }
         // A file is parsed once, however many spellings and links lead to it.
         const std::string full = folder + file;
         if (const auto identity = detail::identify_file(full)) {

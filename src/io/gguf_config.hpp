@@ -301,6 +301,8 @@ class GgufTranslator {
   /// Looks at no array's entries, so that the time does not depend on their number.
   void report_unread_keys() {
     constexpr std::size_t kMaxWarnings = 64;
+    // No converter writes a longer key, and looking up each of its words would be slow.
+    constexpr std::size_t kMaxKeyBytes = 96;
     const std::string original = keys().describe("rope_scaling.original_max_position_embeddings");
     for (const auto& [name, value] : unread_) {
       if (config_.warnings.size() >= kMaxWarnings) return;
@@ -314,7 +316,7 @@ class GgufTranslator {
       }
       // The query scale's context is taken to be RoPE's.
       if (key == "attention.temperature_length" && text == original) continue;
-      if (KeyName(key).may_bear_on_attention(setting_of(text))) {
+      if (key.size() > kMaxKeyBytes || KeyName(key).may_bear_on_attention(setting_of(text))) {
         config_.warnings.push_back(unread_key_warning(printable(name), text));
       }
     }

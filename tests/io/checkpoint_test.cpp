@@ -139,6 +139,15 @@ TEST_CASE("a shard is opened once, however many spellings and links lead to it")
   }
 }
 
+TEST_CASE("an index whose file names are too long in all is refused") {
+  std::string index = R"({"weight_map": {"last": "s")";
+  for (int i = 0; i < 1100; ++i) {
+    index += concat(",\"", i, "\":\"", std::string(4000, 's'), i, '"');
+  }
+  check_error(Checkpoint::open(ScratchFolder().write("i.json", index + "}}")),
+              {"limit of 4194304"});
+}
+
 TEST_CASE("the writer follows the format, and a failed write leaves the old file") {
   const ScratchFolder folder;
   const std::string path = folder.path("out.safetensors");
