@@ -53,7 +53,7 @@ void check_weight_formats(const std::string& parent, std::size_t count, std::str
 
 TEST_CASE("under the emulator attention_layer matches transformers on quantised and GGUF weights") {
   check_weight_formats(fixture("quantised"), 6, "--prefill 9");
-  check_weight_formats(fixture("gguf_tensors"), 3, "--prefill 11");
+  check_weight_formats(fixture("gguf_tensors"), 5, "--prefill 11");
 }
 
 TEST_CASE("under the emulator attention_layer matches the quantised reference checkpoints",
