@@ -22,15 +22,6 @@ DType dummy_dtype(const std::string& name) {
   return DType::bf16;
 }
 
-/// Whether `path` is a GGUF file, which holds both the config and the weights.
-bool is_gguf(const std::filesystem::path& path) {
-  std::error_code error;
-  if (!std::filesystem::is_regular_file(path, error)) return false;
-  std::string magic(4, '\0');
-  std::ifstream(path, std::ios::binary).read(magic.data(), std::ssize(magic));
-  return magic == "GGUF";
-}
-
 /// `path` is a GGUF file, a folder, or a config file in one.
 Result<latentkv::Checkpoint> open_checkpoint(std::filesystem::path path) {
   std::error_code error;
@@ -68,6 +59,14 @@ std::optional<std::string> decoder_prefix(const latentkv::Checkpoint& checkpoint
 }
 
 }  // namespace
+
+bool is_gguf(const std::string& path) {
+  std::error_code error;
+  if (!std::filesystem::is_regular_file(path, error)) return false;
+  std::string magic(4, '\0');
+  std::ifstream(path, std::ios::binary).read(magic.data(), std::ssize(magic));
+  return magic == "GGUF";
+}
 
 Result<latentkv::ConfigFile> read_config(const CommonOptions& options) {
   LATENTKV_ASSIGN(latentkv::ConfigFile config,

@@ -17,6 +17,9 @@
 
 namespace example {
 
+/// Whether `path` is a GGUF file, which holds both the config and the weights.
+bool is_gguf(const std::string& path);
+
 /// Reads the config and prints its warnings.
 Result<latentkv::ConfigFile> read_config(const CommonOptions& options);
 

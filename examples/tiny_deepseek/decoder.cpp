@@ -102,10 +102,6 @@ Result<Decoder> Decoder::load(const BackendPtr& backend, const ModelArchConfig& 
 
 Result<Decoder::OuterWeights> Decoder::load_outer_weights(const ModelWeights& weights,
                                                           const DecoderConfig& config) {
-  if (weights.contains("token_embd.weight")) {
-    return unsupported("this example's decoder lacks GGUF's names for embeddings and experts. ",
-                       "attention_layer runs the model's attention alone");
-  }
   const auto load_table = [&](const std::string& name) {
     const WeightOptions options = weights.options();
     return Linear::load(weights, name, config.vocab_size, config.hidden_size, /*has_bias=*/false,

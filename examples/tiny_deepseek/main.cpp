@@ -199,6 +199,10 @@ Status report_perplexity(const Options& options, const Request& request, Decoder
 Status run(const Options& options) {
   const CommonOptions& common = options.common;
   LATENTKV_ASSIGN(const BackendPtr backend, common.backend.make());
+  if (is_gguf(common.model) && !common.dummy_weights) {
+    return unsupported("this example's decoder lacks GGUF's names for embeddings and experts. ",
+                       "attention_layer runs the model's attention alone");
+  }
 
   // The config is checked in full before any weight is loaded.
   LATENTKV_ASSIGN(const ConfigFile file, read_config(common));

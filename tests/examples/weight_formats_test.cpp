@@ -28,7 +28,7 @@ TEST_CASE("attention_layer matches transformers on what llama.cpp's converter wr
   check_cases(fixture("gguf_tensors"), 5);
   const std::string model = model_in(fixture("gguf_tensors/llama_f16"));
   CHECK(must(json_of(attention_layer(model, "--json")).get_string("module")) == "blk.0");
-  check_fails(tiny_deepseek(model, "--ids 1 --set intermediate_size=4"), 1, {"GGUF"});
+  check_fails(tiny_deepseek(model, ""), 1, {"GGUF", "attention_layer"});
 }
 
 TEST_CASE("both examples match the quantised reference checkpoints", "[data]") {
