@@ -337,13 +337,15 @@ class TensorChecker {
   void list_unexplained(const std::vector<ExpectedTensor>& expected, const std::string& prefix) {
     constexpr std::size_t kMaxListed = 16;
     std::vector<std::string>& listed = check_.unexplained;
+    const bool is_quantised =
+        options_.ok() && options_->quantisation.method != QuantMethod::from_tensors;
     for (auto next = std::lower_bound(names_.begin(), names_.end(), prefix);
          next != names_.end() && next->starts_with(prefix) && listed.size() < kMaxListed; ++next) {
       const std::string_view name = next->substr(prefix.size());
       const auto explains = [&](const ExpectedTensor& tensor) { return belongs_to(name, tensor); };
       const bool is_half = name.starts_with("embed_q.") || name.starts_with("unembed_out.");
-      if (is_half || detail::has_harmless_name(name) ||
-          std::any_of(expected.begin(), expected.end(), explains)) {
+      if (is_half || std::any_of(expected.begin(), expected.end(), explains) ||
+          detail::is_harmless(checkpoint_, *next, is_quantised)) {
         continue;
       }
       std::string shown = detail::printable(name);

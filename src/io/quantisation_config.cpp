@@ -27,6 +27,8 @@ class QuantisationReader {
 
   Result<WeightOptions> read() {
     LATENTKV_TRY(read_method());
+    // Another method may give the keys below other types.
+    if (options_.quantisation.method == QuantMethod::unsupported) return options_;
     LATENTKV_ASSIGN(const std::optional<ScaleBlock> block, read_block(keys_, "weight_block_size"));
     ScaleBlock& sizes = options_.scale_block = block.value_or(ScaleBlock{});
     // Mistral's params.json.

@@ -179,7 +179,8 @@ TEST_CASE("the size of a scale block is read under each tool's keys") {
   for (const char* json :
        {R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [24, 40]}})",
         R"({"quantization": {"block_size_out": 24, "block_size_in": 40}})",
-        R"({"compression_config": {"config_groups": {"a": {"weights": {"block_structure": [24, 40]}}}}})"}) {
+        R"({"compression_config": {"config_groups": {
+            "a": {"weights": {"block_structure": [24, 40]}}}}})"}) {
     const ScaleBlock block = must(read_weight_options(parse_json(json))).scale_block;
     CHECK(std::pair(block.rows, block.cols) == std::pair(24, 40));
   }
@@ -202,6 +203,7 @@ TEST_CASE("a config that is malformed, or changes unquantised matrices too, is r
   check_error(options_of(R"("quant_method": "bitnet")"), {"bitnet"});
   check_error(options_of(R"("transform_config": {"config_groups": {}})"), {"transform_config"});
   CHECK(options_of(R"("transform_config": {})").ok());
+  CHECK(options_of(R"("quant_method": "other", "group_size": [1, 32])").ok());
 }
 
 }  // namespace

@@ -195,9 +195,10 @@ TEST_CASE("regression: a tensor that the module would leave unused is refused by
   TensorMap& tensors = minimal.map = own_tensors(fields);
   const Tensor other = must(DummyWeights().get("other", {3, 4}));
   const Floats zeros(102);
-  for (const char* harmless : {"rotary_emb.inv_freq", "o_proj.input_scale", "k_scale"}) {
+  for (const char* harmless : {"rotary_emb.inv_freq", "o_proj.input_scale"}) {
     tensors.set(harmless, other);
   }
+  tensors.set("k_scale", {DType::f32, {}, zeros.data()});
   tensors.set("empty.weight", {DType::f32, {0, 4}});
   tensors.set("kv_b_proj.bias", {DType::f32, {102}, zeros.data()});
   CHECK(load(fields, tensors).ok());
@@ -206,6 +207,10 @@ TEST_CASE("regression: a tensor that the module would leave unused is refused by
   SECTION("a known feature") {
     tensors.set("gate_proj.weight", other);
     check_error(load(fields, minimal), {"'gate_proj.weight'"});
+  }
+  SECTION("a scale for each head, which is calibration only in a quantised model") {
+    tensors.set("q_scale", other);
+    CHECK(load(fields, tensors, {.quantisation = {QuantMethod::scaled}}).ok());
   }
   SECTION("an unknown one") {
     tensors.set("o_proj.lora\n", other);

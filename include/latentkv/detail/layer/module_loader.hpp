@@ -163,7 +163,8 @@ class ModuleLoader {
     if (source_.contains(prefix_ + "attn_kv_b.weight")) {
       redundant.insert(redundant.end(), {"attn_k_b.", "attn_v_b."});
     }
-    return source_.check_all_used(prefix_, std::move(redundant));
+    return source_.check_all_used(prefix_, std::move(redundant),
+                                  options_.quantisation.method != QuantMethod::from_tensors);
   }
 
  private:

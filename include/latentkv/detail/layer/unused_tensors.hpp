@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -20,15 +22,27 @@ inline constexpr std::string_view kHarmlessParts[] = {
     // RoPE tables follow from the config.
     "inv_freq", "cos_cached", "sin_cached",
     // Calibration for engines that quantise activations.
-    "input_scale", "input_zero_point", "input_global_scale", "input_scale_ub", "output_scale",
-    "activation_scale", "qscale_act",
-    // Calibration for engines that quantise the cache or the attention itself.
-    "k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point",
-    "q_zero_point"};
+    "input_scale", "input_zero_point", "input_global_scale", "input_scale_ub", "activation_scale",
+    "qscale_act"};
 
-inline bool has_harmless_name(std::string_view name) {
-  const std::string_view part = name.substr(name.rfind('.') + 1);
-  return std::count(std::begin(kHarmlessParts), std::end(kHarmlessParts), part) > 0;
+/// Calibration for engines that quantise the cache or the attention itself. A model may give such a
+/// name to a learned weight too.
+inline constexpr std::string_view kCacheCalibrationParts[] = {
+    "k_scale",      "v_scale",      "kv_scale",     "q_scale",     "prob_scale",
+    "output_scale", "k_zero_point", "v_zero_point", "q_zero_point"};
+
+/// Whether the tensor `name` can be left unused. `is_quantised` is true if the config names a
+/// quantisation method.
+inline bool is_harmless(const TensorSource& source, std::string_view name, bool is_quantised) {
+  const auto is_among = [&](std::span<const std::string_view> parts) {
+    return std::count(parts.begin(), parts.end(), name.substr(name.rfind('.') + 1)) > 0;
+  };
+  if (is_among(kHarmlessParts)) return true;
+  const Result<StoredTensor> stored = source.get_stored(name);
+  const std::optional<std::int64_t> count =
+      stored.ok() ? byte_count(stored->shape, 1) : std::nullopt;
+  // transformers saves a projection of width 0 as an empty tensor.
+  return count == 0 || (is_among(kCacheCalibrationParts) && (is_quantised || count == 1));
 }
 
 constexpr bool is_gguf_prefix(std::string_view prefix) {
@@ -78,7 +92,8 @@ class RecordingSource final : public TensorSource {
 
   /// Fails if a tensor below `prefix` was not asked for, unless it is harmless or its name after
   /// the prefix starts with one of `redundant`.
-  Status check_all_used(const std::string& prefix, std::vector<std::string_view> redundant) const {
+  Status check_all_used(const std::string& prefix, std::vector<std::string_view> redundant,
+                        bool is_quantised) const {
     constexpr int kMaxNamed = 4;
     if (is_gguf_prefix(prefix)) {
       redundant.insert(redundant.end(), std::begin(kGgufOutsideAttention),
@@ -91,7 +106,8 @@ class RecordingSource final : public TensorSource {
         return name.compare(prefix.size(), start.size(), start) == 0;
       };
       if (!name.starts_with(prefix) || used_.contains(name) ||
-          std::any_of(redundant.begin(), redundant.end(), starts) || is_harmless(name)) {
+          std::any_of(redundant.begin(), redundant.end(), starts) ||
+          is_harmless(source_, name, is_quantised)) {
         continue;
       }
       if (++count <= kMaxNamed) named += concat(count > 1 ? ", '" : "'", shown(name), "'");
@@ -111,13 +127,6 @@ class RecordingSource final : public TensorSource {
       if (source_.contains(concat(prefix, tensor))) names.push_back(concat(prefix, tensor));
     }
     return names;
-  }
-
-  bool is_harmless(std::string_view name) const {
-    if (has_harmless_name(name)) return true;
-    // transformers saves a projection of width 0 as an empty tensor.
-    const Result<StoredTensor> stored = source_.get_stored(name);
-    return stored.ok() && byte_count(stored->shape, 1) == 0;
   }
 
   /// A name from a file may be long, or hold control characters.
