@@ -34,7 +34,9 @@ from sweep_transformers import all_model_types, default_config, model_factory
 TOKENS = 12
 TOLERANCE = 1e-4
 # The layers' own names for modules. Others would be refused anyway.
-MODULE = re.compile(r"(model\.(language_model\.|decoder\.)?)layers\.[0-5]\.(self_attn|attention)(\.\d)?")
+MODULE = re.compile(
+    r"(model\.(language_model\.|decoder\.)?)layers\.[0-5]\.(self_attn|attention)(\.\d)?"
+)
 NARROW = {
     "hidden_size": 64,
     "num_attention_heads": 4,

@@ -71,7 +71,9 @@ class MetaRun(TorchDispatchMode):
             if func is aten._to_copy.default and str((kwargs or {}).get("device")) == "cpu":
                 return torch.zeros(first.shape, dtype=first.dtype, device="cpu")
             # A sink adds a column to the logits.
-            is_square = first.ndim > 2 and first.shape[-2] == TOKENS <= first.shape[-1] <= TOKENS + 1
+            is_square = (
+                first.ndim > 2 and first.shape[-2] == TOKENS <= first.shape[-1] <= TOKENS + 1
+            )
             if func is aten._softmax.default and is_square:
                 self.query_heads.add(math.prod(first.shape[:-2]))
         return func(*args, **(kwargs or {}))
@@ -137,7 +139,9 @@ def run_model(config: Any) -> Facts:
         and isinstance(getattr(module, "scaling", None), float)
     }
     facts: Facts = {"query_heads": sorted(run.query_heads), "softmax_scales": sorted(scales)}
-    facts["may_rotate"] = "rotary" in inspect.getsource(sys.modules[type(model).__module__]).lower() or any("Rotary" in type(module).__name__ for module in model.modules())
+    facts["may_rotate"] = "rotary" in inspect.getsource(
+        sys.modules[type(model).__module__]
+    ).lower() or any("Rotary" in type(module).__name__ for module in model.modules())
     return facts | describe_cache(caches[0])
 
 
@@ -183,7 +187,9 @@ def differences(report: Facts, measured: Facts) -> list[str]:
     if size != measured["bytes_per_token"]:
         found.append(f"{size} bytes, not {measured['bytes_per_token']}")
     if (layers := inspected_layers(report)) != measured["layers"]:
-        ours, theirs = (dict(collections.Counter(map(str, x))) for x in (layers, measured["layers"]))
+        ours, theirs = (
+            dict(collections.Counter(map(str, x))) for x in (layers, measured["layers"])
+        )
         found.append(f"layers {ours}, not {theirs}")
     heads = sorted({kind["num_heads"] for kind in kinds})
     if measured["query_heads"] and heads != measured["query_heads"]:
@@ -234,7 +240,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for model_type in model_types:
             folder = (arguments.keep or Path(scratch)) / transformers.__version__ / model_type
-            verdict, reasons = judge(arguments.command.resolve(), folder, measure(model_type, folder))
+            verdict, reasons = judge(
+                arguments.command.resolve(), folder, measure(model_type, folder)
+            )
             counts[verdict] += 1
             print(f"{model_type:28} {verdict:16} {'; '.join(reasons)}", flush=True)
     summary = "; ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))

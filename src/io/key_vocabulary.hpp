@@ -2,9 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <set>
 #include <string>
 #include <string_view>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "text.hpp"
@@ -104,55 +105,70 @@ class KeyName {
  public:
   explicit KeyName(std::string_view name) : name_(lower_case(name)) {
     static const std::vector<std::string_view> idioms = words(kIdioms);
+    static const Vocabulary vocabulary = make_vocabulary();
     for (const std::string_view idiom : idioms) {
       if (const std::size_t at = name_.find(idiom); at != std::string::npos) {
         name_.erase(at, idiom.size());
       }
     }
+    const auto lists_of = [&](std::string_view word) {
+      const auto entry = vocabulary.find(word);
+      return entry == vocabulary.end() ? 0U : entry->second;
+    };
+    lists_ = lists_of(name_) & harmless_key;
+    for (std::string_view rest = name_; !rest.empty();) {
+      const std::string_view word = rest.substr(0, rest.find_first_of("_.- "));
+      lists_ |= lists_of(word) & ~harmless_key;
+      rest.remove_prefix(std::min(word.size() + 1, rest.size()));
+    }
   }
 
   bool is_harmless() const {
-    static const WordSet keys = word_set(kHarmlessKeys);
-    static const WordSet unrelated = word_set(kUnrelatedWords);
-    static const WordSet mixers = word_set(kOtherMixerWords);
-    static const WordSet placement = word_set(kPlacementWords);
-    return keys.contains(name_) || has_any(unrelated) || (has_any(mixers) && !has_any(placement));
+    return has(harmless_key) || has(unrelated) || (has(other_mixer) && !has(placement));
   }
 
-  bool names_attention() const {
-    static const WordSet attention = word_set(kAttentionWords);
-    return !is_harmless() && has_any(attention);
-  }
+  bool names_attention() const { return !is_harmless() && has(attention); }
 
   /// A switch that is on counts even if its name says nothing, since it turns some feature on.
   bool may_bear_on_attention(Setting setting) const {
-    static const WordSet assumed = word_set(kAssumedWords);
-    static const WordSet other_blocks = word_set(kOtherBlockWords);
-    static const WordSet ambiguous = word_set(kAmbiguousWords);
     if (is_harmless()) return false;
-    if (setting == Setting::off) return has_any(assumed) && name_.find("non_") == std::string::npos;
-    if (names_attention()) return true;
-    return !has_any(other_blocks) && (setting == Setting::on || has_any(ambiguous));
+    if (setting == Setting::off) return has(assumed) && name_.find("non_") == std::string::npos;
+    return has(attention) || (!has(other_block) && (setting == Setting::on || has(ambiguous)));
   }
 
  private:
-  using WordSet = std::set<std::string_view>;
+  /// One bit for each of the lists above.
+  enum List : unsigned {
+    harmless_key = 1,
+    unrelated = 2,
+    other_mixer = 4,
+    placement = 8,
+    attention = 16,
+    other_block = 32,
+    ambiguous = 64,
+    assumed = 128,
+  };
+  using Vocabulary = std::unordered_map<std::string_view, unsigned>;
 
-  static WordSet word_set(std::string_view list) {
-    const std::vector<std::string_view> all = words(list);
-    return {all.begin(), all.end()};
-  }
-
-  bool has_any(const WordSet& vocabulary) const {
-    for (std::string_view rest = name_; !rest.empty();) {
-      const std::string_view word = rest.substr(0, rest.find_first_of("_.- "));
-      if (vocabulary.contains(word)) return true;
-      rest.remove_prefix(std::min(word.size() + 1, rest.size()));
+  static Vocabulary make_vocabulary() {
+    const std::pair<std::string_view, List> lists[] = {
+        {kHarmlessKeys, harmless_key},   {kUnrelatedWords, unrelated},
+        {kOtherMixerWords, other_mixer}, {kPlacementWords, placement},
+        {kAttentionWords, attention},    {kOtherBlockWords, other_block},
+        {kAmbiguousWords, ambiguous},    {kAssumedWords, assumed}};
+    Vocabulary vocabulary;
+    for (const auto& [text, list] : lists) {
+      for (const std::string_view word : words(text)) {
+        vocabulary[word] |= list;
+      }
     }
-    return false;
+    return vocabulary;
   }
+
+  bool has(List list) const { return (lists_ & list) != 0; }
 
   std::string name_;
+  unsigned lists_ = 0;  ///< The lists that have the name or one of its words.
 };
 
 /// The warning for such a key. `value` is printable.

@@ -1,8 +1,8 @@
 // Warns of the keys that the rules have left unread and that may bear on attention.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -12,10 +12,6 @@
 #include "key_vocabulary.hpp"
 
 namespace latentkv::detail {
-
-/// Objects whose members the rules report themselves.
-inline constexpr std::string_view kSelfCheckedObjects[] = {
-    "rope_scaling", "rope_parameters", "yarn", "per_layer_config", "compress_rates"};
 
 class UnreadKeys {
  public:
@@ -31,22 +27,35 @@ class UnreadKeys {
   }
 
  private:
+  /// Each member's name repeats its object's path, so a long path would make the time quadratic.
+  static constexpr std::size_t kMaxPathBytes = 256;
+
   UnreadKeys(FieldReader& reader, int num_layers) : reader_(reader), num_layers_(num_layers) {}
+
+  /// Whether the rules report the unread members of the object `key` themselves.
+  static bool is_self_checked(std::string_view key) {
+    return key == "rope_scaling" || key == "rope_parameters" || key == "yarn" ||
+           key == "per_layer_config" || key == "compress_rates";
+  }
 
   /// transformers saves these in every nested config too.
   static bool is_setting_of_transformers(std::string_view key) {
     return key == "id2label" || key == "label2id" || key == "return_dict";
   }
 
-  static bool is_empty(const ConfigKeys& keys, std::string_view key) {
-    if (keys.is_object(key)) return keys.get_object(key)->names().empty();
-    return !keys.has(key) || keys.describe(key) == R"("")" ||
-           (keys.is_list(key) && !keys.has(concat(key, ".0")));
-  }
-
-  Setting setting_of(const ConfigKeys& keys, std::string_view key) const {
-    if (!keys.is_list(key)) return detail::setting_of(keys.describe(key));
-    const bool is_by_layer = num_layers_ > 2 && keys.has(concat(key, ".", num_layers_ - 1));
+  /// Returns nothing for a value that is null or empty.
+  std::optional<Setting> setting_of(const ConfigKeys& keys, std::string_view key) const {
+    const std::string value = keys.describe(key);
+    if (value == "null" || value == R"("")") return std::nullopt;
+    // Only lists and objects are described in words, so other values need no more look-ups.
+    if (!value.starts_with('a')) return detail::setting_of(value);
+    const bool is_list = keys.is_list(key);
+    if (is_list ? keys.describe(concat(key, ".0")) == "missing"
+                : keys.get_object(key)->names().empty()) {
+      return std::nullopt;
+    }
+    const bool is_by_layer =
+        is_list && num_layers_ > 2 && keys.has(concat(key, ".", num_layers_ - 1));
     return is_by_layer ? Setting::on : Setting::other;
   }
 
@@ -55,19 +64,17 @@ class UnreadKeys {
     for (const std::string_view member : object.names()) {
       if (reader_.has_enough_warnings()) return;
       const std::string key = concat(path, member);
-      const bool is_read = reader_.is_accounted_for(key);
-      const bool is_self_checked =
-          std::count(std::begin(kSelfCheckedObjects), std::end(kSelfCheckedObjects), key) > 0;
-      if (is_read && (is_self_checked || !object.is_object(member))) continue;
       const KeyName name(key);
-      if (name.is_harmless() || is_setting_of_transformers(member) || is_empty(object, member))
-        continue;
-      const bool is_partly_read = reader_.has_looked_inside(key);
-      if (is_read && !is_partly_read) continue;
-      if (!is_partly_read && name.may_bear_on_attention(setting_of(object, member))) {
+      if (name.is_harmless() || is_setting_of_transformers(member)) continue;
+      const bool is_partly_read = reader_.has_looked_inside(key) && object.is_object(member);
+      if (reader_.is_accounted_for(key) && (!is_partly_read || is_self_checked(key))) continue;
+      const std::optional<Setting> setting = setting_of(object, member);
+      if (!setting) continue;
+      if (!is_partly_read && name.may_bear_on_attention(*setting)) {
         reader_.warn(unread_key_warning(reader_.name_in_file(key), object.describe(member)));
         reported_.insert(key);
-      } else if (object.is_object(member) && (path.empty() || is_partly_read)) {
+      } else if ((path.empty() || is_partly_read) && key.size() <= kMaxPathBytes &&
+                 object.is_object(member)) {
         check_members(*object.get_object(member), key + ".");
       }
     }
@@ -77,8 +84,8 @@ class UnreadKeys {
   void check_enclosing(const ConfigKeys& outer, const ConfigKeys& text_config) {
     for (const std::string_view key : outer.names()) {
       if (reader_.has_enough_warnings()) return;
-      if (!KeyName(key).names_attention() || is_empty(outer, key) || text_config.has(key) ||
-          setting_of(outer, key) == Setting::off) {
+      if (!KeyName(key).names_attention() || text_config.has(key) ||
+          setting_of(outer, key).value_or(Setting::off) == Setting::off) {
         continue;
       }
       reader_.warn(concat(outer.path(key), " is ", outer.describe(key),

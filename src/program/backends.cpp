@@ -11,12 +11,23 @@
 namespace latentkv::cli {
 namespace {
 
+/// Joins its threads even if starting one of them throws. libc++ 19 has no std::jthread.
+struct JoinedThreads {
+  std::vector<std::thread> threads;
+
+  ~JoinedThreads() {
+    for (std::thread& thread : threads) {
+      thread.join();
+    }
+  }
+};
+
 /// Starts threads for each call. Used in builds without OpenMP, and by the reference back end,
 /// which is so slow that the cost of starting them is negligible.
 void run_on_new_threads(void* /*pool*/, int count, Executor::Task task, const void* context) {
-  std::vector<std::jthread> threads;
+  JoinedThreads workers;
   for (int worker = 1; worker < count; ++worker) {
-    threads.emplace_back(task, context, worker);
+    workers.threads.emplace_back(task, context, worker);
   }
   task(context, 0);
 }
