@@ -122,6 +122,15 @@ TEST_CASE("a matrix of another size, or with a part missing or cut short, is ref
   }
 }
 
+TEST_CASE("weight_g_idx gives the groups that shapes cannot tell") {
+  Matrices matrices;
+  std::vector<std::int32_t> groups(kCols / 2, 0);
+  groups.resize(kCols, 1);
+  matrices.tensors["w4a16_group48.weight_g_idx"] = {
+      "I32", {kCols}, std::as_bytes(std::span(groups))};
+  CHECK(matrices.error("w4a16_group48", {}) < 1e-6);
+}
+
 TEST_CASE("a group index outside the scales is refused") {
   Matrices matrices;
   std::vector<std::int32_t> groups(kCols);
