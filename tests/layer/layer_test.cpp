@@ -1,9 +1,11 @@
 // The layers' contract. Their numbers are checked against transformers in tests/examples.
 #include <algorithm>
+#include <cmath>
 
 #include "harness.hpp"
 #include "latentkv/cache/footprint.hpp"
 #include "latentkv/kernels/reference.hpp"
+#include "latentkv/layer/tensor_map.hpp"
 #include "support/allocations.hpp"
 
 namespace latentkv::testing {
@@ -169,6 +171,24 @@ TEST_CASE("an indexer always selects the first and the recent tokens, within its
     complete += chosen[0] == 0 && chosen[4] == token - 1 && chosen[5] == token;
   }
   CHECK(complete == kTokens - 6);
+}
+
+TEST_CASE("learned frequencies lie beside a model's layers, and in GGUF are divisors") {
+  const AttentionConfig config = must(AttentionConfig::create(learned_fields()));
+  const Floats stored = {1, 0.25F};
+  TensorMap source;
+  source.set("model.lerope.alpha", {DType::f32, {2}, stored.data()});
+  source.set("rope_freqs.weight", {DType::f32, {2}, stored.data()});
+  CHECK(must(detail::load_rope_alpha(config, source, "model.layers.3.attention")) == stored);
+
+  const RopeTable plain(config);
+  const Floats alpha = must(detail::load_rope_alpha(config, source, "blk.3"));
+  Floats cos_sin(4);
+  must(plain.with_learned_frequencies(alpha)).fill(5, 0, cos_sin.data());
+  // The plain frequencies are 1 and 0.01.
+  CHECK(relative_error(cos_sin, Floats{std::cos(5.F), std::cos(0.2F), std::sin(5.F),
+                                       std::sin(0.2F)}) < kExactTolerance);
+  check_error(plain.with_learned_frequencies(Floats(3)), {"alpha is 3", "2"});
 }
 
 TEST_CASE("a sliding window ignores the tokens before it, and none within it") {
