@@ -189,6 +189,7 @@ TEST_CASE("learned frequencies lie beside a model's layers, and in GGUF are divi
   CHECK(relative_error(cos_sin, Floats{std::cos(5.F), std::cos(0.2F), std::sin(5.F),
                                        std::sin(0.2F)}) < kExactTolerance);
   check_error(plain.with_learned_frequencies(Floats(3)), {"alpha is 3", "2"});
+  check_error(plain.with_learned_frequencies(Floats{0, detail::kNan}), {"learned factor", "nan"});
 }
 
 TEST_CASE("a sliding window ignores the tokens before it, and none within it") {

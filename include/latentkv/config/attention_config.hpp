@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <utility>
@@ -101,7 +102,7 @@ inline Status check_fields(const AttentionFields& fields) {
   LATENTKV_TRY(check_range("sliding_window", fields.sliding_window, 0, kMaxTokenCount));
   LATENTKV_TRY(check_range("compress_ratio", fields.compress_ratio, 0,
                            fields.dims.shared_row ? kMaxTokenCount : 0));
-  LATENTKV_TRY(check_range("input_size", fields.input_size, 0, 2 * kMaxHiddenSize));
+  LATENTKV_TRY(check_range("input_size", fields.input_size, 0, std::int64_t{2} * kMaxHiddenSize));
   LATENTKV_TRY(check_range("cache_source_distance", fields.cache_source_distance, 0,
                            fields.shares_cache ? kMaxTokenCount : 0));
   LATENTKV_TRY(check_mla_options(fields));

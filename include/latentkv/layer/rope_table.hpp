@@ -41,7 +41,9 @@ class RopeTable {
     LATENTKV_TRY(detail::check_range("the size of alpha", std::ssize(alpha), pairs, pairs));
     std::vector<double> both(frequencies_.span().begin(), frequencies_.span().end());
     for (std::size_t index = 0; index < both.size(); ++index) {
-      both[index] *= std::exp(static_cast<double>(alpha[index % pairs]));
+      const double factor = std::exp(static_cast<double>(alpha[index % pairs]));
+      LATENTKV_TRY(detail::check_positive("a learned factor of RoPE's frequencies", factor));
+      both[index] *= factor;
     }
     RopeTable table = *this;
     table.frequencies_ = std::move(both);
