@@ -111,7 +111,8 @@ double expanded_bytes_per_token(const ModelArchConfig& arch, const PagedCache& c
     const double row = static_cast<double>(cache.views()[layer].layout.row_bytes());
     const double values =
         dims.num_heads * static_cast<double>(dims.qk_head_dim() + dims.value_dim());
-    bytes += row * values / dims.head_size() - row;
+    const bool shares_rows = arch.attentions()[layer].fields().shares_cache;
+    bytes += row * values / dims.head_size() - (shares_rows ? 0 : row);
   }
   return bytes;
 }
@@ -198,6 +199,10 @@ Status report_perplexity(const Options& options, const Request& request, Decoder
 Status run(const Options& options) {
   const CommonOptions& common = options.common;
   LATENTKV_ASSIGN(const BackendPtr backend, common.backend.make());
+  if (is_gguf(common.model) && !common.dummy_weights) {
+    return unsupported("this example's decoder lacks GGUF's names for embeddings and experts. ",
+                       "attention_layer runs the model's attention alone");
+  }
 
   // The config is checked in full before any weight is loaded.
   LATENTKV_ASSIGN(const ConfigFile file, read_config(common));

@@ -16,6 +16,7 @@
 #include "latentkv/detail/layer/module_loader.hpp"
 #include "latentkv/io/checkpoint.hpp"
 #include "latentkv/io/config_file.hpp"
+#include "latentkv/io/quantisation_config.hpp"
 #include "program/messages.hpp"
 
 namespace latentkv::cli {
@@ -173,14 +174,21 @@ class TensorChecker {
  public:
   static TensorCheck run(const ConfigFile& config, const Checkpoint& checkpoint) {
     const ModelArchConfig& model = config.arch;
-    TensorChecker checker(checkpoint, scale_block_of(config.keys));
-    const std::optional<std::string> layers = checker.find_layers_prefix();
-    if (!layers) return {.unchecked = {"no tensor is named like layers.N.self_attn.*"}};
+    TensorChecker checker(checkpoint, read_weight_options(config.keys));
+    std::string_view module = ".self_attn.";
+    std::optional<std::string> layers = checker.find_layers_prefix(module);
+    if (!layers) {
+      module = ".attention.";
+      layers = checker.find_layers_prefix(module);
+    }
+    if (!layers)
+      return {
+          .unchecked = {"no tensor is named like layers.N.self_attn.* or layers.N.attention.*"}};
     for (int i = 0; i < model.num_layers(); ++i) {
       const ModelArchConfig::Layer& layer = model.layers()[i];
       for (std::size_t slot = 0; slot < layer.size(); ++slot) {
         const std::string number = layer.size() > 1 ? concat(slot, ".") : "";
-        checker.check_module(layer[slot], concat(*layers, i, kModule, number));
+        checker.check_module(layer[slot], concat(*layers, i, module, number));
       }
       if (checker.check_.implied.empty() && !layer.empty() &&
           !checker.has_layer_from(*layers, i, model)) {
@@ -192,28 +200,13 @@ class TensorChecker {
   }
 
  private:
-  static constexpr std::string_view kModule = ".self_attn.";
-
-  TensorChecker(const Checkpoint& checkpoint, std::optional<ScaleBlock> scale_block)
-      : checkpoint_(checkpoint), names_(checkpoint.names()), scale_block_(scale_block) {}
-
-  /// Returns nothing if the config's quantisation scheme is not block FP8.
-  static std::optional<ScaleBlock> scale_block_of(const ConfigKeys& keys) {
-    constexpr std::string_view kBlock = "quantization_config.weight_block_size";
-    const Result<std::string> method = keys.get_string("quantization_config.quant_method", "fp8");
-    if (!method.ok() || *method != "fp8" || keys.is_null(kBlock)) return std::nullopt;
-    if (!keys.has(kBlock)) return ScaleBlock{};
-    const Result<std::vector<std::int64_t>> block = keys.get_ints(kBlock);
-    if (!block.ok() || block->size() != 2) return std::nullopt;
-    const auto [min_size, max_size] = std::minmax(block->front(), block->back());
-    if (min_size < 1 || max_size > detail::kMaxCount) return std::nullopt;
-    return ScaleBlock{static_cast<int>(block->front()), static_cast<int>(block->back())};
-  }
+  TensorChecker(const Checkpoint& checkpoint, Result<WeightOptions> options)
+      : checkpoint_(checkpoint), names_(checkpoint.names()), options_(std::move(options)) {}
 
   /// The prefix of the decoder's layers, such as "model.language_model.layers.".
-  std::optional<std::string> find_layers_prefix() const {
+  std::optional<std::string> find_layers_prefix(std::string_view module_name) const {
     for (const std::string_view name : names_) {
-      const std::size_t module = name.find(kModule);
+      const std::size_t module = name.find(module_name);
       if (module == std::string_view::npos) continue;
       const std::string_view prefix = name.substr(0, name.rfind('.', module - 1) + 1);
       const auto mentions = [&](std::string_view word) {
@@ -257,22 +250,39 @@ class TensorChecker {
                     : checkpoint_.contains(matrix + ".qweight") ||
                           checkpoint_.contains(matrix + ".weight_packed");
     if (is_packed) return "weights packed into integers";
+    if (name == "kv_b_proj.weight" && has_name_starting(prefix + "embed_q.")) {
+      return "kv_b_proj, which is stored in halves";
+    }
     const bool name_varies = name == "linear_gate.weight" || name == "learnable_sink_param";
     if (name_varies && !checkpoint_.contains(prefix + name))
-      return name + ", which has another name";
+      return name + ", which is missing or has an unknown name";
     return "";
+  }
+
+  /// `name`, one of `expected_tensors`, as the module `prefix` spells it.
+  std::string spelled(const std::string& prefix, const std::string& name) const {
+    const auto exists = [&](std::string_view full) { return checkpoint_.contains(full); };
+    std::string full = detail::find_spelling(prefix, name, exists);
+    if (!exists(full) && (name.ends_with(".weight") || name.ends_with(".bias"))) {
+      full = detail::matrix_name(checkpoint_, prefix, stem(name)) + name.substr(stem(name).size());
+    }
+    return full.substr(prefix.size());
   }
 
   void check_module(const AttentionConfig& attention, const std::string& prefix) {
     const auto has_matrix = [&](const char* name) { return has_name_starting(prefix + name); };
     const bool has_known_names = has_matrix("q_proj.") || has_matrix("k_proj.") ||
-                                 has_matrix("q_b_proj.") || has_matrix("kv_b_proj.");
+                                 has_matrix("q_b_proj.") || has_matrix("kv_b_proj.") ||
+                                 checkpoint_.contains(prefix + spelled(prefix, "kv_b_proj.weight"));
     if (!has_known_names && has_name_starting(prefix)) {
       skip("modules whose projections are fused or have other names");
       return;
     }
     const std::size_t earlier_problems = check_.problems.size();
-    const std::vector<ExpectedTensor> expected = expected_tensors(attention);
+    std::vector<ExpectedTensor> expected = expected_tensors(attention);
+    for (ExpectedTensor& tensor : expected) {
+      tensor.name = spelled(prefix, tensor.name);
+    }
     // A feature that is not described may well change or replace a tensor.
     const bool is_certain = attention.fields().undescribed.empty();
     for (const ExpectedTensor& tensor : expected) {
@@ -290,30 +300,24 @@ class TensorChecker {
     }
     list_unexplained(expected, prefix);
     if (earlier_problems == 0 && !check_.problems.empty()) {
-      check_.implied = ImpliedSizes::find(attention.fields(), found_shapes(expected, prefix));
+      check_.implied =
+          ImpliedSizes::find(attention.fields(), found_shapes(expected_tensors(attention), prefix));
     }
   }
 
-  /// Checks the block scales of `tensor`, which exists and has the expected shape.
+  /// Checks the FP8 scales of `tensor`, which exists and has the expected shape.
   void check_scales(const std::string& prefix, const ExpectedTensor& tensor) {
     if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight")) return;
     const std::string weight = prefix + tensor.name;
-    const std::string scales = weight + "_scale_inv";
-    const bool has_scales = checkpoint_.contains(scales);
+    const bool has_scales = checkpoint_.contains(weight + "_scale_inv");
     if (!has_scales && !checkpoint_.stored(weight)->dtype.starts_with("F8")) return;
-    const std::string matrix = prefix + std::string(stem(tensor.name));
-    const bool has_other_scales =
-        checkpoint_.contains(matrix + ".weight_scale") || checkpoint_.contains(matrix + ".scale");
-    if (!scale_block_ || (!has_scales && has_other_scales)) {
-      skip("scales of a quantisation scheme other than block FP8");
-      return;
-    }
-    const auto blocks = [](std::int64_t extent, int block) { return (extent + block - 1) / block; };
-    const TensorShape shape = {blocks(tensor.shape[0], scale_block_->rows),
-                               blocks(tensor.shape[1], scale_block_->cols)};
-    const Status status = checkpoint_.stored(scales, shape).status();
+    if (!options_.ok()) return skip("FP8 scales, as " + options_.status().message());
+    const Status status = detail::MatrixReader::check_fp8_scales(
+        checkpoint_, concat(prefix, stem(tensor.name)), tensor.shape, *options_);
     if (status.code() == StatusCode::io_error) {
-      skip(skip_reason(prefix, tensor.name + "_scale_inv"));
+      skip("tensors in shards that are missing or cannot be read");
+    } else if (status.code() == StatusCode::unsupported) {
+      skip("scales of a quantisation method that is not supported");
     } else if (!status.ok()) {
       check_.problems.push_back(status.message());
     }
@@ -322,34 +326,28 @@ class TensorChecker {
   /// Turns "o_proj.weight" into "o_proj".
   static std::string_view stem(std::string_view name) { return name.substr(0, name.rfind('.')); }
 
-  /// Whether `name` is `tensor` under any of its spellings, or a part of its quantised form.
+  /// Whether `name` is `tensor`, or a part of its quantised form.
   static bool belongs_to(std::string_view name, const ExpectedTensor& tensor) {
     const bool is_matrix = tensor.shape.size() == 2 && tensor.name.ends_with(".weight");
-    const bool has_suffix = tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias");
-    const std::string_view usual = has_suffix ? stem(tensor.name) : std::string_view(tensor.name);
-    const auto matches = [&](std::string_view spelling) {
-      if (!name.starts_with(spelling)) return false;
-      const std::string_view rest = name.substr(spelling.size());
-      return rest == std::string_view(tensor.name).substr(usual.size()) ||
-             (is_matrix && rest.starts_with('.') && rest != ".bias");
-    };
-    return matches(usual) ||
-           std::any_of(detail::kTensorAliases.begin(), detail::kTensorAliases.end(),
-                       [&](const detail::TensorAlias& entry) {
-                         return entry.name == usual && matches(entry.alias);
-                       });
+    if (name == tensor.name) return true;
+    const std::string start = concat(stem(tensor.name), ".");
+    return is_matrix && name.starts_with(start) && name.substr(start.size()) != "bias";
   }
 
   void list_unexplained(const std::vector<ExpectedTensor>& expected, const std::string& prefix) {
     constexpr std::size_t kMaxListed = 16;
     std::vector<std::string>& listed = check_.unexplained;
+    const bool is_quantised =
+        options_.ok() && options_->quantisation.method != QuantMethod::from_tensors;
     for (auto next = std::lower_bound(names_.begin(), names_.end(), prefix);
          next != names_.end() && next->starts_with(prefix) && listed.size() < kMaxListed; ++next) {
       const std::string_view name = next->substr(prefix.size());
       const auto explains = [&](const ExpectedTensor& tensor) { return belongs_to(name, tensor); };
-      // RoPE frequencies follow from the config.
-      if (name.ends_with("inv_freq") || std::any_of(expected.begin(), expected.end(), explains))
+      const bool is_half = name.starts_with("embed_q.") || name.starts_with("unembed_out.");
+      if (is_half || std::any_of(expected.begin(), expected.end(), explains) ||
+          detail::is_harmless(checkpoint_, *next, is_quantised)) {
         continue;
+      }
       std::string shown = detail::printable(name);
       if (std::find(listed.begin(), listed.end(), shown) == listed.end()) {
         listed.push_back(std::move(shown));
@@ -364,16 +362,16 @@ class TensorChecker {
     }
     FoundShapes found;
     for (const ExpectedTensor& tensor : tensors) {
-      const Result<StoredTensor> stored = checkpoint_.stored(prefix + tensor.name);
-      if (stored.ok() && skip_reason(prefix, tensor.name).empty())
-        found[tensor.name] = stored->shape;
+      const std::string name = spelled(prefix, tensor.name);
+      const Result<StoredTensor> stored = checkpoint_.stored(prefix + name);
+      if (stored.ok() && skip_reason(prefix, name).empty()) found[tensor.name] = stored->shape;
     }
     return found;
   }
 
   const Checkpoint& checkpoint_;
   std::vector<std::string_view> names_;  ///< Sorted.
-  std::optional<ScaleBlock> scale_block_;
+  Result<WeightOptions> options_;
   TensorCheck check_;
 };
 

@@ -34,6 +34,11 @@ std::string_view take_key(std::string_view& path) {
 }
 
 const Json* find_below(const Json& object, std::string_view path) {
+  if (object.is_array()) {
+    const std::optional<std::size_t> index = parse_number<std::size_t>(take_key(path));
+    if (!index || *index >= object.size()) return nullptr;
+    return path.empty() ? &object[*index] : find_below(object[*index], path);
+  }
   if (const auto whole = object.find(path); whole != object.end()) return &*whole;
   const auto first = object.find(take_key(path));
   return first == object.end() || path.empty() ? nullptr : find_below(*first, path);
@@ -58,7 +63,7 @@ Result<double> to_double(const Json& value) {
   // transformers writes {"__float__": "Infinity"} for what JSON cannot hold.
   const Json* text = value.is_object() ? find_below(value, "__float__") : &value;
   if (text != nullptr && text->is_string()) {
-    const auto number = parse_number<double>(trimmed(text->get_ref<const std::string&>()));
+    const auto number = parse_double(trimmed(text->get_ref<const std::string&>()));
     if (number) return *number;
   }
   return invalid("expected a number");

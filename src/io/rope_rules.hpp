@@ -2,12 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 #include <string_view>
 
 #include "field_reader.hpp"
+#include "key_vocabulary.hpp"
 #include "latentkv/config/attention_config.hpp"
-#include "layer_rules.hpp"
+#include "layer_plan.hpp"
 
 namespace latentkv::detail {
 
@@ -23,6 +25,9 @@ class RopeRules {
       reader.explain("cos_sin_scale", "no RoPE");
       // If only some layers lack RoPE, the other layers use the block, so it is not reported.
       if (plan.has_rope) rules.report_unused_block();
+      // Mistral Large 4's layers without RoPE keep the softmax scale of those with it.
+      if (!plan.has_rope && fields.dims.kind() == AttentionKind::mla) rules.keep_softmax_factor();
+      reader.pass_over("mla_use_nope rope_theta rope_interleave partial_rotary_factor rotary_dim");
       return;
     }
     rules.read_theta();
@@ -35,6 +40,10 @@ class RopeRules {
       rules.read_scaling();
     }
     rules.read_query_scale();
+    // These only supply defaults for a block, which may have its own values or need none.
+    reader.pass_over(
+        "rope_theta swa_rope_theta compress_rope_theta partial_rotary_factor "
+        "original_max_position_embeddings");
     rules.report_unread_keys();
   }
 
@@ -66,8 +75,10 @@ class RopeRules {
   std::string block_for_layer(std::string_view name) {
     const char* type = plan_.role == LayerRole::sliding ? "sliding_attention" : "full_attention";
     if (kind() == AttentionKind::shared_row) type = is_compressed() ? "compress" : "main";
-    std::string inner = concat(name, ".", type);
-    if (reader_.is_object(inner)) return inner;
+    for (const std::string_view member : {std::string_view(plan_.type), std::string_view(type)}) {
+      std::string inner = concat(name, ".", member);
+      if (!member.empty() && reader_.is_object(inner)) return inner;
+    }
     // The shared row's scaling is for its compressed layers alone.
     return kind() == AttentionKind::shared_row && !is_compressed() ? "" : std::string(name);
   }
@@ -85,15 +96,23 @@ class RopeRules {
     if (kind() != AttentionKind::grouped && fields_.dims.qk_rope_head_dim == 0) {
       return "rope width is 0";
     }
-    if (!plan_.has_rope) return "no_rope_layers";
+    if (!plan_.has_rope) return reader_.has("no_rope_layers") ? "no_rope_layers" : "in some layers";
     if (kind() == AttentionKind::mla && reader_.flag("mla_use_nope")) {
       return reader_.source("mla_use_nope");
     }
-    if (!reader_.flag("use_rope", true)) return reader_.source("use_rope");
-    if (reader_.is_on("alibi")) return reader_.source("alibi");
     const char* key = "position_embedding_type";
-    const std::string type = reader_.is_word(key) ? reader_.text(key) : "";
-    return type == "nope" || type == "absolute" || type == "learned" ? key : "";
+    const std::string type = reader_.is_word(key) ? lower_case(reader_.text(key)) : "";
+    const bool names_rope = type == "rope" || type == "rotary" || type == "yarn";
+    // The key counts for more than a family's default.
+    if (!reader_.flag("use_rope", true) && !(names_rope && reader_.family_sets("use_rope"))) {
+      return reader_.source("use_rope");
+    }
+    if (reader_.is_on("alibi")) return reader_.source("alibi");
+    if (type == "nope" || type == "absolute" || type == "learned") return key;
+    if (!type.empty() && !names_rope) {
+      reader_.warn(unread_key_warning(reader_.name(key), reader_.describe(key)));
+    }
+    return "";
   }
 
   void read_layout() {
@@ -212,6 +231,15 @@ class RopeRules {
     } else if (rope_.scaling == RopeScaling::none) {
       reader_.explain("rope_type", "no scaling given");
     }
+  }
+
+  void keep_softmax_factor() {
+    if (is_scaling_switched_off()) return;
+    read_scaling();
+    if (const double factor = rope_.softmax_factor(); factor != 1) {
+      fields_.softmax_scale = factor / std::sqrt(fields_.dims.qk_head_dim());
+    }
+    rope_ = {.layout = RopeLayout::none};
   }
 
   std::string report_type(const std::string& key, std::string_view verdict) {

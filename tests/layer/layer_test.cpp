@@ -1,9 +1,11 @@
 // The layers' contract. Their numbers are checked against transformers in tests/examples.
 #include <algorithm>
+#include <cmath>
 
 #include "harness.hpp"
 #include "latentkv/cache/footprint.hpp"
 #include "latentkv/kernels/reference.hpp"
+#include "latentkv/layer/tensor_map.hpp"
 #include "support/allocations.hpp"
 
 namespace latentkv::testing {
@@ -17,8 +19,9 @@ Floats random_tokens(std::size_t tokens, unsigned seed) {
 template <class Check>
 void for_each_kind(const Check& check) {
   int kind = 0;
-  for (const AttentionFields& fields : {mla_fields(), windowed(mla_fields()), sparse_fields(),
-                                        sparse_fields(3), gqa_fields(), windowed(gqa_fields())}) {
+  for (const AttentionFields& fields :
+       {mla_fields(), windowed(mla_fields()), sparse_fields(), sparse_fields(3), learned_fields(),
+        gqa_fields(), windowed(gqa_fields())}) {
     CAPTURE(kind++);
     if (fields.dims.kind() == AttentionKind::mla) {
       check(std::type_identity<Harness<MlaLayer>>(), fields);
@@ -127,6 +130,66 @@ TEST_CASE("the owning cache takes the bytes that the footprint states, indexer k
   CHECK(cache.views().size() == 3);
   CHECK_FALSE(cache.index_views()[1].has_value());
   CHECK(cache.index_views()[0].value().key.data != cache.index_views()[2].value().key.data);
+}
+
+TEST_CASE("modules that share rows have one array, which a committed path rearranges once") {
+  AttentionFields fields = sparse_fields();
+  const AttentionConfig source = must(AttentionConfig::create(fields));
+  fields.shares_cache = true;
+  const ModelArchConfig unnamed = must(ModelArchConfig::create(fields, 1));
+  check_error(PagedCache::create(cpu(), unnamed, {.max_tokens = 64}), {"shared cache"});
+  fields.cache_source_distance = 1;
+  check_error(ModelArchConfig::create(fields, 2), {"module -1", "does not exist"});
+  const ModelArchConfig model =
+      must(ModelArchConfig::create({{source}, {must(AttentionConfig::create(fields))}}));
+  PagedCache cache =
+      must(PagedCache::create(cpu(), model, {.cache_format = CacheFormat::f32, .max_tokens = 64}));
+  CHECK(cache.views()[1].key.data == cache.views()[0].key.data);
+  CHECK(cache.index_views()[1].value().key.data != cache.index_views()[0].value().key.data);
+  CHECK(cache.stats().bytes_per_token == std::int64_t{4} * (36 + 2 * 8));
+
+  const SequenceId sequence = cache.add_sequence();
+  must(cache.append(sequence, 3));
+  float* const values = static_cast<float*>(cache.views()[0].key.data);
+  values[36] = 1;
+  values[72] = 2;
+  must(cache.commit_path(sequence, 3, std::vector{1, 2}));
+  CHECK(Floats{values[0], values[36]} == Floats{1, 2});
+}
+
+TEST_CASE("an indexer always selects the first and the recent tokens, within its top-k") {
+  constexpr int kTokens = 300;  // More keys than are scored at once.
+  Harness<> harness(learned_fields());
+  std::vector<std::int32_t> selection(std::size_t{kTokens} * 6);
+  Step step = harness.begin({harness.cache.add_sequence()}, {kTokens}, random_tokens(kTokens, 1));
+  LayerArgs args = step.args();
+  args.selection = selection;
+  must(harness.forward(args));
+  int complete = 0;
+  for (int token = 6; token < kTokens; ++token) {
+    const std::span chosen = std::span(selection).subspan(std::size_t{6} * token, 6);
+    complete += chosen[0] == 0 && chosen[4] == token - 1 && chosen[5] == token;
+  }
+  CHECK(complete == kTokens - 6);
+}
+
+TEST_CASE("learned frequencies lie beside a model's layers, and in GGUF are divisors") {
+  const AttentionConfig config = must(AttentionConfig::create(learned_fields()));
+  const Floats stored = {1, 0.25F};
+  TensorMap source;
+  source.set("model.lerope.alpha", {DType::f32, {2}, stored.data()});
+  source.set("rope_freqs.weight", {DType::f32, {2}, stored.data()});
+  CHECK(must(detail::load_rope_alpha(config, source, "model.layers.3.attention")) == stored);
+
+  const RopeTable plain(config);
+  const Floats alpha = must(detail::load_rope_alpha(config, source, "blk.3"));
+  Floats cos_sin(4);
+  must(plain.with_learned_frequencies(alpha)).fill(5, 0, cos_sin.data());
+  // The plain frequencies are 1 and 0.01.
+  CHECK(relative_error(cos_sin, Floats{std::cos(5.F), std::cos(0.2F), std::sin(5.F),
+                                       std::sin(0.2F)}) < kExactTolerance);
+  check_error(plain.with_learned_frequencies(Floats(3)), {"alpha is 3", "2"});
+  check_error(plain.with_learned_frequencies(Floats{0, detail::kNan}), {"learned factor", "nan"});
 }
 
 TEST_CASE("a sliding window ignores the tokens before it, and none within it") {
