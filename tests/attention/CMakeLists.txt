@@ -3,6 +3,8 @@ latentkv_add_test(conformance SOURCES conformance_test.cpp
 latentkv_add_test(
   attention SOURCES allocation_test.cpp contract_test.cpp pitfalls_test.cpp ../support/allocations.cpp
   LIBRARIES latentkv::latentkv latentkv_conformance)
+latentkv_add_test(precision SOURCES precision_test.cpp COMPUTES
+                  LIBRARIES latentkv::latentkv latentkv_conformance)
 latentkv_add_test(sharding SOURCES sharding_test.cpp COMPUTES)
 # Apart, as it is the one that ThreadSanitizer builds.
 latentkv_add_test(threads SOURCES threads_test.cpp

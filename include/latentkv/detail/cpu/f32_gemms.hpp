@@ -18,6 +18,7 @@ template <class Widths, int Keys>
 class F32KeyTile {
  public:
   using Word = float;
+  static constexpr bool kEstimatesError = false;
   static constexpr int kKeysPerTile = Keys;
   static constexpr int kKeysPerWord = 1;
   static constexpr std::ptrdiff_t kChunkStride = std::ptrdiff_t{Keys + 1} * kChunk;
@@ -34,8 +35,7 @@ class F32KeyTile {
   }
 
   float* logits() const { return logits_; }
-  /// PV reads the probabilities in place, so there is nothing to prepare.
-  void prepare_probs(int /*first_row*/, KeyRange /*keys*/) const {}
+  /// PV reads the probabilities in place.
   const float* probs() const { return logits_; }
   const float* prob_scales() const { return nullptr; }
   const float* values() const { return values_; }
@@ -85,11 +85,12 @@ class F32Gemms : public F32KeyTile<Widths, kTileKeys> {
         queries_(arena.take<float>(max_rows * this->depth())),
         query_rows_(arena.take<float>(kLanes * this->depth())) {}
 
-  void load_queries(const AttentionShape& shape, const AttentionArgs& args,
+  void load_queries(const AttentionShape& shape, const AttentionCall& call,
                     const Tile& tile) const {
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        this->load_query(shape, args, tile, first_row + lane, query_rows_ + lane * this->depth());
+        this->load_query(shape, call.args, tile, first_row + lane,
+                         query_rows_ + lane * this->depth());
       }
       transpose_to_lanes(query_rows_, this->depth(), queries_ + first_row * this->depth());
     }
@@ -151,10 +152,10 @@ class FewRowGemms : public F32KeyTile<Widths, kGroupKeys> {
       : F32KeyTile<Widths, kGroupKeys>(shape, arena),
         queries_(arena.take<float>(kFewRows * this->depth())) {}
 
-  void load_queries(const AttentionShape& shape, const AttentionArgs& args,
+  void load_queries(const AttentionShape& shape, const AttentionCall& call,
                     const Tile& tile) const {
     for (int row = 0; row < tile.rows; ++row) {
-      this->load_query(shape, args, tile, row, queries_ + row * this->depth());
+      this->load_query(shape, call.args, tile, row, queries_ + row * this->depth());
     }
   }
 

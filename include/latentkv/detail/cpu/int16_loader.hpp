@@ -154,18 +154,31 @@ template <class Reader, class RopeReader = Reader>
   }
 }
 
+/// Calls visit(Int16Readers<...>{}) with the readers for rows of this layout.
+template <class Visit>
+LATENTKV_INLINE void with_readers_of(const RowLayout& layout, const Visit& visit) {
+  const bool whole_chunks = layout.key_dim() % kChunk == 0 && layout.rope_dim() % kChunk == 0 &&
+                            layout.stored_value_dim() % kChunk == 0;
+  if (whole_chunks) return with_int16_readers(layout.format(), visit);
+  visit(Int16Readers<GenericReader>{});
+}
+
+/// Whether a wide key's scale limits the norm of each half, rather than that of the whole key.
+inline bool scales_halves(const RowLayout& layout) {
+  bool halves = false;
+  with_readers_of(layout, [&]<class Reader, class RopeReader>(Int16Readers<Reader, RopeReader>) {
+    if constexpr (!Reader::kPrequantised) halves = Reader::kSquaresPerLane;
+  });
+  return halves;
+}
+
 /// Loads kGroupKeys keys and their values.
 inline void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
                              const Int16KeyTile& target) {
-  const RowLayout& layout = cache.layout;
-  const bool whole_chunks = layout.key_dim() % kChunk == 0 && layout.rope_dim() % kChunk == 0 &&
-                            layout.stored_value_dim() % kChunk == 0;
   auto* load_group = &load_group_with<GenericReader>;
-  if (whole_chunks) {
-    with_int16_readers(layout.format(), [&]<class... Readers>(Int16Readers<Readers...>) {
-      load_group = &load_group_with<Readers...>;
-    });
-  }
+  with_readers_of(cache.layout, [&]<class... Readers>(Int16Readers<Readers...>) {
+    load_group = &load_group_with<Readers...>;
+  });
   load_group(cache, key_tile, first_key, target);
 }
 

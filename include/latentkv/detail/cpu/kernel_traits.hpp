@@ -17,7 +17,6 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-inline constexpr int kMaxTileRows = 256;
 /// Keys are loaded in groups of this many, and QK runs on each group while it is still in L1.
 inline constexpr int kGroupKeys = 12;
 static_assert(kTileKeys % kGroupKeys == 0 && kGroupKeys % kTileScalars == 0);

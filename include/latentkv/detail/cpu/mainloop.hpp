@@ -3,14 +3,18 @@
 //
 // The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
-//   Word, kKeysPerWord, kKeysPerTile, kChunkStride
-//   load_queries(shape, args, tile)
+//   Word, kKeysPerWord, kKeysPerTile, kChunkStride, kEstimatesError
+//   load_queries(shape, call, tile)
 //   load_key_group(cache, key_tile, first)    loads kGroupKeys keys and values, once for all rows
 //   qk(first_key, first_row, rows)            that group times up to kChunk rows, into logits()
 //   logits()                                  [keys, kRowsStride]; the softmax overwrites it
-//   prepare_probs(first_row, keys)            makes probs() from logits(), for kLanes rows
 //   probs(), prob_scales()                    [keys / kKeysPerWord, kRowsStride], [rows]
 //   values()                                  [chunks, keys / kKeysPerWord, kChunk]
+//
+// The int16 GEMMs set kEstimatesError, and also provide:
+//
+//   prepare_probs(first_row, keys, ...)       makes probs() from logits(), for kLanes rows
+//   flag_noisy_keys(tile_mask, rows, errors)  completes the key tile's error estimate
 #pragma once
 
 #include <algorithm>
@@ -78,7 +82,7 @@ class Mainloop {
         tile_(tile),
         state_(state) {}
 
-  void attend(KeyRange keys) const {
+  [[gnu::noinline]] void attend(KeyRange keys) const {
     clear_state(state_, tile_.rows);
     const int prefetch_ticks = ceil_div(tile_.rows, kTileScalars) * value_chunks_;
     std::array<KeyTile, 2> key_tiles;
@@ -115,8 +119,12 @@ class Mainloop {
     const KeyRange keys = bounding_range(tile_mask.any(), 2);
     for (int row = 0; row < tile_.rows; row += kLanes) {
       tile_mask.apply(gemms_.logits(), row, keys);
-      update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_chunks_);
-      gemms_.prepare_probs(row, keys);
+      [[maybe_unused]] const F32 rescale =
+          update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_chunks_);
+      if constexpr (Gemms::kEstimatesError) gemms_.prepare_probs(row, keys, rescale, state_.errors);
+    }
+    if constexpr (Gemms::kEstimatesError) {
+      gemms_.flag_noisy_keys(tile_mask, tile_.rows, state_.errors);
     }
   }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -11,6 +12,7 @@
 #include "latentkv/detail/cpu/int16_gemms.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
 #include "latentkv/detail/cpu/tiled_kernel.hpp"
+#include "latentkv/detail/simd/flush_to_zero.hpp"
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
@@ -30,6 +32,9 @@ class SimdTileOps final : public TileOps {
     const bool only_few = std::int64_t{shape.group_size()} * options.max_query_tokens <= few_rows_;
     name_ = concat(LATENTKV_STRING(LATENTKV_ISA), "-", only_few ? "f32dot" : Gemms::kName, "-",
                    Widths::name());
+    if constexpr (Gemms::kEstimatesError) {
+      fallback_.reset(new SimdTileOps<Widths, F32Gemms>(shape, options));
+    }
   }
 
   std::string_view name() const override { return name_; }
@@ -45,17 +50,23 @@ class SimdTileOps final : public TileOps {
 
   SoftmaxState allocate_state(Arena& arena) const override {
     const std::int64_t stride = std::int64_t{widths_.value} * kChunk + kLineFloats;
-    return {arena.take<float>(max_rows_), arena.take<float>(max_rows_),
-            arena.take<float>(max_rows_ * stride), stride};
+    const auto take_rows = [&] { return arena.take<float>(max_rows_); };
+    return {take_rows(), take_rows(), arena.take<float>(max_rows_ * stride), stride,
+            RowErrors{take_rows(), take_rows(), take_rows()}};
   }
 
-  void load_queries(const AttentionArgs& args, const Tile& tile, Arena scratch) const override {
-    with_gemms(tile, scratch, [&](const auto& gemms) { gemms.load_queries(shape_, args, tile); });
+  void load_queries(const AttentionCall& call, const Tile& tile, Arena scratch) const override {
+    with_gemms(tile, scratch, [&](const auto& gemms) { gemms.load_queries(shape_, call, tile); });
   }
 
   void attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
               const SoftmaxState& state) const override {
-    with_gemms(tile, scratch, [&](const auto& gemms) {
+    with_gemms(tile, scratch, [&]<class TileGemms>(const TileGemms& gemms) {
+#if LATENTKV_HAS_INT16_GEMM
+      // Small probabilities times scales underflow. A row that this could harm fails is_accurate.
+      std::optional<FlushToZero> flush;
+      if constexpr (TileGemms::kEstimatesError) flush.emplace();
+#endif
       Mainloop(gemms, widths_.value, mask_, call, tile, state).attend(keys);
     });
   }
@@ -67,6 +78,20 @@ class SimdTileOps final : public TileOps {
   void store_row(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
                  int row) const override {
     store_output_row(args, tile, state, row, shape_.value_dim());
+  }
+
+  const TileOps* fallback() const override {
+    return fallback_.get();
+  }
+
+  bool is_accurate([[maybe_unused]] const Tile& tile, [[maybe_unused]] const SoftmaxState& state,
+                   [[maybe_unused]] int row) const override {
+#if LATENTKV_HAS_INT16_GEMM
+    if constexpr (Gemms::kEstimatesError) {
+      return tile.rows <= few_rows_ || is_within_bound(shape_, state, row);
+    }
+#endif
+    return true;
   }
 
  private:
@@ -97,6 +122,7 @@ class SimdTileOps final : public TileOps {
   int max_rows_;
   int few_rows_;
   std::string name_;
+  std::unique_ptr<const TileOps> fallback_;
 };
 
 /// Uses the first listed FixedWidths that fits the shape, or else RuntimeWidths.

@@ -78,14 +78,17 @@ class KeyTileMask {
 
 inline void clear_state(const SoftmaxState& state, int rows) {
   std::fill_n(state.row_max, round_up(rows, kLanes), kInitialRowMax);
-  std::fill_n(state.row_sum, round_up(rows, kLanes), 0.0F);
+  for (float* const sums :
+       {state.row_sum, state.errors.logit, state.errors.correlated, state.errors.variance}) {
+    std::fill_n(sums, round_up(rows, kLanes), 0.0F);
+  }
   std::fill_n(state.acc, rows * state.stride, 0.0F);
 }
 
 /// Turns the logits of kLanes rows into probabilities in place, and rescales `state` to the new row
-/// maxima. `keys` begins and ends on even keys.
-inline void update_softmax(float* logits, KeyRange keys, const SoftmaxState& state, int first_row,
-                           int rows, int value_chunks) {
+/// maxima. `keys` begins and ends on even keys. Returns the factors of the rescale.
+inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& state, int first_row,
+                          int rows, int value_chunks) {
   logits += first_row;
   const F32 old_max = load(state.row_max + first_row);
   F32 new_max = old_max;
@@ -115,6 +118,7 @@ inline void update_softmax(float* logits, KeyRange keys, const SoftmaxState& sta
       store(acc, load_chunk(acc) * splat(rescales[lane]));
     }
   }
+  return rescale;
 }
 
 inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other, int row,
@@ -125,6 +129,13 @@ inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other
   state.row_max[row] = new_max;
   state.row_sum[row] = multiply_add(splat(other.row_sum[row]), other_rescale,
                                     splat(state.row_sum[row]) * rescale)[0];
+  const auto merge_error = [&](float* RowErrors::*sums, float factor, float other_factor) {
+    float& sum = (state.errors.*sums)[row];
+    sum = sum * factor + (other.errors.*sums)[row] * other_factor;
+  };
+  merge_error(&RowErrors::logit, rescale[0], other_rescale[0]);
+  merge_error(&RowErrors::correlated, rescale[0], other_rescale[0]);
+  merge_error(&RowErrors::variance, rescale[0] * rescale[0], other_rescale[0] * other_rescale[0]);
   float* acc = state.acc + row * state.stride;
   const float* other_acc = other.acc + row * other.stride;
   for (int chunk = 0; chunk < value_chunks; ++chunk, acc += kChunk, other_acc += kChunk) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bitset>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -16,12 +17,21 @@
 
 namespace latentkv::detail {
 
+/// Sums over a row's keys that estimate its int16 rounding error; all zero in f32. With s for the
+/// deviation of a logit's noise and p for 2^(logit - row_max):
+struct RowErrors {
+  float* logit;       ///< [rows]: the sum of p * s.
+  float* correlated;  ///< [rows]: the sum of p * s * |value|.
+  float* variance;    ///< [rows]: the expected squared error of `acc`, if keys err independently.
+};
+
 /// The online softmax state of a tile's rows over the keys processed so far. Logits are in base 2.
 struct SoftmaxState {
   float* row_max;       ///< [rows]: the maximum logit.
   float* row_sum;       ///< [rows]: the sum of 2^(logit - row_max).
   float* acc;           ///< [rows, stride]: the sum of 2^(logit - row_max) * value.
   std::int64_t stride;  ///< Floats between the rows of `acc`.
+  RowErrors errors;
 };
 
 /// One instruction set's arithmetic on tiles. Immutable; `scratch` is one worker's own.
@@ -34,7 +44,7 @@ class TileOps {
   virtual std::size_t scratch_bytes() const = 0;
   virtual SoftmaxState allocate_state(Arena& arena) const = 0;
 
-  virtual void load_queries(const AttentionArgs& args, const Tile& tile, Arena scratch) const = 0;
+  virtual void load_queries(const AttentionCall& call, const Tile& tile, Arena scratch) const = 0;
   /// Overwrites `state` with the loaded queries' attention to `keys`.
   virtual void attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
                       const SoftmaxState& state) const = 0;
@@ -43,6 +53,12 @@ class TileOps {
   virtual void merge_row(const SoftmaxState& state, const SoftmaxState& other, int row) const = 0;
   virtual void store_row(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
                          int row) const = 0;
+
+  /// Whether a row of the state over all the tile's keys is within the precision's error bound.
+  virtual bool is_accurate(const Tile& tile, const SoftmaxState& state, int row) const = 0;
+  /// The f32 arithmetic for rows that are not accurate, or null if all rows are. Its tiles have no
+  /// more rows than these, and it can use the same states.
+  virtual const TileOps* fallback() const = 0;
 };
 
 class TiledKernel final : public HostKernel {
@@ -53,7 +69,9 @@ class TiledKernel final : public HostKernel {
     Arena one_state;
     ops_->allocate_state(one_state);
     state_bytes_ = static_cast<std::int64_t>(one_state.bytes());
-    scratch_bytes_ = static_cast<std::int64_t>(ops_->scratch_bytes());
+    const TileOps& fallback = ops_->fallback() == nullptr ? *ops_ : *ops_->fallback();
+    scratch_bytes_ =
+        static_cast<std::int64_t>(std::max(ops_->scratch_bytes(), fallback.scratch_bytes()));
   }
 
   std::string_view name() const override { return ops_->name(); }
@@ -65,6 +83,8 @@ class TiledKernel final : public HostKernel {
   static constexpr int kExactSegmentKeyTiles = 32;
   static constexpr int kFastSegmentKeyTiles = 512;
   static constexpr int kNoSplit = std::numeric_limits<int>::max();
+
+  using RowSet = std::bitset<kMaxTileRows>;
 
   struct Workspace {
     Schedule schedule;
@@ -113,7 +133,7 @@ class TiledKernel final : public HostKernel {
     const Workspace workspace = partition(arena);
     if (worker >= workspace.schedule.counts->workers) return;
     if (phase == kAttendPhase) attend_phase(call, workspace, worker);
-    if (phase == kMergePhase) merge_phase(call.args, workspace, worker);
+    if (phase == kMergePhase) merge_phase(call, workspace, worker);
   }
 
   void attend_phase(const AttentionCall& call, const Workspace& workspace, int worker) const {
@@ -126,19 +146,21 @@ class TiledKernel final : public HostKernel {
       const Tile tile = tiling.tile(id);
       const KeyRange keys{std::max(range.begin, tile.keys.begin),
                           std::min(range.end, tile.keys.end)};
-      ops_->load_queries(call.args, tile, element(workspace.scratch, worker, scratch_bytes_));
+      ops_->load_queries(call, tile, element(workspace.scratch, worker, scratch_bytes_));
 
       if (range.begin > 0) {
         attend_splits(call, workspace, worker, tile, keys, from.partial);
       } else if (range.end != kNoSplit) {
-        attend_segments(call, workspace, worker, tile, keys,
+        attend_segments(*ops_, call, workspace, worker, tile, keys,
                         state_at(workspace.partials, to.partial - 1));
       } else {
         const SoftmaxState state = state_at(workspace.unsplit_states, worker);
-        attend_segments(call, workspace, worker, tile, keys, state);
+        attend_segments(*ops_, call, workspace, worker, tile, keys, state);
+        RowSet inaccurate;
         for (int row = 0; row < tile.rows; ++row) {
-          ops_->store_row(call.args, tile, state, row);
+          inaccurate[row] = !store_if_accurate(call.args, tile, state, row);
         }
+        recompute_rows(call, workspace, worker, tile, inaccurate);
       }
     }
   }
@@ -150,25 +172,26 @@ class TiledKernel final : public HostKernel {
   /// The keys from `begin` that are accumulated into one state. Beside a dominant key, a key tile's
   /// probabilities can be too small to change an f32 accumulator, so long ranges are accumulated in
   /// segments.
-  KeyRange next_segment(int begin, int end) const {
+  KeyRange next_segment(const TileOps& ops, int begin, int end) const {
     if (options().batch_invariant) return invariant_split(begin, end);
-    const int key_tiles =
-        options().precision == Precision::exact ? kExactSegmentKeyTiles : kFastSegmentKeyTiles;
+    const bool exact = options().precision == Precision::exact || &ops == ops_->fallback();
+    const int key_tiles = exact ? kExactSegmentKeyTiles : kFastSegmentKeyTiles;
     return {begin, std::min(end, (begin / kTileKeys + key_tiles) * kTileKeys)};
   }
 
   /// Attends to the keys segment by segment, and merges each segment into `state`.
-  void attend_segments(const AttentionCall& call, const Workspace& workspace, int worker,
-                       const Tile& tile, KeyRange keys, const SoftmaxState& state) const {
+  void attend_segments(const TileOps& ops, const AttentionCall& call, const Workspace& workspace,
+                       int worker, const Tile& tile, KeyRange keys,
+                       const SoftmaxState& state) const {
     const Arena scratch = element(workspace.scratch, worker, scratch_bytes_);
-    KeyRange segment = next_segment(keys.begin, keys.end);
-    ops_->attend(call, tile, segment, scratch, state);
+    KeyRange segment = next_segment(ops, keys.begin, keys.end);
+    ops.attend(call, tile, segment, scratch, state);
     while (segment.end < keys.end) {
-      segment = next_segment(segment.end, keys.end);
+      segment = next_segment(ops, segment.end, keys.end);
       const SoftmaxState other = state_at(workspace.segment_states, worker);
-      ops_->attend(call, tile, segment, scratch, other);
+      ops.attend(call, tile, segment, scratch, other);
       for (int row = 0; row < tile.rows; ++row) {
-        ops_->merge_row(state, other, row);
+        ops.merge_row(state, other, row);
       }
     }
   }
@@ -179,24 +202,59 @@ class TiledKernel final : public HostKernel {
                      const Tile& tile, KeyRange keys, int partial) const {
     for (KeyRange split{0, keys.begin}; split.end < keys.end; ++partial) {
       split = options().batch_invariant ? invariant_split(split.end, keys.end) : keys;
-      attend_segments(call, workspace, worker, tile, split, state_at(workspace.partials, partial));
+      attend_segments(*ops_, call, workspace, worker, tile, split,
+                      state_at(workspace.partials, partial));
     }
   }
 
-  void merge_phase(const AttentionArgs& args, const Workspace& workspace, int worker) const {
+  void merge_phase(const AttentionCall& call, const Workspace& workspace, int worker) const {
     const Schedule& schedule = workspace.schedule;
     for (const SplitTile& split_tile :
          std::span(schedule.split_tiles, schedule.counts->split_tiles)) {
-      const Tile tile = tiling_of(args).tile(split_tile.tile);
+      const Tile tile = tiling_of(call.args).tile(split_tile.tile);
       const SoftmaxState state = state_at(workspace.partials, split_tile.first_partial);
       const WorkRange rows = WorkRange::of(tile.rows, worker, schedule.counts->workers);
+      RowSet inaccurate;
       for (int row = static_cast<int>(rows.begin); row < rows.end; ++row) {
         for (int split = 1; split < split_tile.partials; ++split) {
           ops_->merge_row(state, state_at(workspace.partials, split_tile.first_partial + split),
                           row);
         }
-        ops_->store_row(args, tile, state, row);
+        inaccurate[row] = !store_if_accurate(call.args, tile, state, row);
       }
+      recompute_rows(call, workspace, worker, tile, inaccurate);
+    }
+  }
+
+  bool store_if_accurate(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
+                         int row) const {
+    if (!ops_->is_accurate(tile, state, row)) return false;
+    ops_->store_row(args, tile, state, row);
+    return true;
+  }
+
+  /// Computes `rows` of the tile over all their keys in f32, and stores them. Rows that lie close
+  /// together share one pass over the keys. Overwrites the worker's scratch and unsplit state.
+  void recompute_rows(const AttentionCall& call, const Workspace& workspace, int worker,
+                      const Tile& tile, const RowSet& rows) const {
+    if (rows.none()) return;
+    const TileOps& ops = *ops_->fallback();
+    const TileLimits limits = ops.limits();
+    const SoftmaxState state = state_at(workspace.unsplit_states, worker);
+    for (int first = 0; first < tile.rows; ++first) {
+      if (!rows[first]) continue;
+      const int end = std::min(tile.rows, first + limits.max_rows);
+      int last = first;
+      for (int row = first; row < end && row <= last + limits.row_multiple; ++row) {
+        if (rows[row]) last = row;
+      }
+      const Tile slice = tile.slice(first, last + 1 - first);
+      ops.load_queries(call, slice, element(workspace.scratch, worker, scratch_bytes_));
+      attend_segments(ops, call, workspace, worker, slice, slice.keys, state);
+      for (int row = first; row <= last; ++row) {
+        if (rows[row]) ops.store_row(call.args, slice, state, row - first);
+      }
+      first = last;
     }
   }
 

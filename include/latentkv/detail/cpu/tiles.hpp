@@ -16,6 +16,7 @@
 
 namespace latentkv::detail {
 
+inline constexpr int kMaxTileRows = 256;
 /// Key tiles start at positions that are multiples of this, whatever the page size.
 inline constexpr int kTileKeys = 60;
 
@@ -50,6 +51,15 @@ struct Tile {
   }
   constexpr int head(int row) const {
     return kv_head * group_size + (first_head_in_group + row) % group_size;
+  }
+
+  /// The tile of `count` of these rows, from row `first`.
+  constexpr Tile slice(int first, int count) const {
+    Tile part = *this;
+    part.first_token = token(first);
+    part.first_head_in_group = (first_head_in_group + first) % group_size;
+    part.rows = count;
+    return part;
   }
 };
 

@@ -59,22 +59,26 @@ LATENTKV_INLINE Chunk multiply_add(const Chunk& chunk, F32 factor, const Chunk& 
   return {multiply_add(chunk.low, factor, acc.low), multiply_add(chunk.high, factor, acc.high)};
 }
 
-/// 2^x for x <= 0, within 2e-7. Exactly 1 at 0, and exactly 0 from -126.5 down.
+/// 2^x for x <= 0, within 2e-7. Exactly 1 at 0, and exactly 0 from -95.5 down. That cut-off keeps
+/// the product with any value above 1e-9 normal; subnormal products are very slow on Intel CPUs.
 LATENTKV_INLINE F32 exp2_nonpositive(F32 x) {
   // A minimax fit of (2^f - 1) / f on [-1/2, 1/2], highest power first.
   constexpr float kCoefficients[] = {0.00132647352F, 0.00967151753F, 0.0555073377F, 0.24022242F,
                                      0.693146978F};
-  constexpr float kBiasedOffset = kRoundingOffset + kF32Bias;
+  // The exponent field is 0 at -kCutOff, and the series is scaled up to make good the smaller bias.
+  constexpr int kCutOff = 96;
+  constexpr float kBiasedOffset = kRoundingOffset + kCutOff;
+  constexpr float kOne = 1U << (kF32Bias - kCutOff);
 
-  x = maximum(splat(-float{kF32Bias}), x);
+  x = maximum(splat(-float{kCutOff}), x);
   const F32 biased = x + splat(kBiasedOffset);
   const F32 fraction = x - (biased - splat(kBiasedOffset));
-  F32 series = splat(kCoefficients[0]);
+  F32 series = splat(kCoefficients[0] * kOne);
   LATENTKV_UNROLL
   for (int power = 1; power < std::ssize(kCoefficients); ++power) {
-    series = multiply_add(series, fraction, splat(kCoefficients[power]));
+    series = multiply_add(series, fraction, splat(kCoefficients[power] * kOne));
   }
-  return multiply_add(series, fraction, splat(1.0F)) * low_bits_to_exponent(biased);
+  return multiply_add(series, fraction, splat(kOne)) * low_bits_to_exponent(biased);
 }
 
 }  // namespace LATENTKV_ISA

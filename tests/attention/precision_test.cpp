@@ -1,0 +1,183 @@
+// `fast`'s error bound on inputs that strain int16, and the handling of tiny probabilities.
+#include <algorithm>
+#include <cfenv>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "conformance/relative_error.hpp"
+#include "hard_problem.hpp"
+#include "support/backends.hpp"
+
+namespace latentkv::testing {
+namespace {
+
+using conformance::Random;
+
+constexpr double kFastBound = 6e-3;
+
+HardProblem deepseek_problem(int tokens, int length, float logit_deviation, int heads = 16) {
+  Random random(1);
+  return {must(AttentionShape::absorbed(heads, 512, 64, 1.0 / 24)), tokens, length, logit_deviation,
+          random};
+}
+
+double error_of(const std::vector<float>& found, const std::vector<float>& expected) {
+  return conformance::relative_error(found, expected);
+}
+
+/// How many rows have the same bits in both outputs. In batch-invariant mode, those are the rows
+/// that `fast` computed in f32.
+int count_equal_rows(const HardProblem& problem, std::span<const float> first,
+                     std::span<const float> second) {
+  const std::size_t width = problem.shape.value_dim();
+  int count = 0;
+  for (std::size_t start = 0; start < first.size(); start += width) {
+    count += std::ranges::equal(first.subspan(start, width), second.subspan(start, width)) ? 1 : 0;
+  }
+  return count;
+}
+
+bool has_int16(const BackendPtr& backend) {
+  return backend->name().starts_with("cpu-avx");
+}
+
+TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search") {
+  const char* const requested = std::getenv("LATENTKV_SEARCH_CASES");
+  const int cases = requested == nullptr ? 150 : std::stoi(requested);
+  const std::vector<BackendPtr> backends = cpu_backends();
+  int checked = 0;
+  double max_error = 0;
+  for (int seed = 0; seed < cases; ++seed) {
+    const HardProblem problem = draw_hard_problem(seed);
+    const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
+    if (!(error_of(problem.attend(backends[0], Precision::exact), expected) <= 1e-4)) continue;
+    ++checked;
+    for (const BackendPtr& backend : backends) {
+      if (!has_int16(backend)) continue;
+      const double error =
+          error_of(problem.attend(backend, Precision::fast, 1 + seed % 3), expected);
+      INFO(backend->name() << ", seed " << seed);
+      CHECK(error <= kFastBound);
+      max_error = std::max(max_error, error);
+    }
+  }
+  CHECK(checked > cases / 2);
+  if (requested != nullptr) WARN(checked << " cases checked; the largest error is " << max_error);
+}
+
+TEST_CASE("fast keeps its bound with huge outliers and at the ends of f32's range") {
+  for (const auto& [size, outlier] :
+       {std::pair{1.0F, 100.0F}, {1.0F, 1000.0F}, {1e-30F, 1.0F}, {1e-34F, 1.0F}, {1e37F, 1.0F}}) {
+    HardProblem problem = deepseek_problem(1, 200, 10);
+    for (int column = 0; column < problem.width; ++column) {
+      const float factor = size * (column % 64 == 3 ? outlier : 1);
+      problem.scale_column(column, factor, 1 / factor);
+    }
+    const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
+    for (const BackendPtr& backend : cpu_backends()) {
+      INFO(backend->name() << ", size " << size << ", outliers " << outlier);
+      CHECK(error_of(problem.attend(backend, Precision::fast), expected) <= kFastBound);
+    }
+  }
+}
+
+TEST_CASE("fast computes ordinary rows in int16") {
+  for (const float logit_deviation : {0.1F, 1.0F, 3.0F, 8.0F}) {
+    HardProblem problem = deepseek_problem(1, 1000, logit_deviation);
+    problem.batch_invariant = true;
+    for (const BackendPtr& backend : cpu_backends()) {
+      if (!has_int16(backend)) continue;
+      INFO(backend->name() << ", logit deviation " << logit_deviation);
+      CHECK(count_equal_rows(problem, problem.attend(backend, Precision::fast),
+                             problem.attend(backend, Precision::exact)) == 0);
+    }
+  }
+}
+
+TEST_CASE("a row that needs f32 changes no other row, with any number of workers") {
+  HardProblem plain = deepseek_problem(2, 1000, 3, 64);
+  plain.batch_invariant = true;
+  HardProblem mixed = plain;
+  for (const int row : {0, 3, 40, 41, 70, 127}) {
+    for (int column = 0; column < mixed.width; ++column) {
+      mixed.queries[row * mixed.width + column] *= 30;
+    }
+  }
+  for (const BackendPtr& backend : cpu_backends()) {
+    if (!has_int16(backend)) continue;
+    INFO(backend->name());
+    const std::vector<float> found = mixed.attend(backend, Precision::fast);
+    CHECK(count_equal_rows(mixed, found, mixed.attend(backend, Precision::exact)) == 6);
+    CHECK(count_equal_rows(mixed, found, plain.attend(backend, Precision::fast)) == 122);
+    CHECK(count_equal_rows(mixed, found, mixed.attend(backend, Precision::fast, 3)) == 128);
+  }
+}
+
+TEST_CASE("a huge key sends only the rows that see it to f32") {
+  HardProblem plain = deepseek_problem(2, 100, 3);
+  plain.batch_invariant = true;
+  HardProblem huge = plain;
+  huge.keys[99 * huge.width] = 1e30F;
+  for (const BackendPtr& backend : cpu_backends()) {
+    if (!has_int16(backend)) continue;
+    INFO(backend->name());
+    const std::vector<float> found = huge.attend(backend, Precision::fast);
+    CHECK(count_equal_rows(huge, found, plain.attend(backend, Precision::fast)) == 16);
+    CHECK(count_equal_rows(huge, found, huge.attend(backend, Precision::exact)) == 16);
+  }
+}
+
+/// Key 0 leads every other key by about `lead`.
+HardProblem sink_problem(float lead) {
+  HardProblem problem = deepseek_problem(1, 300, 3);
+  const std::ptrdiff_t column = problem.width - 1;
+  problem.scale_column(column, 0, 0);
+  problem.keys[column] = 24;
+  for (int row = 0; row < problem.rows(); ++row) {
+    problem.queries[row * problem.width + column] = lead;
+  }
+  return problem;
+}
+
+TEST_CASE("both precisions keep their bounds beside a sink of any lead") {
+  for (const float lead : {20.0F, 60.0F, 66.0F, 90.0F, 110.0F}) {
+    const HardProblem problem = sink_problem(lead);
+    const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
+    for (const BackendPtr& backend : cpu_backends()) {
+      INFO(backend->name() << ", lead " << lead);
+      CHECK(error_of(problem.attend(backend, Precision::exact), expected) <= 1e-5);
+      CHECK(error_of(problem.attend(backend, Precision::fast), expected) <= 2e-3);
+    }
+  }
+}
+
+TEST_CASE("exact computes no subnormal number beside a sink") {
+  const HardProblem problem = sink_problem(90);
+  for (const BackendPtr& backend : cpu_backends()) {
+    INFO(backend->name());
+    std::feclearexcept(FE_UNDERFLOW);
+    problem.attend(backend, Precision::exact);
+    CHECK(std::fetestexcept(FE_UNDERFLOW) == 0);
+  }
+}
+
+TEST_CASE("attention leaves the thread's handling of subnormal numbers as it was") {
+  const auto keeps_subnormals = [] {
+    const volatile float min_normal = std::numeric_limits<float>::min();
+    const volatile float half = min_normal / 2;
+    return half != 0;
+  };
+  const bool before = keeps_subnormals();
+  for (const BackendPtr& backend : cpu_backends()) {
+    sink_problem(90).attend(backend, Precision::fast);
+    CHECK(keeps_subnormals() == before);
+  }
+}
+
+}  // namespace
+}  // namespace latentkv::testing
