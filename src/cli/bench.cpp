@@ -147,6 +147,10 @@ void add_bench_command(Command& program) {
   command.add_int("--latent", workload.latent, 1, kMaxHeadWidth, "Width of the latent");
   command.add_int("--rope", workload.rope, 0, kMaxHeadWidth, "Width of the rope part");
   command.add_int("--page-size", workload.page_size, 1, 1 << 20, "Tokens in a page");
+  command.add_int("--kv-heads", workload.kv_heads, 1, kMaxHeads,
+                  "Time GQA with this many KV heads of width 128 instead of MLA");
+  command.add_int("--sink-lead", workload.sink_lead, 1, 1000,
+                  "Use peaked logits: a sink and local keys, this far above a flat tail");
   command.add_flag("--invariant", workload.batch_invariant, "Use batch-invariant mode");
   options->backend.declare(command);
   command.add_double("--seconds", options->seconds, 0, 3600, "How long to measure");
@@ -154,6 +158,8 @@ void add_bench_command(Command& program) {
   for (const char* decode_only : {"--context", "--queries", "--min-context", "--latent"}) {
     command.exclude("--prefill", decode_only);
   }
+  command.exclude("--kv-heads", "--latent");
+  command.exclude("--kv-heads", "--rope");
   command.set_action([options] { return bench(*options); });
 }
 

@@ -64,21 +64,34 @@ std::vector<ChannelScale> channel_scales(const ProblemSpec& spec) {
 
 /// Column 0 of the dominant key holds this value. Its other columns are small.
 constexpr float kDominantValue = 6.0F;
-constexpr float kSinkLogit = 20.0F;
+
+bool has_sink(const ProblemSpec& spec) {
+  return spec.profile == InputProfile::sink_key || spec.profile == InputProfile::peaked;
+}
+
+/// Column 0 of a key under a profile with a sink: the key's lead as a fraction of the sink's.
+float relative_lead(const ProblemSpec& spec, const SequenceSpec& sequence, int position) {
+  constexpr float kLastKeyLag = 2.0F;
+  constexpr float kLagPerKey = 0.125F;
+  if (position == 0) return 1.0F;
+  if (spec.profile != InputProfile::peaked) return 0.0F;
+  const float lag = kLastKeyLag + kLagPerKey * static_cast<float>(sequence.length - 1 - position);
+  return std::max(1.0F - lag / spec.sink_lead, 0.0F);
+}
 
 /// Draws one token: [kv_heads, key_dim], [rope_dim] and [kv_heads, value_dim], one after another.
 void draw_token(const ProblemSpec& spec, const RowLayout& layout,
-                std::span<const ChannelScale> channels, int id, int position, float* values) {
-  Random random = Random::at({static_cast<std::int64_t>(spec.seed), RngStream::keys, id, position});
+                std::span<const ChannelScale> channels, const SequenceSpec& sequence, int position, float* values) {
+  Random random = Random::at({static_cast<std::int64_t>(spec.seed), RngStream::keys, sequence.id, position});
   const bool dominant = spec.profile == InputProfile::dominant_key && position == 0;
-  float norm = dominant ? 0.1F : 1.0F;
+  const bool is_small = dominant || (spec.profile == InputProfile::peaked && position == 0);
+  float norm = is_small ? 0.1F : 1.0F;
   if (spec.profile == InputProfile::spread_norms) norm = std::pow(0.01F, random.uniform());
   for (int head = 0; head < layout.num_kv_heads(); ++head) {
     for (int column = 0; column < layout.key_dim(); ++column) {
       float value = random.normal() * norm * channels[column].key;
       if (dominant && column == 0) value = kDominantValue;
-      if (spec.profile == InputProfile::sink_key && column == 0)
-        value = position == 0 ? 1.0F : 0.0F;
+      if (has_sink(spec) && column == 0) value = relative_lead(spec, sequence, position);
       *values++ = value;
     }
   }
@@ -233,7 +246,7 @@ Status Problem::fill_cache() {
   const BackendPtr reference = reference_backend();
   for (int sequence = 0; sequence < std::ssize(lengths_); ++sequence) {
     for (int position = 0; position < lengths_[sequence]; ++position) {
-      draw_token(spec_, layout, channels, spec_.sequences[sequence].id, position, token.data());
+      draw_token(spec_, layout, channels, spec_.sequences[sequence], position, token.data());
       const std::int64_t slot = page_table().slot(sequence, position, spec_.page_size);
       LATENTKV_TRY(reference->write_cache(cache_, std::span(&slot, 1), rows));
     }
@@ -267,8 +280,8 @@ void Problem::fill_queries() {
             // Gives key 0 a logit of six standard deviations.
             value = spec_.logit_deviation / static_cast<float>(shape.softmax_scale());
           }
-          if (spec_.profile == InputProfile::sink_key && column == 0) {
-            value = kSinkLogit / static_cast<float>(shape.softmax_scale());
+          if (has_sink(spec_) && column == 0) {
+            value = spec_.sink_lead / static_cast<float>(shape.softmax_scale());
           }
           store_element(spec_.query_type, queries_.data(), row * row_stride + column,
                         rounded(value, spec_.query_rounding));

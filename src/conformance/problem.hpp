@@ -25,6 +25,10 @@ enum class InputProfile {
   large_rope,        ///< Rope keys are 30 times larger, rope queries 30 times smaller.
   dominant_key,      ///< Key 0 takes nearly all attention, and has a small norm.
   sink_key,          ///< Column 0 is nonzero only in key 0, whose logit it raises by 20.
+  /// As in a trained model: a sink with a small value, local keys, and a flat tail. Key 0 leads the
+  /// tail by `sink_lead`, the last key by 2 less, and each key before that by 1/8 less again. Unlike
+  /// the others, these keys depend on the sequence's length.
+  peaked,
 };
 
 enum class MemoryLayout {
@@ -60,6 +64,7 @@ struct ProblemSpec {
   InputProfile profile = InputProfile::plain;
   float logit_deviation = 1.0F;
   std::uint64_t seed = 0;
+  float sink_lead = 20.0F;  ///< In natural logits, for `sink_key` and `peaked`.
 
   std::string text() const;
 };

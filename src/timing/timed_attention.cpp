@@ -16,16 +16,23 @@ namespace {
 constexpr int kNopeDim = 128;
 constexpr int kValueDim = 128;
 
+Result<AttentionShape> shape_of(const Workload& workload) {
+  if (workload.kv_heads > 0) {
+    return AttentionShape::grouped(workload.heads, workload.kv_heads, kNopeDim, kValueDim,
+                                   1 / std::sqrt(kNopeDim));
+  }
+  const double scale = 1 / std::sqrt(kNopeDim + workload.rope);
+  if (workload.prefill > 0) {
+    return AttentionShape::expanded(workload.heads, kNopeDim, workload.rope, kValueDim, scale);
+  }
+  return AttentionShape::absorbed(workload.heads, workload.latent, workload.rope, scale);
+}
+
 }  // namespace
 
 Result<conformance::ProblemSpec> describe(const Workload& workload) {
   const bool is_prefill = workload.prefill > 0;
-  const double scale = 1 / std::sqrt(kNopeDim + workload.rope);
-  LATENTKV_ASSIGN(
-      const AttentionShape shape,
-      is_prefill
-          ? AttentionShape::expanded(workload.heads, kNopeDim, workload.rope, kValueDim, scale)
-          : AttentionShape::absorbed(workload.heads, workload.latent, workload.rope, scale));
+  LATENTKV_ASSIGN(const AttentionShape shape, shape_of(workload));
   const int max_length = is_prefill ? workload.prefill : workload.context;
   const int min_length = workload.min_context > 0 ? workload.min_context : max_length;
   const int queries = is_prefill ? max_length : workload.queries;
@@ -43,6 +50,10 @@ Result<conformance::ProblemSpec> describe(const Workload& workload) {
                                 .sparse_width = workload.sparse,
                                 .sparse_gaps = false,
                                 .page_size = workload.page_size};
+  if (workload.sink_lead > 0) {
+    spec.profile = conformance::InputProfile::peaked;
+    spec.sink_lead = static_cast<float>(workload.sink_lead);
+  }
   for (int id = 0; id < workload.batch; ++id) {
     const std::int64_t reduction =
         std::int64_t{max_length - min_length} * id / std::max(workload.batch - 1, 1);
@@ -75,8 +86,8 @@ double TimedAttention::operations() const {
   double pairs = 0;
   for (const conformance::SequenceSpec& sequence : spec.sequences) {
     // Decode counts every key for every query; prefill counts the causal triangle.
-    const double dense_keys =
-        shape.values_alias_keys() ? sequence.length : (sequence.length + 1) / 2.0;
+    const bool is_prefill = !shape.values_alias_keys() && sequence.queries == sequence.length;
+    const double dense_keys = is_prefill ? (sequence.length + 1) / 2.0 : sequence.length;
     pairs += sequence.queries * (spec.mask == MaskKind::sparse ? spec.sparse_width : dense_keys);
   }
   return 2 * pairs * shape.num_heads() * (shape.key_dim() + shape.rope_dim() + shape.value_dim());

@@ -27,6 +27,10 @@ struct Workload {
   CacheFormat format = CacheFormat::f16;
   Precision precision = Precision::fast;
   bool batch_invariant = false;
+  /// If positive, GQA with this many KV heads of width 128 instead of MLA.
+  int kv_heads = 0;
+  /// If positive, the logits are peaked instead of random, and the sink leads the tail by this much.
+  int sink_lead = 0;
 };
 
 Result<conformance::ProblemSpec> describe(const Workload& workload);
