@@ -64,17 +64,15 @@ std::vector<ChannelScale> channel_scales(const ProblemSpec& spec) {
 
 /// Column 0 of the dominant key holds this value. Its other columns are small.
 constexpr float kDominantValue = 6.0F;
+constexpr float kSinkLogit = 20.0F;
+/// Under the peaked profile, the last column of the sink's key holds this value.
+constexpr float kPeakValue = 8.0F;
 
-bool has_sink(const ProblemSpec& spec) {
-  return spec.profile == InputProfile::sink_key || spec.profile == InputProfile::peaked;
-}
-
-/// Column 0 of a key under a profile with a sink: the key's lead as a fraction of the sink's.
+/// A key's lead over the tail under the peaked profile, as a fraction of the sink's.
 float relative_lead(const ProblemSpec& spec, const SequenceSpec& sequence, int position) {
   constexpr float kLastKeyLag = 2.0F;
   constexpr float kLagPerKey = 0.125F;
   if (position == 0) return 1.0F;
-  if (spec.profile != InputProfile::peaked) return 0.0F;
   const float lag = kLastKeyLag + kLagPerKey * static_cast<float>(sequence.length - 1 - position);
   return std::max(1.0F - lag / spec.sink_lead, 0.0F);
 }
@@ -84,20 +82,25 @@ void draw_token(const ProblemSpec& spec, const RowLayout& layout,
                 std::span<const ChannelScale> channels, const SequenceSpec& sequence, int position, float* values) {
   Random random = Random::at({static_cast<std::int64_t>(spec.seed), RngStream::keys, sequence.id, position});
   const bool dominant = spec.profile == InputProfile::dominant_key && position == 0;
-  const bool is_small = dominant || (spec.profile == InputProfile::peaked && position == 0);
+  const bool is_peaked = spec.profile == InputProfile::peaked;
+  const float peak = kPeakValue * relative_lead(spec, sequence, position);
+  const bool is_small = dominant || (is_peaked && position == 0);
   float norm = is_small ? 0.1F : 1.0F;
   if (spec.profile == InputProfile::spread_norms) norm = std::pow(0.01F, random.uniform());
   for (int head = 0; head < layout.num_kv_heads(); ++head) {
     for (int column = 0; column < layout.key_dim(); ++column) {
       float value = random.normal() * norm * channels[column].key;
       if (dominant && column == 0) value = kDominantValue;
-      if (has_sink(spec) && column == 0) value = relative_lead(spec, sequence, position);
+      if (spec.profile == InputProfile::sink_key && column == 0)
+        value = position == 0 ? 1.0F : 0.0F;
       *values++ = value;
     }
+    if (is_peaked && layout.rope_dim() == 0) values[-1] = peak;
   }
   for (int column = 0; column < layout.rope_dim(); ++column) {
     *values++ = random.normal() * norm * channels[layout.key_dim() + column].key;
   }
+  if (is_peaked) values[-1] = peak;
   for (int column = 0; column < layout.num_kv_heads() * layout.stored_value_dim(); ++column) {
     *values++ = random.normal() * norm;
   }
@@ -280,8 +283,11 @@ void Problem::fill_queries() {
             // Gives key 0 a logit of six standard deviations.
             value = spec_.logit_deviation / static_cast<float>(shape.softmax_scale());
           }
-          if (has_sink(spec_) && column == 0) {
-            value = spec_.sink_lead / static_cast<float>(shape.softmax_scale());
+          if (spec_.profile == InputProfile::sink_key && column == 0) {
+            value = kSinkLogit / static_cast<float>(shape.softmax_scale());
+          }
+          if (spec_.profile == InputProfile::peaked && column + 1 == std::ssize(channels)) {
+            value = spec_.sink_lead / kPeakValue / static_cast<float>(shape.softmax_scale());
           }
           store_element(spec_.query_type, queries_.data(), row * row_stride + column,
                         rounded(value, spec_.query_rounding));

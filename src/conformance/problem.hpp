@@ -64,7 +64,7 @@ struct ProblemSpec {
   InputProfile profile = InputProfile::plain;
   float logit_deviation = 1.0F;
   std::uint64_t seed = 0;
-  float sink_lead = 20.0F;  ///< In natural logits, for `sink_key` and `peaked`.
+  float sink_lead = 20.0F;  ///< In natural logits, for the `peaked` profile.
 
   std::string text() const;
 };

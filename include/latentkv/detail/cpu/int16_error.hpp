@@ -1,11 +1,13 @@
-// Estimates how far int16 rounding has moved each query row's output, so that the kernel can
-// recompute the doubtful rows in f32.
+// Accounts for the error of `fast` in each query row, so that the kernel can recompute the doubtful
+// rows in f32. There are two sources: int16 rounding, and key tiles whose PV was skipped.
 //
 // Rounding adds noise of deviation scale / sqrt(12) to each element of a query and a key. So the
 // logit of key j has noise of deviation s_j, which is proportional to the product of their scales.
 // With probabilities p and values v, the output o moves by the sum of p_j * noise_j * (v_j - o).
-// RowErrors holds the sums that bound this. A masked key adds exactly 0 to each, so a row's
-// estimate depends only on its own query and keys.
+// Skipping moves it by at most the sum of p_j * |v_j| over the skipped keys.
+//
+// RowErrors holds these sums. A masked key adds exactly 0 to each, so a row's estimate depends only
+// on its own query and keys.
 #pragma once
 
 #include <cmath>
@@ -22,54 +24,68 @@ inline namespace LATENTKV_ISA {
 
 /// The variance of the error of rounding to an integer.
 inline constexpr float kRoundingVariance = 1.0F / 12;
+/// The max deviation of a row's relative rounding error. Two keys that share the attention give the
+/// widest tail, and the bound of 6e-3 is then four deviations away.
+inline constexpr float kMaxDeviation = 2e-3F;
+/// The estimate weights each key by its computed probability, which says nothing once the logit's
+/// noise nears 1. A row that sees a key with more noise than this is always recomputed.
+inline constexpr float kMaxKeyNoise = 0.25F;
+/// The max relative error that skipping may add to a row.
+inline constexpr float kMaxSkipped = 1e-3F;
+/// The output's norm is not known while keys are skipped, so the largest p * |v| so far stands in
+/// for it. This smaller budget leaves room for values that partly cancel.
+inline constexpr float kSkipBudget = 4e-4F;
 
-/// The maximum L2 norm of the int16 codes of one part of a row.
+/// The max L2 norm of the int16 codes of one part of a row.
 constexpr float max_code_norm(bool in_halves) {
   return in_halves ? kMaxInt16Norm * std::numbers::sqrt2_v<float> : kMaxInt16Norm;
 }
 
 /// The constants of the estimate for one shape and cache format.
 struct NoiseModel {
-  /// The deviation of a natural logit's noise is `logit_noise` times the sum, over the key and rope
-  /// parts, of the query's weight times the key's scale.
-  float logit_noise;
-  float rope_weight;     ///< The rope part's noise relative to the key part's, at equal scales.
-  float value_norm;      ///< The maximum norm of a value's codes.
+  /// A part adds this times the query's and the key's scales to the deviation of a natural logit.
+  float key_noise;
+  float rope_noise;
+  float value_norm;      ///< The max norm of a value's codes.
   float value_variance;  ///< The expected squared norm of a value's rounding error, in codes.
 
   NoiseModel(const AttentionShape& shape, const RowLayout& layout) {
     const bool in_halves = accumulates_in_halves(ceil_div(shape.key_dim(), kChunk));
     const float query_norm = max_code_norm(in_halves);
     const float key_norm = max_code_norm(in_halves && scales_halves(layout));
-    const float key_noise = std::hypot(query_norm, key_norm);
-    logit_noise = key_noise * std::sqrt(kRoundingVariance) * std::numbers::ln2_v<float>;
-    rope_weight = std::hypot(kMaxInt16Norm, kMaxInt16Norm) / key_noise;
+    const float natural_deviation = std::sqrt(kRoundingVariance) * std::numbers::ln2_v<float>;
+    key_noise = std::hypot(query_norm, key_norm) * natural_deviation;
+    rope_noise = std::hypot(kMaxInt16Norm, kMaxInt16Norm) * natural_deviation;
     value_norm = shape.values_alias_keys() ? key_norm : kMaxInt16Norm;
     value_variance = static_cast<float>(shape.value_dim()) * kRoundingVariance;
   }
 };
 
-/// Turns the scale of one part of a query, which includes softmax_scale_log2, into its weight in
-/// the estimate.
-inline float query_noise_weight(float scale) {
-  // A part too small for a normal scale is quantised to zeros. This weight covers that loss.
-  constexpr float kMinWeight = 1e-25F;
-  // Up to here, a key too small for a normal scale cannot matter, and no weight times a key's scale
-  // overflows. A larger query is always recomputed.
-  constexpr float kMaxWeight = 1.0F;
-  return std::abs(scale) <= kMaxWeight ? std::abs(scale) + kMinWeight : kInfinity;
+/// The noise that one part of a query adds to a logit, for each unit of the key's scale. `scale`
+/// includes softmax_scale_log2.
+inline float query_noise(float scale, float part_noise) {
+  // A part too small for a normal scale is quantised to zeros. This much covers that loss.
+  constexpr float kMinNoise = 1e-25F;
+  // Up to here, a key too small for a normal scale cannot matter, and the product with any key's
+  // scale is finite. A larger query is always recomputed.
+  constexpr float kMaxNoise = 1e3F;
+  const float noise = std::abs(scale) * part_noise;
+  return noise <= kMaxNoise ? noise + kMinNoise : kInfinity;
 }
 
 /// One key tile's terms of RowErrors, for kLanes rows.
 class TileErrors {
  public:
-  LATENTKV_INLINE TileErrors(const float* key_weights, const float* rope_weights)
-      : key_weights_(load(key_weights)), rope_weights_(load(rope_weights)) {}
+  /// Takes each row's query_noise for the two parts.
+  LATENTKV_INLINE TileErrors(const float* key_noise, const float* rope_noise)
+      : key_noise_(load(key_noise)), rope_noise_(load(rope_noise)) {}
 
   /// `scaled_prob` is `prob` times the scale of the key's value.
   LATENTKV_INLINE void add_key(F32 prob, F32 scaled_prob, float key_scale, float rope_scale) {
-    const F32 noise =
-        multiply_add(key_weights_, splat(key_scale), rope_weights_ * splat(rope_scale));
+    // Keeps RowErrors::logit above 0, which tells a row in int16 from one in f32.
+    const F32 min_noise = splat(1e-9F);
+    const F32 noise = multiply_add(key_noise_, splat(key_scale),
+                                   multiply_add(rope_noise_, splat(rope_scale), min_noise));
     const F32 output_noise = scaled_prob * noise;
     logit_ = multiply_add(prob, noise, logit_);
     correlated_ = correlated_ + output_noise;
@@ -80,13 +96,12 @@ class TileErrors {
   /// scaled probabilities, and `prob_scale` is the scale that they are quantised with.
   LATENTKV_INLINE void add_to(const RowErrors& errors, int first_row, F32 rescale,
                               const NoiseModel& model, F32 squared_probs, F32 prob_scale) const {
-    const F32 output_noise = splat(model.logit_noise * model.value_norm);
-    const F32 prob_noise = prob_scale * splat(model.value_norm);
-    const F32 variance = variance_ * output_noise * output_noise +
-                         squared_probs * splat(model.value_variance) +
-                         prob_noise * prob_noise * splat(kTileKeys * kRoundingVariance);
-    accumulate(errors.logit + first_row, rescale, logit_ * splat(model.logit_noise));
-    accumulate(errors.correlated + first_row, rescale, correlated_ * output_noise);
+    const F32 value_norm = splat(model.value_norm);
+    const F32 prob_variance = prob_scale * prob_scale * splat(kTileKeys * kRoundingVariance);
+    const F32 variance = (variance_ + prob_variance) * value_norm * value_norm +
+                         squared_probs * splat(model.value_variance);
+    accumulate(errors.logit + first_row, rescale, logit_);
+    accumulate(errors.correlated + first_row, rescale, correlated_ * value_norm);
     accumulate(errors.variance + first_row, rescale * rescale, variance);
   }
 
@@ -95,21 +110,21 @@ class TileErrors {
     store(sums, multiply_add(load(sums), rescale, term));
   }
 
-  F32 key_weights_;
-  F32 rope_weights_;
+  F32 key_noise_;
+  F32 rope_noise_;
   F32 logit_ = splat(0.0F);
   F32 correlated_ = splat(0.0F);
   F32 variance_ = splat(0.0F);
 };
 
-/// The estimate weights each key by its computed probability, which says nothing once the logit's
-/// noise nears 1. A row that sees a key with more noise than this is always recomputed.
-inline constexpr float kMaxKeyNoise = 0.25F;
+/// Whether the logits of the keys so far are too noisy, whatever the values.
+inline bool has_noisy_logits(const SoftmaxState& state, int row) {
+  return !(state.errors.logit[row] <= kMaxDeviation * state.row_sum[row] &&
+           state.errors.variance[row] < kInfinity);
+}
 
 /// Whether a row's estimated error, over all its keys, is within `fast`'s bound of 6e-3.
 inline bool is_within_bound(const AttentionShape& shape, const SoftmaxState& state, int row) {
-  // Two keys that share the attention give the widest tail. The bound is then four deviations away.
-  constexpr float kMaxDeviation = 2e-3F;
   // A query's rounding is the same for all keys, so it does not average out where values are
   // correlated with keys. Latents always are. For separate values the limit is wider, since long
   // contexts of uncorrelated values exceed the narrow one and are accurate.
@@ -118,17 +133,18 @@ inline bool is_within_bound(const AttentionShape& shape, const SoftmaxState& sta
   constexpr float kMinNorm = 1e-8F;
   constexpr float kMaxNorm = 1e18F;
 
-  if (state.row_sum[row] == 0.0F && state.errors.variance[row] == 0.0F) return true;
+  const RowErrors& errors = state.errors;
+  if (errors.logit[row] == 0.0F && errors.variance[row] == 0.0F) return true;
   const float* const acc = state.acc + row * state.stride;
   Chunk squares{splat(0.0F), splat(0.0F)};
   for (int column = 0; column < shape.value_dim(); column += kChunk) {
     squares = add_squares(load_chunk(acc + column), squares);
   }
   const float norm = std::sqrt(reduce_add(squares.low + squares.high));
-  return norm > kMinNorm && norm < kMaxNorm &&
-         state.errors.logit[row] <= kMaxDeviation * state.row_sum[row] &&
-         state.errors.correlated[row] <= max_correlated * norm &&
-         std::sqrt(state.errors.variance[row]) <= kMaxDeviation * norm;
+  return norm > kMinNorm && norm < kMaxNorm && !has_noisy_logits(state, row) &&
+         errors.correlated[row] <= max_correlated * norm &&
+         std::sqrt(errors.variance[row]) <= kMaxDeviation * norm &&
+         errors.skipped[row] <= kMaxSkipped * norm;
 }
 
 }  // namespace LATENTKV_ISA

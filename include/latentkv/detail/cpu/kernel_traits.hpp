@@ -86,6 +86,19 @@ struct RowParts {
   }
 };
 
+/// Writes a row's key part and rope part in whole chunks, scaled so that QK gives base-2 logits.
+inline void load_f32_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile,
+                           int row, float* query) {
+  const RowParts parts = RowParts::of_query(shape, args, tile, row);
+  const int key_width = round_up(shape.key_dim(), kChunk);
+  dequantise_chunks(parts.key, query, kChunk);
+  dequantise_chunks(parts.rope, query + key_width, kChunk);
+  const F32 scale = splat(softmax_scale_log2(shape));
+  for (int column = 0; column < key_width + shape.rope_dim(); column += kLanes) {
+    store(query + column, load(query + column) * scale);
+  }
+}
+
 /// Transposes kLanes rows of `words` 32-bit words into `words` vectors: row i becomes lane i.
 inline void transpose_to_lanes(const void* rows, std::ptrdiff_t words, void* vectors) {
   for (std::ptrdiff_t word = 0; word < words; word += kLanes) {

@@ -19,6 +19,12 @@ struct StoredKey {
   const std::byte* key = nullptr;
   const std::byte* rope = nullptr;
   const std::byte* value = nullptr;
+
+  /// The same token's parts, `heads` KV heads further on. All heads share the rope part.
+  StoredKey of_head(const CacheView& cache, int heads) const {
+    return {key == nullptr ? nullptr : key + heads * cache.key.head_stride, rope,
+            value == nullptr ? nullptr : value + heads * cache.value.head_stride};
+  }
 };
 
 struct KeyTile {
@@ -74,34 +80,57 @@ constexpr KeyRange bounding_range(KeyBits bits, int multiple) {
 /// the page table.
 class Prefetcher {
  public:
-  /// `ticks` estimates how many times `tick` will be called.
-  Prefetcher(const KeyTile& key_tile, const RowLayout& layout, int ticks)
-      : key_tile_(key_tile),
-        remaining_(key_tile.present),
-        key_bytes_(layout.key_bytes()),
-        rope_bytes_(layout.rope_bytes()),
-        value_bytes_(layout.value_bytes()),
-        keys_(std::popcount(key_tile.present)),
-        ticks_(ticks) {}
+  Prefetcher(const CacheView& cache, int kv_heads)
+      : key_bytes_(cache.layout.key_bytes()),
+        rope_bytes_(cache.layout.rope_bytes()),
+        value_bytes_(cache.layout.value_bytes()),
+        key_head_stride_(cache.key.head_stride),
+        value_head_stride_(cache.value.head_stride),
+        kv_heads_(kv_heads) {}
+
+  /// Moves on to `key_tile`, and spreads its rows over as many ticks as the last one had.
+  void start(const KeyTile& key_tile) {
+    key_tile_ = &key_tile;
+    remaining_ = key_tile.present;
+    head_ = 0;
+    rows_ = std::popcount(key_tile.present) * kv_heads_;
+    expected_ticks_ = ticks_ > 0 ? ticks_ : rows_;
+    ticks_ = 0;
+    credit_ = 0;
+  }
 
   void tick() {
-    for (credit_ += keys_; credit_ > 0 && remaining_ != 0; credit_ -= ticks_) {
-      const StoredKey& stored = key_tile_.keys[std::countr_zero(remaining_)];
-      remaining_ &= remaining_ - 1;
-      prefetch_bytes(stored.key, key_bytes_);
-      prefetch_bytes(stored.rope, rope_bytes_);
-      prefetch_bytes(stored.value, value_bytes_);
-    }
+    ++ticks_;
+    credit_ += rows_;
+    if (credit_ > 0) prefetch_rows();
   }
 
  private:
-  const KeyTile& key_tile_;
-  KeyBits remaining_;
+  [[gnu::noinline]] void prefetch_rows() {
+    for (; credit_ > 0 && remaining_ != 0; credit_ -= expected_ticks_) {
+      const StoredKey& stored = key_tile_->keys[std::countr_zero(remaining_)];
+      prefetch_bytes(stored.key + head_ * key_head_stride_, key_bytes_);
+      if (head_ == 0) prefetch_bytes(stored.rope, rope_bytes_);
+      if (value_bytes_ > 0) prefetch_bytes(stored.value + head_ * value_head_stride_, value_bytes_);
+      if (++head_ < kv_heads_) continue;
+      head_ = 0;
+      remaining_ &= remaining_ - 1;
+    }
+  }
+
   int key_bytes_;
   int rope_bytes_;
   int value_bytes_;
-  int keys_;
-  int ticks_;
+  std::int64_t key_head_stride_;
+  std::int64_t value_head_stride_;
+  int kv_heads_;
+
+  const KeyTile* key_tile_ = nullptr;
+  KeyBits remaining_ = 0;
+  int head_ = 0;  ///< Of the first remaining key.
+  int rows_ = 0;  ///< Keys times KV heads.
+  int ticks_ = 0;
+  int expected_ticks_ = 0;
   int credit_ = 0;
 };
 

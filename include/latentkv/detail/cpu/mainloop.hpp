@@ -3,24 +3,22 @@
 //
 // The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
-//   Word, kKeysPerWord, kKeysPerTile, kChunkStride, kEstimatesError
+//   kApproximate, keys_per_tile()
 //   load_queries(shape, call, tile)
-//   load_key_group(cache, key_tile, first)    loads kGroupKeys keys and values, once for all rows
-//   qk(first_key, first_row, rows)            that group times up to kChunk rows, into logits()
-//   logits()                                  [keys, kRowsStride]; the softmax overwrites it
-//   probs(), prob_scales()                    [keys / kKeysPerWord, kRowsStride], [rows]
-//   values()                                  [chunks, keys / kKeysPerWord, kChunk]
+//   qk(step)          writes logits()
+//   logits()          [keys, kRowsStride]; the softmax overwrites it with the probabilities
+//   pv(step, state)   adds the probabilities times the values to the accumulators
 //
-// The int16 GEMMs set kEstimatesError, and also provide:
+// The int16 GEMMs set kApproximate, and also provide:
 //
-//   prepare_probs(first_row, keys, ...)       makes probs() from logits(), for kLanes rows
-//   flag_noisy_keys(tile_mask, rows, errors)  completes the key tile's error estimate
+//   allow_skips(share)                          starts a range that has this share of the keys
+//   prepare_probs(first_row, keys, ...)         quantises kLanes rows, and estimates their error
+//   flag_noisy_keys(tile_mask, rows, errors)    completes the key tile's error estimate
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <type_traits>
 
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 #include "latentkv/detail/cpu/key_tile.hpp"
@@ -30,129 +28,100 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The operands of PV, for one key tile and some rows.
-template <class Word>
-struct PvOperands {
-  const Word* probs;         ///< [depth, kRowsStride], at the first row.
-  const float* prob_scales;  ///< [rows]: the scales of int16 probabilities. Null for f32.
-  const Word* values;        ///< [chunks, depth, kChunk]
-  std::ptrdiff_t chunk_stride;
-  int chunks;
-  int depth;  ///< At least 1.
+/// What the GEMMs need for one key tile.
+struct KeyTileStep {
+  const CacheView& cache;
+  const Tile& tile;
+  const KeyTile& key_tile;
+  const KeyTileMask& mask;
+  Prefetcher& prefetcher;  ///< For the next key tile. The GEMMs tick it at an even pace.
 };
-
-/// acc[row] += probs[:, row] * values. The probabilities are broadcast and the value columns lie
-/// across the lanes, so no lane is idle whatever the number of rows.
-template <int Rows, class Word>
-[[gnu::noinline]] void pv_tile(const PvOperands<Word> operands, float* acc,
-                               std::ptrdiff_t acc_stride, Prefetcher& prefetcher) {
-  for (std::ptrdiff_t chunk = 0; chunk < operands.chunks; ++chunk, acc += kChunk) {
-    prefetcher.tick();
-    const Word* const values = operands.values + chunk * operands.chunk_stride;
-    RegisterTile<Word, Rows, 2> tile;
-    std::ptrdiff_t word = 0;
-    do {
-      tile.add(operands.probs + word * kRowsStride, 1, values + word * kChunk, kLanes);
-    } while (++word < operands.depth);
-    LATENTKV_UNROLL
-    for (std::ptrdiff_t row = 0; row < Rows; ++row) {
-      LATENTKV_UNROLL
-      for (std::ptrdiff_t vector = 0; vector < 2; ++vector) {
-        float* const target = acc + row * acc_stride + vector * kLanes;
-        if constexpr (std::is_same_v<Word, float>) {
-          store(target, load(target) + tile.acc[row][vector]);
-        } else {
-          store(target, multiply_add(to_f32(tile.acc[row][vector]),
-                                     splat(operands.prob_scales[row]), load(target)));
-        }
-      }
-    }
-  }
-}
 
 template <class Gemms>
 class Mainloop {
  public:
-  Mainloop(const Gemms& gemms, int value_chunks, MaskKind mask, const AttentionCall& call,
-           const Tile& tile, const SoftmaxState& state)
+  Mainloop(const Gemms& gemms, int value_chunks, const PlanOptions& options,
+           const AttentionCall& call, const Tile& tile, const SoftmaxState& state)
       : gemms_(gemms),
         value_chunks_(value_chunks),
-        mask_(mask),
+        mask_(options.mask),
+        batch_invariant_(options.batch_invariant),
         call_(call),
         tile_(tile),
         state_(state) {}
 
-  [[gnu::noinline]] void attend(KeyRange keys) const {
+  /// Returns false, and leaves the state undefined, if f32 would give accurate rows sooner.
+  [[gnu::noinline]] bool attend(KeyRange keys) const {
     clear_state(state_, tile_.rows);
-    const int prefetch_ticks = ceil_div(tile_.rows, kTileScalars) * value_chunks_;
+    if constexpr (Gemms::kApproximate) prepare_skips(keys);
+
+    const int tile_keys = gemms_.keys_per_tile();
+    Prefetcher prefetcher(call_.cache, tile_.kv_heads);
     std::array<KeyTile, 2> key_tiles;
     KeyTile* key_tile = &key_tiles[0];
     KeyTile* next = &key_tiles[1];
-    key_tile->locate(call_, mask_, tile_, keys.begin / kKeys * kKeys, kKeys, keys);
+    key_tile->locate(call_, mask_, tile_, keys.begin / tile_keys * tile_keys, tile_keys, keys);
+    [[maybe_unused]] bool may_give_up = !batch_invariant_;
     for (; key_tile->start < keys.end; std::swap(key_tile, next)) {
-      next->locate(call_, mask_, tile_, key_tile->start + kKeys, kKeys, keys);
+      next->locate(call_, mask_, tile_, key_tile->start + tile_keys, tile_keys, keys);
       const KeyTileMask tile_mask(mask_, call_.args, tile_, *key_tile);
       if (tile_mask.any() == 0) continue;
-      Prefetcher prefetcher(*next, call_.cache.layout, prefetch_ticks);
-      compute_qk(*key_tile, tile_mask);
-      compute_softmax(tile_mask);
-      compute_pv(tile_mask, prefetcher);
+      prefetcher.start(*next);
+      const KeyTileStep step{call_.cache, tile_, *key_tile, tile_mask, prefetcher};
+      gemms_.qk(step);
+      softmax(tile_mask);
+      if constexpr (Gemms::kApproximate) {
+        if (may_give_up && gemms_.many_rows_are_noisy(state_, tile_.rows)) return false;
+        may_give_up = false;
+      }
+      gemms_.pv(step, state_);
     }
+    return true;
   }
 
  private:
-  using Word = typename Gemms::Word;
-  static constexpr int kKeys = Gemms::kKeysPerTile;
-
-  void compute_qk(const KeyTile& key_tile, const KeyTileMask& tile_mask) const {
-    const KeyRange keys = bounding_range(tile_mask.any(), kGroupKeys);
-    for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
-      gemms_.load_key_group(call_.cache, key_tile, key);
-      const KeyBits group = keys_between(key, key + kGroupKeys);
-      for (int row = 0; row < tile_.rows; row += kChunk) {
-        if ((tile_mask.any(row, kChunk) & group) != 0) gemms_.qk(key, row, tile_.rows - row);
-      }
-    }
-  }
-
-  void compute_softmax(const KeyTileMask& tile_mask) const {
+  void softmax(const KeyTileMask& tile_mask) const {
     const KeyRange keys = bounding_range(tile_mask.any(), 2);
     for (int row = 0; row < tile_.rows; row += kLanes) {
       tile_mask.apply(gemms_.logits(), row, keys);
       [[maybe_unused]] const F32 rescale =
           update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_chunks_);
-      if constexpr (Gemms::kEstimatesError) gemms_.prepare_probs(row, keys, rescale, state_.errors);
+      if constexpr (Gemms::kApproximate) gemms_.prepare_probs(row, keys, rescale, state_.errors);
     }
-    if constexpr (Gemms::kEstimatesError) {
-      gemms_.flag_noisy_keys(tile_mask, tile_.rows, state_.errors);
-    }
+    if constexpr (Gemms::kApproximate) gemms_.flag_noisy_keys(tile_mask, tile_.rows, state_.errors);
   }
 
-  void compute_pv(const KeyTileMask& tile_mask, Prefetcher& prefetcher) const {
-    for (int row = 0, rows = 0; row < tile_.rows; row += rows) {
-      rows = next_tile_size(tile_.rows - row, kTileScalars);
-      const KeyBits visible = tile_mask.any(row, rows);
-      if (visible == 0) continue;
-      const KeyRange keys = bounding_range(visible, Gemms::kKeysPerWord);
-      const std::ptrdiff_t first_word = keys.begin / Gemms::kKeysPerWord;
-      const float* const prob_scales = gemms_.prob_scales();
-      const PvOperands<Word> operands{
-          .probs = gemms_.probs() + first_word * kRowsStride + row,
-          .prob_scales = prob_scales == nullptr ? nullptr : prob_scales + row,
-          .values = gemms_.values() + first_word * kChunk,
-          .chunk_stride = Gemms::kChunkStride,
-          .chunks = value_chunks_,
-          .depth = (keys.end - keys.begin) / Gemms::kKeysPerWord};
-      with_count<kTileScalars>(rows, [&](auto count) {
-        pv_tile<decltype(count)::kValue>(operands, state_.acc + row * state_.stride, state_.stride,
-                                         prefetcher);
-      });
-    }
+  /// A key tile is negligible only beside a heavier key that the row has met. The heaviest are
+  /// usually the first and the last, so a long range looks at those before it starts.
+  void prepare_skips(KeyRange keys) const {
+    constexpr int kMinKeysToProbe = 16 * kTileKeys;
+    const KeyRange all = tile_.keys;
+    const int count = keys.end - keys.begin;
+    // The share depends on the other rows and on the workers, so it would break batch invariance.
+    if (batch_invariant_ || count <= 0) return gemms_.allow_skips(0.0F, tile_.rows);
+    gemms_.allow_skips(static_cast<float>(count) / static_cast<float>(all.end - all.begin),
+                       tile_.rows);
+    if (count < kMinKeysToProbe) return;
+    if (keys.begin > all.begin) probe({all.begin, all.begin + kGroupKeys});
+    probe({all.end - kGroupKeys, all.end});
+    clear_sums(state_, tile_.rows);
+  }
+
+  /// Runs QK and the softmax on one group of keys, for the maxima that they leave.
+  void probe(KeyRange keys) const {
+    KeyTile key_tile;
+    key_tile.locate(call_, mask_, tile_, keys.begin, kGroupKeys, keys);
+    const KeyTileMask tile_mask(mask_, call_.args, tile_, key_tile);
+    if (tile_mask.any() == 0) return;
+    Prefetcher idle(call_.cache, tile_.kv_heads);
+    gemms_.qk({call_.cache, tile_, key_tile, tile_mask, idle});
+    softmax(tile_mask);
   }
 
   const Gemms& gemms_;
   int value_chunks_;
   MaskKind mask_;
+  bool batch_invariant_;
   const AttentionCall& call_;
   const Tile& tile_;
   const SoftmaxState& state_;

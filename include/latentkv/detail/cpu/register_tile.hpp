@@ -38,6 +38,12 @@ struct RegisterTile {
     for (int vector = 0; vector < Vectors; ++vector) {
       loaded[vector] = load(vectors + vector * vector_stride);
     }
+    add(scalars, scalar_stride, loaded);
+  }
+
+  /// acc[s][v] += scalars[s * scalar_stride] * loaded[v]
+  LATENTKV_INLINE void add(const Word* scalars, std::ptrdiff_t scalar_stride,
+                           const Vector (&loaded)[Vectors]) {
     LATENTKV_UNROLL
     for (int scalar = 0; scalar < Scalars; ++scalar) {
       const Vector broadcast = splat(scalars[scalar * scalar_stride]);

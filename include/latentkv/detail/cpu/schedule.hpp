@@ -86,10 +86,10 @@ constexpr int max_partials(const PlanOptions& options) {
 class Scheduler {
  public:
   Scheduler(const AttentionShape& shape, const PlanOptions& options, const Tiling& tiling,
-            int row_multiple)
+            TileLimits limits)
       : tiling_(tiling),
         multiply_adds_per_pair_(shape.key_dim() + shape.rope_dim() + shape.value_dim()),
-        row_multiple_(row_multiple),
+        limits_(limits),
         invariant_(options.batch_invariant),
         max_partials_(max_partials(options)) {}
 
@@ -127,10 +127,10 @@ class Scheduler {
 
   /// The estimated cost of a tile, in multiply-adds.
   double cost(const Tile& tile) const {
-    const int rows =
-        tile.rows <= kKeyLoadCostInRows ? tile.rows : round_up(tile.rows, row_multiple_);
+    const bool few = tile.rows_per_kv_head() <= limits_.few_rows;
+    const int rows = few ? tile.rows : round_up(tile.rows, limits_.row_multiple);
     const double keys = tile.keys.end - tile.keys.begin + kTileOverheadInKeys;
-    return keys * (rows + kKeyLoadCostInRows) * multiply_adds_per_pair_;
+    return keys * (rows + kKeyLoadCostInRows * tile.kv_heads) * multiply_adds_per_pair_;
   }
 
   /// The nearest position at which a KV split may begin.
@@ -187,7 +187,7 @@ class Scheduler {
 
   const Tiling& tiling_;
   int multiply_adds_per_pair_;
-  int row_multiple_;
+  TileLimits limits_;
   bool invariant_;
   int max_partials_;
   int used_partials_ = 0;

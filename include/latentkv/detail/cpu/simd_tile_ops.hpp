@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 
 #include "latentkv/detail/cpu/f32_gemms.hpp"
+#include "latentkv/detail/cpu/few_row_gemms.hpp"
 #include "latentkv/detail/cpu/int16_gemms.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
 #include "latentkv/detail/cpu/tiled_kernel.hpp"
@@ -18,33 +18,63 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
+/// Without VNNI, AVX-512's int16 multiplies have no higher peak than its FMAs. They still halve the
+/// traffic to the CPU's caches, which only wide keys and many rows gain from.
+inline constexpr bool kInt16RaisesPeak = LATENTKV_TARGET != LATENTKV_TARGET_AVX512;
+
+/// The number of rows for each KV head up to which the few-row GEMMs are the faster ones.
+inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& options, bool int16) {
+  // The main and the few-row GEMMs round differently.
+  if (options.batch_invariant) return 0;
+  if (kLanes < 8) return kLanes / 2;
+  const bool in_place = FewRowGemms::reads_in_place(shape, options.cache_format);
+  if (!in_place) return int16 && kInt16RaisesPeak ? 4 : kLanes / 2;
+  return int16 && kInt16RaisesPeak ? kLanes / 2 : kLanes;
+}
+
+/// More rows amortise the packing of a key tile better. But the rows' queries and accumulators are
+/// read for every key tile, and should stay in L2: 1 MiB or more with AVX-512, and else 512 KiB.
+inline int choose_max_rows(const AttentionShape& shape, const PlanOptions& options,
+                           int element_bytes) {
+  constexpr int kBudgetBytes = (kLanes == 16 ? 600 : 400) << 10;
+  const int row_bytes = (shape.key_dim() + shape.rope_dim()) * element_bytes + shape.value_dim() * 4;
+  const int budget_rows = std::clamp(kBudgetBytes / row_bytes / kChunk * kChunk, kChunk, kMaxTileRows);
+  const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;
+  // A few-row tile spans up to this many KV heads. That makes pieces of 4 KiB at common widths.
+  constexpr int kSpannedKvHeads = 16;
+  const int kv_heads = options.batch_invariant ? 1 : std::min(shape.num_kv_heads(), kSpannedKvHeads);
+  const std::int64_t needed = shape.group_size() * std::max<std::int64_t>(tokens, kv_heads);
+  return static_cast<int>(std::min<std::int64_t>(round_up(needed, kLanes), budget_rows));
+}
+
 template <class Widths, template <class> class MainGemms>
 class SimdTileOps final : public TileOps {
  public:
   SimdTileOps(const AttentionShape& shape, const PlanOptions& options)
+      : SimdTileOps(shape, options, choose_max_rows(shape, options, Gemms::kElementBytes)) {}
+
+  SimdTileOps(const AttentionShape& shape, const PlanOptions& options, int max_rows)
       : shape_(shape),
+        options_(options),
         widths_(shape),
-        mask_(options.mask),
-        max_rows_(choose_max_rows(shape, options)),
-        // The main and the few-row GEMMs round differently, so batch-invariant mode uses only the
-        // main ones.
-        few_rows_(options.batch_invariant ? 0 : kFewRows) {
+        max_rows_(max_rows),
+        few_rows_(choose_few_rows(shape, options, Gemms::kApproximate)) {
     const bool only_few = std::int64_t{shape.group_size()} * options.max_query_tokens <= few_rows_;
     name_ = concat(LATENTKV_STRING(LATENTKV_ISA), "-", only_few ? "f32dot" : Gemms::kName, "-",
                    Widths::name());
-    if constexpr (Gemms::kEstimatesError) {
-      fallback_.reset(new SimdTileOps<Widths, F32Gemms>(shape, options));
+    if constexpr (Gemms::kApproximate) {
+      fallback_.reset(new SimdTileOps<Widths, F32Gemms>(shape, options, max_rows));
     }
   }
 
   std::string_view name() const override { return name_; }
-  TileLimits limits() const override { return {max_rows_, kLanes}; }
+  TileLimits limits() const override { return {max_rows_, kLanes, few_rows_}; }
 
   std::size_t scratch_bytes() const override {
     Arena main_arena;
     Arena few_row_arena;
     static_cast<void>(Gemms(shape_, max_rows_, main_arena));
-    static_cast<void>(FewRowGemms<Widths>(shape_, max_rows_, few_row_arena));
+    static_cast<void>(FewRowGemms(shape_, options_.cache_format, max_rows_, 1, few_row_arena));
     return std::max(main_arena.bytes(), few_row_arena.bytes());
   }
 
@@ -52,23 +82,25 @@ class SimdTileOps final : public TileOps {
     const std::int64_t stride = std::int64_t{widths_.value} * kChunk + kLineFloats;
     const auto take_rows = [&] { return arena.take<float>(max_rows_); };
     return {take_rows(), take_rows(), arena.take<float>(max_rows_ * stride), stride,
-            RowErrors{take_rows(), take_rows(), take_rows()}};
+            RowErrors{take_rows(), take_rows(), take_rows(), take_rows()}};
   }
 
   void load_queries(const AttentionCall& call, const Tile& tile, Arena scratch) const override {
-    with_gemms(tile, scratch, [&](const auto& gemms) { gemms.load_queries(shape_, call, tile); });
+    if (has_few_rows(tile)) return few_row_gemms(tile, scratch).load_queries(shape_, call, tile);
+    Gemms(shape_, max_rows_, scratch).load_queries(shape_, call, tile);
   }
 
-  void attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
+  bool attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
               const SoftmaxState& state) const override {
-    with_gemms(tile, scratch, [&]<class TileGemms>(const TileGemms& gemms) {
-#if LATENTKV_HAS_INT16_GEMM
-      // Small probabilities times scales underflow. A row that this could harm fails is_accurate.
-      std::optional<FlushToZero> flush;
-      if constexpr (TileGemms::kEstimatesError) flush.emplace();
-#endif
-      Mainloop(gemms, widths_.value, mask_, call, tile, state).attend(keys);
-    });
+    if (has_few_rows(tile)) {
+      const FewRowGemms gemms = few_row_gemms(tile, scratch);
+      return Mainloop(gemms, widths_.value, options_, call, tile, state).attend(keys);
+    }
+    // In int16, small probabilities times scales underflow. A row that this could harm fails
+    // is_accurate.
+    const FlushToZero flush(Gemms::kApproximate);
+    const Gemms gemms(shape_, max_rows_, scratch);
+    return Mainloop(gemms, widths_.value, options_, call, tile, state).attend(keys);
   }
 
   void merge_row(const SoftmaxState& state, const SoftmaxState& other, int row) const override {
@@ -80,45 +112,25 @@ class SimdTileOps final : public TileOps {
     store_output_row(args, tile, state, row, shape_.value_dim());
   }
 
-  const TileOps* fallback() const override {
-    return fallback_.get();
-  }
+  const TileOps* fallback() const override { return fallback_.get(); }
 
-  bool is_accurate([[maybe_unused]] const Tile& tile, [[maybe_unused]] const SoftmaxState& state,
-                   [[maybe_unused]] int row) const override {
-#if LATENTKV_HAS_INT16_GEMM
-    if constexpr (Gemms::kEstimatesError) {
-      return tile.rows <= few_rows_ || is_within_bound(shape_, state, row);
-    }
-#endif
+  bool is_accurate(const SoftmaxState& state, int row) const override {
+    if constexpr (Gemms::kApproximate) return Gemms::is_accurate(shape_, state, row);
     return true;
   }
 
  private:
   using Gemms = MainGemms<Widths>;
 
-  /// More rows amortise the loading of a key tile better. But the rows' queries and accumulators
-  /// are read for every key tile, and should stay in an L2 of 512 KiB.
-  static int choose_max_rows(const AttentionShape& shape, const PlanOptions& options) {
-    constexpr int kRowsBudgetBytes = 400 << 10;
-    const int query_bytes = (shape.key_dim() + shape.rope_dim()) * 4 / Gemms::kKeysPerWord;
-    const int budget_rows =
-        kRowsBudgetBytes / (query_bytes + shape.value_dim() * 4) / kChunk * kChunk;
-    const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;
-    const std::int64_t needed = round_up(shape.group_size() * tokens, kLanes);
-    return static_cast<int>(
-        std::min<std::int64_t>(needed, std::clamp(budget_rows, kChunk, kMaxTileRows)));
-  }
+  bool has_few_rows(const Tile& tile) const { return tile.rows_per_kv_head() <= few_rows_; }
 
-  template <class Visit>
-  void with_gemms(const Tile& tile, Arena scratch, const Visit& visit) const {
-    if (tile.rows <= few_rows_) return visit(FewRowGemms<Widths>(shape_, max_rows_, scratch));
-    visit(Gemms(shape_, max_rows_, scratch));
+  FewRowGemms few_row_gemms(const Tile& tile, Arena scratch) const {
+    return {shape_, options_.cache_format, max_rows_, tile.kv_heads, scratch};
   }
 
   AttentionShape shape_;
+  PlanOptions options_;
   Widths widths_;
-  MaskKind mask_;
   int max_rows_;
   int few_rows_;
   std::string name_;
@@ -133,9 +145,11 @@ std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
     if (!Widths::fits(shape)) return make_tile_ops<Others...>(shape, options);
   }
 #if LATENTKV_HAS_INT16_GEMM
-  // Tiles of few rows gain little from int16, and have too few rounding errors to average out.
-  const bool always_few = options.batch_invariant && shape.group_size() <= kFewRows;
-  if (options.precision == Precision::fast && !always_few) {
+  // Batch-invariant mode has no few-row GEMMs, and tiles of so few rows gain little from int16.
+  constexpr int kMinInvariantGroup = 5;
+  const bool too_few = options.batch_invariant && shape.group_size() < kMinInvariantGroup;
+  const bool gains = kInt16RaisesPeak || shape.values_alias_keys();
+  if (options.precision == Precision::fast && gains && !too_few) {
     return std::unique_ptr<const TileOps>(new SimdTileOps<Widths, Int16Gemms>(shape, options));
   }
 #endif

@@ -29,18 +29,24 @@ class KeyTileMask {
  public:
   KeyTileMask(MaskKind mask, const AttentionArgs& args, const Tile& tile, const KeyTile& key_tile)
       : rows_(tile.rows) {
+    const int head_rows = tile.rows_per_kv_head();
     int token = tile.first_token;
-    for (int row = 0, end = tile.group_size - tile.first_head_in_group; row < tile.rows; ++token) {
+    for (int row = 0, end = tile.group_size - tile.first_head_in_group; row < head_rows; ++token) {
       const KeyBits bits =
           key_tile.present & visible_keys(mask, args, tile.sequence, token, key_tile.start);
-      for (; row < std::min(end, tile.rows); ++row) {
+      for (; row < std::min(end, head_rows); ++row) {
         bits_[row] = bits;
       }
       end += tile.group_size;
       any_ |= bits;
       all_ &= bits;
     }
+    for (int row = head_rows; any_ != all_ && row < tile.rows; ++row) {
+      bits_[row] = bits_[row - head_rows];
+    }
   }
+
+  KeyBits of_row(int row) const { return any_ == all_ ? any_ : bits_[row]; }
 
   /// The keys that at least one row sees.
   KeyBits any() const { return any_; }
@@ -63,7 +69,7 @@ class KeyTileMask {
       store(logits + std::countr_zero(rest) * kRowsStride + first_row, splat(kMaskedLogit));
     }
     for (int row = first_row; row < std::min(first_row + kLanes, rows_); ++row) {
-      for (KeyBits rest = visible & ~bits_[row]; rest != 0; rest &= rest - 1) {
+      for (KeyBits rest = visible & ~of_row(row); rest != 0; rest &= rest - 1) {
         logits[std::countr_zero(rest) * kRowsStride + row] = kMaskedLogit;
       }
     }
@@ -76,12 +82,17 @@ class KeyTileMask {
   int rows_;
 };
 
-inline void clear_state(const SoftmaxState& state, int rows) {
-  std::fill_n(state.row_max, round_up(rows, kLanes), kInitialRowMax);
+inline void clear_sums(const SoftmaxState& state, int rows) {
+  const RowErrors& errors = state.errors;
   for (float* const sums :
-       {state.row_sum, state.errors.logit, state.errors.correlated, state.errors.variance}) {
+       {state.row_sum, errors.logit, errors.correlated, errors.variance, errors.skipped}) {
     std::fill_n(sums, round_up(rows, kLanes), 0.0F);
   }
+}
+
+inline void clear_state(const SoftmaxState& state, int rows) {
+  std::fill_n(state.row_max, round_up(rows, kLanes), kInitialRowMax);
+  clear_sums(state, rows);
   std::fill_n(state.acc, rows * state.stride, 0.0F);
 }
 
@@ -109,6 +120,7 @@ inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& stat
         multiply_add(load(state.row_sum + first_row), rescale, tile_row_sum));
 
   // After the first few key tiles a row's maximum seldom changes, so most rows skip the rescale.
+  if (reduce_add(splat(1.0F) - rescale) == 0.0F) return rescale;
   float rescales[kLanes];
   store(rescales, rescale);
   for (int lane = 0; lane < std::min(rows, kLanes); ++lane) {
@@ -135,6 +147,7 @@ inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other
   };
   merge_error(&RowErrors::logit, rescale[0], other_rescale[0]);
   merge_error(&RowErrors::correlated, rescale[0], other_rescale[0]);
+  merge_error(&RowErrors::skipped, rescale[0], other_rescale[0]);
   merge_error(&RowErrors::variance, rescale[0] * rescale[0], other_rescale[0] * other_rescale[0]);
   float* acc = state.acc + row * state.stride;
   const float* other_acc = other.acc + row * other.stride;

@@ -17,12 +17,13 @@
 
 namespace latentkv::detail {
 
-/// Sums over a row's keys that estimate its int16 rounding error; all zero in f32. With s for the
+/// Sums over a row's keys that estimate the error of `fast`; all zero in f32. With s for the
 /// deviation of a logit's noise and p for 2^(logit - row_max):
 struct RowErrors {
   float* logit;       ///< [rows]: the sum of p * s.
   float* correlated;  ///< [rows]: the sum of p * s * |value|.
   float* variance;    ///< [rows]: the expected squared error of `acc`, if keys err independently.
+  float* skipped;     ///< [rows]: the sum of p * |value| over the keys that `acc` leaves out.
 };
 
 /// The online softmax state of a tile's rows over the keys processed so far. Logits are in base 2.
@@ -45,8 +46,9 @@ class TileOps {
   virtual SoftmaxState allocate_state(Arena& arena) const = 0;
 
   virtual void load_queries(const AttentionCall& call, const Tile& tile, Arena scratch) const = 0;
-  /// Overwrites `state` with the loaded queries' attention to `keys`.
-  virtual void attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
+  /// Overwrites `state` with the loaded queries' attention to `keys`. Returns false instead if
+  /// `fallback` should do that.
+  virtual bool attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
                       const SoftmaxState& state) const = 0;
   /// Merges one row of `other` into `state`. Merging with an empty state, on either side, gives the
   /// non-empty one bit for bit.
@@ -55,9 +57,9 @@ class TileOps {
                          int row) const = 0;
 
   /// Whether a row of the state over all the tile's keys is within the precision's error bound.
-  virtual bool is_accurate(const Tile& tile, const SoftmaxState& state, int row) const = 0;
-  /// The f32 arithmetic for rows that are not accurate, or null if all rows are. Its tiles have no
-  /// more rows than these, and it can use the same states.
+  virtual bool is_accurate(const SoftmaxState& state, int row) const = 0;
+  /// The f32 arithmetic for rows that are not accurate, or null if all rows are. It takes the same
+  /// tiles and states.
   virtual const TileOps* fallback() const = 0;
 };
 
@@ -119,7 +121,7 @@ class TiledKernel final : public HostKernel {
 
   void schedule(const AttentionArgs& args, Arena arena, int workers) const override {
     const Tiling tiling = tiling_of(args);
-    Scheduler(shape(), options(), tiling, ops_->limits().row_multiple)
+    Scheduler(shape(), options(), tiling, ops_->limits())
         .write(partition(arena).schedule, workers);
   }
 
@@ -179,19 +181,27 @@ class TiledKernel final : public HostKernel {
     return {begin, std::min(end, (begin / kTileKeys + key_tiles) * kTileKeys)};
   }
 
-  /// Attends to the keys segment by segment, and merges each segment into `state`.
-  void attend_segments(const TileOps& ops, const AttentionCall& call, const Workspace& workspace,
-                       int worker, const Tile& tile, KeyRange keys,
+  /// Attends to the keys segment by segment, and merges each segment into `state`. If `first_choice`
+  /// gives up, its fallback takes over and leaves its own queries in the scratch. That never happens
+  /// in batch-invariant mode, which alone calls this twice for one load of the queries.
+  void attend_segments(const TileOps& first_choice, const AttentionCall& call,
+                       const Workspace& workspace, int worker, const Tile& tile, KeyRange keys,
                        const SoftmaxState& state) const {
     const Arena scratch = element(workspace.scratch, worker, scratch_bytes_);
-    KeyRange segment = next_segment(ops, keys.begin, keys.end);
-    ops.attend(call, tile, segment, scratch, state);
-    while (segment.end < keys.end) {
-      segment = next_segment(ops, segment.end, keys.end);
+    const TileOps* ops = &first_choice;
+    const auto attend_from = [&](int begin, const SoftmaxState& target) {
+      while (true) {
+        const KeyRange segment = next_segment(*ops, begin, keys.end);
+        if (ops->attend(call, tile, segment, scratch, target)) return segment.end;
+        ops = ops->fallback();
+        ops->load_queries(call, tile, scratch);
+      }
+    };
+    for (int done = attend_from(keys.begin, state); done < keys.end;) {
       const SoftmaxState other = state_at(workspace.segment_states, worker);
-      ops.attend(call, tile, segment, scratch, other);
+      done = attend_from(done, other);
       for (int row = 0; row < tile.rows; ++row) {
-        ops.merge_row(state, other, row);
+        ops->merge_row(state, other, row);
       }
     }
   }
@@ -228,7 +238,7 @@ class TiledKernel final : public HostKernel {
 
   bool store_if_accurate(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
                          int row) const {
-    if (!ops_->is_accurate(tile, state, row)) return false;
+    if (!ops_->is_accurate(state, row)) return false;
     ops_->store_row(args, tile, state, row);
     return true;
   }
@@ -239,13 +249,12 @@ class TiledKernel final : public HostKernel {
                       const Tile& tile, const RowSet& rows) const {
     if (rows.none()) return;
     const TileOps& ops = *ops_->fallback();
-    const TileLimits limits = ops.limits();
+    const int max_gap = ops.limits().row_multiple;
     const SoftmaxState state = state_at(workspace.unsplit_states, worker);
     for (int first = 0; first < tile.rows; ++first) {
       if (!rows[first]) continue;
-      const int end = std::min(tile.rows, first + limits.max_rows);
       int last = first;
-      for (int row = first; row < end && row <= last + limits.row_multiple; ++row) {
+      for (int row = first; row < tile.rows && row <= last + max_gap; ++row) {
         if (rows[row]) last = row;
       }
       const Tile slice = tile.slice(first, last + 1 - first);

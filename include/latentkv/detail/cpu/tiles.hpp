@@ -3,7 +3,8 @@
 //
 // A *row* is one query head of one token. The rows of a sequence that read the same KV head are
 // packed token by token and partitioned into *tiles*. A tile iterates over its keys in *key
-// tiles*, and loads each key tile once.
+// tiles*, and loads each key tile once. Where each KV head has few rows, a tile holds all the rows of
+// several KV heads, one head after another.
 #pragma once
 
 #include <algorithm>
@@ -45,15 +46,18 @@ struct Tile {
   /// Covers every key that any row sees. Under a sparse mask, these are positions in the token's
   /// list of slots.
   KeyRange keys;
+  int kv_heads = 1;  ///< The tile spans this many, from `kv_head`.
 
+  constexpr int rows_per_kv_head() const { return kv_heads == 1 ? rows : rows / kv_heads; }
   constexpr int token(int row) const {
-    return first_token + (first_head_in_group + row) / group_size;
+    return first_token + (first_head_in_group + row % rows_per_kv_head()) / group_size;
   }
   constexpr int head(int row) const {
-    return kv_head * group_size + (first_head_in_group + row) % group_size;
+    const int own_kv_head = kv_head + row / rows_per_kv_head();
+    return own_kv_head * group_size + (first_head_in_group + row) % group_size;
   }
 
-  /// The tile of `count` of these rows, from row `first`.
+  /// The tile of `count` of these rows, from row `first`. There must be one KV head.
   constexpr Tile slice(int first, int count) const {
     Tile part = *this;
     part.first_token = token(first);
@@ -75,6 +79,7 @@ struct TileId {
 struct TileLimits {
   int max_rows;
   int row_multiple;  ///< The kernel computes this many rows at once, needed or not.
+  int few_rows;      ///< Up to this many rows for each KV head take the few-row GEMMs.
 };
 
 class Tiling {
@@ -91,26 +96,32 @@ class Tiling {
     const std::int64_t row_group = id.index / groups.tiles;
     const std::int64_t first_row = id.index % groups.tiles * groups.tile_rows;
     const int group_size = shape_.group_size();
-    const std::int64_t token = row_group / shape_.num_kv_heads() + first_row / group_size;
+    const std::int64_t token = row_group / groups.head_sets + first_row / group_size;
+    const int kv_head = static_cast<int>(row_group % groups.head_sets) * groups.kv_heads;
+    const int kv_heads = std::min(groups.kv_heads, shape_.num_kv_heads() - kv_head);
+    const auto head_rows = static_cast<int>(std::min(groups.tile_rows, groups.rows - first_row));
     Tile tile{.sequence = id.sequence,
-              .kv_head = static_cast<int>(row_group % shape_.num_kv_heads()),
+              .kv_head = kv_head,
               .group_size = group_size,
               .first_token = args_.batch.query_offsets[id.sequence] + static_cast<int>(token),
               .first_head_in_group = static_cast<int>(first_row % group_size),
-              .rows = static_cast<int>(std::min(groups.tile_rows, groups.rows - first_row)),
-              .keys = {}};
+              .rows = head_rows * kv_heads,
+              .keys = {},
+              .kv_heads = kv_heads};
     tile.keys = keys_of(tile);
     return tile;
   }
 
  private:
-  /// A row group is a list of rows that share their keys. There is one for each KV head, or under a
-  /// sparse mask one for each token and KV head.
+  /// A row group is a list of rows that see the same slots. There is one for each set of KV heads,
+  /// or under a sparse mask one for each token and set.
   struct RowGroups {
     std::int64_t count = 0;
-    std::int64_t rows = 0;
+    std::int64_t rows = 0;  ///< For each KV head, as is `tile_rows`.
     std::int64_t tile_rows = 0;
     std::int64_t tiles = 0;  ///< In each row group.
+    int kv_heads = 1;        ///< In each set but the last.
+    int head_sets = 1;
   };
 
   RowGroups row_groups(int sequence) const {
@@ -122,8 +133,14 @@ class Tiling {
     // Tiles are balanced, since a tiny last tile would still pay the full cost of loading the keys.
     const std::int64_t balanced_rows = ceil_div(rows, ceil_div(rows, limits_.max_rows));
     const std::int64_t tile_rows = round_up(balanced_rows, limits_.row_multiple);
-    return {shape_.num_kv_heads() * (sparse ? tokens : 1), rows, tile_rows,
-            ceil_div(rows, tile_rows)};
+    const int max_kv_heads = rows <= limits_.few_rows ? limits_.max_rows / static_cast<int>(rows) : 1;
+    const int head_sets = ceil_div(shape_.num_kv_heads(), max_kv_heads);
+    return {.count = head_sets * (sparse ? tokens : 1),
+            .rows = rows,
+            .tile_rows = tile_rows,
+            .tiles = ceil_div(rows, tile_rows),
+            .kv_heads = ceil_div(shape_.num_kv_heads(), head_sets),
+            .head_sets = head_sets};
   }
 
   TileId skip_empty(TileId id) const {

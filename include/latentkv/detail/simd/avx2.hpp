@@ -54,6 +54,17 @@ LATENTKV_INLINE float reduce_add(F32 a) {
   return _mm_cvtss_f32(two + _mm_movehdup_ps(two));
 }
 
+LATENTKV_INLINE void store_sums(float* sums, const F32 (&four)[4]) {
+  const F32 halves =
+      _mm256_hadd_ps(_mm256_hadd_ps(four[0], four[1]), _mm256_hadd_ps(four[2], four[3]));
+  _mm_storeu_ps(sums, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
+LATENTKV_INLINE F32 in_register(F32 a) {
+  asm("" : "+x"(a));
+  return a;
+}
+
 LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), kF32MantissaBits));
 }

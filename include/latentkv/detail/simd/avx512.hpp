@@ -58,6 +58,23 @@ LATENTKV_INLINE float reduce_add(F32 a) {
   return _mm512_reduce_add_ps(a);
 }
 
+LATENTKV_INLINE void store_sums(float* sums, const F32 (&four)[4]) {
+  const F32 first = _mm512_unpacklo_ps(four[0], four[1]) + _mm512_unpackhi_ps(four[0], four[1]);
+  const F32 second = _mm512_unpacklo_ps(four[2], four[3]) + _mm512_unpackhi_ps(four[2], four[3]);
+  // Each 128-bit quarter holds a part of the four sums.
+  const F32 quarters = _mm512_shuffle_ps(first, second, _MM_SHUFFLE(1, 0, 1, 0)) +
+                       _mm512_shuffle_ps(first, second, _MM_SHUFFLE(3, 2, 3, 2));
+  const F32 halves = quarters + _mm512_shuffle_f32x4(quarters, quarters, _MM_SHUFFLE(1, 0, 3, 2));
+  _mm_storeu_ps(sums, _mm512_castps512_ps128(halves) + _mm512_extractf32x4_ps(halves, 1));
+}
+
+LATENTKV_INLINE F32 in_register(F32 a) {
+#ifndef LATENTKV_EMULATED_INTRINSICS
+  asm("" : "+v"(a));
+#endif
+  return a;
+}
+
 LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), kF32MantissaBits));
 }

@@ -48,6 +48,14 @@ LATENTKV_INLINE float reduce_add(F32 a) {
   return vaddvq_f32(a);
 }
 
+LATENTKV_INLINE void store_sums(float* sums, const F32 (&four)[4]) {
+  store(sums, vpaddq_f32(vpaddq_f32(four[0], four[1]), vpaddq_f32(four[2], four[3])));
+}
+
+LATENTKV_INLINE F32 in_register(F32 a) {
+  return a;
+}
+
 LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
   return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a), kF32MantissaBits));
 }

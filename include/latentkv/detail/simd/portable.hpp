@@ -47,6 +47,16 @@ LATENTKV_INLINE float reduce_add(F32 a) {
   return (a[0] + a[2]) + (a[1] + a[3]);
 }
 
+LATENTKV_INLINE void store_sums(float* sums, const F32 (&four)[4]) {
+  for (int index = 0; index < 4; ++index) {
+    sums[index] = reduce_add(four[index]);
+  }
+}
+
+LATENTKV_INLINE F32 in_register(F32 a) {
+  return a;
+}
+
 LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
   using U32 = std::uint32_t __attribute__((vector_size(16)));
   return std::bit_cast<F32>(std::bit_cast<U32>(a) << kF32MantissaBits);

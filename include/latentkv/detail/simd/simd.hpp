@@ -7,6 +7,8 @@
 //   multiply_add(a, b, acc)  a * b + acc
 //   maximum(a, b)            NaN if b is NaN
 //   reduce_add(a)            the horizontal sum
+//   store_sums(sums, four)   the horizontal sums of four vectors
+//   in_register(a)           a, which the compiler may not reload from memory for each use
 //   low_bits_to_exponent(a)  each lane's bits, shifted left by 23
 //   transpose(rows)          transposes kLanes vectors in place
 //   load_f32, load_f16, load_bf16, load_i8, load_i16, load_e4m3_over_256, load_e4m3fnuz_over_128

@@ -1,0 +1,169 @@
+// The step between the softmax and PV in int16: quantises the probabilities, accounts for each row's
+// error, and picks the rows whose PV is worth computing.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
+#include "latentkv/detail/cpu/int16_error.hpp"
+#include "latentkv/detail/cpu/packed_tiles.hpp"
+
+#if LATENTKV_HAS_INT16_GEMM
+
+LATENTKV_BEGIN_TARGET
+namespace latentkv::detail {
+inline namespace LATENTKV_ISA {
+
+/// Lives in a worker's scratch memory. `reset` comes first, and `allow_skips` before each range.
+class Int16Probs {
+ public:
+  void reset(const NoiseModel& model) {
+    model_ = model;
+    max_query_noise_ = 0.0F;
+    max_key_scale_ = 0.0F;
+    max_rope_scale_ = 0.0F;
+  }
+
+  void add_query(int row, float key_scale, float rope_scale) {
+    key_noise_[row] = query_noise(key_scale, model_.key_noise);
+    rope_noise_[row] = query_noise(rope_scale, model_.rope_noise);
+    max_query_noise_ = std::max({max_query_noise_, key_noise_[row], rope_noise_[row]});
+  }
+
+  void add_key_group(const Int16KeyTile::Scales& scales, int first_key) {
+    for (int key = first_key; key < first_key + kGroupKeys; ++key) {
+      max_key_scale_ = std::max(max_key_scale_, scales.key[key]);
+      max_rope_scale_ = std::max(max_rope_scale_, scales.rope[key]);
+    }
+  }
+
+  /// The range that follows may spend `share` of each row's budget for skipping.
+  void allow_skips(float share, int rows) {
+    skip_budget_ = share * kSkipBudget;
+    std::fill_n(max_term_, round_up(rows, kLanes), 0.0F);
+  }
+
+  /// Multiplies the probabilities of kLanes rows by the values' scales, and quantises the result.
+  /// Quantised values are below 2^15, so a row's quantised probabilities may sum to nearly 2^16
+  /// before PV can overflow int32. A row that needs no PV gets scale 0.
+  [[gnu::noinline]] void quantise_rows(float* logits, const Int16KeyTile::Scales& key_scales,
+                                       int first_row, KeyRange keys, F32 rescale,
+                                       const RowErrors& errors) {
+    constexpr float kMaxProbSum = 65000.0F;
+    float* const probs = logits + first_row;
+    F32 prob_sum = splat(0.0F);
+    F32 max_prob = splat(0.0F);
+    TileErrors tile_errors(key_noise_ + first_row, rope_noise_ + first_row);
+    for (int key = keys.begin; key < keys.end; key += 2) {
+      float* const pair = probs + key * kRowsStride;
+      const F32 even = load(pair) * splat(key_scales.value[key]);
+      const F32 odd = load(pair + kRowsStride) * splat(key_scales.value[key + 1]);
+      tile_errors.add_key(load(pair), even, key_scales.key[key], key_scales.rope[key]);
+      tile_errors.add_key(load(pair + kRowsStride), odd, key_scales.key[key + 1],
+                          key_scales.rope[key + 1]);
+      store(pair, even);
+      store(pair + kRowsStride, odd);
+      prob_sum = prob_sum + (even + odd);
+      max_prob = maximum(max_prob, maximum(even, odd));
+    }
+    const F32 scale =
+        maximum(max_prob * splat(1.0F / kMaxInt16Code), prob_sum * splat(1.0F / kMaxProbSum));
+    tile_errors.add_to(errors, first_row, rescale, model_, max_prob * prob_sum, scale);
+    const F32 needed_scale = skip_light_rows(first_row, rescale, prob_sum, max_prob, scale, errors);
+    store(scales_ + first_row, needed_scale);
+    if (reduce_add(needed_scale) == 0.0F) return;
+
+    const F32 inv_scale = splat(1.0F) / maximum(scale, splat(std::numeric_limits<float>::min()));
+    const F32 offset = splat(kRoundingOffset);
+    for (int key = keys.begin; key < keys.end; key += 2) {
+      const float* const pair = probs + key * kRowsStride;
+      const F32 even = multiply_add(load(pair), inv_scale, offset);
+      const F32 odd = multiply_add(load(pair + kRowsStride), inv_scale, offset);
+      store(words_ + key / 2 * kRowsStride + first_row, pack_low16(even, odd));
+    }
+  }
+
+  /// Gives an infinite error to each row that sees a key with more than kMaxKeyNoise.
+  void flag_noisy_keys(const Int16KeyTile::Scales& scales, const KeyTileMask& tile_mask, int rows,
+                       const RowErrors& errors) const {
+    if (max_query_noise_ * (max_key_scale_ + max_rope_scale_) < kMaxKeyNoise / 2) return;
+    for (int row = 0; row < rows; ++row) {
+      if (!is_noisy(row, max_key_scale_, max_rope_scale_)) continue;
+      for (KeyBits rest = tile_mask.of_row(row); rest != 0; rest &= rest - 1) {
+        const int key = std::countr_zero(rest);
+        if (is_noisy(row, scales.key[key], scales.rope[key])) {
+          errors.variance[row] = kInfinity;
+          break;
+        }
+      }
+    }
+  }
+
+  /// Runs PV for the rows that need it. They must be neighbours, so each gap among them is filled
+  /// with the last such row: a skipped row costs at most one copy.
+  void pv(const Int16KeyTile& key_tile, int chunks, const KeyTileStep& step,
+          const SoftmaxState& state) {
+    int first = 0;
+    int end = step.tile.rows;
+    while (first < end && scales_[first] == 0.0F) ++first;
+    int row_of[kMaxTileRows];
+    for (int column = first; column < end; ++column) {
+      while (end > column && scales_[end - 1] == 0.0F) --end;
+      if (column == end) break;
+      row_of[column] = scales_[column] == 0.0F ? move_column(--end, column) : column;
+    }
+    if (first == end) return;
+    packed_pv<std::int32_t>({words_ + first, scales_ + first, key_tile.values,
+                             Int16KeyTile::kValueChunkStride, chunks},
+                            end - first, row_of + first, step, state);
+  }
+
+ private:
+  /// Returns `scale`, with 0 for each row whose budget still covers this key tile, and charges those
+  /// rows. `prob_sum` and `max_prob` are of the probabilities times the values' scales.
+  LATENTKV_INLINE F32 skip_light_rows(int first_row, F32 rescale, F32 prob_sum, F32 max_prob,
+                                      F32 scale, const RowErrors& errors) {
+    const F32 value_norm = splat(model_.value_norm);
+    const F32 max_term = maximum(load(max_term_ + first_row) * rescale, max_prob * value_norm);
+    store(max_term_ + first_row, max_term);
+    const F32 before = load(errors.skipped + first_row) * rescale;
+    const F32 after = multiply_add(prob_sum, value_norm, before);
+    const auto is_light = after < max_term * splat(skip_budget_);
+    store(errors.skipped + first_row, is_light ? after : before);
+    return is_light ? splat(0.0F) : scale;
+  }
+
+  bool is_noisy(int row, float key_scale, float rope_scale) const {
+    return key_noise_[row] * key_scale + rope_noise_[row] * rope_scale > kMaxKeyNoise;
+  }
+
+  /// Returns `from`.
+  int move_column(int from, int to) {
+    scales_[to] = scales_[from];
+    for (std::ptrdiff_t word = 0; word < kTileKeys / 2; ++word) {
+      words_[word * kRowsStride + to] = words_[word * kRowsStride + from];
+    }
+    return from;
+  }
+
+  std::int32_t words_[kTileKeys / 2 * kRowsStride];  ///< [kTileKeys / 2, kRowsStride]
+  float scales_[kMaxTileRows];
+  float key_noise_[kMaxTileRows];
+  float rope_noise_[kMaxTileRows];
+  float max_term_[kMaxTileRows];  ///< The largest p * |v| so far.
+  NoiseModel model_;
+  float skip_budget_;
+  // Maxima over the rows and over the keys loaded so far, which spare most key tiles a search.
+  float max_query_noise_;
+  float max_key_scale_;
+  float max_rope_scale_;
+};
+
+}  // namespace LATENTKV_ISA
+}  // namespace latentkv::detail
+LATENTKV_END_TARGET
+
+#endif
