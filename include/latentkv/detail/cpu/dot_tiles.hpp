@@ -22,6 +22,12 @@ struct DotPart {
   int chunks;
 };
 
+/// Memory-bound tiles fetch the next columns, or the next KV head's, from L2 ahead of their use.
+template <int Rows>
+LATENTKV_INLINE void prefetch_in_row(const std::byte* data) {
+  if constexpr (Rows <= 4) prefetch_ahead(data, 4 * kCacheLineBytes);
+}
+
 /// acc[k][r] += the elementwise product of one part of Keys keys and of Rows queries.
 template <class Loader, int Keys, int Rows>
 LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, const float* queries,
@@ -40,6 +46,7 @@ LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, const f
       LATENTKV_UNROLL
       for (int key = 0; key < Keys; ++key) {
         const Chunk chunk = Loader::load(rows[key] + column * Loader::kBytes);
+        if (half == 0) prefetch_in_row<Rows>(rows[key] + column * Loader::kBytes);
         keys[key] = half == 0 ? chunk.low : chunk.high;
       }
       LATENTKV_UNROLL
@@ -100,6 +107,7 @@ LATENTKV_INLINE void dot_pv_tile(const DotPart& values, std::ptrdiff_t first_chu
     LATENTKV_UNROLL
     for (std::ptrdiff_t chunk = 0; chunk < Chunks; ++chunk) {
       const Chunk loaded = Loader::load(values.rows[key] + offset + chunk * kChunkBytes);
+      prefetch_in_row<Rows>(values.rows[key] + offset + chunk * kChunkBytes);
       vectors[2 * chunk] = loaded.low;
       vectors[2 * chunk + 1] = loaded.high;
     }

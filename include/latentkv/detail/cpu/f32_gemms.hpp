@@ -53,9 +53,9 @@ class F32Gemms {
                      nullptr, step, state);
   }
 
-  void pack_group(const CacheView& cache, const KeyTile& key_tile, int first_key) const {
+  void pack_group(const KeyTileStep& step, int first_key) const {
     for (std::ptrdiff_t key = first_key; key < first_key + kGroupKeys; ++key) {
-      const RowParts parts = RowParts::of_key(cache, key_tile.keys[key]);
+      const RowParts parts = RowParts::of_key(step.cache, step.key_tile.keys[key]);
       float* const chunks = keys_ + key * kChunk;
       dequantise_chunks(parts.key, chunks, kChunkStride);
       if (widths_.rope > 0)

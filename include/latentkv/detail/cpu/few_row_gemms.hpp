@@ -27,25 +27,26 @@ class FewRowGemms {
     return kConvertsCheaply && is_float && whole_chunks;
   }
 
-  /// `kv_heads` is the number that the tile spans.
-  FewRowGemms(const AttentionShape& shape, CacheFormat format, int max_rows, int kv_heads,
+  FewRowGemms(const AttentionShape& shape, CacheFormat format, int max_rows, const Tile& tile,
               Arena& arena)
       : widths_(shape),
         aliased_(shape.values_alias_keys()),
         in_place_(reads_in_place(shape, format)),
-        kv_heads_(kv_heads),
+        kv_heads_(tile.kv_heads),
+ head_rows_(tile.rows_per_kv_head()),
         logits_(arena.take<float>(kTileKeys * kRowsStride)),
         queries_(arena.take<float>(max_rows * depth())),
         buffer_(arena.take<float>(kGroupKeys * buffer_stride())),
         rows_(arena.take<PartRows>(1)) {}
 
-  /// A buffer stays in L1. In place, this key tile and the prefetched one stay in L2.
+  /// With few rows, memory sets the pace, and a small key tile is still in L1 after its prefetch.
+  /// With more, a larger one saves passes over the queries and the accumulators.
   int keys_per_tile() const {
     if (!in_place_) return kGroupKeys;
-    constexpr std::ptrdiff_t kMaxTileElements = 48 << 10;
+    constexpr std::ptrdiff_t kElementsPerRow = 8 << 10;
     const std::ptrdiff_t key_elements = depth() + (aliased_ ? 0 : widths_.value * kChunk);
-    const auto groups = static_cast<int>(kMaxTileElements / (key_elements * kv_heads_ * kGroupKeys));
-    return std::clamp(groups * kGroupKeys, kGroupKeys, kTileKeys);
+    const std::ptrdiff_t keys = kElementsPerRow * head_rows_ / (key_elements * kv_heads_);
+    return std::clamp(static_cast<int>(keys) / kGroupKeys * kGroupKeys, kGroupKeys, kTileKeys);
   }
 
   float* logits() const { return logits_; }
@@ -64,14 +65,13 @@ class FewRowGemms {
   void qk(const KeyTileStep& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
     point_at_rows(step, keys);
-    const int rows = step.tile.rows_per_kv_head();
     for (int head = 0; head < kv_heads_; ++head) {
       if (!in_place_) dequantise_keys(step, head);
       const DotPart key_part{rows_->key, in_place_ ? head * step.cache.key.head_stride : 0,
                              widths_.key};
       const DotPart rope_part{rows_->rope, 0, widths_.rope};
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
-        for_row_blocks(head * rows, (head + 1) * rows, [&](auto count, int row) {
+        for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int row) {
           dot_qk<Loader, decltype(count)::kValue>(key_part, rope_part, keys,
                                                   queries_ + row * depth(), logits_ + row,
                                                   step.prefetcher);
@@ -82,14 +82,13 @@ class FewRowGemms {
 
   void pv(const KeyTileStep& step, const SoftmaxState& state) const {
     const KeyRange keys = bounding_range(step.mask.any(), 1);
-    const int rows = step.tile.rows_per_kv_head();
     for (int head = 0; head < kv_heads_; ++head) {
       // Values that alias keys have one KV head, which the buffer still holds.
       if (!in_place_ && !aliased_) dequantise_values(step, head);
       const DotPart values{aliased_ || !in_place_ ? rows_->key : rows_->value,
                            in_place_ ? head * step.cache.value.head_stride : 0, widths_.value};
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
-        for_row_blocks(head * rows, (head + 1) * rows, [&](auto count, int row) {
+        for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int row) {
           dot_pv<Loader, decltype(count)::kValue>(values, keys, logits_ + row,
                                                   state.acc + row * state.stride, state.stride,
                                                   step.prefetcher);
@@ -167,6 +166,7 @@ class FewRowGemms {
   bool aliased_;
   bool in_place_;
   int kv_heads_;
+  int head_rows_;  ///< Query rows for each KV head.
   float* logits_;
   float* queries_;  ///< [max_rows, depth]
   float* buffer_;   ///< [kGroupKeys, buffer_stride]: one KV head's keys, or its values.

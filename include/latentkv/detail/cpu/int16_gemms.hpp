@@ -90,8 +90,8 @@ class Int16Gemms {
     probs_->pv(key_tile_, widths_.value, step, state);
   }
 
-  void pack_group(const CacheView& cache, const KeyTile& key_tile, int first_key) const {
-    load_int16_group(cache, key_tile, first_key, key_tile_);
+  void pack_group(const KeyTileStep& step, int first_key) const {
+    load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_, step.prefetcher);
     probs_->add_key_group(*key_tile_.scales, first_key);
   }
 

@@ -19,8 +19,9 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Keys are quantised this many at a time. Their key and rope parts fill 8 lanes of RowScales.
-inline constexpr int kBatchKeys = 4;
+/// Keys are quantised this many at a time. Their key and rope parts each take a lane of RowScales.
+inline constexpr int kBatchKeys = kLanes == 16 ? 6 : 4;
+static_assert(kGroupKeys % kBatchKeys == 0 && 2 * kBatchKeys <= kLanes);
 
 /// The int16 buffers for one group of keys, and for the values of a whole key tile.
 struct Int16KeyTile {
@@ -123,8 +124,9 @@ class PartBatch {
 
 template <class Reader, class RopeReader = Reader>
 [[gnu::noinline]] void load_group_with(const CacheView& cache, const KeyTile& key_tile,
-                                       int first_key, const Int16KeyTile& target) {
+                                       int first_key, bool with_values, const Int16KeyTile& target, Prefetcher& prefetcher) {
   const RowParts parts = RowParts::of_key(cache, {});
+  const bool aliased = cache.layout.stored_value_dim() == 0;
   Int16KeyTile::Scales& tile_scales = *target.scales;
   for (int key = first_key; key < first_key + kGroupKeys; key += kBatchKeys) {
     std::int32_t* const values = target.value_words(key);
@@ -133,16 +135,20 @@ template <class Reader, class RopeReader = Reader>
     PartBatch<Reader> keys(parts.key, &key_tile.keys[key], &StoredKey::key, buffer, scales);
     PartBatch<RopeReader> ropes(parts.rope, &key_tile.keys[key], &StoredKey::rope, buffer, scales);
     scales.compute();
+    prefetcher.tick();
     ropes.template write<true, false>(scales, kBatchKeys, target.key_words(key, keys.chunks()),
                                       values, tile_scales.rope + key);
-    if (cache.layout.stored_value_dim() == 0) {
+    if (aliased && with_values) {
       keys.template write<true, true>(scales, 0, target.key_words(key, 0), values,
                                       tile_scales.key + key);
+    } else {
+      keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
+                                       tile_scales.key + key);
+    }
+    if (aliased) {
       std::copy_n(tile_scales.key + key, kBatchKeys, tile_scales.value + key);
       continue;
     }
-    keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
-                                     tile_scales.key + key);
 
     buffer = target.buffer;
     RowScales value_scales;
@@ -172,14 +178,14 @@ inline bool scales_halves(const RowLayout& layout) {
   return halves;
 }
 
-/// Loads kGroupKeys keys and their values.
+/// Loads kGroupKeys keys and their values. Without `with_values`, values that alias the keys get only their scales.
 inline void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
-                             const Int16KeyTile& target) {
+  bool with_values, const Int16KeyTile& target, Prefetcher& prefetcher) {
   auto* load_group = &load_group_with<GenericReader>;
   with_readers_of(cache.layout, [&]<class... Readers>(Int16Readers<Readers...>) {
     load_group = &load_group_with<Readers...>;
   });
-  load_group(cache, key_tile, first_key, target);
+  load_group(cache, key_tile, first_key, with_values, target, prefetcher);
 }
 
 }  // namespace LATENTKV_ISA

@@ -43,6 +43,7 @@ class Int16Probs {
   /// The range that follows may spend `share` of each row's budget for skipping.
   void allow_skips(float share, int rows) {
     skip_budget_ = share * kSkipBudget;
+    skipped_tiles_ = 0;
     std::fill_n(max_term_, round_up(rows, kLanes), 0.0F);
   }
 
@@ -102,6 +103,9 @@ class Int16Probs {
     }
   }
 
+  /// Whether the next key tile is likely to need PV. If not, its values are loaded only on demand.
+  bool expects_pv() const { return skipped_tiles_ < 2; }
+
   /// Runs PV for the rows that need it. They must be neighbours, so each gap among them is filled
   /// with the last such row: a skipped row costs at most one copy.
   void pv(const Int16KeyTile& key_tile, int chunks, const KeyTileStep& step,
@@ -115,13 +119,26 @@ class Int16Probs {
       if (column == end) break;
       row_of[column] = scales_[column] == 0.0F ? move_column(--end, column) : column;
     }
-    if (first == end) return;
+    if (first == end) {
+      ++skipped_tiles_;
+      return;
+    }
+    if (!expects_pv()) load_values(key_tile, step);
+    skipped_tiles_ = 0;
     packed_pv<std::int32_t>({words_ + first, scales_ + first, key_tile.values,
                              Int16KeyTile::kValueChunkStride, chunks},
                             end - first, row_of + first, step, state);
   }
 
  private:
+  static void load_values(const Int16KeyTile& key_tile, const KeyTileStep& step) {
+    if (step.cache.layout.stored_value_dim() > 0) return;
+    const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
+    for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
+      load_int16_group(step.cache, step.key_tile, key, true, key_tile, step.prefetcher);
+    }
+  }
+
   /// Returns `scale`, with 0 for each row whose budget still covers this key tile, and charges those
   /// rows. `prob_sum` and `max_prob` are of the probabilities times the values' scales.
   LATENTKV_INLINE F32 skip_light_rows(int first_row, F32 rescale, F32 prob_sum, F32 max_prob,
@@ -156,6 +173,7 @@ class Int16Probs {
   float max_term_[kMaxTileRows];  ///< The largest p * |v| so far.
   NoiseModel model_;
   float skip_budget_;
+  int skipped_tiles_;  ///< How many of the latest key tiles no row needed.
   // Maxima over the rows and over the keys loaded so far, which spare most key tiles a search.
   float max_query_noise_;
   float max_key_scale_;

@@ -37,8 +37,10 @@ struct KeyTile {
               KeyRange range) {
     start = first;
     present = 0;
-    std::fill_n(keys.begin(), size, StoredKey{});
     const int end = std::min(first + size, range.end);
+    if (mask == MaskKind::sparse || first < range.begin || end < first + size) {
+      std::fill_n(keys.begin(), size, StoredKey{});
+    }
     const int page_size = call.cache.page_size;
     const MaskData& mask_data = call.args.mask;
     for (int position = std::max(first, range.begin); position < end;) {
@@ -46,26 +48,36 @@ struct KeyTile {
         const int slot =
             mask_data
                 .sparse_slots[std::int64_t{tile.first_token} * mask_data.sparse_width + position];
-        if (slot >= 0) add(call.cache, tile.kv_head, position, slot / page_size, slot % page_size);
+        if (slot >= 0) add(call.cache, tile.kv_head, position, 1, slot / page_size, slot % page_size);
         ++position;
         continue;
       }
       const std::int64_t slot = call.args.batch.page_table.slot(tile.sequence, position, page_size);
-      const std::int64_t page = slot / page_size;
-      for (std::int64_t token = slot % page_size; token < page_size && position < end; ++token) {
-        add(call.cache, tile.kv_head, position++, page, token);
-      }
+      const auto token = static_cast<int>(slot % page_size);
+      const int count = std::min(page_size - token, end - position);
+      add(call.cache, tile.kv_head, position, count, slot / page_size, token);
+      position += count;
     }
   }
 
  private:
-  void add(const CacheView& cache, int kv_head, int position, std::int64_t page,
-           std::int64_t token) {
-    StoredKey& stored = keys[position - start];
-    stored.key = cache.key.at(page, token, kv_head);
-    if (cache.layout.rope_dim() > 0) stored.rope = cache.rope.at(page, token);
-    if (cache.layout.stored_value_dim() > 0) stored.value = cache.value.at(page, token, kv_head);
-    present |= KeyBits{1} << (position - start);
+  /// Adds `count` keys that follow one another in a page.
+  void add(const CacheView& cache, int kv_head, int position, int count, std::int64_t page,
+           int token) {
+    const bool has_rope = cache.layout.rope_dim() > 0;
+    const bool has_value = cache.layout.stored_value_dim() > 0;
+    const StoredKey first{cache.key.at(page, token, kv_head),
+                          has_rope ? cache.rope.at(page, token) : nullptr,
+                          has_value ? cache.value.at(page, token, kv_head) : nullptr};
+    const std::int64_t key_stride = cache.key.token_stride;
+    const std::int64_t rope_stride = has_rope ? cache.rope.token_stride : 0;
+    const std::int64_t value_stride = has_value ? cache.value.token_stride : 0;
+    const int offset = position - start;
+    for (int index = 0; index < count; ++index) {
+      keys[offset + index] = {first.key + index * key_stride, first.rope + index * rope_stride,
+                              first.value + index * value_stride};
+    }
+    present |= keys_between(offset, offset + count);
   }
 };
 
@@ -107,15 +119,22 @@ class Prefetcher {
 
  private:
   [[gnu::noinline]] void prefetch_rows() {
-    for (; credit_ > 0 && remaining_ != 0; credit_ -= expected_ticks_) {
-      const StoredKey& stored = key_tile_->keys[std::countr_zero(remaining_)];
-      prefetch_bytes(stored.key + head_ * key_head_stride_, key_bytes_);
-      if (head_ == 0) prefetch_bytes(stored.rope, rope_bytes_);
-      if (value_bytes_ > 0) prefetch_bytes(stored.value + head_ * value_head_stride_, value_bytes_);
-      if (++head_ < kv_heads_) continue;
-      head_ = 0;
-      remaining_ &= remaining_ - 1;
+    // Local copies, as the compiler would otherwise store the members after each prefetch.
+    int credit = credit_;
+    int head = head_;
+    KeyBits remaining = remaining_;
+    for (; credit > 0 && remaining != 0; credit -= expected_ticks_) {
+      const StoredKey& stored = key_tile_->keys[std::countr_zero(remaining)];
+      prefetch_bytes(stored.key + head * key_head_stride_, key_bytes_);
+      if (head == 0) prefetch_bytes(stored.rope, rope_bytes_);
+      if (value_bytes_ > 0) prefetch_bytes(stored.value + head * value_head_stride_, value_bytes_);
+      if (++head < kv_heads_) continue;
+      head = 0;
+      remaining &= remaining - 1;
     }
+    credit_ = credit;
+    head_ = head;
+    remaining_ = remaining;
   }
 
   int key_bytes_;

@@ -16,7 +16,7 @@ template <class Gemms>
 LATENTKV_INLINE void packed_qk(const Gemms& gemms, const KeyTileStep& step) {
   const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
   for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
-    gemms.pack_group(step.cache, step.key_tile, key);
+    gemms.pack_group(step, key);
     const KeyBits group = keys_between(key, key + kGroupKeys);
     for (int row = 0; row < step.tile.rows; row += kChunk) {
       if ((step.mask.any(row, kChunk) & group) == 0) continue;

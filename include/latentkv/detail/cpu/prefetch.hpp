@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "latentkv/detail/core/arena.hpp"
 
@@ -16,12 +17,19 @@ inline void prefetch_line(const void* address) {
   asm volatile("");
 }
 
+/// Prefetches into L1 the cache line `offset` bytes after `data`, which may be beyond its array.
+inline void prefetch_ahead(const void* data, std::uintptr_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the array.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(data) + offset));
+  asm volatile("");
+}
+
 inline void prefetch_bytes(const std::byte* data, int bytes) {
-  if (bytes == 0) return;
   for (int offset = 0; offset < bytes; offset += kCacheLineBytes) {
     prefetch_line(data + offset);
   }
-  prefetch_line(data + bytes - 1);  // One line more if `data` is misaligned.
+  const auto misalignment = reinterpret_cast<std::uintptr_t>(data) % kCacheLineBytes;
+  if (misalignment != 0 && bytes > 0) prefetch_line(data + bytes - 1);
 }
 
 }  // namespace latentkv::detail

@@ -40,10 +40,9 @@ inline int choose_max_rows(const AttentionShape& shape, const PlanOptions& optio
   const int row_bytes = (shape.key_dim() + shape.rope_dim()) * element_bytes + shape.value_dim() * 4;
   const int budget_rows = std::clamp(kBudgetBytes / row_bytes / kChunk * kChunk, kChunk, kMaxTileRows);
   const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;
-  // A few-row tile spans up to this many KV heads. That makes pieces of 4 KiB at common widths.
-  constexpr int kSpannedKvHeads = 16;
-  const int kv_heads = options.batch_invariant ? 1 : std::min(shape.num_kv_heads(), kSpannedKvHeads);
-  const std::int64_t needed = shape.group_size() * std::max<std::int64_t>(tokens, kv_heads);
+  const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kLanes;
+  const int kv_heads = spans_kv_heads ? shape.num_kv_heads() : 1;
+  const std::int64_t needed = shape.group_size() * tokens * kv_heads;
   return static_cast<int>(std::min<std::int64_t>(round_up(needed, kLanes), budget_rows));
 }
 
@@ -74,7 +73,7 @@ class SimdTileOps final : public TileOps {
     Arena main_arena;
     Arena few_row_arena;
     static_cast<void>(Gemms(shape_, max_rows_, main_arena));
-    static_cast<void>(FewRowGemms(shape_, options_.cache_format, max_rows_, 1, few_row_arena));
+    static_cast<void>(FewRowGemms(shape_, options_.cache_format, max_rows_, {}, few_row_arena));
     return std::max(main_arena.bytes(), few_row_arena.bytes());
   }
 
@@ -125,7 +124,7 @@ class SimdTileOps final : public TileOps {
   bool has_few_rows(const Tile& tile) const { return tile.rows_per_kv_head() <= few_rows_; }
 
   FewRowGemms few_row_gemms(const Tile& tile, Arena scratch) const {
-    return {shape_, options_.cache_format, max_rows_, tile.kv_heads, scratch};
+    return {shape_, options_.cache_format, max_rows_, tile, scratch};
   }
 
   AttentionShape shape_;
