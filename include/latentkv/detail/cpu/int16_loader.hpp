@@ -69,7 +69,7 @@ class PartBatch {
   /// Takes room for the readers from `buffer`, and adds the rows to `scales`.
   LATENTKV_INLINE PartBatch(StoredRow row, const StoredKey* stored,
                             const std::byte* StoredKey::*part, float*& buffer, RowScales& scales)
-      : chunks_(ceil_div(row.width, kChunk)) {
+      : chunks_(ceil_div(row.width, kChunk)), stored_(stored) {
     for (int key = 0; key < kBatchKeys; ++key, buffer += chunks_ * kChunk) {
       row.data = stored[key].*part;
       rows_[key] = Reader::open(row, buffer);
@@ -78,6 +78,9 @@ class PartBatch {
   }
 
   std::ptrdiff_t chunks() const { return chunks_; }
+
+  /// Has `write` prefetch the key parts of the next batch, which must exist in the key tile.
+  void prefetch_next_keys(int key_bytes) { prefetch_step_ = key_bytes / chunks_; }
 
   /// Writes the rows' words and scales. `first_scale` is the first row's index in `scales`.
   template <bool AsKeys, bool AsValues>
@@ -101,7 +104,14 @@ class PartBatch {
     const Reader even_row = rows_[row];
     const Reader odd_row = rows_[row + 1];
     const std::ptrdiff_t chunks = chunks_;
+    const std::ptrdiff_t prefetch_step = prefetch_step_;
+    const StoredKey* const next = stored_ + row + (prefetch_step > 0 ? kBatchKeys : 0);
+    const std::byte* const next_rows[] = {next[0].key, next[1].key};
     for (std::ptrdiff_t chunk = 0; chunk < chunks; ++chunk) {
+      if (!AsValues && prefetch_step > 0) {
+        prefetch_ahead(next_rows[0], chunk * prefetch_step);
+        prefetch_ahead(next_rows[1], chunk * prefetch_step);
+      }
       const Chunk even = even_row.quants(chunk);
       const Chunk odd = odd_row.quants(chunk);
       if constexpr (AsKeys) {
@@ -120,6 +130,8 @@ class PartBatch {
 
   Reader rows_[kBatchKeys];
   std::ptrdiff_t chunks_;
+  const StoredKey* stored_;
+  std::ptrdiff_t prefetch_step_ = 0;  ///< Bytes for each chunk.
 };
 
 template <class Reader, class RopeReader = Reader>
@@ -142,6 +154,10 @@ template <class Reader, class RopeReader = Reader>
       keys.template write<true, true>(scales, 0, target.key_words(key, 0), values,
                                       tile_scales.key + key);
     } else {
+      // Without PV there is less arithmetic to hide the wait for memory.
+      if (!with_values && ((key_tile.present >> (key + kBatchKeys)) & 1) != 0) {
+        keys.prefetch_next_keys(cache.layout.key_bytes());
+      }
       keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
                                        tile_scales.key + key);
     }
