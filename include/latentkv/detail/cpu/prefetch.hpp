@@ -25,7 +25,15 @@ inline void prefetch_ahead(const void* data, std::uintptr_t offset) {
 }
 
 inline void prefetch_bytes(const std::byte* data, int bytes) {
-  for (int offset = 0; offset < bytes; offset += kCacheLineBytes) {
+  constexpr int kLine = kCacheLineBytes;
+  int offset = 0;
+  for (; offset + 4 * kLine <= bytes; offset += 4 * kLine) {
+#pragma GCC unroll 4
+    for (std::ptrdiff_t line = 0; line < 4; ++line) {
+      prefetch_line(data + offset + line * kLine);
+    }
+  }
+  for (; offset < bytes; offset += kLine) {
     prefetch_line(data + offset);
   }
   const auto misalignment = reinterpret_cast<std::uintptr_t>(data) % kCacheLineBytes;
