@@ -118,13 +118,48 @@ def layer_bandwidth(library: ctypes.CDLL, threads: int, rounds: int) -> Ratio:
     return Ratio(f"{name}: {ours:.1f} of {limit:.1f} GB/s", ours / limit)
 
 
+def cache_bandwidth(library: ctypes.CDLL, name: str, workload: Workload, rounds: int) -> Ratio:
+    attention = Job.attention(library, workload)
+    memory = Job(library, library.memory_job(workload.threads))
+    seconds, memory_seconds = median_seconds([attention, memory], rounds)
+    ours = library.attention_cache_bytes(attention.handle) / seconds / 1e9
+    limit = memory.work() / memory_seconds / 1e9
+    return Ratio(f"{name} over memory bandwidth: {ours:.1f} of {limit:.1f} GB/s", ours / limit)
+
+
+def peaked_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
+    """The tail of 4096 keys holds about 1e-5 of the weight at a lead of 20, and 2% at 12."""
+    ratios = []
+    for heads, context, leads in ((16, 4096, (20, 12)), (16, 32768, (20,)), (128, 4096, (20,))):
+        base = Workload(heads, context)
+        peaked = {
+            f"Peaked logits, lead {lead}, over random ones: {heads} × {context}": replace(
+                base, sink_lead=lead
+            )
+            for lead in leads
+        }
+        ratios += relative_speeds(library, base, peaked, 3 * rounds)
+    return ratios
+
+
+def bandwidth_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
+    """Each cache has about 512 MiB, as the bandwidth probe's array does."""
+    workloads = {
+        "GQA decode, 32 heads on 32 KV heads": Workload(32, 32768, kv_heads=32),
+        "GQA decode, 32 heads on 8 KV heads": Workload(32, 131072, kv_heads=8),
+        "MLA decode, 1 head": Workload(1, 458752),
+    }
+    ratios = [cache_bandwidth(library, *named, 3 * rounds) for named in workloads.items()]
+    return ratios + [layer_bandwidth(library, threads, 3 * rounds) for threads in (1, 2)]
+
+
 def latentkv_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
     variants = {
         **{
             f"{cache} cache": Workload(cache=cache.encode())
             for cache in ("bf16", "fp8", "fp8_block", "q8_0", "q16")
         },
-        **{f"{heads} head(s), per head": Workload(heads=heads) for heads in (1, 8, 12, 20)},
+        **{f"{heads} head(s), per head": Workload(heads=heads) for heads in (1, 4, 8, 12, 20)},
         **{
             f"Width {latent} + {rope}": Workload(latent=latent, rope=rope)
             for latent, rope in ((512, 0), (256, 64), (256, 32))
@@ -143,26 +178,28 @@ def latentkv_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
     ratios.append(
         context_scaling(library, "2048 sparse slots", Workload(context=16384, sparse=2048), rounds)
     )
-    return ratios + [layer_bandwidth(library, threads, rounds) for threads in (1, 2)]
+    return ratios + peaked_ratios(library, rounds) + bandwidth_ratios(library, rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", type=Path, required=True, help="libbench_kernels.so")
     parser.add_argument("--out", type=Path, required=True, help="folder for the table and chart")
-    parser.add_argument("--rounds", type=int, default=11, help="timing rounds for each variant")
+    parser.add_argument("--rounds", type=int, help="timing rounds: 11, or 5 with --quick")
+    parser.add_argument("--quick", action="store_true", help="only the one-thread table")
     options = parser.parse_args()
+    rounds = options.rounds or (5 if options.quick else 11)
 
     library = load_library(options.library)
     if not library.ggml_job_is_native():
         sys.exit("ggml was built without vector instructions, and would be no fair peer")
     with torch.inference_mode():
         comparisons = [
-            compare(library, replace(workload, threads=threads), options.rounds)
-            for threads in (1, 2)
+            compare(library, replace(workload, threads=threads), rounds)
+            for threads in ((1,) if options.quick else (1, 2))
             for workload in (*GRID, PREFILL)
         ]
-    ratios = latentkv_ratios(library, options.rounds)
+    ratios = [] if options.quick else latentkv_ratios(library, rounds)
 
     versions = f"ggml {library.ggml_job_version().decode()}, PyTorch {torch.__version__}"
     tables = write_tables(f"{describe_machine()}; {versions}.", comparisons, ratios)

@@ -33,6 +33,8 @@ class Workload:
     fast: bool = True
     invariant: bool = False
     threads: int = 1
+    kv_heads: int = 0
+    sink_lead: int = 0
 
 
 def load_library(path: Path) -> ctypes.CDLL:
@@ -41,7 +43,8 @@ def load_library(path: Path) -> ctypes.CDLL:
         getattr(library, name).restype = ctypes.c_void_p
     for name in ("job_run", "attention_arrays", "ggml_job_is_native"):
         getattr(library, name).restype = ctypes.c_bool
-    library.job_work.restype = library.job_error.restype = ctypes.c_double
+    for name in ("job_work", "job_error", "attention_cache_bytes"):
+        getattr(library, name).restype = ctypes.c_double
     library.ggml_job_version.restype = ctypes.c_char_p
     return library
 

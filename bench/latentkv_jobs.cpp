@@ -193,7 +193,7 @@ extern "C" {
 
 Job* attention_job(int heads, int context, int queries, int batch, int min_context, int prefill,
                    int sparse, int latent, int rope, const char* format, bool fast, bool invariant,
-                   int threads) {
+                   int threads, int kv_heads, int sink_lead) {
   return or_null(AttentionJob::create({.heads = heads,
                                        .context = context,
                                        .queries = queries,
@@ -204,7 +204,9 @@ Job* attention_job(int heads, int context, int queries, int batch, int min_conte
                                        .latent = latent,
                                        .rope = rope,
                                        .precision = fast ? Precision::fast : Precision::exact,
-                                       .batch_invariant = invariant},
+                                       .batch_invariant = invariant,
+                                       .kv_heads = kv_heads,
+                                       .sink_lead = sink_lead},
                                       format, threads));
 }
 
@@ -232,6 +234,10 @@ void job_free(Job* job) {
 double job_error(Job* job) {
   const Result<double> error = static_cast<CheckedJob*>(job)->error();
   return succeeded(error.status()) ? *error : detail::kNan;
+}
+
+double attention_cache_bytes(const Job* job) {
+  return static_cast<const AttentionJob*>(job)->attention().cache_bytes();
 }
 
 /// Copies out an attention job's queries, keys, values and last output.

@@ -101,12 +101,14 @@ def write_tables(setting: str, comparisons: Sequence[Comparison], ratios: Sequen
         sections.append(
             peers_table(threads, [each for each in comparisons if each.workload.threads == threads])
         )
-    sections.append(
-        "### Other workloads\n\n"
-        "Unless a row names another baseline, its ratio is its GFLOP/s divided by the GFLOP/s of\n"
-        "16 heads × 4096 tokens, f16 cache, `fast`, 1 thread.\n\n"
-        + table(("Workload", "Ratio"), ((ratio.name, f"{ratio.value:.2f}") for ratio in ratios))
-    )
+    if ratios:
+        rows = ((ratio.name, f"{ratio.value:.2f}") for ratio in ratios)
+        sections.append(
+            "### Other workloads\n\n"
+            "Unless a row names another baseline, its ratio is its GFLOP/s divided by the GFLOP/s "
+            "of\n16 heads × 4096 tokens, f16 cache, `fast`, 1 thread.\n\n"
+            + table(("Workload", "Ratio"), rows)
+        )
     return "\n".join(sections)
 
 

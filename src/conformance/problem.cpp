@@ -79,8 +79,10 @@ float relative_lead(const ProblemSpec& spec, const SequenceSpec& sequence, int p
 
 /// Draws one token: [kv_heads, key_dim], [rope_dim] and [kv_heads, value_dim], one after another.
 void draw_token(const ProblemSpec& spec, const RowLayout& layout,
-                std::span<const ChannelScale> channels, const SequenceSpec& sequence, int position, float* values) {
-  Random random = Random::at({static_cast<std::int64_t>(spec.seed), RngStream::keys, sequence.id, position});
+                std::span<const ChannelScale> channels, const SequenceSpec& sequence, int position,
+                float* values) {
+  Random random =
+      Random::at({static_cast<std::int64_t>(spec.seed), RngStream::keys, sequence.id, position});
   const bool dominant = spec.profile == InputProfile::dominant_key && position == 0;
   const bool is_peaked = spec.profile == InputProfile::peaked;
   const float peak = kPeakValue * relative_lead(spec, sequence, position);

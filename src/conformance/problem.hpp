@@ -26,8 +26,8 @@ enum class InputProfile {
   dominant_key,      ///< Key 0 takes nearly all attention, and has a small norm.
   sink_key,          ///< Column 0 is nonzero only in key 0, whose logit it raises by 20.
   /// As in a trained model: a sink with a small value, local keys, and a flat tail. Key 0 leads the
-  /// tail by `sink_lead`, the last key by 2 less, and each key before that by 1/8 less again. Unlike
-  /// the others, these keys depend on the sequence's length.
+  /// tail by `sink_lead`, the last key by 2 less, and each key before that by 1/8 less again.
+  /// Unlike the others, these keys depend on the sequence's length.
   peaked,
 };
 

@@ -29,7 +29,8 @@ struct Workload {
   bool batch_invariant = false;
   /// If positive, GQA with this many KV heads of width 128 instead of MLA.
   int kv_heads = 0;
-  /// If positive, the logits are peaked instead of random, and the sink leads the tail by this much.
+  /// If positive, the logits are peaked instead of random, and the sink leads the tail by this
+  /// much.
   int sink_lead = 0;
 };
 

@@ -15,17 +15,28 @@ inline namespace LATENTKV_ISA {
 /// The most query rows in one register tile.
 inline constexpr int kMaxDotRows = kRegisters / 4;
 
-/// One part (key, rope or value) of a key tile's keys, for one KV head.
+/// Where one part (key, rope or value) of each key starts, for the first KV head.
+struct PartRows {
+  const std::byte* current[kTileKeys];
+  const std::byte* next[kTileKeys];  ///< The same in the next key tile.
+};
+
+/// One part of a key tile's keys, for one KV head.
 struct DotPart {
-  const std::byte* const* rows;  ///< [keys]: where each key's part starts, less `offset`.
-  std::ptrdiff_t offset;
+  const PartRows* rows;
+  std::ptrdiff_t offset;  ///< Of the KV head, in bytes.
   int chunks;
 };
 
-/// Memory-bound tiles fetch the next columns, or the next KV head's, from L2 ahead of their use.
-template <int Rows>
-LATENTKV_INLINE void prefetch_in_row(const std::byte* data) {
-  if constexpr (Rows <= 4) prefetch_ahead(data, 4 * kCacheLineBytes);
+/// Goes with each load of a chunk, so that memory is read at an even pace. The fewest rows also
+/// fetch their next columns, or the next KV head's, from L2 ahead of their use.
+template <class Loader, int Rows>
+LATENTKV_INLINE void prefetch_chunk(const std::byte* current, const std::byte* next) {
+  LATENTKV_UNROLL
+  for (std::size_t offset = 0; offset < kChunk * Loader::kBytes; offset += kCacheLineBytes) {
+    prefetch_line(next + offset);
+    if constexpr (Rows <= 4) prefetch_ahead(current, offset + 4 * kCacheLineBytes);
+  }
 }
 
 /// acc[k][r] += the elementwise product of one part of Keys keys and of Rows queries.
@@ -34,9 +45,11 @@ LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, const f
                                      std::ptrdiff_t query_stride,
                                      RegisterTile<float, Keys, Rows>& tile) {
   const std::byte* rows[Keys];
+  const std::byte* next_rows[Keys];
   LATENTKV_UNROLL
   for (int key = 0; key < Keys; ++key) {
-    rows[key] = part.rows[first_key + key] + part.offset;
+    rows[key] = part.rows->current[first_key + key] + part.offset;
+    next_rows[key] = part.rows->next[first_key + key] + part.offset;
   }
   const std::ptrdiff_t width = std::ptrdiff_t{part.chunks} * kChunk;
   for (std::ptrdiff_t column = 0; column < width; column += kChunk) {
@@ -45,8 +58,9 @@ LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, const f
       F32 keys[Keys];
       LATENTKV_UNROLL
       for (int key = 0; key < Keys; ++key) {
-        const Chunk chunk = Loader::load(rows[key] + column * Loader::kBytes);
-        if (half == 0) prefetch_in_row<Rows>(rows[key] + column * Loader::kBytes);
+        const std::ptrdiff_t offset = column * Loader::kBytes;
+        if (half == 0) prefetch_chunk<Loader, Rows>(rows[key] + offset, next_rows[key] + offset);
+        const Chunk chunk = Loader::load(rows[key] + offset);
         keys[key] = half == 0 ? chunk.low : chunk.high;
       }
       LATENTKV_UNROLL
@@ -65,17 +79,17 @@ LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, const f
 /// `keys` begins and ends on a multiple of kGroupKeys.
 template <class Loader, int Rows>
 [[gnu::noinline]] void dot_qk(const DotPart key_part, const DotPart rope_part, KeyRange keys,
-                              const float* queries, float* logits, Prefetcher& prefetcher) {
+                              const float* queries, float* logits) {
   constexpr int kKeys = Rows == kMaxDotRows ? 3 : 4;
   constexpr int kDots = kKeys * Rows;
   static_assert(kGroupKeys % kKeys == 0 && kDots % 4 == 0);
   const std::ptrdiff_t key_width = std::ptrdiff_t{key_part.chunks} * kChunk;
   const std::ptrdiff_t depth = key_width + std::ptrdiff_t{rope_part.chunks} * kChunk;
   for (int first = keys.begin; first < keys.end; first += kKeys) {
-    prefetcher.tick();
     RegisterTile<float, kKeys, Rows> tile;
     accumulate_dots<Loader>(key_part, first, queries, depth, tile);
-    if (rope_part.chunks > 0) accumulate_dots<Loader>(rope_part, first, queries + key_width, depth, tile);
+    if (rope_part.chunks > 0)
+      accumulate_dots<Loader>(rope_part, first, queries + key_width, depth, tile);
 
     float dots[kDots];
     LATENTKV_UNROLL
@@ -99,15 +113,17 @@ template <class Loader, int Rows, int Chunks>
 LATENTKV_INLINE void dot_pv_tile(const DotPart& values, std::ptrdiff_t first_chunk, KeyRange keys,
                                  const float* probs, float* acc, std::ptrdiff_t acc_stride) {
   constexpr std::ptrdiff_t kChunkBytes = kChunk * Loader::kBytes;
-  const std::ptrdiff_t offset = values.offset + first_chunk * kChunkBytes;
+  const std::ptrdiff_t first_byte = values.offset + first_chunk * kChunkBytes;
   RegisterTile<float, Rows, 2 * Chunks> tile;
   std::ptrdiff_t key = keys.begin;
   do {
     F32 vectors[2 * Chunks];
     LATENTKV_UNROLL
     for (std::ptrdiff_t chunk = 0; chunk < Chunks; ++chunk) {
-      const Chunk loaded = Loader::load(values.rows[key] + offset + chunk * kChunkBytes);
-      prefetch_in_row<Rows>(values.rows[key] + offset + chunk * kChunkBytes);
+      const std::ptrdiff_t offset = first_byte + chunk * kChunkBytes;
+      const std::byte* const data = values.rows->current[key] + offset;
+      prefetch_chunk<Loader, Rows>(data, values.rows->next[key] + offset);
+      const Chunk loaded = Loader::load(data);
       vectors[2 * chunk] = loaded.low;
       vectors[2 * chunk + 1] = loaded.high;
     }
@@ -126,12 +142,11 @@ LATENTKV_INLINE void dot_pv_tile(const DotPart& values, std::ptrdiff_t first_chu
 /// PV for Rows rows. `keys` is not empty.
 template <class Loader, int Rows>
 [[gnu::noinline]] void dot_pv(const DotPart values, KeyRange keys, const float* probs, float* acc,
-                              std::ptrdiff_t acc_stride, Prefetcher& prefetcher) {
+                              std::ptrdiff_t acc_stride) {
   // Few rows take several chunks at once, to have enough accumulators to hide the FMA latency.
   constexpr int kChunks = std::min(kMaxDotRows / Rows, kRegisters / 8);
   int chunk = 0;
   for (; chunk + kChunks <= values.chunks; chunk += kChunks) {
-    prefetcher.tick();
     dot_pv_tile<Loader, Rows, kChunks>(values, chunk, keys, probs, acc, acc_stride);
   }
   for (; kChunks > 1 && chunk < values.chunks; ++chunk) {

@@ -1,6 +1,6 @@
 // The QK and PV GEMMs in f32 for tiles with few rows for each KV head, which could not repay the
-// packing of their keys. A tile may span several KV heads, so that it reads whole cache rows and its
-// softmax fills the lanes. mainloop.hpp describes the interface.
+// packing of their keys. A tile may span several KV heads, so that it reads whole cache rows and
+// its softmax fills the lanes. mainloop.hpp describes the interface.
 #pragma once
 
 #include <algorithm>
@@ -33,11 +33,11 @@ class FewRowGemms {
         aliased_(shape.values_alias_keys()),
         in_place_(reads_in_place(shape, format)),
         kv_heads_(tile.kv_heads),
- head_rows_(tile.rows_per_kv_head()),
+        head_rows_(tile.rows_per_kv_head()),
         logits_(arena.take<float>(kTileKeys * kRowsStride)),
         queries_(arena.take<float>(max_rows * depth())),
         buffer_(arena.take<float>(kGroupKeys * buffer_stride())),
-        rows_(arena.take<PartRows>(1)) {}
+        rows_(arena.take<Rows>(1)) {}
 
   /// With few rows, memory sets the pace, and a small key tile is still in L1 after its prefetch.
   /// With more, a larger one saves passes over the queries and the accumulators.
@@ -56,6 +56,7 @@ class FewRowGemms {
     for (int row = 0; row < tile.rows; ++row) {
       load_f32_query(shape, call.args, tile, row, queries_ + row * depth());
     }
+    if (!in_place_) point_at_buffer();
     // The softmax works on whole vectors, so the idle lanes must hold numbers.
     for (int key = 0; key < keys_per_tile(); ++key) {
       store(logits_ + key * kRowsStride + (tile.rows - 1) / kLanes * kLanes, splat(0.0F));
@@ -64,17 +65,16 @@ class FewRowGemms {
 
   void qk(const KeyTileStep& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
-    point_at_rows(step, keys);
+    if (in_place_) point_at_cache(step, keys);
     for (int head = 0; head < kv_heads_; ++head) {
       if (!in_place_) dequantise_keys(step, head);
-      const DotPart key_part{rows_->key, in_place_ ? head * step.cache.key.head_stride : 0,
+      const DotPart key_part{&rows_->key, in_place_ ? head * step.cache.key.head_stride : 0,
                              widths_.key};
-      const DotPart rope_part{rows_->rope, 0, widths_.rope};
+      const DotPart rope_part{&rows_->rope, 0, widths_.rope};
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
         for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int row) {
           dot_qk<Loader, decltype(count)::kValue>(key_part, rope_part, keys,
-                                                  queries_ + row * depth(), logits_ + row,
-                                                  step.prefetcher);
+                                                  queries_ + row * depth(), logits_ + row);
         });
       });
     }
@@ -85,13 +85,13 @@ class FewRowGemms {
     for (int head = 0; head < kv_heads_; ++head) {
       // Values that alias keys have one KV head, which the buffer still holds.
       if (!in_place_ && !aliased_) dequantise_values(step, head);
-      const DotPart values{aliased_ || !in_place_ ? rows_->key : rows_->value,
-                           in_place_ ? head * step.cache.value.head_stride : 0, widths_.value};
+      const DotPart values{aliased_ ? &rows_->key : &rows_->value,
+                           in_place_ && !aliased_ ? head * step.cache.value.head_stride : 0,
+                           widths_.value};
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
         for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int row) {
           dot_pv<Loader, decltype(count)::kValue>(values, keys, logits_ + row,
-                                                  state.acc + row * state.stride, state.stride,
-                                                  step.prefetcher);
+                                                  state.acc + row * state.stride, state.stride);
         });
       });
     }
@@ -101,10 +101,10 @@ class FewRowGemms {
   /// Narrower vectors would spend more on converting a key for each block of rows than on a buffer.
   static constexpr bool kConvertsCheaply = kLanes >= 8;
 
-  struct PartRows {
-    const std::byte* key[kTileKeys];
-    const std::byte* rope[kTileKeys];
-    const std::byte* value[kTileKeys];
+  struct Rows {
+    PartRows key;
+    PartRows rope;
+    PartRows value;
   };
 
   std::ptrdiff_t key_width() const { return std::ptrdiff_t{widths_.key} * kChunk; }
@@ -125,21 +125,33 @@ class FewRowGemms {
 
   /// In place, a key that no row sees may not exist. It reads a visible key's rows instead, and its
   /// logits are masked.
-  void point_at_rows(const KeyTileStep& step, KeyRange keys) const {
+  void point_at_cache(const KeyTileStep& step, KeyRange keys) const {
     const KeyBits visible = step.mask.any();
     for (int key = keys.begin; key < keys.end; ++key) {
-      if (in_place_) {
-        const bool is_visible = ((visible >> key) & 1) != 0;
-        const StoredKey& stored = step.key_tile.keys[is_visible ? key : std::countr_zero(visible)];
-        rows_->key[key] = stored.key;
-        rows_->rope[key] = stored.rope;
-        rows_->value[key] = stored.value;
-      } else {
-        const float* const row = buffer_ + key * buffer_stride();
-        rows_->key[key] = reinterpret_cast<const std::byte*>(row);
-        rows_->rope[key] = reinterpret_cast<const std::byte*>(row + key_width());
-      }
+      const int source = has_key(visible, key) ? key : std::countr_zero(visible);
+      const StoredKey& current = step.key_tile.keys[source];
+      const StoredKey& next = has_key(step.next.present, key) ? step.next.keys[key] : current;
+      point_at(key, current, next);
     }
+  }
+
+  void point_at_buffer() const {
+    for (int key = 0; key < kGroupKeys; ++key) {
+      const float* const row = buffer_ + key * buffer_stride();
+      const StoredKey parts{reinterpret_cast<const std::byte*>(row),
+                            reinterpret_cast<const std::byte*>(row + key_width()),
+                            reinterpret_cast<const std::byte*>(row)};
+      point_at(key, parts, parts);
+    }
+  }
+
+  void point_at(int key, const StoredKey current, const StoredKey next) const {
+    rows_->key.current[key] = current.key;
+    rows_->rope.current[key] = current.rope;
+    rows_->value.current[key] = current.value;
+    rows_->key.next[key] = next.key;
+    rows_->rope.next[key] = next.rope;
+    rows_->value.next[key] = next.value;
   }
 
   void dequantise_keys(const KeyTileStep& step, int head) const {
@@ -170,7 +182,7 @@ class FewRowGemms {
   float* logits_;
   float* queries_;  ///< [max_rows, depth]
   float* buffer_;   ///< [kGroupKeys, buffer_stride]: one KV head's keys, or its values.
-  PartRows* rows_;
+  Rows* rows_;
 };
 
 }  // namespace LATENTKV_ISA

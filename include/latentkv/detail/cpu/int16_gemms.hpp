@@ -35,9 +35,10 @@ class Int16Gemms {
         queries_(arena.take<Word>(max_rows * depth())),
         query_rows_(arena.take<Word>(kLanes * depth())),
         scales_(arena.take<QueryScales>(1)),
-        key_tile_{
-            arena.take<Word>(kGroupKeys * depth()), arena.take<Word>(widths_.value * Int16KeyTile::kValueChunkStride),
-            arena.take<Int16KeyTile::Scales>(1), arena.take<float>(kBatchKeys * buffer_width())} {}
+        key_tile_{arena.take<Word>(kGroupKeys * depth()),
+                  arena.take<Word>(widths_.value * Int16KeyTile::kValueChunkStride),
+                  arena.take<Int16KeyTile::Scales>(1),
+                  arena.take<float>(kBatchKeys * buffer_width())} {}
 
   static int keys_per_tile() { return kTileKeys; }
   float* logits() const { return logits_; }
@@ -91,7 +92,8 @@ class Int16Gemms {
   }
 
   void pack_group(const KeyTileStep& step, int first_key) const {
-    load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_, step.prefetcher);
+    load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
+                     step.prefetcher);
     probs_->add_key_group(*key_tile_.scales, first_key);
   }
 

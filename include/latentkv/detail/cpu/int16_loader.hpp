@@ -136,7 +136,8 @@ class PartBatch {
 
 template <class Reader, class RopeReader = Reader>
 [[gnu::noinline]] void load_group_with(const CacheView& cache, const KeyTile& key_tile,
-                                       int first_key, bool with_values, const Int16KeyTile& target, Prefetcher& prefetcher) {
+                                       int first_key, bool with_values, const Int16KeyTile& target,
+                                       Prefetcher& prefetcher) {
   const RowParts parts = RowParts::of_key(cache, {});
   const bool aliased = cache.layout.stored_value_dim() == 0;
   Int16KeyTile::Scales& tile_scales = *target.scales;
@@ -155,7 +156,7 @@ template <class Reader, class RopeReader = Reader>
                                       tile_scales.key + key);
     } else {
       // Without PV there is less arithmetic to hide the wait for memory.
-      if (!with_values && ((key_tile.present >> (key + kBatchKeys)) & 1) != 0) {
+      if (!with_values && has_key(key_tile.present, key + kBatchKeys)) {
         keys.prefetch_next_keys(cache.layout.key_bytes());
       }
       keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
@@ -194,9 +195,10 @@ inline bool scales_halves(const RowLayout& layout) {
   return halves;
 }
 
-/// Loads kGroupKeys keys and their values. Without `with_values`, values that alias the keys get only their scales.
+/// Loads kGroupKeys keys and their values. Without `with_values`, values that alias the keys get
+/// only their scales.
 inline void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
-  bool with_values, const Int16KeyTile& target, Prefetcher& prefetcher) {
+                             bool with_values, const Int16KeyTile& target, Prefetcher& prefetcher) {
   auto* load_group = &load_group_with<GenericReader>;
   with_readers_of(cache.layout, [&]<class... Readers>(Int16Readers<Readers...>) {
     load_group = &load_group_with<Readers...>;

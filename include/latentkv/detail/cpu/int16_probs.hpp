@@ -1,5 +1,5 @@
-// The step between the softmax and PV in int16: quantises the probabilities, accounts for each row's
-// error, and picks the rows whose PV is worth computing.
+// The step between the softmax and PV in int16: quantises the probabilities, accounts for each
+// row's error, and picks the rows whose PV is worth computing.
 #pragma once
 
 #include <algorithm>
@@ -112,10 +112,12 @@ class Int16Probs {
           const SoftmaxState& state) {
     int first = 0;
     int end = step.tile.rows;
-    while (first < end && scales_[first] == 0.0F) ++first;
+    while (first < end && scales_[first] == 0.0F)
+      ++first;
     int row_of[kMaxTileRows];
     for (int column = first; column < end; ++column) {
-      while (end > column && scales_[end - 1] == 0.0F) --end;
+      while (end > column && scales_[end - 1] == 0.0F)
+        --end;
       if (column == end) break;
       row_of[column] = scales_[column] == 0.0F ? move_column(--end, column) : column;
     }
@@ -125,9 +127,9 @@ class Int16Probs {
     }
     if (!expects_pv()) load_values(key_tile, step);
     skipped_tiles_ = 0;
-    packed_pv<std::int32_t>({words_ + first, scales_ + first, key_tile.values,
-                             Int16KeyTile::kValueChunkStride, chunks},
-                            end - first, row_of + first, step, state);
+    packed_pv<std::int32_t>(
+        {words_ + first, scales_ + first, key_tile.values, Int16KeyTile::kValueChunkStride, chunks},
+        end - first, row_of + first, step, state);
   }
 
  private:
@@ -139,8 +141,8 @@ class Int16Probs {
     }
   }
 
-  /// Returns `scale`, with 0 for each row whose budget still covers this key tile, and charges those
-  /// rows. `prob_sum` and `max_prob` are of the probabilities times the values' scales.
+  /// Returns `scale`, with 0 for each row whose budget still covers this key tile, and charges
+  /// those rows. `prob_sum` and `max_prob` are of the probabilities times the values' scales.
   LATENTKV_INLINE F32 skip_light_rows(int first_row, F32 rescale, F32 prob_sum, F32 max_prob,
                                       F32 scale, const RowErrors& errors) {
     const F32 value_norm = splat(model_.value_norm);

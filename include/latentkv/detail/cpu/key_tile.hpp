@@ -48,7 +48,8 @@ struct KeyTile {
         const int slot =
             mask_data
                 .sparse_slots[std::int64_t{tile.first_token} * mask_data.sparse_width + position];
-        if (slot >= 0) add(call.cache, tile.kv_head, position, 1, slot / page_size, slot % page_size);
+        if (slot >= 0)
+          add(call.cache, tile.kv_head, position, 1, slot / page_size, slot % page_size);
         ++position;
         continue;
       }

@@ -34,7 +34,8 @@ struct KeyTileStep {
   const Tile& tile;
   const KeyTile& key_tile;
   const KeyTileMask& mask;
-  Prefetcher& prefetcher;  ///< For the next key tile. The GEMMs tick it at an even pace.
+  const KeyTile& next;
+  Prefetcher& prefetcher;  ///< For `next`. GEMMs that use it tick it at an even pace.
 };
 
 template <class Gemms>
@@ -67,7 +68,7 @@ class Mainloop {
       const KeyTileMask tile_mask(mask_, call_.args, tile_, *key_tile);
       if (tile_mask.any() == 0) continue;
       prefetcher.start(*next);
-      const KeyTileStep step{call_.cache, tile_, *key_tile, tile_mask, prefetcher};
+      const KeyTileStep step{call_.cache, tile_, *key_tile, tile_mask, *next, prefetcher};
       gemms_.qk(step);
       softmax(tile_mask);
       if constexpr (Gemms::kApproximate) {
@@ -114,7 +115,7 @@ class Mainloop {
     const KeyTileMask tile_mask(mask_, call_.args, tile_, key_tile);
     if (tile_mask.any() == 0) return;
     Prefetcher idle(call_.cache, tile_.kv_heads);
-    gemms_.qk({call_.cache, tile_, key_tile, tile_mask, idle});
+    gemms_.qk({call_.cache, tile_, key_tile, tile_mask, key_tile, idle});
     softmax(tile_mask);
   }
 

@@ -37,8 +37,10 @@ inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& optio
 inline int choose_max_rows(const AttentionShape& shape, const PlanOptions& options,
                            int element_bytes) {
   constexpr int kBudgetBytes = (kLanes == 16 ? 600 : 400) << 10;
-  const int row_bytes = (shape.key_dim() + shape.rope_dim()) * element_bytes + shape.value_dim() * 4;
-  const int budget_rows = std::clamp(kBudgetBytes / row_bytes / kChunk * kChunk, kChunk, kMaxTileRows);
+  const int row_bytes =
+      (shape.key_dim() + shape.rope_dim()) * element_bytes + shape.value_dim() * 4;
+  const int budget_rows =
+      std::clamp(kBudgetBytes / row_bytes / kChunk * kChunk, kChunk, kMaxTileRows);
   const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;
   const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kLanes;
   const int kv_heads = spans_kv_heads ? shape.num_kv_heads() : 1;

@@ -121,8 +121,7 @@ class TiledKernel final : public HostKernel {
 
   void schedule(const AttentionArgs& args, Arena arena, int workers) const override {
     const Tiling tiling = tiling_of(args);
-    Scheduler(shape(), options(), tiling, ops_->limits())
-        .write(partition(arena).schedule, workers);
+    Scheduler(shape(), options(), tiling, ops_->limits()).write(partition(arena).schedule, workers);
   }
 
   int busy_workers(Arena arena, int phase, int /*workers*/) const override {
@@ -181,9 +180,10 @@ class TiledKernel final : public HostKernel {
     return {begin, std::min(end, (begin / kTileKeys + key_tiles) * kTileKeys)};
   }
 
-  /// Attends to the keys segment by segment, and merges each segment into `state`. If `first_choice`
-  /// gives up, its fallback takes over and leaves its own queries in the scratch. That never happens
-  /// in batch-invariant mode, which alone calls this twice for one load of the queries.
+  /// Attends to the keys segment by segment, and merges each segment into `state`. If
+  /// `first_choice` gives up, its fallback takes over and leaves its own queries in the scratch.
+  /// That never happens in batch-invariant mode, which alone calls this twice for one load of the
+  /// queries.
   void attend_segments(const TileOps& first_choice, const AttentionCall& call,
                        const Workspace& workspace, int worker, const Tile& tile, KeyRange keys,
                        const SoftmaxState& state) const {

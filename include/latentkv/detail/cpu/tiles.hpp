@@ -3,8 +3,8 @@
 //
 // A *row* is one query head of one token. The rows of a sequence that read the same KV head are
 // packed token by token and partitioned into *tiles*. A tile iterates over its keys in *key
-// tiles*, and loads each key tile once. Where each KV head has few rows, a tile holds all the rows of
-// several KV heads, one head after another.
+// tiles*, and loads each key tile once. Where each KV head has few rows, a tile holds all the rows
+// of several KV heads, one head after another.
 #pragma once
 
 #include <algorithm>
@@ -30,6 +30,10 @@ static_assert(kTileKeys <= kKeyBitsWidth && kMaxDraftTokens <= kKeyBitsWidth);
 constexpr KeyBits keys_below(std::int64_t end) {
   if (end >= kKeyBitsWidth) return ~KeyBits{0};
   return end <= 0 ? 0 : (KeyBits{1} << end) - 1;
+}
+
+constexpr bool has_key(KeyBits bits, int key) {
+  return ((bits >> key) & 1) != 0;
 }
 
 constexpr KeyBits keys_between(std::int64_t begin, std::int64_t end) {
@@ -133,7 +137,8 @@ class Tiling {
     // Tiles are balanced, since a tiny last tile would still pay the full cost of loading the keys.
     const std::int64_t balanced_rows = ceil_div(rows, ceil_div(rows, limits_.max_rows));
     const std::int64_t tile_rows = round_up(balanced_rows, limits_.row_multiple);
-    const int max_kv_heads = rows <= limits_.few_rows ? limits_.max_rows / static_cast<int>(rows) : 1;
+    const int max_kv_heads =
+        rows <= limits_.few_rows ? limits_.max_rows / static_cast<int>(rows) : 1;
     const int head_sets = ceil_div(shape_.num_kv_heads(), max_kv_heads);
     return {.count = head_sets * (sparse ? tokens : 1),
             .rows = rows,

@@ -22,10 +22,16 @@ class FlushToZero {
   static constexpr unsigned kFlushToZeroBit = 0x8000;
 
 #if defined(__x86_64__)
-  static unsigned read_control() { return __builtin_ia32_stmxcsr(); }
-  static void write_control(unsigned bits) { __builtin_ia32_ldmxcsr(bits); }
+  static unsigned read_control() {
+    return __builtin_ia32_stmxcsr();
+  }
+  static void write_control(unsigned bits) {
+    __builtin_ia32_ldmxcsr(bits);
+  }
 #else
-  static unsigned read_control() { return 0; }
+  static unsigned read_control() {
+    return 0;
+  }
   static void write_control(unsigned /*bits*/) {}
 #endif
 
