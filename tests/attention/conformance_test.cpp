@@ -1,4 +1,5 @@
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "conformance/suite.hpp"
@@ -34,6 +35,25 @@ TEST_CASE("both precisions keep their bounds on hard inputs at logit deviation 1
   }
 }
 
+TEST_CASE("tiles that span KV heads agree with the reference under every mask and layout") {
+  using conformance::MemoryLayout;
+  int index = 0;
+  for (const auto& [heads, kv_heads] : {std::pair{32, 32}, {28, 4}, {21, 7}, {300, 100}}) {
+    for (const MaskKind mask : {MaskKind::causal, MaskKind::tree, MaskKind::sparse}) {
+      ProblemSpec spec{.shape = must(AttentionShape::grouped(heads, kv_heads, 64, 96, 0.125)),
+                       .sequences = {{1, 150, 0}, {2, 61, 1}, {0, 5, 2}},
+                       .mask = mask,
+                       .sparse_width = 40,
+                       .page_size = 16};
+      spec.format = std::array{CacheFormat::f16, CacheFormat::bf16, CacheFormat::f32,
+                               CacheFormat::q8_0}[index % 4];
+      spec.memory_layout = index % 5 < 2 ? MemoryLayout::head_major : MemoryLayout::packed;
+      spec.seed = index++;
+      must(conformance::check_attention(spec, cpu_backends()));
+    }
+  }
+}
+
 TEST_CASE("both precisions keep their bounds over 128k tokens") {
   const auto problem = must(conformance::Problem::create(
       {.shape = deepseek(6), .sequences = {{1, 131072}}, .logit_deviation = 4}));
@@ -62,6 +82,7 @@ TEST_CASE("exact precision keeps the small probabilities of 128k keys beside a d
 
 TEST_CASE("fast precision keeps its bound on a case with few rows and large logits") {
   ProblemSpec spec{.shape = deepseek(5), .sequences = {{1, 100}}, .logit_deviation = 10};
+  spec.batch_invariant = true;  // Otherwise so few rows would be computed in f32.
   spec.precision = Precision::fast;
   for (spec.seed = 0; spec.seed < 100; ++spec.seed) {
     must(conformance::check_attention(spec, std::array{must(cpu_backend())}));

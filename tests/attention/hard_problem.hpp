@@ -1,11 +1,13 @@
 // Seeded attention problems with outliers, extreme magnitudes and offsets, which strain int16.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "conformance/random.hpp"
@@ -47,6 +49,22 @@ struct HardProblem {
     for (int row = 0; row < rows(); ++row) {
       queries[row * width + column] *= query_factor;
     }
+  }
+
+  /// Makes key `key` lead by about `lead`, through the last column, which the other keys must not use.
+  void set_lead(int key, float lead) {
+    constexpr float kQueryValue = 16;
+    keys[(key + 1) * width - 1] = lead / kQueryValue / static_cast<float>(shape.softmax_scale());
+    for (int row = 0; row < rows(); ++row) {
+      queries[(row + 1) * width - 1] = kQueryValue;
+    }
+  }
+
+  /// The value of `key`, in `keys` or in `values`.
+  std::span<float> value(std::ptrdiff_t key) {
+    const int value_dim = shape.value_dim();
+    return {shape.values_alias_keys() ? &keys[key * width] : &values[key * value_dim],
+            static_cast<std::size_t>(value_dim)};
   }
 
   /// The outputs [rows, value_dim] of the causal call, with its phases run for `workers` in turn.
@@ -151,8 +169,30 @@ inline void scale_rows(std::vector<float>& array, std::ptrdiff_t width, float fa
   }
 }
 
+/// A few keys lead all others, and their values are small or nearly cancel. So the light keys that
+/// `fast` may skip can still make up much of the output.
+inline void add_peaks(HardProblem& problem, conformance::Random& random) {
+  problem.scale_column(problem.width - 1, 0, 0);
+  const float lead = 5 + 20 * random.uniform();
+  const int last = problem.length - 1;
+  const int first_key = random.pick({0, 0, last, random.between(0, last)});
+  const float size = draw_magnitude(random, random.pick({-1.0F, -6.0F}), 0);
+  for (float& element : problem.value(first_key)) {
+    element *= size;
+  }
+  problem.set_lead(first_key, lead);
+  const int second_key = random.between(0, last);
+  if (random.one_in(2) || second_key == first_key) return;
+  std::copy_n(&problem.keys[first_key * problem.width], problem.width,
+              &problem.keys[second_key * problem.width]);
+  const float factor = draw_magnitude(random, -4, 0) - 1;
+  std::ranges::transform(problem.value(first_key), problem.value(second_key).begin(),
+                         [&](float element) { return element * factor; });
+  problem.set_lead(second_key, lead);
+}
+
 inline AttentionShape draw_hard_shape(conformance::Random& random) {
-  const int heads = random.pick({5, 8, 16, 20});
+  const int heads = random.pick({5, 13, 16, 16, 20, 33});
   switch (random.between(0, 4)) {
     case 0:
     case 1: return must(AttentionShape::absorbed(heads, 512, 64, 0.1));
@@ -165,8 +205,8 @@ inline AttentionShape draw_hard_shape(conformance::Random& random) {
 inline HardProblem draw_hard_problem(std::uint64_t seed) {
   conformance::Random random(seed);
   const AttentionShape shape = draw_hard_shape(random);
-  const int tokens = shape.num_heads() == 1 ? random.between(5, 40) : random.pick({1, 1, 2});
-  const int length = tokens + random.between(1, random.pick({8, 100, 100, 1200}));
+  const int tokens = shape.num_heads() == 1 ? random.between(10, 40) : random.pick({1, 1, 2});
+  const int length = tokens + random.between(1, random.pick({8, 100, 300, 2500}));
   HardProblem problem(shape, tokens, length, draw_magnitude(random, -1, 1.5F), random);
   problem.batch_invariant = random.one_in(4);
   problem.format = kCacheFormats[random.bits() % kCacheFormats.size()];
@@ -179,6 +219,7 @@ inline HardProblem draw_hard_problem(std::uint64_t seed) {
   if (random.one_in(5)) add_offset(problem.values, value_dim, draw_magnitude(random, 0, 4), random);
   if (random.one_in(2)) add_outlier_columns(problem, random);
   if (random.one_in(6)) add_outlier_keys(problem, random);
+  if (random.one_in(3)) add_peaks(problem, random);
 
   const bool wide_range =
       problem.format == CacheFormat::f32 || problem.format == CacheFormat::bf16 ||

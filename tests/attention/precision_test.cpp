@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cfenv>
 #include <cmath>
+#include <cstdint>
 #include <cstdlib>
 #include <limits>
 #include <span>
@@ -129,6 +130,79 @@ TEST_CASE("a huge key sends only the rows that see it to f32") {
     const std::vector<float> found = huge.attend(backend, Precision::fast);
     CHECK(count_equal_rows(huge, found, plain.attend(backend, Precision::fast)) == 16);
     CHECK(count_equal_rows(huge, found, huge.attend(backend, Precision::exact)) == 16);
+  }
+}
+
+TEST_CASE("fast computes everything in f32 where most rows are too noisy for int16") {
+  const HardProblem problem = deepseek_problem(1, 300, 40, 32);
+  for (const BackendPtr& backend : cpu_backends()) {
+    INFO(backend->name());
+    CHECK(error_of(problem.attend(backend, Precision::fast),
+                   problem.attend(reference_backend(), Precision::exact)) <= 1e-5);
+  }
+}
+
+/// Key `peak` leads by 20 in the rows whose bit in `peaked_rows` is set. Only the keys from 300 to
+/// 600 have a value in column 0, so an output of exactly 0 there shows that they were skipped.
+HardProblem skip_problem(int peak, std::uint32_t peaked_rows) {
+  HardProblem problem = deepseek_problem(1, 2400, 1, 32);
+  problem.format = CacheFormat::f16;
+  problem.scale_column(0, 0, 0);
+  problem.scale_column(problem.width - 1, 0, 0);
+  for (int key = 300; key < 600; ++key) {
+    problem.value(key)[0] = 1;
+  }
+  problem.set_lead(peak, 20);
+  for (int row = 0; row < problem.rows(); ++row) {
+    if (((peaked_rows >> row) & 1) == 0) problem.queries[(row + 1) * problem.width - 1] = 0;
+  }
+  return problem;
+}
+
+TEST_CASE("fast skips light keys in just the peaked rows, with any number of workers") {
+  for (const auto& [peak, peaked_rows] :
+       {std::pair{0, 0xFFFF'FFFFU}, {2399, 0xFFFF'FFFFU}, {0, 0x8F30'5A03U}}) {
+    const HardProblem problem = skip_problem(peak, peaked_rows);
+    const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
+    for (const BackendPtr& backend : cpu_backends()) {
+      if (!has_int16(backend)) continue;
+      for (const int workers : {1, 2}) {
+        INFO(backend->name() << ", peak " << peak << ", " << workers << " workers");
+        const std::vector<float> found = problem.attend(backend, Precision::fast, workers);
+        CHECK(error_of(found, expected) <= 2e-3);
+        std::uint32_t skipping_rows = 0;
+        for (std::size_t row = 0; row < 32; ++row) {
+          skipping_rows |= found[row * 512] == 0 ? 1U << row : 0;
+        }
+        CHECK(skipping_rows == peaked_rows);
+      }
+    }
+  }
+}
+
+TEST_CASE("exact and batch-invariant plans skip no key") {
+  HardProblem problem = skip_problem(0, ~0U);
+  for (const BackendPtr& backend : cpu_backends()) {
+    INFO(backend->name());
+    problem.batch_invariant = false;
+    CHECK(problem.attend(backend, Precision::exact)[0] > 0);
+    problem.batch_invariant = true;
+    CHECK(problem.attend(backend, Precision::fast)[0] > 0);
+  }
+}
+
+TEST_CASE("fast keeps its bound when the heavy keys cancel, and the skipped ones are the output") {
+  conformance::Random random(2);
+  HardProblem problem(must(AttentionShape::grouped(32, 1, 128, 128, 0.1)), 1, 1000, 1, random);
+  problem.scale_column(problem.width - 1, 0, 0);
+  problem.set_lead(0, 15);
+  std::copy_n(problem.keys.begin(), problem.width, problem.keys.begin() + problem.width);
+  std::ranges::fill(problem.values, 1.0F);
+  std::ranges::fill(problem.value(1), -0.99F);
+  const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
+  for (const BackendPtr& backend : cpu_backends()) {
+    INFO(backend->name());
+    CHECK(error_of(problem.attend(backend, Precision::fast), expected) <= kFastBound);
   }
 }
 
