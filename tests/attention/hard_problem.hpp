@@ -51,7 +51,8 @@ struct HardProblem {
     }
   }
 
-  /// Makes key `key` lead by about `lead`, through the last column, which the other keys must not use.
+  /// Makes key `key` lead by about `lead`, through the last column, which the other keys must not
+  /// use.
   void set_lead(int key, float lead) {
     constexpr float kQueryValue = 16;
     keys[(key + 1) * width - 1] = lead / kQueryValue / static_cast<float>(shape.softmax_scale());
@@ -197,7 +198,7 @@ inline AttentionShape draw_hard_shape(conformance::Random& random) {
     case 0:
     case 1: return must(AttentionShape::absorbed(heads, 512, 64, 0.1));
     case 2: return must(AttentionShape::absorbed(heads, random.pick({32, 100, 256}), 32, 0.1));
-    case 3: return must(AttentionShape::grouped(heads, 1, 128, random.pick({8, 128}), 0.1));
+    case 3: return must(AttentionShape::grouped(heads + 28, 1, 128, random.pick({8, 128}), 0.1));
     default: return must(AttentionShape::expanded(1, 128, 64, 128, 0.1));
   }
 }
@@ -205,7 +206,7 @@ inline AttentionShape draw_hard_shape(conformance::Random& random) {
 inline HardProblem draw_hard_problem(std::uint64_t seed) {
   conformance::Random random(seed);
   const AttentionShape shape = draw_hard_shape(random);
-  const int tokens = shape.num_heads() == 1 ? random.between(10, 40) : random.pick({1, 1, 2});
+  const int tokens = shape.num_heads() == 1 ? random.between(20, 70) : random.pick({1, 1, 2});
   const int length = tokens + random.between(1, random.pick({8, 100, 300, 2500}));
   HardProblem problem(shape, tokens, length, draw_magnitude(random, -1, 1.5F), random);
   problem.batch_invariant = random.one_in(4);

@@ -193,7 +193,7 @@ TEST_CASE("exact and batch-invariant plans skip no key") {
 
 TEST_CASE("fast keeps its bound when the heavy keys cancel, and the skipped ones are the output") {
   conformance::Random random(2);
-  HardProblem problem(must(AttentionShape::grouped(32, 1, 128, 128, 0.1)), 1, 1000, 1, random);
+  HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 1000, 1, random);
   problem.scale_column(problem.width - 1, 0, 0);
   problem.set_lead(0, 15);
   std::copy_n(problem.keys.begin(), problem.width, problem.keys.begin() + problem.width);

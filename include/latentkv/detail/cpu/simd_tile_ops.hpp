@@ -22,14 +22,18 @@ inline namespace LATENTKV_ISA {
 /// traffic to the CPU's caches, which only wide keys and many rows gain from.
 inline constexpr bool kInt16RaisesPeak = LATENTKV_TARGET != LATENTKV_TARGET_AVX512;
 
-/// The number of rows for each KV head up to which the few-row GEMMs are the faster ones.
+/// The number of rows for each KV head up to which the few-row GEMMs are the faster ones, as
+/// measured. It is at most kChunk.
 inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& options, bool int16) {
   // The main and the few-row GEMMs round differently.
   if (options.batch_invariant) return 0;
   if (kLanes < 8) return kLanes / 2;
   const bool in_place = FewRowGemms::reads_in_place(shape, options.cache_format);
-  if (!in_place) return int16 && kInt16RaisesPeak ? 4 : kLanes / 2;
-  return int16 && kInt16RaisesPeak ? kLanes / 2 : kLanes;
+  // Separate keys and values are narrow, and each is packed for one GEMM only.
+  if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
+  if (!in_place) return kLanes / 2;
+  if (int16 && kInt16RaisesPeak) return shape.key_dim() >= 512 ? kLanes * 3 / 4 : kLanes;
+  return kLanes == 16 ? 28 : kLanes;
 }
 
 /// More rows amortise the packing of a key tile better. But the rows' queries and accumulators are
@@ -42,7 +46,7 @@ inline int choose_max_rows(const AttentionShape& shape, const PlanOptions& optio
   const int budget_rows =
       std::clamp(kBudgetBytes / row_bytes / kChunk * kChunk, kChunk, kMaxTileRows);
   const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;
-  const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kLanes;
+  const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kChunk;
   const int kv_heads = spans_kv_heads ? shape.num_kv_heads() : 1;
   const std::int64_t needed = shape.group_size() * tokens * kv_heads;
   return static_cast<int>(std::min<std::int64_t>(round_up(needed, kLanes), budget_rows));
