@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -160,7 +161,18 @@ class HostBackend : public Backend {
     if (args.tokens == 0) return {};
     const double weights = static_cast<double>(args.weights.rows) * args.weights.cols * args.heads;
     const int workers = workers_for(weights * args.tokens);
-    for_each_worker(executor_, workers, [&](int worker) { multiply_slice(args, worker, workers); });
+    // Few tokens are memory-bound, and cores get unequal shares of the bandwidth. So workers take
+    // small slices in turn. No result depends on the slicing.
+    constexpr int kMaxMemoryBoundTokens = 8;
+    constexpr int kSlicesPerWorker = 16;
+    const bool takes_turns = workers > 1 && args.tokens <= kMaxMemoryBoundTokens;
+    const int slices = takes_turns ? workers * kSlicesPerWorker : workers;
+    std::atomic<int> next_slice = workers;
+    for_each_worker(executor_, workers, [&](int worker) {
+      for (int slice = worker; slice < slices; slice = next_slice.fetch_add(1)) {
+        multiply_slice(args, slice, slices);
+      }
+    });
     return {};
   }
 
