@@ -19,10 +19,14 @@ set(GGML_CCACHE OFF CACHE BOOL "")
 add_subdirectory(${GGML_SOURCE} ggml)
 
 # ggml's matrix products are about a third faster when built by Clang 14 than by GCC 12, and its
-# flash attention is slower. So Clang builds the products' file alone.
+# flash attention is slower. So Clang builds the products' file alone, unless it does not know the
+# CPU: its code is then half as fast as GCC's.
 find_program(CLANG clang++ REQUIRED)
-set_property(TARGET ggml-cpu PROPERTY CXX_COMPILER_LAUNCHER
-                                      ${CMAKE_CURRENT_SOURCE_DIR}/replace-compiler sgemm.cpp ${CLANG})
+execute_process(COMMAND ${CLANG} -march=native "-###" -c -x c++ /dev/null ERROR_VARIABLE clang_flags)
+if(NOT clang_flags MATCHES "\"-target-cpu\" \"x86-64\"")
+  set_property(TARGET ggml-cpu PROPERTY CXX_COMPILER_LAUNCHER
+                                        ${CMAKE_CURRENT_SOURCE_DIR}/replace-compiler sgemm.cpp ${CLANG})
+endif()
 
 add_library(bench_kernels MODULE ggml_peer.cpp latentkv_jobs.cpp)
 target_link_libraries(bench_kernels PRIVATE latentkv::latentkv latentkv_timing ggml
