@@ -8,11 +8,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <string_view>
 
 #include "latentkv/detail/cpu/int16_loader.hpp"
-#include "latentkv/detail/cpu/kernel_traits.hpp"
+#include "latentkv/detail/cpu/int16_probs.hpp"
+#include "latentkv/detail/cpu/packed_tiles.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
 
@@ -25,92 +25,96 @@ class Int16Gemms {
  public:
   using Word = std::int32_t;
   static constexpr std::string_view kName = "int16";
-  static constexpr int kKeysPerTile = kTileKeys;
-  static constexpr int kKeysPerWord = 2;
-  static constexpr std::ptrdiff_t kChunkStride = Int16KeyTile::kValueChunkStride;
+  static constexpr bool kApproximate = true;
+  static constexpr int kElementBytes = sizeof(std::int16_t);
 
   Int16Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
       : widths_(shape),
         logits_(arena.take<float>(kTileKeys * kRowsStride)),
-        probs_(arena.take<Word>(kTileKeys / 2 * kRowsStride)),
+        probs_(arena.take<Int16Probs>(1)),
         queries_(arena.take<Word>(max_rows * depth())),
         query_rows_(arena.take<Word>(kLanes * depth())),
-        scales_(arena.take<QueryRowScales>(1)),
-        key_tile_{
-            arena.take<Word>(kGroupKeys * depth()), arena.take<Word>(widths_.value * kChunkStride),
-            arena.take<Int16KeyTile::Scales>(1), arena.take<float>(kBatchKeys * buffer_width())} {}
+        scales_(arena.take<QueryScales>(1)),
+        key_tile_{arena.take<Word>(kGroupKeys * depth()),
+                  arena.take<Word>(widths_.value * Int16KeyTile::kValueChunkStride),
+                  arena.take<Int16KeyTile::Scales>(1),
+                  arena.take<float>(kBatchKeys * buffer_width())} {}
 
-  void load_queries(const AttentionShape& shape, const AttentionArgs& args,
+  static int keys_per_tile() { return kTileKeys; }
+  float* logits() const { return logits_; }
+
+  void load_queries(const AttentionShape& shape, const AttentionCall& call,
                     const Tile& tile) const {
+    probs_->reset(NoiseModel(shape, call.cache.layout));
     const float logit_scale = softmax_scale_log2(shape);
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
       for (int row = first_row; row < first_row + kLanes; ++row) {
-        const RowParts parts = RowParts::of_query(shape, args, tile, row);
+        const RowParts parts = RowParts::of_query(shape, call.args, tile, row);
         Word* const words = query_rows_ + (row - first_row) * depth();
         Word* const rope_words = words + std::ptrdiff_t{widths_.key} * kLanes;
         scales_->query[row] =
             logit_scale * load_query_part(parts.key, in_halves(), key_tile_.buffer, words);
         scales_->query_rope[row] =
             logit_scale * load_query_part(parts.rope, false, key_tile_.buffer, rope_words);
+        probs_->add_query(row, scales_->query[row], scales_->query_rope[row]);
       }
       transpose_to_lanes(query_rows_, depth(), queries_ + first_row * depth());
     }
   }
 
-  void load_key_group(const CacheView& cache, const KeyTile& key_tile, int first_key) const {
-    load_int16_group(cache, key_tile, first_key, key_tile_);
+  void allow_skips(float share, int rows) const { probs_->allow_skips(share, rows); }
+
+  void qk(const KeyTileStep& step) const { packed_qk(*this, step); }
+
+  void prepare_probs(int first_row, KeyRange keys, F32 rescale, const RowErrors& errors) const {
+    probs_->quantise_rows(logits_, *key_tile_.scales, first_row, keys, rescale, errors);
   }
 
-  void qk(int first_key, int first_row, int rows) const {
-    if (rows <= kLanes) return qk_tile<kGroupKeys, 1>(first_key, first_row);
-    for (int key = first_key; key < first_key + kGroupKeys; key += kTileScalars) {
-      qk_tile<kTileScalars, 2>(key, first_row);
-    }
+  void flag_noisy_keys(const KeyTileMask& tile_mask, int rows, const RowErrors& errors) const {
+    probs_->flag_noisy_keys(*key_tile_.scales, tile_mask, rows, errors);
   }
 
-  float* logits() const { return logits_; }
-
-  /// Multiplies the probabilities of kLanes rows by the values' scales, and quantises the result.
-  /// Quantised values are below 2^15, so a row's quantised probabilities may sum to nearly 2^16
-  /// before PV can overflow int32.
-  void prepare_probs(int first_row, KeyRange keys) const {
-    constexpr float kMaxProbSum = 65000.0F;
-    float* const f32_probs = logits_ + first_row;
-    F32 prob_sum = splat(0.0F);
-    F32 max_prob = splat(0.0F);
-    for (int key = keys.begin; key < keys.end; key += 2) {
-      float* const pair = f32_probs + key * kRowsStride;
-      const F32 even = load(pair) * splat(key_tile_.scales->value[key]);
-      const F32 odd = load(pair + kRowsStride) * splat(key_tile_.scales->value[key + 1]);
-      store(pair, even);
-      store(pair + kRowsStride, odd);
-      prob_sum = prob_sum + (even + odd);
-      max_prob = maximum(max_prob, maximum(even, odd));
+  /// Whether recomputing the noisy rows afterwards would cost more than int16 saves.
+  static bool many_rows_are_noisy(const SoftmaxState& state, int rows) {
+    int noisy = 0;
+    for (int row = 0; row < rows; ++row) {
+      noisy += has_noisy_logits(state, row) ? 1 : 0;
     }
-    const F32 scale =
-        maximum(max_prob * splat(1.0F / kMaxInt16Code), prob_sum * splat(1.0F / kMaxProbSum));
-    store(scales_->prob + first_row, scale);
-
-    const F32 inv_scale = splat(1.0F) / maximum(scale, splat(std::numeric_limits<float>::min()));
-    const F32 offset = splat(kRoundingOffset);
-    for (int key = keys.begin; key < keys.end; key += 2) {
-      const float* const pair = f32_probs + key * kRowsStride;
-      const F32 even = multiply_add(load(pair), inv_scale, offset);
-      const F32 odd = multiply_add(load(pair + kRowsStride), inv_scale, offset);
-      store(probs_ + key / 2 * kRowsStride + first_row, pack_low16(even, odd));
-    }
+    return noisy * 8 > rows;
   }
 
-  const Word* probs() const { return probs_; }
-  const float* prob_scales() const { return scales_->prob; }
-  const Word* values() const { return key_tile_.values; }
+  static bool is_accurate(const AttentionShape& shape, const SoftmaxState& state, int row) {
+    return is_within_bound(shape, state, row);
+  }
+
+  void pv(const KeyTileStep& step, const SoftmaxState& state) const {
+    probs_->pv(key_tile_, widths_.value, step, state);
+  }
+
+  void pack_group(const KeyTileStep& step, int first_key) const {
+    load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
+                     step.prefetcher);
+    probs_->add_key_group(*key_tile_.scales, first_key);
+  }
+
+  template <int Keys, int Vectors>
+  [[gnu::noinline]] void qk_tile(int first_key, int first_row, Prefetcher& prefetcher) const {
+    prefetcher.tick();
+    if (in_halves()) {
+      qk_part<Keys, Vectors, false, 0, kLanes / 2>(first_key, first_row);
+      prefetcher.tick();
+      qk_part<Keys, Vectors, false, kLanes / 2, kLanes>(first_key, first_row);
+    } else {
+      qk_part<Keys, Vectors, false, 0, kLanes>(first_key, first_row);
+    }
+    if (widths_.rope > 0) qk_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row);
+  }
 
  private:
   /// The int16 scales of each query row.
-  struct QueryRowScales {
+  struct QueryScales {
     float query[kMaxTileRows];
     float query_rope[kMaxTileRows];
-    float prob[kMaxTileRows];
   };
 
   /// Words in a query or key. A chunk of values makes kLanes words.
@@ -118,17 +122,6 @@ class Int16Gemms {
   bool in_halves() const { return accumulates_in_halves(widths_.key); }
   std::ptrdiff_t buffer_width() const {
     return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kChunk;
-  }
-
-  template <int Keys, int Vectors>
-  [[gnu::noinline]] void qk_tile(int first_key, int first_row) const {
-    if (in_halves()) {
-      qk_part<Keys, Vectors, false, 0, kLanes / 2>(first_key, first_row);
-      qk_part<Keys, Vectors, false, kLanes / 2, kLanes>(first_key, first_row);
-    } else {
-      qk_part<Keys, Vectors, false, 0, kLanes>(first_key, first_row);
-    }
-    if (widths_.rope > 0) qk_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row);
   }
 
   /// Accumulates words [FirstWord, EndWord) of each chunk of one part. The first call sets the
@@ -168,10 +161,10 @@ class Int16Gemms {
 
   Widths widths_;
   float* logits_;
-  Word* probs_;       ///< [kTileKeys / 2, kRowsStride]
+  Int16Probs* probs_;
   Word* queries_;     ///< [max_rows / kLanes, depth, kLanes]
   Word* query_rows_;  ///< [kLanes, depth]
-  QueryRowScales* scales_;
+  QueryScales* scales_;
   Int16KeyTile key_tile_;
 };
 

@@ -19,8 +19,9 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Keys are quantised this many at a time. Their key and rope parts fill 8 lanes of RowScales.
-inline constexpr int kBatchKeys = 4;
+/// Keys are quantised this many at a time. Their key and rope parts each take a lane of RowScales.
+inline constexpr int kBatchKeys = kLanes == 16 ? 6 : 4;
+static_assert(kGroupKeys % kBatchKeys == 0 && 2 * kBatchKeys <= kLanes);
 
 /// The int16 buffers for one group of keys, and for the values of a whole key tile.
 struct Int16KeyTile {
@@ -68,7 +69,7 @@ class PartBatch {
   /// Takes room for the readers from `buffer`, and adds the rows to `scales`.
   LATENTKV_INLINE PartBatch(StoredRow row, const StoredKey* stored,
                             const std::byte* StoredKey::*part, float*& buffer, RowScales& scales)
-      : chunks_(ceil_div(row.width, kChunk)) {
+      : chunks_(ceil_div(row.width, kChunk)), stored_(stored) {
     for (int key = 0; key < kBatchKeys; ++key, buffer += chunks_ * kChunk) {
       row.data = stored[key].*part;
       rows_[key] = Reader::open(row, buffer);
@@ -77,6 +78,9 @@ class PartBatch {
   }
 
   std::ptrdiff_t chunks() const { return chunks_; }
+
+  /// Has `write` prefetch the key parts of the next batch, which must exist in the key tile.
+  void prefetch_next_keys(int key_bytes) { prefetch_step_ = key_bytes / chunks_; }
 
   /// Writes the rows' words and scales. `first_scale` is the first row's index in `scales`.
   template <bool AsKeys, bool AsValues>
@@ -100,7 +104,14 @@ class PartBatch {
     const Reader even_row = rows_[row];
     const Reader odd_row = rows_[row + 1];
     const std::ptrdiff_t chunks = chunks_;
+    const std::ptrdiff_t prefetch_step = prefetch_step_;
+    const StoredKey* const next = stored_ + row + (prefetch_step > 0 ? kBatchKeys : 0);
+    const std::byte* const next_rows[] = {next[0].key, next[1].key};
     for (std::ptrdiff_t chunk = 0; chunk < chunks; ++chunk) {
+      if (!AsValues && prefetch_step > 0) {
+        prefetch_ahead(next_rows[0], chunk * prefetch_step);
+        prefetch_ahead(next_rows[1], chunk * prefetch_step);
+      }
       const Chunk even = even_row.quants(chunk);
       const Chunk odd = odd_row.quants(chunk);
       if constexpr (AsKeys) {
@@ -119,12 +130,16 @@ class PartBatch {
 
   Reader rows_[kBatchKeys];
   std::ptrdiff_t chunks_;
+  const StoredKey* stored_;
+  std::ptrdiff_t prefetch_step_ = 0;  ///< Bytes for each chunk.
 };
 
 template <class Reader, class RopeReader = Reader>
 [[gnu::noinline]] void load_group_with(const CacheView& cache, const KeyTile& key_tile,
-                                       int first_key, const Int16KeyTile& target) {
+                                       int first_key, bool with_values, const Int16KeyTile& target,
+                                       Prefetcher& prefetcher) {
   const RowParts parts = RowParts::of_key(cache, {});
+  const bool aliased = cache.layout.stored_value_dim() == 0;
   Int16KeyTile::Scales& tile_scales = *target.scales;
   for (int key = first_key; key < first_key + kGroupKeys; key += kBatchKeys) {
     std::int32_t* const values = target.value_words(key);
@@ -133,16 +148,24 @@ template <class Reader, class RopeReader = Reader>
     PartBatch<Reader> keys(parts.key, &key_tile.keys[key], &StoredKey::key, buffer, scales);
     PartBatch<RopeReader> ropes(parts.rope, &key_tile.keys[key], &StoredKey::rope, buffer, scales);
     scales.compute();
+    prefetcher.tick();
     ropes.template write<true, false>(scales, kBatchKeys, target.key_words(key, keys.chunks()),
                                       values, tile_scales.rope + key);
-    if (cache.layout.stored_value_dim() == 0) {
+    if (aliased && with_values) {
       keys.template write<true, true>(scales, 0, target.key_words(key, 0), values,
                                       tile_scales.key + key);
+    } else {
+      // Without PV there is less arithmetic to hide the wait for memory.
+      if (!with_values && has_key(key_tile.present, key + kBatchKeys)) {
+        keys.prefetch_next_keys(cache.layout.key_bytes());
+      }
+      keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
+                                       tile_scales.key + key);
+    }
+    if (aliased) {
       std::copy_n(tile_scales.key + key, kBatchKeys, tile_scales.value + key);
       continue;
     }
-    keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
-                                     tile_scales.key + key);
 
     buffer = target.buffer;
     RowScales value_scales;
@@ -154,19 +177,33 @@ template <class Reader, class RopeReader = Reader>
   }
 }
 
-/// Loads kGroupKeys keys and their values.
-inline void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
-                             const Int16KeyTile& target) {
-  const RowLayout& layout = cache.layout;
+/// Calls visit(Int16Readers<...>{}) with the readers for rows of this layout.
+template <class Visit>
+LATENTKV_INLINE void with_readers_of(const RowLayout& layout, const Visit& visit) {
   const bool whole_chunks = layout.key_dim() % kChunk == 0 && layout.rope_dim() % kChunk == 0 &&
                             layout.stored_value_dim() % kChunk == 0;
+  if (whole_chunks) return with_int16_readers(layout.format(), visit);
+  visit(Int16Readers<GenericReader>{});
+}
+
+/// Whether a wide key's scale limits the norm of each half, rather than that of the whole key.
+inline bool scales_halves(const RowLayout& layout) {
+  bool halves = false;
+  with_readers_of(layout, [&]<class Reader, class RopeReader>(Int16Readers<Reader, RopeReader>) {
+    if constexpr (!Reader::kPrequantised) halves = Reader::kSquaresPerLane;
+  });
+  return halves;
+}
+
+/// Loads kGroupKeys keys and their values. Without `with_values`, values that alias the keys get
+/// only their scales.
+inline void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
+                             bool with_values, const Int16KeyTile& target, Prefetcher& prefetcher) {
   auto* load_group = &load_group_with<GenericReader>;
-  if (whole_chunks) {
-    with_int16_readers(layout.format(), [&]<class... Readers>(Int16Readers<Readers...>) {
-      load_group = &load_group_with<Readers...>;
-    });
-  }
-  load_group(cache, key_tile, first_key, target);
+  with_readers_of(cache.layout, [&]<class... Readers>(Int16Readers<Readers...>) {
+    load_group = &load_group_with<Readers...>;
+  });
+  load_group(cache, key_tile, first_key, with_values, target, prefetcher);
 }
 
 }  // namespace LATENTKV_ISA

@@ -17,7 +17,6 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-inline constexpr int kMaxTileRows = 256;
 /// Keys are loaded in groups of this many, and QK runs on each group while it is still in L1.
 inline constexpr int kGroupKeys = 12;
 static_assert(kTileKeys % kGroupKeys == 0 && kGroupKeys % kTileScalars == 0);
@@ -86,6 +85,19 @@ struct RowParts {
     return {part(args.query, shape.key_dim()), part(args.query_rope, shape.rope_dim()), {}};
   }
 };
+
+/// Writes a row's key part and rope part in whole chunks, scaled so that QK gives base-2 logits.
+inline void load_f32_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile,
+                           int row, float* query) {
+  const RowParts parts = RowParts::of_query(shape, args, tile, row);
+  const int key_width = round_up(shape.key_dim(), kChunk);
+  dequantise_chunks(parts.key, query, kChunk);
+  dequantise_chunks(parts.rope, query + key_width, kChunk);
+  const F32 scale = splat(softmax_scale_log2(shape));
+  for (int column = 0; column < key_width + shape.rope_dim(); column += kLanes) {
+    store(query + column, load(query + column) * scale);
+  }
+}
 
 /// Transposes kLanes rows of `words` 32-bit words into `words` vectors: row i becomes lane i.
 inline void transpose_to_lanes(const void* rows, std::ptrdiff_t words, void* vectors) {

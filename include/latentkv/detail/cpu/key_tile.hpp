@@ -19,6 +19,12 @@ struct StoredKey {
   const std::byte* key = nullptr;
   const std::byte* rope = nullptr;
   const std::byte* value = nullptr;
+
+  /// The same token's parts, `heads` KV heads further on. All heads share the rope part.
+  StoredKey of_head(const CacheView& cache, int heads) const {
+    return {key == nullptr ? nullptr : key + heads * cache.key.head_stride, rope,
+            value == nullptr ? nullptr : value + heads * cache.value.head_stride};
+  }
 };
 
 struct KeyTile {
@@ -31,8 +37,10 @@ struct KeyTile {
               KeyRange range) {
     start = first;
     present = 0;
-    std::fill_n(keys.begin(), size, StoredKey{});
     const int end = std::min(first + size, range.end);
+    if (mask == MaskKind::sparse || first < range.begin || end < first + size) {
+      std::fill_n(keys.begin(), size, StoredKey{});
+    }
     const int page_size = call.cache.page_size;
     const MaskData& mask_data = call.args.mask;
     for (int position = std::max(first, range.begin); position < end;) {
@@ -40,26 +48,37 @@ struct KeyTile {
         const int slot =
             mask_data
                 .sparse_slots[std::int64_t{tile.first_token} * mask_data.sparse_width + position];
-        if (slot >= 0) add(call.cache, tile.kv_head, position, slot / page_size, slot % page_size);
+        if (slot >= 0)
+          add(call.cache, tile.kv_head, position, 1, slot / page_size, slot % page_size);
         ++position;
         continue;
       }
       const std::int64_t slot = call.args.batch.page_table.slot(tile.sequence, position, page_size);
-      const std::int64_t page = slot / page_size;
-      for (std::int64_t token = slot % page_size; token < page_size && position < end; ++token) {
-        add(call.cache, tile.kv_head, position++, page, token);
-      }
+      const auto token = static_cast<int>(slot % page_size);
+      const int count = std::min(page_size - token, end - position);
+      add(call.cache, tile.kv_head, position, count, slot / page_size, token);
+      position += count;
     }
   }
 
  private:
-  void add(const CacheView& cache, int kv_head, int position, std::int64_t page,
-           std::int64_t token) {
-    StoredKey& stored = keys[position - start];
-    stored.key = cache.key.at(page, token, kv_head);
-    if (cache.layout.rope_dim() > 0) stored.rope = cache.rope.at(page, token);
-    if (cache.layout.stored_value_dim() > 0) stored.value = cache.value.at(page, token, kv_head);
-    present |= KeyBits{1} << (position - start);
+  /// Adds `count` keys that follow one another in a page.
+  void add(const CacheView& cache, int kv_head, int position, int count, std::int64_t page,
+           int token) {
+    const bool has_rope = cache.layout.rope_dim() > 0;
+    const bool has_value = cache.layout.stored_value_dim() > 0;
+    const StoredKey first{cache.key.at(page, token, kv_head),
+                          has_rope ? cache.rope.at(page, token) : nullptr,
+                          has_value ? cache.value.at(page, token, kv_head) : nullptr};
+    const std::int64_t key_stride = cache.key.token_stride;
+    const std::int64_t rope_stride = has_rope ? cache.rope.token_stride : 0;
+    const std::int64_t value_stride = has_value ? cache.value.token_stride : 0;
+    const int offset = position - start;
+    for (int index = 0; index < count; ++index) {
+      keys[offset + index] = {first.key + index * key_stride, first.rope + index * rope_stride,
+                              first.value + index * value_stride};
+    }
+    present |= keys_between(offset, offset + count);
   }
 };
 
@@ -74,34 +93,64 @@ constexpr KeyRange bounding_range(KeyBits bits, int multiple) {
 /// the page table.
 class Prefetcher {
  public:
-  /// `ticks` estimates how many times `tick` will be called.
-  Prefetcher(const KeyTile& key_tile, const RowLayout& layout, int ticks)
-      : key_tile_(key_tile),
-        remaining_(key_tile.present),
-        key_bytes_(layout.key_bytes()),
-        rope_bytes_(layout.rope_bytes()),
-        value_bytes_(layout.value_bytes()),
-        keys_(std::popcount(key_tile.present)),
-        ticks_(ticks) {}
+  Prefetcher(const CacheView& cache, int kv_heads)
+      : key_bytes_(cache.layout.key_bytes()),
+        rope_bytes_(cache.layout.rope_bytes()),
+        value_bytes_(cache.layout.value_bytes()),
+        key_head_stride_(cache.key.head_stride),
+        value_head_stride_(cache.value.head_stride),
+        kv_heads_(kv_heads) {}
+
+  /// Moves on to `key_tile`, and spreads its rows over as many ticks as the last one had.
+  void start(const KeyTile& key_tile) {
+    key_tile_ = &key_tile;
+    remaining_ = key_tile.present;
+    head_ = 0;
+    rows_ = std::popcount(key_tile.present) * kv_heads_;
+    expected_ticks_ = ticks_ > 0 ? ticks_ : rows_;
+    ticks_ = 0;
+    credit_ = 0;
+  }
 
   void tick() {
-    for (credit_ += keys_; credit_ > 0 && remaining_ != 0; credit_ -= ticks_) {
-      const StoredKey& stored = key_tile_.keys[std::countr_zero(remaining_)];
-      remaining_ &= remaining_ - 1;
-      prefetch_bytes(stored.key, key_bytes_);
-      prefetch_bytes(stored.rope, rope_bytes_);
-      prefetch_bytes(stored.value, value_bytes_);
-    }
+    ++ticks_;
+    credit_ += rows_;
+    if (credit_ > 0) prefetch_rows();
   }
 
  private:
-  const KeyTile& key_tile_;
-  KeyBits remaining_;
+  [[gnu::noinline]] void prefetch_rows() {
+    // Local copies, as the compiler would otherwise store the members after each prefetch.
+    int credit = credit_;
+    int head = head_;
+    KeyBits remaining = remaining_;
+    for (; credit > 0 && remaining != 0; credit -= expected_ticks_) {
+      const StoredKey& stored = key_tile_->keys[std::countr_zero(remaining)];
+      prefetch_bytes(stored.key + head * key_head_stride_, key_bytes_);
+      if (head == 0) prefetch_bytes(stored.rope, rope_bytes_);
+      if (value_bytes_ > 0) prefetch_bytes(stored.value + head * value_head_stride_, value_bytes_);
+      if (++head < kv_heads_) continue;
+      head = 0;
+      remaining &= remaining - 1;
+    }
+    credit_ = credit;
+    head_ = head;
+    remaining_ = remaining;
+  }
+
   int key_bytes_;
   int rope_bytes_;
   int value_bytes_;
-  int keys_;
-  int ticks_;
+  std::int64_t key_head_stride_;
+  std::int64_t value_head_stride_;
+  int kv_heads_;
+
+  const KeyTile* key_tile_ = nullptr;
+  KeyBits remaining_ = 0;
+  int head_ = 0;  ///< Of the first remaining key.
+  int rows_ = 0;  ///< Keys times KV heads.
+  int ticks_ = 0;
+  int expected_ticks_ = 0;
   int credit_ = 0;
 };
 

@@ -29,18 +29,24 @@ class KeyTileMask {
  public:
   KeyTileMask(MaskKind mask, const AttentionArgs& args, const Tile& tile, const KeyTile& key_tile)
       : rows_(tile.rows) {
+    const int head_rows = tile.rows_per_kv_head();
     int token = tile.first_token;
-    for (int row = 0, end = tile.group_size - tile.first_head_in_group; row < tile.rows; ++token) {
+    for (int row = 0, end = tile.group_size - tile.first_head_in_group; row < head_rows; ++token) {
       const KeyBits bits =
           key_tile.present & visible_keys(mask, args, tile.sequence, token, key_tile.start);
-      for (; row < std::min(end, tile.rows); ++row) {
+      for (; row < std::min(end, head_rows); ++row) {
         bits_[row] = bits;
       }
       end += tile.group_size;
       any_ |= bits;
       all_ &= bits;
     }
+    for (int row = head_rows; any_ != all_ && row < tile.rows; ++row) {
+      bits_[row] = bits_[row - head_rows];
+    }
   }
+
+  KeyBits of_row(int row) const { return any_ == all_ ? any_ : bits_[row]; }
 
   /// The keys that at least one row sees.
   KeyBits any() const { return any_; }
@@ -63,7 +69,7 @@ class KeyTileMask {
       store(logits + std::countr_zero(rest) * kRowsStride + first_row, splat(kMaskedLogit));
     }
     for (int row = first_row; row < std::min(first_row + kLanes, rows_); ++row) {
-      for (KeyBits rest = visible & ~bits_[row]; rest != 0; rest &= rest - 1) {
+      for (KeyBits rest = visible & ~of_row(row); rest != 0; rest &= rest - 1) {
         logits[std::countr_zero(rest) * kRowsStride + row] = kMaskedLogit;
       }
     }
@@ -76,16 +82,24 @@ class KeyTileMask {
   int rows_;
 };
 
+inline void clear_sums(const SoftmaxState& state, int rows) {
+  const RowErrors& errors = state.errors;
+  for (float* const sums :
+       {state.row_sum, errors.logit, errors.correlated, errors.variance, errors.skipped}) {
+    std::fill_n(sums, round_up(rows, kLanes), 0.0F);
+  }
+}
+
 inline void clear_state(const SoftmaxState& state, int rows) {
   std::fill_n(state.row_max, round_up(rows, kLanes), kInitialRowMax);
-  std::fill_n(state.row_sum, round_up(rows, kLanes), 0.0F);
+  clear_sums(state, rows);
   std::fill_n(state.acc, rows * state.stride, 0.0F);
 }
 
 /// Turns the logits of kLanes rows into probabilities in place, and rescales `state` to the new row
-/// maxima. `keys` begins and ends on even keys.
-inline void update_softmax(float* logits, KeyRange keys, const SoftmaxState& state, int first_row,
-                           int rows, int value_chunks) {
+/// maxima. `keys` begins and ends on even keys. Returns the factors of the rescale.
+inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& state, int first_row,
+                          int rows, int value_chunks) {
   logits += first_row;
   const F32 old_max = load(state.row_max + first_row);
   F32 new_max = old_max;
@@ -106,6 +120,7 @@ inline void update_softmax(float* logits, KeyRange keys, const SoftmaxState& sta
         multiply_add(load(state.row_sum + first_row), rescale, tile_row_sum));
 
   // After the first few key tiles a row's maximum seldom changes, so most rows skip the rescale.
+  if (reduce_add(splat(1.0F) - rescale) == 0.0F) return rescale;
   float rescales[kLanes];
   store(rescales, rescale);
   for (int lane = 0; lane < std::min(rows, kLanes); ++lane) {
@@ -115,6 +130,7 @@ inline void update_softmax(float* logits, KeyRange keys, const SoftmaxState& sta
       store(acc, load_chunk(acc) * splat(rescales[lane]));
     }
   }
+  return rescale;
 }
 
 inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other, int row,
@@ -125,6 +141,14 @@ inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other
   state.row_max[row] = new_max;
   state.row_sum[row] = multiply_add(splat(other.row_sum[row]), other_rescale,
                                     splat(state.row_sum[row]) * rescale)[0];
+  const auto merge_error = [&](float* RowErrors::*sums, float factor, float other_factor) {
+    float& sum = (state.errors.*sums)[row];
+    sum = sum * factor + (other.errors.*sums)[row] * other_factor;
+  };
+  merge_error(&RowErrors::logit, rescale[0], other_rescale[0]);
+  merge_error(&RowErrors::correlated, rescale[0], other_rescale[0]);
+  merge_error(&RowErrors::skipped, rescale[0], other_rescale[0]);
+  merge_error(&RowErrors::variance, rescale[0] * rescale[0], other_rescale[0] * other_rescale[0]);
   float* acc = state.acc + row * state.stride;
   const float* other_acc = other.acc + row * other.stride;
   for (int chunk = 0; chunk < value_chunks; ++chunk, acc += kChunk, other_acc += kChunk) {
