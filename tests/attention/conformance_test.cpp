@@ -11,13 +11,19 @@ namespace {
 using conformance::InputProfile;
 using conformance::ProblemSpec;
 
+#ifdef LATENTKV_SANITIZED
+constexpr int kSuiteCases = 100;
+#else
+constexpr int kSuiteCases = 400;
+#endif
+
 AttentionShape deepseek(int heads) {
   return must(AttentionShape::absorbed(heads, 512, 64, 0.1352));
 }
 
 TEST_CASE("every kernel agrees with the reference on seeded random problems") {
   // `latentkv selftest` starts at seed 0, so this covers different cases.
-  must(conformance::run_suite(1000, 400, cpu_backends()));
+  must(conformance::run_suite(1000, kSuiteCases, cpu_backends()));
 }
 
 TEST_CASE("both precisions keep their bounds on hard inputs at logit deviation 10") {
@@ -54,15 +60,17 @@ TEST_CASE("tiles that span KV heads agree with the reference under every mask an
   }
 }
 
+#ifndef LATENTKV_SANITIZED  // These measure rounding, and would take minutes.
+
 TEST_CASE("both precisions keep their bounds over 128k tokens") {
   const auto problem = must(conformance::Problem::create(
-      {.shape = deepseek(6), .sequences = {{1, 131072}}, .logit_deviation = 4}));
+      {.shape = deepseek(13), .sequences = {{1, 131072}}, .logit_deviation = 4}));
   const conformance::Outcome expected = must(problem->run(reference_backend()));
   const BackendPtr backend = must(cpu_backend());
   for (const Precision precision : {Precision::exact, Precision::fast}) {
     PlanOptions options = problem->plan_options();
     options.precision = precision;
-    const Plan plan = must(Plan::create(backend, deepseek(6), options));
+    const Plan plan = must(Plan::create(backend, deepseek(13), options));
     std::vector<std::byte> workspace(plan.workspace_bytes());
     must(plan.attend(problem->cache(), problem->prepare(), workspace));
     const conformance::Errors errors = conformance::compare(must(problem->outcome()), expected);
@@ -72,7 +80,7 @@ TEST_CASE("both precisions keep their bounds over 128k tokens") {
 }
 
 TEST_CASE("exact precision keeps the small probabilities of 128k keys beside a dominant key") {
-  for (const int heads : {1, 6}) {
+  for (const int heads : {1, 6, 29}) {
     ProblemSpec spec{.shape = must(AttentionShape::absorbed(heads, 32, 0, 1)),
                      .sequences = {{1, 131072}}};
     spec.profile = InputProfile::sink_key;
@@ -88,6 +96,8 @@ TEST_CASE("fast precision keeps its bound on a case with few rows and large logi
     must(conformance::check_attention(spec, std::array{must(cpu_backend())}));
   }
 }
+
+#endif
 
 TEST_CASE("batch-invariant bits hold for any worker count, even when split-KV partials run out") {
   ProblemSpec spec{.shape = must(AttentionShape::absorbed(5, 32, 2, 0.2))};

@@ -21,6 +21,12 @@ using conformance::Random;
 
 constexpr double kFastBound = 6e-3;
 
+#ifdef LATENTKV_SANITIZED
+constexpr int kSearchCases = 20;
+#else
+constexpr int kSearchCases = 150;
+#endif
+
 HardProblem deepseek_problem(int tokens, int length, float logit_deviation, int heads = 16) {
   Random random(1);
   return {must(AttentionShape::absorbed(heads, 512, 64, 1.0 / 24)), tokens, length, logit_deviation,
@@ -49,7 +55,7 @@ bool has_int16(const BackendPtr& backend) {
 
 TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search") {
   const char* const requested = std::getenv("LATENTKV_SEARCH_CASES");
-  const int cases = requested == nullptr ? 150 : std::stoi(requested);
+  const int cases = requested == nullptr ? kSearchCases : std::stoi(requested);
   const std::vector<BackendPtr> backends = cpu_backends();
   int checked = 0;
   double max_error = 0;

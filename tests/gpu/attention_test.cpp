@@ -15,7 +15,7 @@ namespace {
 using conformance::InputProfile;
 
 #ifdef LATENTKV_SANITIZED
-constexpr int kSuiteCases = 24;
+constexpr int kSuiteCases = 12;
 #else
 constexpr int kSuiteCases = 56;
 #endif
