@@ -195,10 +195,10 @@ TEST_CASE("regression: a tensor that the module would leave unused is refused by
   TensorMap& tensors = minimal.map = own_tensors(fields);
   const Tensor other = must(DummyWeights().get("other", {3, 4}));
   const Floats zeros(102);
-  for (const char* harmless : {"rotary_emb.inv_freq", "o_proj.input_scale"}) {
-    tensors.set(harmless, other);
+  tensors.set("rotary_emb.inv_freq", other);
+  for (const char* calibration : {"k_scale", "o_proj.input_scale"}) {
+    tensors.set(calibration, {DType::f32, {}, zeros.data()});
   }
-  tensors.set("k_scale", {DType::f32, {}, zeros.data()});
   tensors.set("empty.weight", {DType::f32, {0, 4}});
   tensors.set("kv_b_proj.bias", {DType::f32, {102}, zeros.data()});
   CHECK(load(fields, tensors).ok());
@@ -211,6 +211,12 @@ TEST_CASE("regression: a tensor that the module would leave unused is refused by
   SECTION("a scale for each head, which is calibration only in a quantised model") {
     tensors.set("q_scale", other);
     CHECK(load(fields, tensors, {.quantisation = {QuantMethod::scaled}}).ok());
+  }
+  SECTION("a scale for each input") {
+    tensors.set("o_proj.input_scale", other);
+  }
+  SECTION("a scalar that a model may have learned") {
+    tensors.set("output_scale", {DType::f32, {}, zeros.data()});
   }
   SECTION("an unknown one") {
     tensors.set("o_proj.lora\n", other);

@@ -17,19 +17,22 @@
 
 namespace latentkv::detail {
 
-/// The last word of tensors that do not change a module's output.
-inline constexpr std::string_view kHarmlessParts[] = {
-    // RoPE tables follow from the config.
-    "inv_freq", "cos_cached", "sin_cached",
-    // Calibration for engines that quantise activations.
-    "input_scale", "input_zero_point", "input_global_scale", "input_scale_ub", "activation_scale",
-    "qscale_act"};
+// The lists below hold the last word of a tensor's name.
 
-/// Calibration for engines that quantise the cache or the attention itself. A model may give such a
-/// name to a learned weight too.
-inline constexpr std::string_view kCacheCalibrationParts[] = {
-    "k_scale",      "v_scale",      "kv_scale",     "q_scale",     "prob_scale",
-    "output_scale", "k_zero_point", "v_zero_point", "q_zero_point"};
+/// RoPE tables follow from the config.
+inline constexpr std::string_view kRopeTableParts[] = {"inv_freq", "cos_cached", "sin_cached"};
+
+/// Calibration for engines that quantise activations or the cache. Some quantisers leave the config
+/// as it was, so a scalar of such a name passes in any model.
+inline constexpr std::string_view kCalibrationParts[] = {
+    "input_scale",    "input_zero_point", "input_global_scale",
+    "input_scale_ub", "activation_scale", "qscale_act",
+    "k_scale",        "v_scale",          "kv_scale",
+    "k_zero_point",   "v_zero_point"};
+
+/// Calibration in a quantised model. In another, these would be learned weights.
+inline constexpr std::string_view kAmbiguousParts[] = {"q_scale", "q_zero_point", "prob_scale",
+                                                       "output_scale"};
 
 /// Whether the tensor `name` can be left unused. `is_quantised` is true if the config names a
 /// quantisation method.
@@ -37,12 +40,15 @@ inline bool is_harmless(const TensorSource& source, std::string_view name, bool 
   const auto is_among = [&](std::span<const std::string_view> parts) {
     return std::count(parts.begin(), parts.end(), name.substr(name.rfind('.') + 1)) > 0;
   };
-  if (is_among(kHarmlessParts)) return true;
+  if (is_among(kRopeTableParts)) return true;
+  if (is_quantised && (is_among(kCalibrationParts) || is_among(kAmbiguousParts))) return true;
   const Result<StoredTensor> stored = source.get_stored(name);
-  const std::optional<std::int64_t> count =
-      stored.ok() ? byte_count(stored->shape, 1) : std::nullopt;
+  if (!stored.ok()) {
+    return is_among(kCalibrationParts) && (source.get(name, {}).ok() || source.get(name, {1}).ok());
+  }
+  const std::optional<std::int64_t> count = byte_count(stored->shape, 1);
   // transformers saves a projection of width 0 as an empty tensor.
-  return count == 0 || (is_among(kCacheCalibrationParts) && (is_quantised || count == 1));
+  return count == 0 || (count == 1 && is_among(kCalibrationParts));
 }
 
 constexpr bool is_gguf_prefix(std::string_view prefix) {
