@@ -107,10 +107,20 @@ class QuantisationReader {
     return {};
   }
 
+  /// A list, or text such as "128x128", which compressed-tensors also takes.
+  static Result<std::vector<std::int64_t>> read_sizes(const ConfigKeys& keys,
+                                                      std::string_view key) {
+    const Result<std::string> text = keys.get_string(key);
+    const std::size_t cross = text.ok() ? text->find('x') : std::string::npos;
+    if (cross == std::string::npos) return keys.get_ints(key);
+    return std::vector{parse_number<std::int64_t>(text->substr(0, cross)).value_or(0),
+                       parse_number<std::int64_t>(text->substr(cross + 1)).value_or(0)};
+  }
+
   static Result<std::optional<ScaleBlock>> read_block(const ConfigKeys& keys,
                                                       std::string_view key) {
     if (!keys.has(key)) return std::optional<ScaleBlock>();
-    LATENTKV_ASSIGN(const std::vector<std::int64_t> block, keys.get_ints(key));
+    LATENTKV_ASSIGN(const std::vector<std::int64_t> block, read_sizes(keys, key));
     if (block.size() != 2 || std::min(block[0], block[1]) < 1 ||
         std::max(block[0], block[1]) > kMaxBlock) {
       return invalid(keys.path(key), " is ", keys.describe(key), ", expected two sizes");

@@ -188,6 +188,8 @@ TEST_CASE("the size of a scale block is read under each tool's keys") {
   for (const char* json :
        {R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [24, 40]}})",
         R"({"quantization": {"block_size_out": 24, "block_size_in": 40}})",
+        R"({"quantization_config": {"config_groups": {
+            "a": {"weights": {"block_structure": "24x40"}}}}})",
         R"({"compression_config": {"config_groups": {
             "a": {"weights": {"block_structure": [24, 40]}}}}})"}) {
     const ScaleBlock block = must(read_weight_options(parse_json(json))).scale_block;
