@@ -319,6 +319,9 @@ class AttentionRules {
     } else if (plan_.role == LayerRole::sliding || kind_ == AttentionKind::shared_row) {
       const char* key = "sliding_window";
       if (!is_given_for_layer(key) && reader_.is_unlimited(key)) return;
+      if (plan_.role == LayerRole::sliding && !has_size(key) && !reader_.is_null(key)) {
+        reader_.warn(reader_.name(key) + " is missing, so the sliding layers get no window");
+      }
       fields_.sliding_window = explained_size(key, key, 0, kMaxTokenCount, 0);
     }
   }

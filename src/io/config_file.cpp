@@ -199,7 +199,9 @@ void report_gaps(FieldReader& reader, const std::vector<ConfigKeys>& levels,
                  const ModelArchConfig& arch) {
   if (!family.is_known) report_unknown_family(reader, model_type_of(levels), arch);
   reader.pass_over("max_position_embeddings rms_norm_eps");
-  const KeySet reported = UnreadKeys::report(reader, levels, arch.num_layers());
+  // In a draft it counts the proposed tokens; in a diffusion model it shapes the mask.
+  if (levels.back().has("target_layer_ids")) reader.pass_over("block_size");
+  const KeySet reported = UnreadKeys::report(reader, levels, arch);
   for (const std::string& key : overrides.new_keys) {
     if (reader.was_looked_up(key) || reported.contains(key)) continue;
     reader.warn(concat("the override of ", printable(key), " sets a key that the config lacks ",

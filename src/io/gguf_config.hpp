@@ -304,6 +304,8 @@ class GgufTranslator {
     // No converter writes a longer key, and looking up each of its words would be slow.
     constexpr std::size_t kMaxKeyBytes = 96;
     const std::string original = keys().describe("rope_scaling.original_max_position_embeddings");
+    const bool has_other_layers =
+        keys().is_list("num_key_value_heads") || keys().has("full_attention_interval");
     for (const auto& [name, value] : unread_) {
       if (config_.warnings.size() >= kMaxWarnings) return;
       if (!name.starts_with(prefix_)) continue;
@@ -316,7 +318,8 @@ class GgufTranslator {
       }
       // The query scale's context is taken to be RoPE's.
       if (key == "attention.temperature_length" && text == original) continue;
-      if (key.size() > kMaxKeyBytes || KeyName(key).may_bear_on_attention(setting_of(text))) {
+      if (key.size() > kMaxKeyBytes ||
+          KeyName(key, has_other_layers).may_bear_on_attention(is_off(text))) {
         config_.warnings.push_back(unread_key_warning(printable(name), text));
       }
     }

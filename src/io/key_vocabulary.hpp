@@ -1,4 +1,4 @@
-// Judges by its name whether a key that no rule has read may bear on attention.
+// Judges by its name whether a key that no rule has read is known to leave attention alone.
 #pragma once
 
 #include <algorithm>
@@ -12,19 +12,24 @@
 
 namespace latentkv::detail {
 
-/// Whole keys that change no attention module, although their words or values suggest it.
+/// Whole keys that change no attention module, and that no word below rules out.
 inline constexpr std::string_view kHarmlessKeys =
-    // transformers' own settings.
+    // transformers' own settings, and its trainer's.
     "use_cache cache_implementation output_attentions output_hidden_states output_past is_decoder "
     "return_dict_in_generate do_sample early_stopping torchscript use_bfloat16 "
     "tie_encoder_decoder gradient_checkpointing low_cpu_mem_usage trust_remote_code "
-    "remove_invalid_values output_scores auto_map architectures "
+    "remove_invalid_values output_scores auto_map architectures model_type "
+    "task_specific_params problem_type num_labels weight_map name steps max_steps "
+    // Generation.
+    "generation_config temperature top_k top_p min_p typical_p max_length min_length num_beams "
+    "num_beam_groups num_return_sequences max_new_tokens bad_words_ids "
     // Choices of kernel or of precision.
     "_attn_implementation _attn_implementation_autoset _attn_implementation_internal "
     "attn_implementation attn_config.attn_impl use_flash_attn use_flash_attention "
     "_flash_attn_2_enabled attention_softmax_in_fp32 scale_attention_softmax_in_fp32 "
     "apply_query_key_layer_scaling reorder_and_upcast_attn masked_softmax_fusion "
     "use_associative_scan kv_cache_dtype kv_cache_quant_algo kv_cache_scheme "
+    "compression_config quantize_config transformers.js_config ep_size tp_size tensor_data_layout "
     // The layer around the module.
     "parallel_attn num_ln_in_parallel_attn attn_res_block_size attn_res.block_size "
     "n_layers_per_attn_res_block sandwich_norm use_sandwich_norm use_post_norm post_layer_norm "
@@ -33,34 +38,33 @@ inline constexpr std::string_view kHarmlessKeys =
     "original_rope learnable_sink_init index_share_for_mtp_iteration "
     // The feed-forward block and the embeddings.
     "hidden_dim inter_dim block_multiple_of hidden_size_per_layer_input "
-    "embedding_length_per_layer_input heads_per_ngram lm_head_multiplier "
+    "embedding_length_per_layer_input heads_per_ngram lm_head_multiplier n_group "
+    "n_limited_groups num_limited_groups d_inner n_inner dff afn multiple_of pooling_type "
     // Other kinds of layer.
-    "linear_attn_config num_kv_heads_for_linear_attn group_norm_size chunk_size use_conv_bias "
-    "conv_l_cache "
-    "attention.group_norm_groups "
+    "num_kv_heads_for_linear_attn conv_l_cache group_norm_size attention.group_norm_groups "
     // GGUF's epsilons of the norms around the module, and a note on training.
     "attention.layer_norm_epsilon attention.group_norm_epsilon rope.scaling.finetuned "
     // Heads and inputs of draft models.
-    "block_size lm_head rm_head sample_from_anchor num_target_layers target_layers "
+    "lm_head rm_head sample_from_anchor num_target_layers target_layers "
     "target_layer_ids target_num_hidden_layers target_hidden_size eagle_config "
     // Limits on the context.
-    "max_source_positions max_target_positions "
+    "max_source_positions max_target_positions n_ctx initial_context_length "
+    "max_seq_length max_sequence_length "
     // The second stack of an encoder-decoder model.
     "encoder_attention_heads encoder_layers num_encoder_attention_heads num_encoder_layers";
 
 /// Phrases in which a word of attention means something else. They are dropped from a name.
-inline constexpr std::string_view kIdioms =
-    "first_k top_k moe_k token_index ignore_index _start_index _end_index view_pos";
+inline constexpr std::string_view kIdioms = "first_k top_k token_index _start_index _end_index";
 
-// The lists below hold words of a key's name, and apply in this order.
+// The lists below hold words of a key's name, or pairs of them, and apply in this order.
 
-/// Training, tokens, other modalities, extra prediction heads and the storage of weights.
+/// Training, other modalities, extra prediction heads and the storage of weights.
 inline constexpr std::string_view kUnrelatedWords =
-    "dropout pdrop layerdrop initializer loss version vision visual image video audio speech mm "
-    "multimodal projector mtp nextn markov confidence quantization compression unsloth "
-    "summary tokenizer";
+    "dropout pdrop layerdrop initializer loss vision visual image video audio speech mm "
+    "multimodal projector mtp nextn markov confidence quantization unsloth tokenizer "
+    "ignore_index view_pos";
 
-/// Layers without a KV cache. Their sizes do not matter, but their places do.
+/// Layers without a KV cache. Once their places are read, their sizes do not matter.
 inline constexpr std::string_view kOtherMixerWords = "linear mamba ssm kda gdn lightning shortconv";
 inline constexpr std::string_view kPlacementWords =
     "layer layers pattern indices idx idxs ids period interval freq every";
@@ -71,72 +75,86 @@ inline constexpr std::string_view kAttentionWords =
     "sinks index indexer cache causal bidirectional softmax ssmax position positions positional "
     "pos theta";
 
-/// The feed-forward block, the embeddings, the residual stream and the output.
-inline constexpr std::string_view kOtherBlockWords =
-    "moe expert experts router routed route routing topk mlp ffn ff feed intermediate dense act "
-    "activation swiglu gelu vocab embedding embeddings embed emb tie tied token ngram engram ple "
-    "hash logit logits residual hc mhc ihc hyper altup laurel eps epsilon layernorm aux step init "
-    "adapter adapters classifier";
+/// The rest of a model, and notes on it. A word that attention uses too, such as "token", "topk",
+/// "dense" or "logit", counts only in a pair.
+inline constexpr std::string_view kOtherPartWords =
+    // The feed-forward block.
+    "moe moe_k expert experts router routed route routing mlp ffn ff feed intermediate act "
+    "activation swiglu gelu topk_group topk_method norm_topk grouped_topk scoring_func score_func "
+    "score_function dense_layers dense_block dense_blocks dense_replace sparse_step "
+    // Tokens and embeddings.
+    "vocab embedding embeddings embed emb tie tied token_id token_ids bos eos pad padding_idx unk "
+    "suppress_tokens ngram engram ple oe hash "
+    // The residual stream and the output.
+    "residual hc mhc ihc hyper altup laurel eps epsilon post_layernorm final_logit output_logit "
+    "logit_scale logits_scaling logits_to logits_mup adapter adapters classifier summary penalty "
+    // Training and provenance.
+    "train training trained pretraining finetuning aux init seed warmup epochs lr learning_rate "
+    "optimizer batch dataset dtype version model_name path url author license comment comments "
+    "note notes remark remarks description metadata";
 
-/// Words that attention shares with the rest of a model.
-inline constexpr std::string_view kAmbiguousWords =
-    "layer layers block blocks pattern hybrid local global sparse sparsity chunk share shared "
-    "sharing gate gated gating norm bias scale scaling multiplier clip cap softcap softcapping "
-    "compress rank dim loop loops cycles passes recurrent rel relative";
+/// Sizes that belong to the layers without a KV cache, in a model that has such layers.
+inline constexpr std::string_view kMixerSizeWords =
+    "conv conv1d time_step chunk_size expand n_groups state_size lru";
 
 /// What is assumed unless a key says otherwise, so that false and 0 matter too.
-inline constexpr std::string_view kAssumedWords = "rope rotary causal";
+inline constexpr std::string_view kAssumedWords =
+    "rope rotary causal kv_a kv_norm kv_layernorm latent_norm";
+/// Beside a word of attention, these are assumed too.
+inline constexpr std::string_view kScaleWords = "scale scaled scaling temperature";
 
-/// What matters of a key's value.
-enum class Setting {
-  off,  ///< false or 0.
-  on,   ///< true, or a list with an entry for each layer.
-  other,
-};
-
-/// `value` is a scalar as JSON.
-inline Setting setting_of(std::string_view value) {
-  if (value == "true") return Setting::on;
-  return value == "false" || value == "0" || value == "0.0" ? Setting::off : Setting::other;
+/// Whether `value`, a scalar as JSON, is false or 0.
+inline bool is_off(std::string_view value) {
+  return value == "false" || value == "0" || value == "0.0";
 }
 
 /// `name` is a key's whole path, without a text config's or a GGUF architecture's prefix.
 class KeyName {
  public:
-  explicit KeyName(std::string_view name) : name_(lower_case(name)) {
+  /// `has_other_layers`: whether the config gives some layers another mixer than attention.
+  KeyName(std::string_view name, bool has_other_layers)
+      : name_(lower_case(name)), has_other_layers_(has_other_layers) {
     static const std::vector<std::string_view> idioms = words(kIdioms);
     static const Vocabulary vocabulary = make_vocabulary();
-    for (const std::string_view idiom : idioms) {
-      if (const std::size_t at = name_.find(idiom); at != std::string::npos) {
-        name_.erase(at, idiom.size());
-      }
-    }
     const auto lists_of = [&](std::string_view word) {
       const auto entry = vocabulary.find(word);
       return entry == vocabulary.end() ? 0U : entry->second;
     };
     lists_ = lists_of(name_) & harmless_key;
+    for (const std::string_view idiom : idioms) {
+      if (const std::size_t at = name_.find(idiom); at != std::string::npos) {
+        name_.erase(at, idiom.size());
+      }
+    }
     for (std::string_view rest = name_; !rest.empty();) {
-      const std::string_view word = rest.substr(0, rest.find_first_of("_.- "));
+      std::string_view word = rest.substr(0, rest.find_first_of(kSeparators));
+      const std::string_view pair =
+          rest.substr(0, rest.find_first_of(kSeparators, word.size() + 1));
+      if ((lists_of(pair) & ~harmless_key) != 0) word = pair;
       lists_ |= lists_of(word) & ~harmless_key;
       rest.remove_prefix(std::min(word.size() + 1, rest.size()));
     }
   }
 
   bool is_harmless() const {
-    return has(harmless_key) || has(unrelated) || (has(other_mixer) && !has(placement));
+    return has(harmless_key) || has(unrelated) ||
+           (has_other_layers_ && has(other_mixer) && !has(placement));
   }
 
   bool names_attention() const { return !is_harmless() && has(attention); }
 
-  /// A switch that is on counts even if its name says nothing, since it turns some feature on.
-  bool may_bear_on_attention(Setting setting) const {
+  /// A name that says nothing counts, since nothing shows it to be harmless.
+  bool may_bear_on_attention(bool is_switched_off) const {
     if (is_harmless()) return false;
-    if (setting == Setting::off) return has(assumed) && name_.find("non_") == std::string::npos;
-    return has(attention) || (!has(other_block) && (setting == Setting::on || has(ambiguous)));
+    const bool is_elsewhere = has(other_part) || (has_other_layers_ && has(mixer_size));
+    if (!is_switched_off) return has(attention) || !is_elsewhere;
+    return (has(assumed) && name_.find("non_") == std::string::npos) ||
+           (has(attention) && has(scale));
   }
 
  private:
+  static constexpr std::string_view kSeparators = "_.- ";
+
   /// One bit for each of the lists above.
   enum List : unsigned {
     harmless_key = 1,
@@ -144,9 +162,10 @@ class KeyName {
     other_mixer = 4,
     placement = 8,
     attention = 16,
-    other_block = 32,
-    ambiguous = 64,
-    assumed = 128,
+    other_part = 32,
+    assumed = 64,
+    scale = 128,
+    mixer_size = 256,
   };
   using Vocabulary = std::unordered_map<std::string_view, unsigned>;
 
@@ -154,8 +173,9 @@ class KeyName {
     const std::pair<std::string_view, List> lists[] = {
         {kHarmlessKeys, harmless_key},   {kUnrelatedWords, unrelated},
         {kOtherMixerWords, other_mixer}, {kPlacementWords, placement},
-        {kAttentionWords, attention},    {kOtherBlockWords, other_block},
-        {kAmbiguousWords, ambiguous},    {kAssumedWords, assumed}};
+        {kAttentionWords, attention},    {kOtherPartWords, other_part},
+        {kAssumedWords, assumed},        {kScaleWords, scale},
+        {kMixerSizeWords, mixer_size}};
     Vocabulary vocabulary;
     for (const auto& [text, list] : lists) {
       for (const std::string_view word : words(text)) {
@@ -168,6 +188,7 @@ class KeyName {
   bool has(List list) const { return (lists_ & list) != 0; }
 
   std::string name_;
+  bool has_other_layers_;
   unsigned lists_ = 0;  ///< The lists that have the name or one of its words.
 };
 

@@ -29,6 +29,15 @@ inline constexpr LayerTypes kLayerTypes[] = {
     {"linear_attention mamba mamba2 conv recurrent kda mlp moe", LayerRole::no_cache},
 };
 
+/// The row of `kLayerTypes` that has `name`, or null.
+inline const LayerTypes* find_layer_type(std::string_view name) {
+  for (const LayerTypes& row : kLayerTypes) {
+    const std::vector<std::string_view> list = words(row.names);
+    if (std::find(list.begin(), list.end(), name) != list.end()) return &row;
+  }
+  return nullptr;
+}
+
 /// transformers derives `layer_types` from these, and saves both.
 inline constexpr std::string_view kLayerPatternKeys =
     "full_attention_interval attn_layer_indices attn_layer_period attn_layer_offset "
@@ -62,6 +71,15 @@ class LayerRoles : LayerLists {
     reader_.cannot_derive("num_attention_layers", "a layer type is not known");
   }
 
+  /// As `split`, for the list `key`, whose entries are `full` or the other of 0 and 1.
+  void split_by_flags(LayerRole others, std::string_view key, int full) {
+    const auto flags = by_layer(key, reader_.ints(key));
+    split(others, [&](int i) { return flags[i] == full; });
+    for (int i = 0; i < count_; ++i) {
+      if (flags[i] != 0 && flags[i] != 1) mark_unknown(i, concat(flags[i], " of ", key));
+    }
+  }
+
   bool has_window() {
     return reader_.is_on("sliding_window") && !reader_.is_unlimited("sliding_window");
   }
@@ -81,15 +99,14 @@ class LayerRoles : LayerLists {
   std::string assign_named_roles() {
     const auto names = by_layer("layer_types", reader_.texts("layer_types"));
     for (int i = 0; i < count_; ++i) {
-      plans_[i].role = LayerRole::unknown;
-      for (const LayerTypes& row : kLayerTypes) {
-        const std::vector<std::string_view> list = words(row.names);
-        if (std::find(list.begin(), list.end(), names[i]) == list.end()) continue;
-        plans_[i].role = row.role;
-        plans_[i].sparsity = row.sparsity;
-        plans_[i].type = names[i];
+      const LayerTypes* const row = find_layer_type(names[i]);
+      if (row == nullptr) {
+        mark_unknown(i, names[i]);
+        continue;
       }
-      if (plans_[i].role == LayerRole::unknown) mark_unknown(i, names[i]);
+      plans_[i].role = row->role;
+      plans_[i].sparsity = row->sparsity;
+      plans_[i].type = names[i];
     }
     reader_.pass_over(kLayerPatternKeys);
     reader_.pass_over("sliding_window attention_chunk_size");
@@ -133,8 +150,7 @@ class LayerRoles : LayerLists {
       return "block_types, repeated";
     }
     if (const char* key = "attn_type_list"; reader_.has(key)) {
-      const auto types = by_layer(key, reader_.ints(key));
-      split(LayerRole::no_cache, [&](int i) { return types[i] != 0; });
+      split_by_flags(LayerRole::no_cache, key, 1);
       return key;
     }
     if (const char* key = "attn_layer_period"; reader_.has(key)) {
@@ -165,18 +181,24 @@ class LayerRoles : LayerLists {
     // Qwen's configs give a window that only use_sliding_window switches on.
     const bool has_first_window_layer = reader_.has("max_window_layers");
     if (!has_window() || !reader_.flag("use_sliding_window", !has_first_window_layer)) {
-      reader_.pass_over("use_sliding_window sliding_window_pattern");
+      if (reader_.is_on("use_sliding_window") && !reader_.has("sliding_window") &&
+          !reader_.is_null("sliding_window")) {
+        reader_.warn(reader_.name("sliding_window") + " is missing, so no layer slides");
+      }
+      reader_.pass_over("sliding_window_pattern");
       return;
     }
     const char* key =
         reader_.has("hybrid_layer_pattern") ? "hybrid_layer_pattern" : "sliding_window_pattern";
     if (reader_.is_list(key)) {
-      const auto slides = by_layer(key, reader_.ints(key));
-      split(LayerRole::sliding, [&](int i) { return slides[i] == 0; });
+      split_by_flags(LayerRole::sliding, key, 0);
     } else if (reader_.is_word(key)) {
       const std::string cycle = reader_.text(key);  // Such as "LLLG": local and global.
       split(LayerRole::sliding,
             [&](int i) { return !cycle.empty() && cycle[i % cycle.size()] == 'G'; });
+      if (const std::size_t at = cycle.find_first_not_of("LG"); at < plans_.size()) {
+        mark_unknown(static_cast<int>(at), cycle.substr(at, 1));
+      }
     } else if (const int period = reader_.size(key, 0, kMaxLayers, 0); period > 0) {
       split(LayerRole::sliding, [&](int i) { return (i + 1) % period == 0; });
     } else {
@@ -214,6 +236,9 @@ class LayerRoles : LayerLists {
       if (!reader_.has(key)) continue;
       const std::vector<bool> listed = listed_layers(key, base);
       for (int i = 0; i < count_; ++i) {
+        if (plans_[i].sparsity == Sparsity::sparse && !listed[i]) {
+          reader_.warn(reader_.name(key) + " leaves out a layer that layer_types calls sparse");
+        }
         plans_[i].sparsity = listed[i] ? Sparsity::sparse : Sparsity::dense;
       }
     }

@@ -94,6 +94,13 @@ class LayerRules : LayerLists {
     return false;
   }
 
+  /// A layer's own window makes it slide, unless `layer_types` says otherwise.
+  static void slide_if_given_window(LayerPlan& plan) {
+    const auto window = plan.sizes.find("sliding_window");
+    if (window == plan.sizes.end() || window->second == 0) return;
+    if (plan.role == LayerRole::full && plan.type.empty()) plan.role = LayerRole::sliding;
+  }
+
   /// Reads transformers' per-layer settings, such as {"05": {"head_dim": 512}}.
   void read_per_layer_config() {
     if (!reader_.has("per_layer_config")) return;
@@ -107,6 +114,7 @@ class LayerRules : LayerLists {
         if (name.ends_with("intermediate_size")) continue;
         plans_[layer].unknown = concat("key '", printable(name), "' of per_layer_config");
       }
+      slide_if_given_window(plans_[layer]);
     }
   }
 
@@ -117,6 +125,12 @@ class LayerRules : LayerLists {
     reader_.explain("num_attention_layers", "but not where block_configs has none");
     for (int i = 0; i < count_ && reader_.status().ok(); ++i) {
       read_block_config(concat("block_configs.", i, ".attention"), plans_[i]);
+      if (plans_[i].role == LayerRole::no_cache) continue;
+      for (const std::string_view name : reader_.members(concat("block_configs.", i))) {
+        if (name == "attention" || name == "ffn") continue;
+        if (!reader_.has(concat("block_configs.", i, ".", name))) continue;
+        plans_[i].unknown = concat("key '", printable(name), "' of block_configs");
+      }
     }
   }
 

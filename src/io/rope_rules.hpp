@@ -10,6 +10,7 @@
 #include "key_vocabulary.hpp"
 #include "latentkv/config/attention_config.hpp"
 #include "layer_plan.hpp"
+#include "layer_roles.hpp"
 
 namespace latentkv::detail {
 
@@ -448,8 +449,25 @@ class RopeRules {
     }
   }
 
+  /// Beside the blocks of layer types, only plain RoPE's keys are understood.
+  void report_keys_beside_block() {
+    const std::size_t dot = block_.find('.');
+    if (dot == std::string::npos) return;
+    const std::string outer = block_.substr(0, dot);
+    for (const std::string_view name : reader_.members(outer)) {
+      if (reader_.has_enough_warnings()) return;
+      if (find_layer_type(name) != nullptr || name == "main" || name == "compress") continue;
+      const std::string key = concat(outer, ".", name);
+      const bool is_plain = is_type_key(name) ? reader_.is_word(key) && type_at(key) == "default"
+                                              : name == "rope_theta" && outer == "rope_parameters";
+      if (is_plain || !reader_.has(key)) continue;
+      reader_.warn(unread_key_warning(reader_.name(key), reader_.describe(key)));
+    }
+  }
+
   void report_unread_keys() {
     if (block_.empty()) return;
+    report_keys_beside_block();
     report_ignored_type(in_block("type"));
     if (block_ == "rope_scaling") report_ignored_block();
     for (const std::string_view name : reader_.members(block_)) {

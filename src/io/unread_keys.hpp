@@ -1,8 +1,8 @@
 // Warns of the keys that the rules have left unread and that may bear on attention.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -10,6 +10,7 @@
 
 #include "field_reader.hpp"
 #include "key_vocabulary.hpp"
+#include "latentkv/config/model_arch_config.hpp"
 
 namespace latentkv::detail {
 
@@ -17,8 +18,14 @@ class UnreadKeys {
  public:
   /// `levels`: the file's root, then each object on the way down to the one that `reader` reads.
   /// Returns the keys of that one which got a warning.
-  static KeySet report(FieldReader& reader, const std::vector<ConfigKeys>& levels, int num_layers) {
-    UnreadKeys unread(reader, num_layers);
+  static KeySet report(FieldReader& reader, const std::vector<ConfigKeys>& levels,
+                       const ModelArchConfig& arch) {
+    const auto layers = arch.layers();
+    const bool has_other_layers = std::any_of(layers.begin(), layers.end(),
+                                              [](const auto& layer) { return layer.empty(); }) ||
+
+                                  levels.back().has("linear_attn_config.full_attn_layers");
+    UnreadKeys unread(reader, has_other_layers);
     unread.check_members(levels.back(), "");
     for (std::size_t level = 0; level + 1 < levels.size(); ++level) {
       unread.check_enclosing(levels[level], levels.back());
@@ -30,7 +37,8 @@ class UnreadKeys {
   /// Each member's name repeats its object's path, so a long path would make the time quadratic.
   static constexpr std::size_t kMaxPathBytes = 256;
 
-  UnreadKeys(FieldReader& reader, int num_layers) : reader_(reader), num_layers_(num_layers) {}
+  UnreadKeys(FieldReader& reader, bool has_other_layers)
+      : reader_(reader), has_other_layers_(has_other_layers) {}
 
   /// Whether the rules report the unread members of the object `key` themselves.
   static bool is_self_checked(std::string_view key) {
@@ -43,20 +51,12 @@ class UnreadKeys {
     return key == "id2label" || key == "label2id" || key == "return_dict";
   }
 
-  /// Returns nothing for a value that is null or empty.
-  std::optional<Setting> setting_of(const ConfigKeys& keys, std::string_view key) const {
-    const std::string value = keys.describe(key);
-    if (value == "null" || value == R"("")") return std::nullopt;
+  /// `value` is the description of `key` in `keys`.
+  static bool is_empty(const ConfigKeys& keys, std::string_view key, std::string_view value) {
     // Only lists and objects are described in words, so other values need no more look-ups.
-    if (!value.starts_with('a')) return detail::setting_of(value);
-    const bool is_list = keys.is_list(key);
-    if (is_list ? keys.describe(concat(key, ".0")) == "missing"
-                : keys.get_object(key)->names().empty()) {
-      return std::nullopt;
-    }
-    const bool is_by_layer =
-        is_list && num_layers_ > 2 && keys.has(concat(key, ".", num_layers_ - 1));
-    return is_by_layer ? Setting::on : Setting::other;
+    if (!value.starts_with('a')) return value == "null" || value == R"("")";
+    return keys.is_list(key) ? keys.describe(concat(key, ".0")) == "missing"
+                             : keys.get_object(key)->names().empty();
   }
 
   /// `path` is the object's, with a final dot, below the text config.
@@ -64,18 +64,19 @@ class UnreadKeys {
     for (const std::string_view member : object.names()) {
       if (reader_.has_enough_warnings()) return;
       const std::string key = concat(path, member);
-      const KeyName name(key);
+      const KeyName name(key, has_other_layers_);
       if (name.is_harmless() || is_setting_of_transformers(member)) continue;
       const bool is_partly_read = reader_.has_looked_inside(key) && object.is_object(member);
       if (reader_.is_accounted_for(key) && (!is_partly_read || is_self_checked(key))) continue;
-      const std::optional<Setting> setting = setting_of(object, member);
-      if (!setting) continue;
-      if (!is_partly_read && name.may_bear_on_attention(*setting)) {
-        reader_.warn(unread_key_warning(reader_.name_in_file(key), object.describe(member)));
-        reported_.insert(key);
-      } else if ((path.empty() || is_partly_read) && key.size() <= kMaxPathBytes &&
-                 object.is_object(member)) {
+      const std::string value = object.describe(member);
+      if (is_empty(object, member, value)) continue;
+      const bool is_entered = (is_partly_read || !name.names_attention()) &&
+                              key.size() <= kMaxPathBytes && object.is_object(member);
+      if (is_entered) {
         check_members(*object.get_object(member), key + ".");
+      } else if (name.may_bear_on_attention(is_off(value))) {
+        reader_.warn(unread_key_warning(reader_.name_in_file(key), value));
+        reported_.insert(key);
       }
     }
   }
@@ -84,17 +85,16 @@ class UnreadKeys {
   void check_enclosing(const ConfigKeys& outer, const ConfigKeys& text_config) {
     for (const std::string_view key : outer.names()) {
       if (reader_.has_enough_warnings()) return;
-      if (!KeyName(key).names_attention() || text_config.has(key) ||
-          setting_of(outer, key).value_or(Setting::off) == Setting::off) {
-        continue;
-      }
-      reader_.warn(concat(outer.path(key), " is ", outer.describe(key),
+      if (!KeyName(key, has_other_layers_).names_attention() || text_config.has(key)) continue;
+      const std::string value = outer.describe(key);
+      if (is_empty(outer, key, value) || is_off(value)) continue;
+      reader_.warn(concat(outer.path(key), " is ", value,
                           ", which lies outside the text model's config and is not applied"));
     }
   }
 
   FieldReader& reader_;
-  int num_layers_;
+  bool has_other_layers_;
   KeySet reported_;
 };
 

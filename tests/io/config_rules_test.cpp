@@ -229,7 +229,7 @@ TEST_CASE("the native files' YaRN blocks are read") {
 }
 
 TEST_CASE("a RoPE type, a RoPE key or a layer type that is not understood is reported") {
-  CHECK(joined(config(mla_json(R"("novel": [1, {}])")).warnings).empty());
+  CHECK(joined(config(mla_json(R"("notes": [1, {}])")).warnings).empty());
   CHECK(mentions(config(yarn_json(R"("novel": 1)")).warnings, "rope_scaling.novel"));
 
   const ConfigFile rope = config(mla_json(R"("rope_scaling": {"rope_type": "spiral"})"));

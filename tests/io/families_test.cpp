@@ -57,6 +57,7 @@ TEST_CASE("regression: indexed_attention is a sparse layer") {
   const ConfigFile file = sparse_config(types);
   CHECK(layer_letters(file) == "IAI-");
   CHECK(footprint_of(file).bytes_per_token() == 3 * kRow + 2 * kIndexKey);
+  CHECK(mentions(sparse_config(types, {"dsa_layers=[0]"}).warnings, "dsa_layers leaves out"));
   CHECK(mentions(config(mla_json(types)).warnings, "index_topk is missing"));
   check_error(CacheFootprint::create(config(gqa_json(types)).arch, CacheFormat::f16),
               {"outside MLA"});
@@ -91,9 +92,20 @@ TEST_CASE("regression: block_configs gives each layer its KV heads, or no attent
   CHECK(footprint_of(file).bytes_per_token() == std::int64_t{2 + 1} * 2 * 64 * 2);
   CHECK(mentions(config(blocks(R"(, {"attention": {"num_sink_tokens": 4}})")).warnings,
                  "num_sink_tokens"));
+  CHECK(mentions(config(blocks(R"(, {"attention": {}, "kv_source": 0})")).warnings, "kv_source"));
   check_error(parse_config(blocks("")), {"block_configs.3.attention is missing"});
   check_error(parse_config(blocks(R"(, {"attention": {"n_heads_in_group": 3}})")),
               {"n_heads_in_group is 3", "divisor of 8"});
+}
+
+TEST_CASE("regression: a layer's own window applies, and a missing window is named") {
+  const std::string own = R"("per_layer_config": {"1": {"sliding_window": 8}})";
+  CHECK(layer_letters(config(mla_json(own))) == "AWAA");
+  const std::string types = R"("layer_types": ["global", "global", "local", "global"])";
+  CHECK(mentions(config(mla_json(types)).warnings, "sliding_window is missing"));
+  CHECK(mentions(config(mla_json(R"("use_sliding_window": true)")).warnings, "no layer slides"));
+  CHECK(config(mla_json(types), {"sliding_window=null"}).warnings.empty());
+  CHECK(layer_letters(config(mla_json(concat(own, ", ", types)), {"sliding_window=4"})) == "AAWA");
 }
 
 TEST_CASE("a layer that shares a latent caches only its indexer's keys") {

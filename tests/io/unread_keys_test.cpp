@@ -31,11 +31,43 @@ TEST_CASE("an unknown key that may bear on attention is named, with its value") 
   CHECK(mentions(config(gqa_json(R"("gated_attention": true)")).warnings, "gated_attention"));
 }
 
+TEST_CASE("regression: a key is not harmless for a neutral name, or for a word of another part") {
+  for (const std::string key :
+       {R"("span": 128)", R"("mixer": "delta")", R"("slidingWindow": 8)", R"("reach": [1, 2])",
+        R"("kv_compression_ratio": 4)", R"("attention_version": 2)", R"("sparse_topk": 64)",
+        R"("token_shift": true)", R"("logit_cap": 30)", R"("dense_len": 64)", R"("block_size": 4)",
+        R"("scale_attention": false)", R"("use_kv_norm": false)", R"("total_ut_steps": 4)"}) {
+    CAPTURE(key);
+    CHECK(mentions(warnings_of(key), key.substr(1, key.find('"', 1) - 1) + " is "));
+  }
+  CHECK(mentions(warnings_of(R"("novel": {"inner": {"span": 7}})"), "novel.inner.span is 7"));
+}
+
+TEST_CASE("regression: keys of other kinds of layer are harmless only where those have places") {
+  for (const std::string key :
+       {R"("use_linear_attention": true)", R"("mamba_head_dim": 8)",
+        R"("linear_attn_config": {"num_heads": 2})", R"("chunk_size": 8)"}) {
+    CAPTURE(key);
+    CHECK(mentions(warnings_of(key), key.substr(1, key.find('"', 1) - 1)));
+    CHECK(warnings_of(key + R"(, "full_attention_interval": 2)").empty());
+  }
+  CHECK(mentions(warnings_of(R"("qk_conv_size": 4, "full_attention_interval": 2)"), "qk_conv"));
+}
+
+TEST_CASE("regression: a key beside the RoPE blocks of layer types is named") {
+  const auto beside = [](std::string_view keys) {
+    return warnings_of(concat(R"("rope_parameters": {"full_attention": {}, )", keys, "}"));
+  };
+  CHECK(mentions(beside(R"("indexer": {"rope_theta": 5})"), "rope_parameters.indexer is "));
+  CHECK(mentions(beside(R"("rope_type": "yarn")"), "rope_parameters.rope_type is "));
+  CHECK(beside(R"("rope_type": "default", "rope_theta": 5, "sliding_attention": {})").empty());
+}
+
 TEST_CASE("keys that are switched off or belong to other parts get no warning") {
   CHECK(joined(warnings_of(R"("attn_temperature": null, "use_novelty": false, "kv_groups": 0,
       "rope_layers": [], "attention_dropout": 0.1, "first_k_dense_replace": 3, "top_k": 50,
       "moe_layer_freq": [0, 1, 1, 1], "norm_topk_prob": true, "vision_config": {"head_dim": 3},
-      "linear_num_heads": 4, "mamba_head_dim": 8, "image_token_index": 5, "use_cache": true,
+      "eos_token_id": 2, "topk_group": 4, "scoring_func": "sigmoid", "image_token_index": 5, "use_cache": true,
       "trained_by": "us", "steps": 9, "head_dim": 64, "num_key_value_heads": 96,
       "quantization_config": {"kv_cache_scheme": {"num_bits": 8}})"))
             .empty());
@@ -66,6 +98,11 @@ TEST_CASE("an unknown value of a known key is named") {
   CHECK(mentions(warnings_of(R"("position_embedding_type": "relative_key")"), "relative_key"));
   CHECK(mentions(warnings_of(R"("hybrid_override_pattern": "M*S*")"), "layer type 'S'"));
   CHECK(mentions(warnings_of(R"("block_types": ["attention", "novel"])"), "layer type 'novel'"));
+  CHECK(mentions(warnings_of(R"("attn_type_list": [0, 1, 2, 1])"), "2 of attn_type_list"));
+  CHECK(mentions(warnings_of(R"("sliding_window": 4, "hybrid_layer_pattern": [0, 1, 2, 1])"),
+                 "2 of hybrid_layer_pattern"));
+  CHECK(mentions(warnings_of(R"("sliding_window": 4, "sliding_window_pattern": "LXG")"),
+                 "layer type 'X'"));
   CHECK(mentions(first(config(mla_json(R"("compress_ratios": [4, 4, 4, 4])"))).fields().undescribed,
                  "compress_ratios"));
 }
@@ -91,6 +128,8 @@ TEST_CASE("an unknown GGUF key that may bear on attention is named") {
   CHECK(mentions(warnings("deepseek2.attention.novel", 3), "deepseek2.attention.novel is 3"));
   CHECK(mentions(warnings("deepseek2.loop.count", 2), "deepseek2.loop.count is 2"));
   CHECK(mentions(warnings("deepseek2.attention.indexer.kpool", 4), "indexer.kpool is 4"));
+  CHECK(mentions(warnings("deepseek2.span", 2), "deepseek2.span is 2"));
+  CHECK(mentions(warnings("deepseek2.kda.head_dim", 2), "deepseek2.kda.head_dim is 2"));
   CHECK(warnings("deepseek2.attention.novel", 0).empty());
   CHECK(warnings("deepseek2.expert_novel", 3).empty());
   CHECK(warnings("general.attention", 3).empty());
