@@ -20,3 +20,7 @@ template <class T>
 __device__ T __shfl_xor_sync(unsigned, T, int);
 __device__ size_t __cvta_generic_to_shared(const void*);
 __device__ float log2f(float);
+__device__ float fmaf(float, float, float);
+__device__ int __shfl_sync(unsigned, int, int);
+__device__ int __any_sync(unsigned, int);
+__device__ unsigned __reduce_or_sync(unsigned, unsigned);

@@ -13,7 +13,7 @@ using emulator::ScopedSettings;
 using emulator::Site;
 
 /// One block takes two splits, the first long enough to go round the pipeline.
-std::vector<ProblemSpec> problems() {
+std::vector<ProblemSpec> hopper_problems() {
   const ProblemSpec absorbed = bf16_problem(latents(2), {{1, 260}, {1, 70, 1}});
   ProblemSpec fp8 = absorbed;
   fp8.format = CacheFormat::fp8_block;
@@ -35,7 +35,7 @@ TEST_CASE("removing any one wait, barrier or fence of the wgmma kernels is caugh
   std::set<Site> all;
   std::set<Site> caught;
   std::set<std::string_view> primitives;
-  for (const ProblemSpec& spec : problems()) {
+  for (const ProblemSpec& spec : hopper_problems()) {
     const ScopedSettings baseline;
     must(check_on(hopper(1), spec));
     const auto sites = emulator::counts().hopper_sites;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <iterator>
 
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 
@@ -132,7 +133,7 @@ LATENTKV_INLINE void dot_pv_tile(const DotPart& values, std::ptrdiff_t first_chu
   LATENTKV_UNROLL
   for (int row = 0; row < Rows; ++row) {
     LATENTKV_UNROLL
-    for (std::ptrdiff_t vector = 0; vector < 2 * Chunks; ++vector) {
+    for (std::ptrdiff_t vector = 0; vector < std::ssize(tile.acc[row]); ++vector) {
       float* const target = acc + row * acc_stride + first_chunk * kChunk + vector * kLanes;
       store(target, load(target) + tile.acc[row][vector]);
     }

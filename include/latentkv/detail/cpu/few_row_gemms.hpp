@@ -58,8 +58,9 @@ class FewRowGemms {
     }
     if (!in_place_) point_at_buffer();
     // The softmax works on whole vectors, so the idle lanes must hold numbers.
+    const int last_vector = round_up(tile.rows, kLanes) - kLanes;
     for (int key = 0; key < keys_per_tile(); ++key) {
-      store(logits_ + key * kRowsStride + (tile.rows - 1) / kLanes * kLanes, splat(0.0F));
+      store(logits_ + key * kRowsStride + last_vector, splat(0.0F));
     }
   }
 

@@ -19,9 +19,9 @@ inline void prefetch_line(const void* address) {
 
 /// Prefetches into L1 the cache line `offset` bytes after `data`, which may be beyond its array.
 inline void prefetch_ahead(const void* data, std::uintptr_t offset) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(data) + offset;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the array.
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(data) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
   asm volatile("");
 }
 
