@@ -17,6 +17,7 @@ set(GGML_NATIVE ON CACHE BOOL "")
 set(GGML_LLAMAFILE ON CACHE BOOL "")
 set(GGML_CCACHE OFF CACHE BOOL "")
 add_subdirectory(${GGML_SOURCE} ggml)
+target_compile_options(ggml-cpu PRIVATE -w)
 
 # ggml's matrix products are about a third faster when built by Clang 14 than by GCC 12, and its
 # flash attention is slower. So Clang builds the products' file alone, unless it does not know the

@@ -25,8 +25,8 @@ inline bool is_aligned_for_wgmma(const Call& call, DType type) {
   const OutputView& output = call.output;
   const bool stores_pairs = is_aligned(output.data, 2 * dtype_bytes(output.dtype)) &&
                             (output.token_stride | output.head_stride) % 2 == 0;
-  bool is_suitable = stores_pairs && rows_are_aligned(call.query, type) &&
-                     rows_are_aligned(call.query_rope, type);
+  bool is_suitable =
+      stores_pairs && rows_are_aligned(call.query, type) && rows_are_aligned(call.query_rope, type);
   for (const CachePart& part : call.parts) {
     is_suitable = is_suitable && rows_are_aligned(part);
   }

@@ -198,7 +198,7 @@ inline AttentionShape draw_hard_shape(conformance::Random& random) {
     case 0:
     case 1: return must(AttentionShape::absorbed(heads, 512, 64, 0.1));
     case 2: return must(AttentionShape::absorbed(heads, random.pick({32, 100, 256}), 32, 0.1));
-    case 3: return must(AttentionShape::grouped(heads + 28, 1, 128, random.pick({8, 128}), 0.1));
+    case 3: return must(AttentionShape::grouped(heads + 43, 1, 128, random.pick({8, 128}), 0.1));
     default: return must(AttentionShape::expanded(1, 128, 64, 128, 0.1));
   }
 }
@@ -206,8 +206,10 @@ inline AttentionShape draw_hard_shape(conformance::Random& random) {
 inline HardProblem draw_hard_problem(std::uint64_t seed) {
   conformance::Random random(seed);
   const AttentionShape shape = draw_hard_shape(random);
-  const int tokens = shape.num_heads() == 1 ? random.between(20, 70) : random.pick({1, 1, 2});
-  const int length = tokens + random.between(1, random.pick({8, 100, 300, 2500}));
+  const int tokens = shape.num_heads() == 1 ? random.between(48, 70) : random.pick({1, 1, 2});
+  // Shorter sequences with separate values would be computed in f32.
+  const int min_length = shape.values_alias_keys() ? tokens : 200;
+  const int length = min_length + random.between(1, random.pick({8, 100, 300, 2000}));
   HardProblem problem(shape, tokens, length, draw_magnitude(random, -1, 1.5F), random);
   problem.batch_invariant = random.one_in(4);
   problem.format = kCacheFormats[random.bits() % kCacheFormats.size()];

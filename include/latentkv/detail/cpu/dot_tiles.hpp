@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
-#include <iterator>
 
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 
@@ -115,10 +114,11 @@ LATENTKV_INLINE void dot_pv_tile(const DotPart& values, std::ptrdiff_t first_chu
                                  const float* probs, float* acc, std::ptrdiff_t acc_stride) {
   constexpr std::ptrdiff_t kChunkBytes = kChunk * Loader::kBytes;
   const std::ptrdiff_t first_byte = values.offset + first_chunk * kChunkBytes;
-  RegisterTile<float, Rows, 2 * Chunks> tile;
+  constexpr int kVectors = 2 * Chunks;
+  RegisterTile<float, Rows, kVectors> tile;
   std::ptrdiff_t key = keys.begin;
   do {
-    F32 vectors[2 * Chunks];
+    F32 vectors[kVectors];
     LATENTKV_UNROLL
     for (std::ptrdiff_t chunk = 0; chunk < Chunks; ++chunk) {
       const std::ptrdiff_t offset = first_byte + chunk * kChunkBytes;
@@ -133,7 +133,7 @@ LATENTKV_INLINE void dot_pv_tile(const DotPart& values, std::ptrdiff_t first_chu
   LATENTKV_UNROLL
   for (int row = 0; row < Rows; ++row) {
     LATENTKV_UNROLL
-    for (std::ptrdiff_t vector = 0; vector < std::ssize(tile.acc[row]); ++vector) {
+    for (std::ptrdiff_t vector = 0; vector < kVectors; ++vector) {
       float* const target = acc + row * acc_stride + first_chunk * kChunk + vector * kLanes;
       store(target, load(target) + tile.acc[row][vector]);
     }

@@ -22,6 +22,12 @@ inline namespace LATENTKV_ISA {
 /// traffic to the CPU's caches, which only wide keys and many rows gain from.
 inline constexpr bool kInt16RaisesPeak = LATENTKV_TARGET != LATENTKV_TARGET_AVX512;
 
+// Smaller tiles take longer to quantise than int16 saves them, as measured. Separate keys and
+// values are narrower than latents, and each is quantised for one GEMM only.
+inline constexpr int kMinInt16LatentKeys = 32;
+inline constexpr int kMinInt16SeparateKeys = 200;
+inline constexpr int kMinInt16SeparateRows = 3 * kLanes;
+
 /// The number of rows for each KV head up to which the few-row GEMMs are the faster ones, as
 /// measured. It is at most kChunk.
 inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& options, bool int16) {
@@ -29,10 +35,12 @@ inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& optio
   if (options.batch_invariant) return 0;
   if (kLanes < 8) return kLanes / 2;
   const bool in_place = FewRowGemms::reads_in_place(shape, options.cache_format);
-  // Separate keys and values are narrow, and each is packed for one GEMM only.
   if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
   if (!in_place) return kLanes / 2;
-  if (int16 && kInt16RaisesPeak) return shape.key_dim() >= 512 ? kLanes * 3 / 4 : kLanes;
+  if (int16 && kInt16RaisesPeak) {
+    if (shape.key_dim() >= 512) return kLanes * 3 / 4;
+    return kLanes == 16 ? 20 : kLanes;
+  }
   return kLanes == 16 ? 28 : kLanes;
 }
 
@@ -119,6 +127,13 @@ class SimdTileOps final : public TileOps {
 
   const TileOps* fallback() const override { return fallback_.get(); }
 
+  bool prefers_fallback(const Tile& tile) const override {
+    if (!Gemms::kApproximate || options_.batch_invariant || has_few_rows(tile)) return false;
+    const int keys = tile.keys.end - tile.keys.begin;
+    if (shape_.values_alias_keys()) return keys < kMinInt16LatentKeys;
+    return keys < kMinInt16SeparateKeys || tile.rows < kMinInt16SeparateRows;
+  }
+
   bool is_accurate(const SoftmaxState& state, int row) const override {
     if constexpr (Gemms::kApproximate) return Gemms::is_accurate(shape_, state, row);
     return true;
@@ -150,9 +165,9 @@ std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
     if (!Widths::fits(shape)) return make_tile_ops<Others...>(shape, options);
   }
 #if LATENTKV_HAS_INT16_GEMM
-  // Batch-invariant mode has no few-row GEMMs, and tiles of so few rows gain little from int16.
-  constexpr int kMinInvariantGroup = 5;
-  const bool too_few = options.batch_invariant && shape.group_size() < kMinInvariantGroup;
+  // Batch-invariant mode cannot choose by the tile, so it chooses for a decode step.
+  const int min_group = shape.values_alias_keys() ? 5 : kMinInt16SeparateRows;
+  const bool too_few = options.batch_invariant && shape.group_size() < min_group;
   const bool gains = kInt16RaisesPeak || shape.values_alias_keys();
   if (options.precision == Precision::fast && gains && !too_few) {
     return std::unique_ptr<const TileOps>(new SimdTileOps<Widths, Int16Gemms>(shape, options));

@@ -61,6 +61,8 @@ class TileOps {
   /// The f32 arithmetic for rows that are not accurate, or null if all rows are. It takes the same
   /// tiles and states.
   virtual const TileOps* fallback() const = 0;
+  /// Whether the fallback computes this tile faster.
+  virtual bool prefers_fallback(const Tile& tile) const = 0;
 };
 
 class TiledKernel final : public HostKernel {
@@ -147,16 +149,17 @@ class TiledKernel final : public HostKernel {
       const Tile tile = tiling.tile(id);
       const KeyRange keys{std::max(range.begin, tile.keys.begin),
                           std::min(range.end, tile.keys.end)};
-      ops_->load_queries(call, tile, element(workspace.scratch, worker, scratch_bytes_));
+      const TileOps& ops = ops_->prefers_fallback(tile) ? *ops_->fallback() : *ops_;
+      ops.load_queries(call, tile, element(workspace.scratch, worker, scratch_bytes_));
 
       if (range.begin > 0) {
-        attend_splits(call, workspace, worker, tile, keys, from.partial);
+        attend_splits(ops, call, workspace, worker, tile, keys, from.partial);
       } else if (range.end != kNoSplit) {
-        attend_segments(*ops_, call, workspace, worker, tile, keys,
+        attend_segments(ops, call, workspace, worker, tile, keys,
                         state_at(workspace.partials, to.partial - 1));
       } else {
         const SoftmaxState state = state_at(workspace.unsplit_states, worker);
-        attend_segments(*ops_, call, workspace, worker, tile, keys, state);
+        attend_segments(ops, call, workspace, worker, tile, keys, state);
         RowSet inaccurate;
         for (int row = 0; row < tile.rows; ++row) {
           inaccurate[row] = !store_if_accurate(call.args, tile, state, row);
@@ -208,11 +211,11 @@ class TiledKernel final : public HostKernel {
 
   /// Attends to the keys after a split point. Batch-invariant splits must be merged in order, so
   /// each gets a partial state of its own.
-  void attend_splits(const AttentionCall& call, const Workspace& workspace, int worker,
-                     const Tile& tile, KeyRange keys, int partial) const {
+  void attend_splits(const TileOps& ops, const AttentionCall& call, const Workspace& workspace,
+                     int worker, const Tile& tile, KeyRange keys, int partial) const {
     for (KeyRange split{0, keys.begin}; split.end < keys.end; ++partial) {
       split = options().batch_invariant ? invariant_split(split.end, keys.end) : keys;
-      attend_segments(*ops_, call, workspace, worker, tile, split,
+      attend_segments(ops, call, workspace, worker, tile, split,
                       state_at(workspace.partials, partial));
     }
   }
