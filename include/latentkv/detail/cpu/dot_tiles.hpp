@@ -18,7 +18,7 @@ inline constexpr int kMaxDotRows = kRegisters / 4;
 /// Where one part (key, rope or value) of each key starts, for the first KV head.
 struct PartRows {
   const std::byte* current[kTileKeys];
-  const std::byte* next[kTileKeys];  ///< The same in the next key tile.
+  const std::byte* next[kTileKeys];  ///< What to prefetch meanwhile: rows of the same size.
 };
 
 /// One part of a key tile's keys, for one KV head.

@@ -127,12 +127,16 @@ class FewRowGemms {
   /// In place, a key that no row sees may not exist. It reads a visible key's rows instead, and its
   /// logits are masked.
   void point_at_cache(const KeyTileStep& step, KeyRange keys) const {
+    // QK prefetches this key tile's values and PV the next one's keys, if they are laid out alike.
+    // That halves the distance, so more of what was prefetched is still in L1.
+    const bool alternates = !aliased_ && widths_.key == widths_.value &&
+                            step.cache.key.head_stride == step.cache.value.head_stride;
     const KeyBits visible = step.mask.any();
     for (int key = keys.begin; key < keys.end; ++key) {
       const int source = has_key(visible, key) ? key : std::countr_zero(visible);
       const StoredKey& current = step.key_tile.keys[source];
       const StoredKey& next = has_key(step.next.present, key) ? step.next.keys[key] : current;
-      point_at(key, current, next);
+      point_at(key, current, alternates ? StoredKey{current.value, next.rope, next.key} : next);
     }
   }
 
