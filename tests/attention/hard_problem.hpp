@@ -143,12 +143,14 @@ inline void add_outlier_keys(HardProblem& problem, conformance::Random& random) 
   }
 }
 
-/// Adds one vector to all rows of `array`, or adds it to some and subtracts it from the others.
+/// Adds a vector, random or constant, to all rows of `array`, or adds it to some and subtracts it
+/// from the others.
 inline void add_offset(std::vector<float>& array, std::ptrdiff_t width, float size,
                        conformance::Random& random) {
   std::vector<float> offset(width);
+  const bool is_constant = random.one_in(2);
   for (float& element : offset) {
-    element = size * random.normal();
+    element = is_constant ? size : size * random.normal();
   }
   const bool both_signs = random.one_in(3);
   for (std::ptrdiff_t row = 0; row < std::ssize(array) / width; ++row) {
@@ -156,6 +158,17 @@ inline void add_offset(std::vector<float>& array, std::ptrdiff_t width, float si
     for (std::ptrdiff_t column = 0; column < width; ++column) {
       array[row * width + column] += sign * offset[column];
     }
+  }
+}
+
+/// Sets one column of `array` to a huge value, whose sign is random in some problems.
+inline void add_huge_column(std::vector<float>& array, std::ptrdiff_t width,
+                            conformance::Random& random) {
+  const float size = draw_magnitude(random, 2, 6);
+  const bool both_signs = random.one_in(2);
+  for (auto index = random.between(0, static_cast<int>(width) - 1); index < std::ssize(array);
+       index += static_cast<int>(width)) {
+    array[index] = both_signs && random.one_in(2) ? -size : size;
   }
 }
 
@@ -222,6 +235,7 @@ inline HardProblem draw_hard_problem(std::uint64_t seed) {
   if (random.one_in(5)) add_offset(problem.values, value_dim, draw_magnitude(random, 0, 4), random);
   if (random.one_in(2)) add_outlier_columns(problem, random);
   if (random.one_in(6)) add_outlier_keys(problem, random);
+  if (random.one_in(8)) add_huge_column(problem.values, value_dim, random);
   if (random.one_in(3)) add_peaks(problem, random);
 
   const bool wide_range =

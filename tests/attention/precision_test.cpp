@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "conformance/problem.hpp"
 #include "conformance/relative_error.hpp"
 #include "hard_problem.hpp"
 #include "support/backends.hpp"
@@ -27,7 +28,7 @@ constexpr int kSearchCases = 20;
 constexpr int kSearchCases = 150;
 #endif
 
-HardProblem deepseek_problem(int tokens, int length, float logit_deviation, int heads = 16) {
+HardProblem deepseek_problem(int tokens, int length, float logit_deviation, int heads = 32) {
   Random random(1);
   return {must(AttentionShape::absorbed(heads, 512, 64, 1.0 / 24)), tokens, length, logit_deviation,
           random};
@@ -93,6 +94,82 @@ TEST_CASE("fast keeps its bound with huge outliers and at the ends of f32's rang
   }
 }
 
+void check_fast_bound(const HardProblem& problem, int workers = 1) {
+  const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
+  for (const BackendPtr& backend : cpu_backends()) {
+    INFO(backend->name());
+    CHECK(error_of(problem.attend(backend, Precision::fast, workers), expected) <= kFastBound);
+  }
+}
+
+TEST_CASE("fast keeps its bound when an outlier rounds the rest of a query to zero") {
+  Random random(3);
+  HardProblem problem = deepseek_problem(1, 300, 1);
+  for (float& element : problem.queries) {
+    element = 0.002F + 0.001F * random.normal();
+  }
+  for (int key = 0; key < problem.length; ++key) {
+    const float offset = 0.3F + 0.35F * random.normal();
+    for (float& element : problem.value(key)) {
+      element = offset + 0.3F * element;
+    }
+  }
+  problem.scale_column(0, 0, 0);
+  for (int row = 0; row < problem.rows(); ++row) {
+    problem.queries[row * problem.width] = 250;
+  }
+  check_fast_bound(problem);
+}
+
+TEST_CASE("fast keeps its bound when an outlier that cancels rounds the rest of each value away") {
+  Random random(4);
+  HardProblem problem(must(AttentionShape::grouped(64, 1, 128, 128, 0.1)), 1, 4096, 0.3F, random);
+  for (int key = 0; key < problem.length; ++key) {
+    for (float& element : problem.value(key)) {
+      element = 0.8F + 0.1F * element;
+    }
+    problem.value(key)[0] = key % 2 == 0 ? 6e4F : -6e4F;
+  }
+  check_fast_bound(problem);
+}
+
+TEST_CASE("a noisy first key does not hide the keys of a later KV split") {
+  HardProblem problem = deepseek_problem(1, 2048, 1);
+  for (int column = 3; column < 512; column += 60) {
+    problem.scale_column(column, 1, 1e-6F);
+    problem.keys[column] *= 1e9F;
+  }
+  for (const BackendPtr& backend : cpu_backends()) {
+    const std::vector<float> found = problem.attend(backend, Precision::fast, 2);
+    for (std::size_t start = 0; start < found.size(); start += 512) {
+      CHECK(found[start] != 0);
+    }
+  }
+  check_fast_bound(problem, 2);
+}
+
+TEST_CASE("a NaN query spoils only its own row of a tile that spans KV heads") {
+  conformance::ProblemSpec spec{.shape = must(AttentionShape::grouped(32, 8, 32, 32, 0.2)),
+                                .sequences = {{1, 1000}}};
+  spec.precision = Precision::fast;
+  const auto problem = must(conformance::Problem::create(spec));
+  std::vector<float> queries(std::size_t{32} * 32, 1.0F);
+  queries[std::size_t{21} * 32] = detail::kNan;
+  for (const BackendPtr& backend : cpu_backends()) {
+    const Plan plan = must(Plan::create(backend, spec.shape, problem->plan_options(2)));
+    std::vector<std::byte> workspace(plan.workspace_bytes());
+    AttentionArgs args = problem->prepare();
+    args.query = InputView::dense(queries.data(), DType::f32, 32, 32);
+    for (int step = 0; step < 2 * plan.num_phases(); ++step) {
+      must(plan.run_phase(step / 2, step % 2, 2, problem->cache(), args, workspace));
+    }
+    const std::vector<float> output = must(problem->outcome()).output;
+    for (std::size_t head = 0; head < 32; ++head) {
+      CHECK(std::isnan(output[head * 32]) == (head == 21));
+    }
+  }
+}
+
 TEST_CASE("fast computes ordinary rows in int16") {
   for (const float logit_deviation : {0.1F, 1.0F, 3.0F, 8.0F}) {
     HardProblem problem = deepseek_problem(1, 1000, logit_deviation);
@@ -126,7 +203,7 @@ TEST_CASE("a row that needs f32 changes no other row, with any number of workers
 }
 
 TEST_CASE("a huge key sends only the rows that see it to f32") {
-  HardProblem plain = deepseek_problem(2, 100, 3);
+  HardProblem plain = deepseek_problem(2, 100, 3, 16);
   plain.batch_invariant = true;
   HardProblem huge = plain;
   huge.keys[99 * huge.width] = 1e30F;
@@ -205,11 +282,7 @@ TEST_CASE("fast keeps its bound when the heavy keys cancel, and the skipped ones
   std::copy_n(problem.keys.begin(), problem.width, problem.keys.begin() + problem.width);
   std::ranges::fill(problem.values, 1.0F);
   std::ranges::fill(problem.value(1), -0.99F);
-  const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
-  for (const BackendPtr& backend : cpu_backends()) {
-    INFO(backend->name());
-    CHECK(error_of(problem.attend(backend, Precision::fast), expected) <= kFastBound);
-  }
+  check_fast_bound(problem);
 }
 
 /// Key 0 leads every other key by about `lead`.

@@ -22,8 +22,6 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The variance of the error of rounding to an integer.
-inline constexpr float kRoundingVariance = 1.0F / 12;
 /// The max deviation of a row's relative rounding error. Two keys that share the attention give the
 /// widest tail, and the bound of 6e-3 is then four deviations away.
 inline constexpr float kMaxDeviation = 2e-3F;
@@ -123,26 +121,33 @@ inline bool has_noisy_logits(const SoftmaxState& state, int row) {
            state.errors.variance[row] < kInfinity);
 }
 
+/// A query's rounding is the same for all keys, so it does not average out where values are
+/// correlated with keys. Latents always are. For separate values the limit is wider, since long
+/// contexts of uncorrelated values exceed the narrow one and are accurate.
+constexpr float max_correlated_error(const AttentionShape& shape) {
+  return shape.values_alias_keys() ? 5e-3F : 4e-2F;
+}
+
+inline float accumulator_norm(const SoftmaxState& state, int row, int value_dim) {
+  const float* const acc = state.acc + row * state.stride;
+  Chunk squares{splat(0.0F), splat(0.0F)};
+  for (int column = 0; column < value_dim; column += kChunk) {
+    squares = add_squares(load_chunk(acc + column), squares);
+  }
+  return std::sqrt(reduce_add(squares.low + squares.high));
+}
+
 /// Whether a row's estimated error, over all its keys, is within `fast`'s bound of 6e-3.
 inline bool is_within_bound(const AttentionShape& shape, const SoftmaxState& state, int row) {
-  // A query's rounding is the same for all keys, so it does not average out where values are
-  // correlated with keys. Latents always are. For separate values the limit is wider, since long
-  // contexts of uncorrelated values exceed the narrow one and are accurate.
-  const float max_correlated = shape.values_alias_keys() ? 5e-3F : 4e-2F;
   // Between these norms, no square that matters to the estimate underflows or overflows.
   constexpr float kMinNorm = 1e-8F;
   constexpr float kMaxNorm = 1e18F;
 
   const RowErrors& errors = state.errors;
   if (errors.logit[row] == 0.0F && errors.variance[row] == 0.0F) return true;
-  const float* const acc = state.acc + row * state.stride;
-  Chunk squares{splat(0.0F), splat(0.0F)};
-  for (int column = 0; column < shape.value_dim(); column += kChunk) {
-    squares = add_squares(load_chunk(acc + column), squares);
-  }
-  const float norm = std::sqrt(reduce_add(squares.low + squares.high));
+  const float norm = accumulator_norm(state, row, shape.value_dim());
   return norm > kMinNorm && norm < kMaxNorm && !has_noisy_logits(state, row) &&
-         errors.correlated[row] <= max_correlated * norm &&
+         errors.correlated[row] <= max_correlated_error(shape) * norm &&
          std::sqrt(errors.variance[row]) <= kMaxDeviation * norm &&
          errors.skipped[row] <= kMaxSkipped * norm;
 }

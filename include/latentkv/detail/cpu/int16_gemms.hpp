@@ -45,18 +45,20 @@ class Int16Gemms {
 
   void load_queries(const AttentionShape& shape, const AttentionCall& call,
                     const Tile& tile) const {
-    probs_->reset(NoiseModel(shape, call.cache.layout));
+    key_tile_.scales->coarse = 0;
+    probs_->reset(shape, call.cache.layout);
     const float logit_scale = softmax_scale_log2(shape);
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
       for (int row = first_row; row < first_row + kLanes; ++row) {
         const RowParts parts = RowParts::of_query(shape, call.args, tile, row);
         Word* const words = query_rows_ + (row - first_row) * depth();
         Word* const rope_words = words + std::ptrdiff_t{widths_.key} * kLanes;
-        scales_->query[row] =
-            logit_scale * load_query_part(parts.key, in_halves(), key_tile_.buffer, words);
-        scales_->query_rope[row] =
-            logit_scale * load_query_part(parts.rope, false, key_tile_.buffer, rope_words);
-        probs_->add_query(row, scales_->query[row], scales_->query_rope[row]);
+        const QueryPart key = load_query_part(parts.key, in_halves(), key_tile_.buffer, words);
+        const QueryPart rope = load_query_part(parts.rope, false, key_tile_.buffer, rope_words);
+        scales_->query[row] = logit_scale * key.scale;
+        scales_->query_rope[row] = logit_scale * rope.scale;
+        probs_->add_query(row, scales_->query[row] * key.noise_factor,
+                          scales_->query_rope[row] * rope.noise_factor);
       }
       transpose_to_lanes(query_rows_, depth(), queries_ + first_row * depth());
     }
@@ -74,13 +76,8 @@ class Int16Gemms {
     probs_->flag_noisy_keys(*key_tile_.scales, tile_mask, rows, errors);
   }
 
-  /// Whether recomputing the noisy rows afterwards would cost more than int16 saves.
-  static bool many_rows_are_noisy(const SoftmaxState& state, int rows) {
-    int noisy = 0;
-    for (int row = 0; row < rows; ++row) {
-      noisy += has_noisy_logits(state, row) ? 1 : 0;
-    }
-    return noisy * 8 > rows;
+  bool many_rows_will_fail(const SoftmaxState& state, int rows) const {
+    return probs_->many_rows_will_fail(state, rows, widths_.value * kChunk);
   }
 
   static bool is_accurate(const AttentionShape& shape, const SoftmaxState& state, int row) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -33,6 +34,7 @@ struct Int16KeyTile {
     float key[kTileKeys];
     float rope[kTileKeys];
     float value[kTileKeys];
+    KeyBits coarse;  ///< The keys with a part that is RowScales::is_coarse.
   };
 
   std::int32_t* keys;    ///< [key and rope chunks, kGroupKeys, kLanes]: the current group only.
@@ -46,20 +48,43 @@ struct Int16KeyTile {
   std::int32_t* value_words(std::ptrdiff_t key) const { return values + key / 2 * kChunk; }
 };
 
-/// Quantises one part of a query into `words`, kLanes for each chunk, and returns its scale.
-inline float load_query_part(const StoredRow& part, bool in_halves, float* buffer,
-                             std::int32_t* words) {
+struct QueryPart {
+  float scale;
+  /// At least 1: how much more its rounding may move a logit than independent errors would.
+  float noise_factor;
+};
+
+/// Quantises one part of a query into `words`, kLanes for each chunk.
+///
+/// Two components of the rounding error can line up with a key, and so grow with the width: the
+/// elements that round to 0, and the mean. Their worst case counts as three deviations.
+inline QueryPart load_query_part(const StoredRow& part, bool in_halves, float* buffer,
+                                 std::int32_t* words) {
   GenericReader row = GenericReader::open(part, buffer);
   RowScales scales;
   scales.add(row, in_halves);
   scales.compute();
   const RowScale row_scale = scales.of(0, row);
   row.set_inv_scale(row_scale.inv_scale);
+  F32 error_sum = splat(0.0F);
+  F32 lost_squares = splat(0.0F);
   for (std::ptrdiff_t chunk = 0; chunk < ceil_div(part.width, kChunk); ++chunk) {
     const Chunk quants = row.quants(chunk);
     store(words + chunk * kLanes, pack_low16(quants.low, quants.high));
+    const Chunk values = row[chunk];
+    LATENTKV_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const F32 minus_code = splat(kRoundingOffset) - (half == 0 ? quants.low : quants.high);
+      const F32 error = multiply_add(half == 0 ? values.low : values.high,
+                                     splat(row_scale.inv_scale), minus_code);
+      error_sum += error;
+      lost_squares += minus_code == splat(0.0F) ? error * error : splat(0.0F);
+    }
   }
-  return row_scale.scale;
+  const float sum = reduce_add(error_sum);
+  const float aligned_squares =
+      reduce_add(lost_squares) + sum * sum / static_cast<float>(std::max(part.width, 1));
+  return {row_scale.scale, std::sqrt(1 + aligned_squares / (9 * kRoundingVariance))};
 }
 
 /// One part (key, rope or value) of kBatchKeys keys.
@@ -78,6 +103,15 @@ class PartBatch {
   }
 
   std::ptrdiff_t chunks() const { return chunks_; }
+
+  /// A bit for each row that is coarse. Call it before `write`.
+  LATENTKV_INLINE KeyBits coarse_rows(const RowScales& scales, int first_scale) const {
+    KeyBits bits = 0;
+    for (int row = 0; row < kBatchKeys; ++row) {
+      bits |= KeyBits{scales.is_coarse(first_scale + row, rows_[row])} << row;
+    }
+    return bits;
+  }
 
   /// Has `write` prefetch the key parts of the next batch, which must exist in the key tile.
   void prefetch_next_keys(int key_bytes) { prefetch_step_ = key_bytes / chunks_; }
@@ -149,6 +183,9 @@ template <class Reader, class RopeReader = Reader>
     PartBatch<RopeReader> ropes(parts.rope, &key_tile.keys[key], &StoredKey::rope, buffer, scales);
     scales.compute();
     prefetcher.tick();
+    tile_scales.coarse &= ~keys_between(key, key + kBatchKeys);
+    tile_scales.coarse |= (keys.coarse_rows(scales, 0) | ropes.coarse_rows(scales, kBatchKeys))
+                          << key;
     ropes.template write<true, false>(scales, kBatchKeys, target.key_words(key, keys.chunks()),
                                       values, tile_scales.rope + key);
     if (aliased && with_values) {
@@ -172,6 +209,7 @@ template <class Reader, class RopeReader = Reader>
     PartBatch<Reader> value_rows(parts.value, &key_tile.keys[key], &StoredKey::value, buffer,
                                  value_scales);
     value_scales.compute();
+    tile_scales.coarse |= value_rows.coarse_rows(value_scales, 0) << key;
     value_rows.template write<false, true>(value_scales, 0, target.keys, values,
                                            tile_scales.value + key);
   }

@@ -20,8 +20,9 @@ inline namespace LATENTKV_ISA {
 /// Lives in a worker's scratch memory. `reset` comes first, and `allow_skips` before each range.
 class Int16Probs {
  public:
-  void reset(const NoiseModel& model) {
-    model_ = model;
+  void reset(const AttentionShape& shape, const RowLayout& layout) {
+    model_ = NoiseModel(shape, layout);
+    max_correlated_ = max_correlated_error(shape);
     max_query_noise_ = 0.0F;
     max_key_scale_ = 0.0F;
     max_rope_scale_ = 0.0F;
@@ -87,9 +88,13 @@ class Int16Probs {
     }
   }
 
-  /// Gives an infinite error to each row that sees a key with more than kMaxKeyNoise.
+  /// Gives an infinite error to each row that sees a coarse key, or one with more than
+  /// kMaxKeyNoise.
   void flag_noisy_keys(const Int16KeyTile::Scales& scales, const KeyTileMask& tile_mask, int rows,
                        const RowErrors& errors) const {
+    for (int row = 0; (scales.coarse & tile_mask.any()) != 0 && row < rows; ++row) {
+      if ((scales.coarse & tile_mask.of_row(row)) != 0) errors.variance[row] = kInfinity;
+    }
     if (max_query_noise_ * (max_key_scale_ + max_rope_scale_) < kMaxKeyNoise / 2) return;
     for (int row = 0; row < rows; ++row) {
       if (!is_noisy(row, max_key_scale_, max_rope_scale_)) continue;
@@ -101,6 +106,19 @@ class Int16Probs {
         }
       }
     }
+  }
+
+  /// Whether recomputing the rows that are likely to fail would cost more than int16 saves. A heavy
+  /// key that is still to come may save a row, so its term counts as part of the output.
+  bool many_rows_will_fail(const SoftmaxState& state, int rows, int value_dim) const {
+    int failing = 0;
+    for (int row = 0; row < rows; ++row) {
+      const float correlated = state.errors.correlated[row] / max_correlated_;
+      const bool cancels =
+          correlated > max_term_[row] && correlated > accumulator_norm(state, row, value_dim);
+      failing += cancels || has_noisy_logits(state, row) ? 1 : 0;
+    }
+    return failing * 8 > rows;
   }
 
   /// Whether the next key tile is likely to need PV. If not, its values are loaded only on demand.
@@ -174,6 +192,7 @@ class Int16Probs {
   float rope_noise_[kMaxTileRows];
   float max_term_[kMaxTileRows];  ///< The largest p * |v| so far.
   NoiseModel model_;
+  float max_correlated_;
   float skip_budget_;
   int skipped_tiles_;  ///< How many of the latest key tiles no row needed.
   // Maxima over the rows and over the keys loaded so far, which spare most key tiles a search.

@@ -19,6 +19,9 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
+/// The variance of the error of rounding to an integer.
+inline constexpr float kRoundingVariance = 1.0F / 12;
+
 constexpr bool accumulates_in_halves(std::ptrdiff_t chunks) {
   constexpr int kMinWidth = 256;
   return chunks * kChunk >= kMinWidth;
@@ -96,10 +99,12 @@ class RowScales {
     transpose(squares_);
     F32 halves[2] = {splat(0.0F), splat(0.0F)};
     F32 max_lane = splat(0.0F);
+    F32 min_lane = squares_[0];
     LATENTKV_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) {
       halves[lane / (kLanes / 2)] += squares_[lane];
       max_lane = maximum(max_lane, squares_[lane]);
+      min_lane = min_lane < squares_[lane] ? min_lane : squares_[lane];
     }
     const F32 whole_row = halves[0] + halves[1];
     // The second term propagates NaN.
@@ -114,6 +119,21 @@ class RowScales {
     constexpr float kSafeFraction =
         (kMaxInt16Code / kMaxInt16Norm) * (kMaxInt16Code / kMaxInt16Norm);
     store(outlier_margins_, max_lane - norm_squared * splat(kSafeFraction));
+    constexpr float kCoarseCodes = 32;
+    const F32 coarse_limit = scales * scales * splat(kCoarseCodes * kCoarseCodes);
+    store(coarse_squares_, min_lane < coarse_limit ? min_lane : splat(0.0F));
+  }
+
+  /// Whether outliers leave the other columns of row `index` only a few codes. Their rounding
+  /// errors may then all have one sign. This goes by the lane with the min norm, which in a row of
+  /// one chunk could be small by chance.
+  template <class Reader>
+  LATENTKV_INLINE bool is_coarse(int index, const Reader& row) const {
+    if constexpr (Reader::kPrequantised) {
+      return false;
+    } else {
+      return coarse_squares_[index] > 0 && row.chunks > 1;
+    }
   }
 
   /// The scale of `row`, which was added as number `index`.
@@ -133,6 +153,7 @@ class RowScales {
   float scales_[kLanes];
   float inv_scales_[kLanes];
   float outlier_margins_[kLanes];
+  float coarse_squares_[kLanes];
   int count_ = 0;
   int halved_rows_ = 0;
 };

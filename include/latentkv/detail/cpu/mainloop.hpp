@@ -11,9 +11,10 @@
 //
 // The int16 GEMMs set kApproximate, and also provide:
 //
-//   allow_skips(share)                          starts a range that has this share of the keys
+//   allow_skips(share, rows)                    starts a range that has this share of the keys
 //   prepare_probs(first_row, keys, ...)         quantises kLanes rows, and estimates their error
 //   flag_noisy_keys(tile_mask, rows, errors)    completes the key tile's error estimate
+//   many_rows_will_fail(state, rows)            whether f32 should take over
 #pragma once
 
 #include <algorithm>
@@ -62,7 +63,7 @@ class Mainloop {
     KeyTile* key_tile = &key_tiles[0];
     KeyTile* next = &key_tiles[1];
     key_tile->locate(call_, mask_, tile_, keys.begin / tile_keys * tile_keys, tile_keys, keys);
-    [[maybe_unused]] bool may_give_up = !batch_invariant_;
+    [[maybe_unused]] int tiles_done = 0;
     for (; key_tile->start < keys.end; std::swap(key_tile, next)) {
       next->locate(call_, mask_, tile_, key_tile->start + tile_keys, tile_keys, keys);
       const KeyTileMask tile_mask(mask_, call_.args, tile_, *key_tile);
@@ -71,11 +72,12 @@ class Mainloop {
       const KeyTileStep step{call_.cache, tile_, *key_tile, tile_mask, *next, prefetcher};
       gemms_.qk(step);
       softmax(tile_mask);
-      if constexpr (Gemms::kApproximate) {
-        if (may_give_up && gemms_.many_rows_are_noisy(state_, tile_.rows)) return false;
-        may_give_up = false;
-      }
       gemms_.pv(step, state_);
+      if constexpr (Gemms::kApproximate) {
+        constexpr int kTilesBetweenChecks = 8;
+        const bool checks = !batch_invariant_ && tiles_done++ % kTilesBetweenChecks == 0;
+        if (checks && gemms_.many_rows_will_fail(state_, tile_.rows)) return false;
+      }
     }
     return true;
   }
@@ -100,12 +102,18 @@ class Mainloop {
     const int count = keys.end - keys.begin;
     // The share depends on the other rows and on the workers, so it would break batch invariance.
     if (batch_invariant_ || count <= 0) return gemms_.allow_skips(0.0F, tile_.rows);
-    gemms_.allow_skips(static_cast<float>(count) / static_cast<float>(all.end - all.begin),
-                       tile_.rows);
+    const float share = static_cast<float>(count) / static_cast<float>(all.end - all.begin);
+    gemms_.allow_skips(share, tile_.rows);
     if (count < kMinKeysToProbe) return;
     if (keys.begin > all.begin) probe({all.begin, all.begin + kGroupKeys});
     probe({all.end - kGroupKeys, all.end});
-    clear_sums(state_, tile_.rows);
+    const float* const variances = state_.errors.variance;
+    if (std::all_of(variances, variances + tile_.rows, [](float sum) { return sum < kInfinity; })) {
+      return clear_sums(state_, tile_.rows);
+    }
+    // A noisy key may have left a max far above every true logit.
+    clear_state(state_, tile_.rows);
+    gemms_.allow_skips(share, tile_.rows);
   }
 
   /// Runs QK and the softmax on one group of keys, for the maxima that they leave.
