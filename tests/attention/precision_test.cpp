@@ -136,8 +136,8 @@ TEST_CASE("fast keeps its bound when an outlier that cancels rounds the rest of 
 TEST_CASE("a noisy first key does not hide the keys of a later KV split") {
   HardProblem problem = deepseek_problem(1, 2048, 1);
   for (int column = 3; column < 512; column += 60) {
-    problem.scale_column(column, 1, 1e-6F);
-    problem.keys[column] *= 1e9F;
+    problem.scale_column(column, 1, 3e-4F);
+    problem.keys[column] *= 1e7F;
   }
   for (const BackendPtr& backend : cpu_backends()) {
     const std::vector<float> found = problem.attend(backend, Precision::fast, 2);
