@@ -74,6 +74,7 @@ TEST_CASE("one long sequence is split across every worker") {
   constexpr int kWorkers = 5;
   conformance::ProblemSpec spec = mixed_batch(GENERATE(false, true));
   spec.sequences.resize(1);
+  spec.precision = Precision::exact;  // `fast` would recompute a row that came out as NaN.
   const auto problem = must(Problem::create(spec));
   const Plan plan =
       must(Plan::create(must(cpu_backend()), spec.shape, problem->plan_options(kWorkers)));

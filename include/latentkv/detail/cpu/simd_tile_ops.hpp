@@ -48,11 +48,12 @@ inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& optio
 /// read for every key tile, and should stay in L2: 1 MiB or more with AVX-512, and else 512 KiB.
 inline int choose_max_rows(const AttentionShape& shape, const PlanOptions& options,
                            int element_bytes) {
-  constexpr int kBudgetBytes = (kLanes == 16 ? 600 : 400) << 10;
+  // Batch-invariant plans keep many states of this size in their workspace.
+  const int budget_bytes = (kLanes == 16 && !options.batch_invariant ? 600 : 400) << 10;
   const int row_bytes =
       (shape.key_dim() + shape.rope_dim()) * element_bytes + shape.value_dim() * 4;
   const int budget_rows =
-      std::clamp(kBudgetBytes / row_bytes / kChunk * kChunk, kChunk, kMaxTileRows);
+      std::clamp(budget_bytes / row_bytes / kChunk * kChunk, kChunk, kMaxTileRows);
   const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;
   const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kChunk;
   const int kv_heads = spans_kv_heads ? shape.num_kv_heads() : 1;
