@@ -54,6 +54,9 @@ endif()
 # Batch invariance needs every tile size to round alike, so the compiler may not fuse or reorder
 # arithmetic, even under a parent project's flags.
 target_compile_options(latentkv PRIVATE -fno-fast-math -ffp-contract=off)
+if(NOT LATENTKV_SPECIALISED_WIDTHS)
+  target_compile_definitions(latentkv PRIVATE LATENTKV_RUNTIME_WIDTHS_ONLY)
+endif()
 if(LATENTKV_SANITIZE)
   target_compile_definitions(latentkv PRIVATE LATENTKV_COMPACT_KERNELS)
 endif()
