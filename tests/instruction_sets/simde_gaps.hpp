@@ -102,3 +102,7 @@ inline float reduce_add_ps(const simde__m512& values) {
 // SIMDe 0.7 has _mm512_madd_epi16, but its alias takes the wrong arguments.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+// It also has _mm512_shuffle_f32x4, but no alias for it.
+#undef _mm512_shuffle_f32x4
+#define _mm512_shuffle_f32x4 simde_mm512_shuffle_f32x4
