@@ -22,14 +22,14 @@ using Kernels = detail::gpu::Sm80Kernels<detail::gpu::Nvidia>;
 
 Result<std::vector<std::string>> cuda_instruction_sets(int device) {
   using namespace detail::gpu;
-  LATENTKV_ASSIGN(const Chip chip, Device<CudaApi>::read_chip(device));
+  LATENTKV_ASSIGN(const DeviceProperties chip, Device<CudaApi>::read_properties(device));
   return instruction_sets_of(chip, kHasSm90);
 }
 
 Result<BackendPtr> cuda_backend(const CudaOptions& options) {
   using namespace detail::gpu;
-  LATENTKV_ASSIGN(const Chip found, Device<CudaApi>::read_chip(options.device));
-  LATENTKV_ASSIGN(const Chip chip,
+  LATENTKV_ASSIGN(const DeviceProperties found, Device<CudaApi>::read_properties(options.device));
+  LATENTKV_ASSIGN(const DeviceProperties chip,
                   choose_instruction_set(found, kHasSm90, options.instruction_set));
   return DeviceBackend<CudaApi, Kernels>::open(options.device, chip);
 }

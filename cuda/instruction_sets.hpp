@@ -12,7 +12,8 @@
 namespace latentkv::detail::gpu {
 
 /// The default comes first. `has_sm90` says whether the build holds the kernels of cuda/sm90.
-inline Result<std::vector<std::string>> instruction_sets_of(const Chip& chip, bool has_sm90) {
+inline Result<std::vector<std::string>> instruction_sets_of(const DeviceProperties& chip,
+                                                            bool has_sm90) {
   constexpr int kMinComputeCapability = 80;
   const std::string& name = chip.architecture;
   if (std::atoi(name.c_str() + name.find('_') + 1) < kMinComputeCapability) {
@@ -26,7 +27,8 @@ inline Result<std::vector<std::string>> instruction_sets_of(const Chip& chip, bo
 }
 
 /// Returns `chip` with `uses_wgmma` set as `wanted` says or, if that is empty, LATENTKV_CUDA_ISA.
-inline Result<Chip> choose_instruction_set(Chip chip, bool has_sm90, std::string_view wanted) {
+inline Result<DeviceProperties> choose_instruction_set(DeviceProperties chip, bool has_sm90,
+                                                       std::string_view wanted) {
   constexpr const char* kVariable = "LATENTKV_CUDA_ISA";
   LATENTKV_ASSIGN(const std::vector<std::string> sets, instruction_sets_of(chip, has_sm90));
   std::string_view source = "instruction_set";

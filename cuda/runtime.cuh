@@ -64,7 +64,7 @@ struct CudaApi {
     return CudaDriver::get().pop_context(&popped);
   }
 
-  static int read_chip(int device, Chip* chip) {
+  static int read_properties(int device, DeviceProperties* chip) {
     cudaDeviceProp properties{};
     const cudaError_t error = cudaGetDeviceProperties(&properties, device);
     *chip = {concat("sm_", properties.major, properties.minor), properties.multiProcessorCount,

@@ -43,7 +43,7 @@ struct HipRuntime {
   static int enter_device(int device, void* /*context*/) { return hipSetDevice(device); }
   static int leave_device(int previous) { return hipSetDevice(previous); }
 
-  static int read_chip(int device, Chip* chip) {
+  static int read_properties(int device, DeviceProperties* chip) {
     hipDeviceProp_t properties{};
     const hipError_t error = hipGetDeviceProperties(&properties, device);
     const std::string name = properties.gcnArchName;  // Such as "gfx90a:sramecc+:xnack-".

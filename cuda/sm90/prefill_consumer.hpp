@@ -131,7 +131,7 @@ class PrefillConsumer {
       multiply(queries[block], block);
     }
     LATENTKV_GPU_UNROLL
-    for (int block = Tiling::kHeldBlocks; block < Tiling::kDepth / kMmaSize; ++block) {
+    for (int block = Tiling::kHeldBlocks; block < Tiling::kQkDim / kMmaSize; ++block) {
       multiply(stored_queries.template k_block<Tiling::kRows>(block).bits(), block);
     }
     Gpu::wgmma_commit();

@@ -22,7 +22,7 @@ struct WgmmaPrefillKernel {
   KernelArgs args;
 
   static std::string name() {
-    return concat("wgmma-", Tiling::kDepth, "/", Tiling::kValue, "-", kRows, "x", kKeys);
+    return concat("wgmma-", Tiling::kQkDim, "/", Tiling::kValue, "-", kRows, "x", kKeys);
   }
 
   LATENTKV_DEVICE void operator()() const {

@@ -33,7 +33,7 @@ class PrefillProducer {
   using KeyCopy = TileCopy<Gpu, Tiling::kKeys, kWarpgroupThreads>;
 
   /// The last panel comes from the rope part if there is one, and else from the key.
-  static constexpr int kLastPanel = Tiling::kDepthPanels - 1;
+  static constexpr int kLastPanel = Tiling::kQkPanels - 1;
   static constexpr int kLastColumn = kLastPanel * kPanelColumns;
 
   static LATENTKV_DEVICE auto& storage() { return Tiling::template storage<Gpu>(); }

@@ -14,18 +14,18 @@ struct alignas(kVecBytes) SplitRecord {
   KvSplit split;
 };
 
-/// `Depth` is the width of a key with its rope part. `HeldBlocks` K blocks of Q stay in registers,
+/// `QkDim` is the width of a key with its rope part. `HeldBlocks` K blocks of Q stay in registers,
 /// which saves shared memory bandwidth.
-template <int Depth, int Value, int Keys, int HeldBlocks>
+template <int QkDim, int Value, int Keys, int HeldBlocks>
 struct PrefillTiling {
-  static constexpr int kDepth = Depth;
+  static constexpr int kQkDim = QkDim;
   static constexpr int kValue = Value;
   static constexpr int kKeys = Keys;
   static constexpr int kHeldBlocks = HeldBlocks;
   static constexpr int kConsumers = 2;  ///< Warpgroups.
   static constexpr int kRows = kConsumers * kWarpgroupRows;
   static constexpr int kStages = 2;
-  static constexpr int kDepthPanels = Depth / kPanelColumns;
+  static constexpr int kQkPanels = QkDim / kPanelColumns;
   static constexpr int kValuePanels = Value / kPanelColumns;
 
   /// The mbarriers of one buffer.
@@ -35,8 +35,8 @@ struct PrefillTiling {
   };
 
   struct Storage {
-    Panel<kRows> queries[kDepthPanels];
-    Panel<Keys> keys[kStages][kDepthPanels];
+    Panel<kRows> queries[kQkPanels];
+    Panel<Keys> keys[kStages][kQkPanels];
     Panel<Keys> values[kStages][kValuePanels];
     /// For even and odd splits. Each arrives with its queries, but is read until its epilogue.
     SplitRecord splits[2];
@@ -54,7 +54,7 @@ struct PrefillTiling {
   /// A rope part, if there is one, must fill the last panel.
   static constexpr bool supports(const AttentionShape& shape) {
     const bool rope_fits = shape.rope_dim() == 0 || shape.rope_dim() == kPanelColumns;
-    return !shape.values_alias_keys() && rope_fits && shape.key_dim() + shape.rope_dim() == Depth &&
+    return !shape.values_alias_keys() && rope_fits && shape.key_dim() + shape.rope_dim() == QkDim &&
            shape.value_dim() == Value;
   }
 };

@@ -183,7 +183,7 @@ ProblemSpec draw_attention_case(std::uint64_t seed) {
                               InputProfile::spread_norms, InputProfile::outlier_keys,
                               InputProfile::outlier_both, InputProfile::large_rope,
                               InputProfile::dominant_key});
-  spec.logit_deviation = random.pick({0.1F, 1.0F, 3.0F, 10.0F});
+  spec.logit_stddev = random.pick({0.1F, 1.0F, 3.0F, 10.0F});
   draw_memory_layout(random, spec);
   draw_sequences(random, spec);
   return spec;
@@ -252,7 +252,7 @@ Status check_merge_order(CacheFormat format, const BackendPtr& backend) {
                           .mask = MaskKind::none,
                           .batch_invariant = true,
                           .sinks = true,
-                          .logit_deviation = 3};
+                          .logit_stddev = 3};
   LATENTKV_ASSIGN(const auto problem, Problem::create(alone));
   LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, alone.shape, problem->plan_options()));
   LATENTKV_TRY(check_attention(alone, {&backend, 1}).status());

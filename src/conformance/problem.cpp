@@ -266,8 +266,8 @@ void Problem::fill_queries() {
   for (const ChannelScale channel : channels) {
     variance += std::pow(channel.key * channel.query, 2);
   }
-  const auto query_deviation =
-      static_cast<float>(spec_.logit_deviation / shape.softmax_scale() / std::sqrt(variance));
+  const auto query_stddev =
+      static_cast<float>(spec_.logit_stddev / shape.softmax_scale() / std::sqrt(variance));
   const std::int64_t row_stride = std::ssize(channels) + spec_.row_gap;
   queries_.assign(row_stride * tokens() * shape.num_heads() * dtype_bytes(spec_.query_type),
                   std::byte{0xFF});
@@ -280,10 +280,10 @@ void Problem::fill_queries() {
           {static_cast<std::int64_t>(spec_.seed), RngStream::queries, sequence.id, position});
       for (int head = 0; head < shape.num_heads(); ++head, ++row) {
         for (int column = 0; column < std::ssize(channels); ++column) {
-          float value = random.normal() * query_deviation * channels[column].query;
+          float value = random.normal() * query_stddev * channels[column].query;
           if (spec_.profile == InputProfile::dominant_key && column == 0) {
             // Gives key 0 a logit of six standard deviations.
-            value = spec_.logit_deviation / static_cast<float>(shape.softmax_scale());
+            value = spec_.logit_stddev / static_cast<float>(shape.softmax_scale());
           }
           if (spec_.profile == InputProfile::sink_key && column == 0) {
             value = kSinkLogit / static_cast<float>(shape.softmax_scale());
@@ -299,7 +299,7 @@ void Problem::fill_queries() {
   }
   Random random = Random::at({static_cast<std::int64_t>(spec_.seed), RngStream::sinks});
   for (int head = 0; spec_.sinks && head < shape.num_heads(); ++head) {
-    sinks_.push_back((random.normal() + 1) * spec_.logit_deviation);
+    sinks_.push_back((random.normal() + 1) * spec_.logit_stddev);
   }
 }
 

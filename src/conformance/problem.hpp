@@ -62,7 +62,7 @@ struct ProblemSpec {
   int row_gap = 0;                    ///< Unused elements after each row of queries and outputs.
   bool sinks = false;
   InputProfile profile = InputProfile::plain;
-  float logit_deviation = 1.0F;
+  float logit_stddev = 1.0F;
   std::uint64_t seed = 0;
   float sink_lead = 20.0F;  ///< In natural logits, for the `peaked` profile.
 

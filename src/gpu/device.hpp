@@ -20,7 +20,7 @@
 
 namespace latentkv::detail::gpu {
 
-struct Chip {
+struct DeviceProperties {
   std::string architecture;  ///< Such as "sm_90" or "gfx942".
   int multiprocessors = 0;
   int shared_bytes = 0;  ///< The max dynamic shared memory of one block.
@@ -49,25 +49,25 @@ class Device {
   using Gpu = typename Api::Gpu;
 
   /// Creates no context.
-  static Result<Chip> read_chip(int ordinal) {
+  static Result<DeviceProperties> read_properties(int ordinal) {
     int count = 0;
     if (const int error = Api::count_devices(&count); error != 0) {
       return unsupported("no ", Api::kName, " device can be used: ", Api::describe(error));
     }
     if (count == 0) return unsupported("no ", Api::kName, " device was found");
     LATENTKV_TRY(check_range("device", ordinal, 0, count - 1));
-    Chip chip;
-    LATENTKV_TRY(checked("reading the device's properties", Api::read_chip(ordinal, &chip)));
+    DeviceProperties chip;
+    LATENTKV_TRY(checked("reading the device's properties", Api::read_properties(ordinal, &chip)));
     return chip;
   }
 
   static Result<Device> open(int ordinal) {
-    LATENTKV_ASSIGN(Chip chip, read_chip(ordinal));
+    LATENTKV_ASSIGN(DeviceProperties chip, read_properties(ordinal));
     return open(ordinal, std::move(chip));
   }
 
-  /// `chip` is what `read_chip` returned, with the caller's choice of kernels.
-  static Result<Device> open(int ordinal, Chip chip) {
+  /// `chip` is what `read_properties` returned, with the caller's choice of kernels.
+  static Result<Device> open(int ordinal, DeviceProperties chip) {
     void* context = nullptr;
     LATENTKV_TRY(checked("opening the device", Api::retain_context(ordinal, &context)));
     const auto release = [ordinal](void* /*context*/) {
@@ -76,7 +76,7 @@ class Device {
     return Device(ordinal, std::move(chip), {context, release});
   }
 
-  const Chip& chip() const { return chip_; }
+  const DeviceProperties& chip() const { return chip_; }
 
   Result<Buffer> allocate(std::size_t bytes) const {
     if (bytes == 0) return Buffer{};
@@ -166,7 +166,7 @@ class Device {
   }
 
  private:
-  Device(int ordinal, Chip chip, std::shared_ptr<void> context)
+  Device(int ordinal, DeviceProperties chip, std::shared_ptr<void> context)
       : ordinal_(ordinal), chip_(std::move(chip)), context_(std::move(context)) {}
 
   static Status checked(std::string_view action, int error) {
@@ -197,7 +197,7 @@ class Device {
   static inline AddressCache device_addresses;
 
   int ordinal_;
-  Chip chip_;
+  DeviceProperties chip_;
   std::shared_ptr<void> context_;  ///< Retained while a back end, plan or buffer lives.
 };
 

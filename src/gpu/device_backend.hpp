@@ -28,11 +28,11 @@ template <class Api, class AttentionKernels>
 class DeviceBackend final : public Backend {
  public:
   static Result<BackendPtr> open(int ordinal) {
-    LATENTKV_ASSIGN(Chip chip, Device<Api>::read_chip(ordinal));
+    LATENTKV_ASSIGN(DeviceProperties chip, Device<Api>::read_properties(ordinal));
     return open(ordinal, std::move(chip));
   }
 
-  static Result<BackendPtr> open(int ordinal, Chip chip) {
+  static Result<BackendPtr> open(int ordinal, DeviceProperties chip) {
     LATENTKV_ASSIGN(Device<Api> device, Device<Api>::open(ordinal, std::move(chip)));
     using Gpu = typename Api::Gpu;
     // Attention's main kernel is loaded by its plan.

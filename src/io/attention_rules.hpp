@@ -56,11 +56,11 @@ inline AttentionKind detect_kind(FieldReader& reader) {
 class AttentionRules {
  public:
   static Result<AttentionConfig> resolve(FieldReader& reader, AttentionKind kind,
-                                         const LayerPlan& plan) {
-    reader.prefer_prefix(plan.role == LayerRole::sliding ? "swa_" : "global_");
-    AttentionRules rules(reader, kind, plan);
+                                         const LayerSpec& spec) {
+    reader.prefer_prefix(spec.role == LayerRole::sliding ? "swa_" : "global_");
+    AttentionRules rules(reader, kind, spec);
     rules.read_dims();
-    RopeRules::apply(reader, plan, rules.fields_);
+    RopeRules::apply(reader, spec, rules.fields_);
     rules.read_softmax_scale();
     rules.read_projection_options();
     rules.read_gate_and_sinks();
@@ -74,10 +74,10 @@ class AttentionRules {
   }
 
  private:
-  AttentionRules(FieldReader& reader, AttentionKind kind, const LayerPlan& plan)
-      : reader_(reader), kind_(kind), plan_(plan), dims_(fields_.dims) {}
+  AttentionRules(FieldReader& reader, AttentionKind kind, const LayerSpec& spec)
+      : reader_(reader), kind_(kind), spec_(spec), dims_(fields_.dims) {}
 
-  bool is_given_for_layer(std::string_view key) const { return plan_.sizes.contains(key); }
+  bool is_given_for_layer(std::string_view key) const { return spec_.sizes.contains(key); }
   bool has_size(std::string_view key) { return reader_.has(key) || is_given_for_layer(key); }
 
   std::string size_source(std::string_view key) {
@@ -86,8 +86,8 @@ class AttentionRules {
 
   /// The layer's own value of the size `key`, else the model's.
   int size(std::string_view key, int low, int high, std::optional<int> fallback = {}) {
-    const auto own = plan_.sizes.find(key);
-    if (own == plan_.sizes.end()) return reader_.size(key, low, high, fallback);
+    const auto own = spec_.sizes.find(key);
+    if (own == spec_.sizes.end()) return reader_.size(key, low, high, fallback);
     reader_.pass_over(key);
     const Status status = check_range(concat("one layer's ", key), own->second, low, high);
     reader_.fail(status);
@@ -104,7 +104,7 @@ class AttentionRules {
   void read_dims() {
     dims_.hidden_size = explained_size("hidden_size", "hidden_size", 1, kMaxHiddenSize);
     dims_.num_heads = explained_size("num_heads", "num_attention_heads", 1, kMaxHeads);
-    if (plan_.has_double_input) fields_.input_size = 2 * dims_.hidden_size;
+    if (spec_.has_double_input) fields_.input_size = 2 * dims_.hidden_size;
     if (kind_ == AttentionKind::grouped) {
       read_grouped_dims();
       return;
@@ -126,7 +126,7 @@ class AttentionRules {
     const std::string rope = size_source("qk_rope_head_dim");
     reader_.explain("head_size", concat(size_source("kv_lora_rank"), " + ", rope));
     read_nope_width(rope);
-    if (!plan_.has_rope && reader_.flag("no_rope_layers_drop_rope_key")) {
+    if (!spec_.has_rope && reader_.flag("no_rope_layers_drop_rope_key")) {
       dims_.qk_nope_head_dim += std::exchange(dims_.qk_rope_head_dim, 0);
       reader_.explain("rope_dim", "0 in layers without RoPE (family default)");
     }
@@ -154,7 +154,7 @@ class AttentionRules {
     reader_.explain("qk_head_dim", sum);
     // A plain qk_head_dim does not apply to layers that may have their own widths.
     const bool has_own_widths =
-        (plan_.role == LayerRole::sliding && !reader_.has("swa_qk_head_dim")) ||
+        (spec_.role == LayerRole::sliding && !reader_.has("swa_qk_head_dim")) ||
         is_given_for_layer("qk_nope_head_dim") || is_given_for_layer("qk_rope_head_dim");
     const int stated = reader_.size("qk_head_dim", 0, 2 * kMaxHeadWidth, nope + rope);
     if (stated != nope + rope && !has_own_widths) {
@@ -174,7 +174,7 @@ class AttentionRules {
     } else {
       dims_.qk_rope_head_dim = explained_size("rope_dim", "qk_rope_head_dim", 0, kMaxHeadWidth);
     }
-    fields_.compress_ratio = plan_.compress_ratio;
+    fields_.compress_ratio = spec_.compress_ratio;
   }
 
   void read_grouped_dims() {
@@ -219,7 +219,7 @@ class AttentionRules {
       return 0;
     }
     const int count = explained_size("num_kv_heads", "num_key_value_heads", 0, kMaxHeads);
-    const bool doubles = plan_.role == LayerRole::sliding &&
+    const bool doubles = spec_.role == LayerRole::sliding &&
                          !reader_.has("swa_num_key_value_heads") &&
                          reader_.flag("swa_kv_heads_are_doubled");
     if (doubles) reader_.explain("num_kv_heads", "twice that in sliding layers (family default)");
@@ -307,19 +307,19 @@ class AttentionRules {
   }
 
   void read_window() {
-    fields_.shares_cache = plan_.shares_cache;
-    fields_.cache_source_distance = plan_.cache_source_distance;
-    if (plan_.shares_cache && (kind_ != AttentionKind::mla || plan_.cache_source_distance == 0)) {
+    fields_.shares_cache = spec_.shares_cache;
+    fields_.cache_source_distance = spec_.cache_source_distance;
+    if (spec_.shares_cache && (kind_ != AttentionKind::mla || spec_.cache_source_distance == 0)) {
       fields_.undescribed.emplace_back("a cache shared between layers");
     }
-    if (plan_.role == LayerRole::chunked) {
+    if (spec_.role == LayerRole::chunked) {
       fields_.sliding_window =
           explained_size("sliding_window", "attention_chunk_size", 1, kMaxTokenCount);
       fields_.undescribed.emplace_back("attention within fixed chunks");
-    } else if (plan_.role == LayerRole::sliding || kind_ == AttentionKind::shared_row) {
+    } else if (spec_.role == LayerRole::sliding || kind_ == AttentionKind::shared_row) {
       const char* key = "sliding_window";
       if (!is_given_for_layer(key) && reader_.is_unlimited(key)) return;
-      if (plan_.role == LayerRole::sliding && !has_size(key) && !reader_.is_null(key)) {
+      if (spec_.role == LayerRole::sliding && !has_size(key) && !reader_.is_null(key)) {
         reader_.warn(reader_.name(key) + " is missing, so the sliding layers get no window");
       }
       fields_.sliding_window = explained_size(key, key, 0, kMaxTokenCount, 0);
@@ -329,11 +329,11 @@ class AttentionRules {
   void read_indexer() {
     const bool is_sparse =
         reader_.size("index_topk", 0, kMaxTokenCount, 0) > 0 && reader_.flag("use_dsa", true);
-    const bool is_named_sparse = plan_.sparsity == Sparsity::sparse;
+    const bool is_named_sparse = spec_.sparsity == Sparsity::sparse;
     if (kind_ == AttentionKind::grouped && (is_sparse || is_named_sparse)) {
       leave_cache_unknown("a sparse indexer outside MLA");
     } else if (is_sparse) {
-      fields_.indexer = IndexerRules::read(reader_, kind_, plan_, fields_.undescribed);
+      fields_.indexer = IndexerRules::read(reader_, kind_, spec_, fields_.undescribed);
     } else if (is_named_sparse && reader_.flag("use_dsa", true)) {
       leave_cache_unknown("a sparse layer without index_topk");
       reader_.warn(reader_.name("index_topk") + " is missing, but the config has sparse layers");
@@ -364,16 +364,16 @@ class AttentionRules {
       if (reader_.flag(key, true)) continue;
       fields_.undescribed.push_back(concat("attention that is not causal (", key, ")"));
     }
-    if (kind_ == AttentionKind::mla && plan_.compress_ratio > 0) {
+    if (kind_ == AttentionKind::mla && spec_.compress_ratio > 0) {
       leave_cache_unknown("compressed history beside a latent (compress_ratios)");
     }
     if (const char* key = "index_source_layer_ids";
         kind_ != AttentionKind::shared_row && reader_.has(key)) {
       reader_.warn(unread_key_warning(reader_.name(key), reader_.describe(key)));
     }
-    if (!plan_.unknown.empty()) {
-      leave_cache_unknown(plan_.unknown);
-      reader_.warn(plan_.unknown + " is not known");
+    if (!spec_.unknown.empty()) {
+      leave_cache_unknown(spec_.unknown);
+      reader_.warn(spec_.unknown + " is not known");
     }
     if (kind_ == AttentionKind::shared_row) {
       reader_.pass_over(
@@ -381,14 +381,14 @@ class AttentionRules {
           "candidate_topk_blocks");
       fields_.undescribed.emplace_back(
           "DeepSeek-V4's per-head query norm, back-rotated output and low-rank output projection");
-      if (plan_.compress_ratio > 0)
+      if (spec_.compress_ratio > 0)
         fields_.undescribed.emplace_back("compressed history (compress_ratios)");
     }
   }
 
   FieldReader& reader_;
   AttentionKind kind_;
-  const LayerPlan& plan_;
+  const LayerSpec& spec_;
   AttentionFields fields_;
   AttentionDims& dims_;
 };

@@ -149,25 +149,25 @@ Result<ModelArchConfig> resolve_model(FieldReader& reader) {
   const int per_layer = reader.size("attentions_per_layer", 1, kMaxAttentionsPerLayer, 1);
   // LongCat makes one selection for every cli_factor attentions.
   const int per_selection = reader.size("cli_factor", 1, kMaxLayers, 1);
-  const std::vector<LayerPlan> plans = LayerRules::plan(reader, per_layer);
+  const std::vector<LayerSpec> specs = LayerRules::specs_of(reader, per_layer);
   LATENTKV_TRY(reader.status());
 
-  std::vector<LayerPlan> kinds;
+  std::vector<LayerSpec> kinds;
   std::vector<AttentionConfig> resolved;
-  std::vector<ModelArchConfig::Layer> layers(plans.size());
+  std::vector<ModelArchConfig::Layer> layers(specs.size());
   int num_attentions = 0;
-  for (std::size_t i = 0; i < plans.size(); ++i) {
-    for (int slot = 0; slot < per_layer && plans[i].role != LayerRole::no_cache; ++slot) {
-      LayerPlan plan = plans[i];
-      if (num_attentions++ % per_selection != 0) plan.shares_selection = true;
-      const std::size_t index = std::find(kinds.begin(), kinds.end(), plan) - kinds.begin();
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    for (int slot = 0; slot < per_layer && specs[i].role != LayerRole::no_cache; ++slot) {
+      LayerSpec spec = specs[i];
+      if (num_attentions++ % per_selection != 0) spec.shares_selection = true;
+      const std::size_t index = std::find(kinds.begin(), kinds.end(), spec) - kinds.begin();
       if (index == kMaxLayerKinds) {
         return invalid("the layers have more kinds of attention than the limit of ",
                        kMaxLayerKinds);
       }
       if (index == kinds.size()) {
-        LATENTKV_ASSIGN(AttentionConfig attention, AttentionRules::resolve(reader, kind, plan));
-        kinds.push_back(std::move(plan));
+        LATENTKV_ASSIGN(AttentionConfig attention, AttentionRules::resolve(reader, kind, spec));
+        kinds.push_back(std::move(spec));
         resolved.push_back(std::move(attention));
       }
       layers[i].push_back(resolved[index]);

@@ -8,7 +8,7 @@
 
 #include "field_reader.hpp"
 #include "latentkv/config/attention_config.hpp"
-#include "layer_plan.hpp"
+#include "layer_spec.hpp"
 
 namespace latentkv::detail {
 
@@ -25,12 +25,12 @@ class IndexerRules {
  public:
   /// For a config with a positive index_topk. Returns nothing if this layer has no indexer.
   static std::optional<IndexerConfig> read(FieldReader& reader, AttentionKind kind,
-                                           const LayerPlan& plan,
+                                           const LayerSpec& spec,
                                            std::vector<std::string>& undescribed) {
     const bool is_shared_row = kind == AttentionKind::shared_row;
     const bool is_sparse =
-        is_shared_row ? plan.indexes_compressed_rows
-                      : plan.role != LayerRole::sliding && plan.sparsity != Sparsity::dense;
+        is_shared_row ? spec.indexes_compressed_rows
+                      : spec.role != LayerRole::sliding && spec.sparsity != Sparsity::dense;
     if (!is_sparse) {
       reader.pass_over(kIndexerKeys);
       return std::nullopt;
@@ -39,10 +39,10 @@ class IndexerRules {
     IndexerConfig& indexer = rules.indexer_;
     indexer.num_heads = reader.size("index_n_heads", 1, kMaxHeads);
     indexer.head_dim = reader.size("index_head_dim", 1, kMaxHeadWidth);
-    indexer.shared = plan.shares_selection;
+    indexer.shared = spec.shares_selection;
     if (is_shared_row) {
       // With a shared row, index_topk counts compressed rows.
-      indexer.pool_size = plan.compress_ratio;
+      indexer.pool_size = spec.compress_ratio;
       indexer.top_k =
           reader.size("index_topk", 1, kMaxTokenCount / indexer.pool_size) * indexer.pool_size;
     } else {

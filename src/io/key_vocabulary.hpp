@@ -54,7 +54,8 @@ inline constexpr std::string_view kHarmlessKeys =
     "encoder_attention_heads encoder_layers num_encoder_attention_heads num_encoder_layers";
 
 /// Phrases in which a word of attention means something else. They are dropped from a name.
-inline constexpr std::string_view kIdioms = "first_k top_k token_index _start_index _end_index";
+inline constexpr std::string_view kIgnoredPhrases =
+    "first_k top_k token_index _start_index _end_index";
 
 // The lists below hold words of a key's name, or pairs of them, and apply in this order.
 
@@ -114,16 +115,16 @@ class KeyName {
   /// `has_other_layers`: whether the config gives some layers another mixer than attention.
   KeyName(std::string_view name, bool has_other_layers)
       : name_(lower_case(name)), has_other_layers_(has_other_layers) {
-    static const std::vector<std::string_view> idioms = words(kIdioms);
+    static const std::vector<std::string_view> phrases = words(kIgnoredPhrases);
     static const Vocabulary vocabulary = make_vocabulary();
     const auto lists_of = [&](std::string_view word) {
       const auto entry = vocabulary.find(word);
       return entry == vocabulary.end() ? 0U : entry->second;
     };
     lists_ = lists_of(name_) & harmless_key;
-    for (const std::string_view idiom : idioms) {
-      if (const std::size_t at = name_.find(idiom); at != std::string::npos) {
-        name_.erase(at, idiom.size());
+    for (const std::string_view phrase : phrases) {
+      if (const std::size_t at = name_.find(phrase); at != std::string::npos) {
+        name_.erase(at, phrase.size());
       }
     }
     for (std::string_view rest = name_; !rest.empty();) {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "layer_plan.hpp"
+#include "layer_spec.hpp"
 
 namespace latentkv::detail {
 
@@ -46,9 +46,9 @@ inline constexpr std::string_view kLayerPatternKeys =
 
 class LayerRoles : LayerLists {
  public:
-  /// Sets each plan's role and sparsity, and returns the rule that gave the roles.
-  static std::string assign(FieldReader& reader, std::vector<LayerPlan>& plans) {
-    LayerRoles roles(reader, plans);
+  /// Sets each spec's role and sparsity, and returns the rule that gave the roles.
+  static std::string assign(FieldReader& reader, std::vector<LayerSpec>& specs) {
+    LayerRoles roles(reader, specs);
     std::string origin = roles.assign_roles();
     roles.mark_sparse_layers();
     return origin;
@@ -61,13 +61,13 @@ class LayerRoles : LayerLists {
   template <class Predicate>
   void split(LayerRole others, const Predicate& is_full) {
     for (int i = 0; i < count_; ++i) {
-      plans_[i].role = is_full(i) ? LayerRole::full : others;
+      specs_[i].role = is_full(i) ? LayerRole::full : others;
     }
   }
 
   void mark_unknown(int layer, std::string_view type) {
-    plans_[layer].role = LayerRole::unknown;
-    plans_[layer].unknown = concat("layer type '", printable(type), "'");
+    specs_[layer].role = LayerRole::unknown;
+    specs_[layer].unknown = concat("layer type '", printable(type), "'");
     reader_.cannot_derive("num_attention_layers", "a layer type is not known");
   }
 
@@ -104,9 +104,9 @@ class LayerRoles : LayerLists {
         mark_unknown(i, names[i]);
         continue;
       }
-      plans_[i].role = row->role;
-      plans_[i].sparsity = row->sparsity;
-      plans_[i].type = names[i];
+      specs_[i].role = row->role;
+      specs_[i].sparsity = row->sparsity;
+      specs_[i].type = names[i];
     }
     reader_.pass_over(kLayerPatternKeys);
     reader_.pass_over("sliding_window attention_chunk_size");
@@ -144,7 +144,7 @@ class LayerRoles : LayerLists {
       for (int i = 0; i < count_; ++i) {
         const LayerRole attends = slides ? LayerRole::sliding : LayerRole::full;
         const std::string& type = cycle[i % cycle.size()];
-        plans_[i].role = type == "attention" ? attends : LayerRole::no_cache;
+        specs_[i].role = type == "attention" ? attends : LayerRole::no_cache;
         if (type != "attention" && type != "recurrent") mark_unknown(i, type);
       }
       return "block_types, repeated";
@@ -196,7 +196,7 @@ class LayerRoles : LayerLists {
       const std::string cycle = reader_.text(key);  // Such as "LLLG": local and global.
       split(LayerRole::sliding,
             [&](int i) { return !cycle.empty() && cycle[i % cycle.size()] == 'G'; });
-      if (const std::size_t at = cycle.find_first_not_of("LG"); at < plans_.size()) {
+      if (const std::size_t at = cycle.find_first_not_of("LG"); at < specs_.size()) {
         mark_unknown(static_cast<int>(at), cycle.substr(at, 1));
       }
     } else if (const int period = reader_.size(key, 0, kMaxLayers, 0); period > 0) {
@@ -225,7 +225,7 @@ class LayerRoles : LayerLists {
     }
     for (int i = 0; i < std::ssize(layers); ++i) {
       if (layers[i] < 0 || layers[i] >= count_) continue;
-      plans_[layers[i]].sizes["sliding_window"] = checked_entry(key, i, windows[i], kMaxTokenCount);
+      specs_[layers[i]].sizes["sliding_window"] = checked_entry(key, i, windows[i], kMaxTokenCount);
     }
   }
 
@@ -236,20 +236,20 @@ class LayerRoles : LayerLists {
       if (!reader_.has(key)) continue;
       const std::vector<bool> listed = listed_layers(key, base);
       for (int i = 0; i < count_; ++i) {
-        if (plans_[i].sparsity == Sparsity::sparse && !listed[i]) {
+        if (specs_[i].sparsity == Sparsity::sparse && !listed[i]) {
           reader_.warn(reader_.name(key) + " leaves out a layer that layer_types calls sparse");
         }
-        plans_[i].sparsity = listed[i] ? Sparsity::sparse : Sparsity::dense;
+        specs_[i].sparsity = listed[i] ? Sparsity::sparse : Sparsity::dense;
       }
     }
-    const auto is_sparse = [](const LayerPlan& plan) { return plan.sparsity == Sparsity::sparse; };
+    const auto is_sparse = [](const LayerSpec& spec) { return spec.sparsity == Sparsity::sparse; };
     const bool names_sparse_layers =
-        std::any_of(plans_.begin(), plans_.end(), is_sparse) ||
+        std::any_of(specs_.begin(), specs_.end(), is_sparse) ||
         (reader_.has("layer_types") && reader_.flag("layer_types_name_sparse_layers"));
-    for (LayerPlan& plan : plans_) {
-      if (names_sparse_layers && !is_sparse(plan)) plan.sparsity = Sparsity::dense;
-      if (is_sparse(plan) && plan.role == LayerRole::sliding) {
-        plan.unknown = "a layer that is both sliding and sparse";
+    for (LayerSpec& spec : specs_) {
+      if (names_sparse_layers && !is_sparse(spec)) spec.sparsity = Sparsity::dense;
+      if (is_sparse(spec) && spec.role == LayerRole::sliding) {
+        spec.unknown = "a layer that is both sliding and sparse";
       }
     }
   }

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "latentkv/config/model_arch_config.hpp"
-#include "layer_plan.hpp"
 #include "layer_roles.hpp"
+#include "layer_spec.hpp"
 
 namespace latentkv::detail {
 
@@ -24,14 +24,14 @@ inline constexpr std::pair<std::string_view, int> kLayerSizes[] = {
 
 class LayerRules : LayerLists {
  public:
-  /// One plan for each layer.
-  static std::vector<LayerPlan> plan(FieldReader& reader, int attentions_per_layer) {
-    std::vector<LayerPlan> plans(count_layers(reader, attentions_per_layer));
-    const std::string origin = LayerRoles::assign(reader, plans);
+  /// One spec for each layer.
+  static std::vector<LayerSpec> specs_of(FieldReader& reader, int attentions_per_layer) {
+    std::vector<LayerSpec> specs(count_layers(reader, attentions_per_layer));
+    const std::string origin = LayerRoles::assign(reader, specs);
     reader.explain("num_attention_layers", attentions_per_layer == 1
                                                ? origin
                                                : concat(attentions_per_layer, " in ", origin));
-    LayerRules rules(reader, plans);
+    LayerRules rules(reader, specs);
     rules.read_sizes_by_layer();
     rules.read_per_layer_config();
     rules.read_block_configs();
@@ -40,7 +40,7 @@ class LayerRules : LayerLists {
     rules.mark_exceptions();
     rules.confine_rope_to_windows();
     rules.read_cache_sources(attentions_per_layer);
-    return plans;
+    return specs;
   }
 
  private:
@@ -76,29 +76,29 @@ class LayerRules : LayerLists {
     if (!reader_.is_list(key)) return;
     const auto counts = by_layer(key, reader_.ints(key));
     for (int i = 0; i < count_; ++i) {
-      plans_[i].sizes[size] = checked_entry(key, i, counts[i], kMaxHeads);
+      specs_[i].sizes[size] = checked_entry(key, i, counts[i], kMaxHeads);
       if (counts[i] != 0) continue;
-      plans_[i].role = LayerRole::no_cache;
+      specs_[i].role = LayerRole::no_cache;
       reader_.explain("num_attention_layers", "but not where " + reader_.source(key) + " is 0");
     }
   }
 
   /// Returns false if `name` is not one of `kLayerSizes`.
-  bool read_layer_size(const std::string& path, std::string_view name, LayerPlan& plan) {
+  bool read_layer_size(const std::string& path, std::string_view name, LayerSpec& spec) {
     for (const auto& [key, limit] : kLayerSizes) {
       if (key != name) continue;
       const bool is_unlimited = key == "sliding_window" && reader_.is_unlimited(path);
-      plan.sizes[std::string(key)] = is_unlimited ? 0 : reader_.size(path, 0, limit, 0);
+      spec.sizes[std::string(key)] = is_unlimited ? 0 : reader_.size(path, 0, limit, 0);
       return true;
     }
     return false;
   }
 
   /// A layer's own window makes it slide, unless `layer_types` says otherwise.
-  static void slide_if_given_window(LayerPlan& plan) {
-    const auto window = plan.sizes.find("sliding_window");
-    if (window == plan.sizes.end() || window->second == 0) return;
-    if (plan.role == LayerRole::full && plan.type.empty()) plan.role = LayerRole::sliding;
+  static void slide_if_given_window(LayerSpec& spec) {
+    const auto window = spec.sizes.find("sliding_window");
+    if (window == spec.sizes.end() || window->second == 0) return;
+    if (spec.role == LayerRole::full && spec.type.empty()) spec.role = LayerRole::sliding;
   }
 
   /// Reads transformers' per-layer settings, such as {"05": {"head_dim": 512}}.
@@ -110,11 +110,11 @@ class LayerRules : LayerLists {
       if (layer < 0) reader_.warn(reader_.name(path) + " names no layer, and is not applied");
       if (layer < 0 || layer >= count_) continue;
       for (const std::string_view name : reader_.members(path)) {
-        if (read_layer_size(concat(path, ".", name), name, plans_[layer])) continue;
+        if (read_layer_size(concat(path, ".", name), name, specs_[layer])) continue;
         if (name.ends_with("intermediate_size")) continue;
-        plans_[layer].unknown = concat("key '", printable(name), "' of per_layer_config");
+        specs_[layer].unknown = concat("key '", printable(name), "' of per_layer_config");
       }
-      slide_if_given_window(plans_[layer]);
+      slide_if_given_window(specs_[layer]);
     }
   }
 
@@ -124,36 +124,36 @@ class LayerRules : LayerLists {
     reader_.pass_over("block_configs");
     reader_.explain("num_attention_layers", "but not where block_configs has none");
     for (int i = 0; i < count_ && reader_.status().ok(); ++i) {
-      read_block_config(concat("block_configs.", i, ".attention"), plans_[i]);
-      if (plans_[i].role == LayerRole::no_cache) continue;
+      read_block_config(concat("block_configs.", i, ".attention"), specs_[i]);
+      if (specs_[i].role == LayerRole::no_cache) continue;
       for (const std::string_view name : reader_.members(concat("block_configs.", i))) {
         if (name == "attention" || name == "ffn") continue;
         if (!reader_.has(concat("block_configs.", i, ".", name))) continue;
-        plans_[i].unknown = concat("key '", printable(name), "' of block_configs");
+        specs_[i].unknown = concat("key '", printable(name), "' of block_configs");
       }
     }
   }
 
-  void read_block_config(const std::string& block, LayerPlan& plan) {
+  void read_block_config(const std::string& block, LayerSpec& spec) {
     if (reader_.flag(block + ".no_op") || reader_.flag(block + ".replace_with_linear")) {
-      plan.role = LayerRole::no_cache;
+      spec.role = LayerRole::no_cache;
       return;
     }
     for (const std::string_view name : reader_.members(block)) {
       const std::string path = concat(block, ".", name);
-      if (!reader_.is_on(path) || read_layer_size(path, name, plan)) continue;
+      if (!reader_.is_on(path) || read_layer_size(path, name, spec)) continue;
       if (name == "n_heads_in_group") {
         const int heads = reader_.size("num_attention_heads", 1, kMaxHeads);
         const int group = reader_.size(path, 1, heads);
         if (heads % group != 0) reader_.reject(path, concat("a divisor of ", heads, " heads"));
-        plan.sizes["num_key_value_heads"] = heads / group;
+        spec.sizes["num_key_value_heads"] = heads / group;
       } else if (name == "window_length") {
-        read_layer_size(path, "sliding_window", plan);
+        read_layer_size(path, "sliding_window", spec);
       } else {
-        plan.unknown = concat("key '", printable(name), "' of block_configs");
+        spec.unknown = concat("key '", printable(name), "' of block_configs");
       }
     }
-    if (plan.sizes.contains("sliding_window")) plan.role = LayerRole::sliding;
+    if (spec.sizes.contains("sliding_window")) spec.role = LayerRole::sliding;
   }
 
   void mark_shared_selections() {
@@ -171,10 +171,10 @@ class LayerRules : LayerLists {
     const int offset = reader_.size("index_skip_topk_offset", 0, kMaxLayers, 2);
     for (int i = 0; i < count_; ++i) {
       if (types.empty()) {
-        plans_[i].shares_selection = std::max(i - offset + 1, 0) % period != 0;
+        specs_[i].shares_selection = std::max(i - offset + 1, 0) % period != 0;
       } else if (types[i] == "shared" || types[i] == "S") {
-        plans_[i].shares_selection = true;
-      } else if (types[i] != "full" && types[i] != "F" && plans_[i].role == LayerRole::full) {
+        specs_[i].shares_selection = true;
+      } else if (types[i] != "full" && types[i] != "F" && specs_[i].role == LayerRole::full) {
         reader_.fail(invalid(reader_.name(key), "[", i, "] is '", printable(types[i]),
                              "', expected 'full' or 'shared'"));
       }
@@ -186,20 +186,20 @@ class LayerRules : LayerLists {
     if (const char* key = "compress_ratios"; reader_.has(key)) {
       const auto ratios = by_layer(key, reader_.ints(key));
       for (int i = 0; i < count_; ++i) {
-        plans_[i].compress_ratio = checked_entry(key, i, ratios[i], kMaxHeadWidth);
+        specs_[i].compress_ratio = checked_entry(key, i, ratios[i], kMaxHeadWidth);
       }
     } else if (reader_.has("compress_rates")) {
       const auto types = by_layer("layer_types", reader_.texts("layer_types"));
       for (int i = 0; i < count_; ++i) {
-        plans_[i].compress_ratio = reader_.size("compress_rates." + types[i], 0, kMaxHeadWidth, 0);
+        specs_[i].compress_ratio = reader_.size("compress_rates." + types[i], 0, kMaxHeadWidth, 0);
       }
     }
     constexpr int kIndexedRatio = 4;
     const bool is_listed = reader_.has("index_source_layer_ids");
     const std::vector<bool> listed = listed_layers("index_source_layer_ids");
     for (int i = 0; i < count_; ++i) {
-      const int ratio = plans_[i].compress_ratio;
-      plans_[i].indexes_compressed_rows =
+      const int ratio = specs_[i].compress_ratio;
+      specs_[i].indexes_compressed_rows =
           is_listed ? listed[i] && ratio > 0 : ratio == kIndexedRatio;
     }
   }
@@ -214,20 +214,20 @@ class LayerRules : LayerLists {
     if (!has_rope.empty()) has_rope = by_layer("no_rope_layers", std::move(has_rope));
     const int no_rope_period = reader_.size("no_rope_layer_interval", 0, kMaxLayers, 0);
     // An EAGLE-3 draft's first layer reads a token's embedding beside the hidden state.
-    plans_[0].has_double_input = reader_.flag("eagle3_input");
+    specs_[0].has_double_input = reader_.flag("eagle3_input");
     for (int i = 0; i < count_; ++i) {
-      if (attends_elsewhere[i]) plans_[i].role = LayerRole::no_cache;
-      plans_[i].shares_cache = first_sharing > 0 && i >= first_sharing;
+      if (attends_elsewhere[i]) specs_[i].role = LayerRole::no_cache;
+      specs_[i].shares_cache = first_sharing > 0 && i >= first_sharing;
       const bool ends_period = no_rope_period > 0 && (i + 1) % no_rope_period == 0;
-      plans_[i].has_rope = has_rope.empty() ? !ends_period : has_rope[i] != 0;
+      specs_[i].has_rope = has_rope.empty() ? !ends_period : has_rope[i] != 0;
     }
   }
 
   /// Some families that have sliding layers leave RoPE out of the others.
   void confine_rope_to_windows() {
-    const auto slides = [](const LayerPlan& plan) { return plan.role == LayerRole::sliding; };
+    const auto slides = [](const LayerSpec& spec) { return spec.role == LayerRole::sliding; };
     if (!reader_.flag("full_layers_lack_rope") ||
-        std::none_of(plans_.begin(), plans_.end(), slides)) {
+        std::none_of(specs_.begin(), specs_.end(), slides)) {
       return;
     }
     // Cohere's layers without experts keep it, if none of them slides.
@@ -237,7 +237,7 @@ class LayerRules : LayerLists {
     }
     blocks.resize(count_);
     for (int i = 0; i < count_; ++i) {
-      if (!slides(plans_[i]) && blocks[i] != "dense") plans_[i].has_rope = false;
+      if (!slides(specs_[i]) && blocks[i] != "dense") specs_[i].has_rope = false;
     }
   }
 
@@ -249,16 +249,16 @@ class LayerRules : LayerLists {
     std::vector<int> module_of(count_);
     int modules = 0;
     for (int i = 0; i < count_; ++i) {
-      if (plans_[i].role == LayerRole::no_cache) continue;
+      if (specs_[i].role == LayerRole::no_cache) continue;
       module_of[i] = modules++;
       const int source = checked_entry(key, i, sources[i], i);
       if (source == i) continue;
-      if (plans_[source].role == LayerRole::no_cache || plans_[source].shares_cache) {
+      if (specs_[source].role == LayerRole::no_cache || specs_[source].shares_cache) {
         reader_.fail(invalid(reader_.name(key), "[", i, "] is ", source,
                              ", expected a layer with a cache of its own"));
       }
-      plans_[i].shares_cache = true;
-      plans_[i].cache_source_distance = module_of[i] - module_of[source];
+      specs_[i].shares_cache = true;
+      specs_[i].cache_source_distance = module_of[i] - module_of[source];
     }
   }
 };

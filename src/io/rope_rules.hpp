@@ -9,8 +9,8 @@
 #include "field_reader.hpp"
 #include "key_vocabulary.hpp"
 #include "latentkv/config/attention_config.hpp"
-#include "layer_plan.hpp"
 #include "layer_roles.hpp"
+#include "layer_spec.hpp"
 
 namespace latentkv::detail {
 
@@ -19,15 +19,15 @@ inline constexpr std::string_view kLongRopeInTensors = "longrope, with factors i
 class RopeRules {
  public:
   /// Sets `fields.rope`, and a grouped head's `rotary_dim`. The other sizes are already set.
-  static void apply(FieldReader& reader, const LayerPlan& plan, AttentionFields& fields) {
-    RopeRules rules(reader, plan, fields);
+  static void apply(FieldReader& reader, const LayerSpec& spec, AttentionFields& fields) {
+    RopeRules rules(reader, spec, fields);
     rules.read_layout();
     if (fields.rope.layout == RopeLayout::none) {
       reader.explain("cos_sin_scale", "no RoPE");
       // If only some layers lack RoPE, the other layers use the block, so it is not reported.
-      if (plan.has_rope) rules.report_unused_block();
+      if (spec.has_rope) rules.report_unused_block();
       // Mistral Large 4's layers without RoPE keep the softmax scale of those with it.
-      if (!plan.has_rope && fields.dims.kind() == AttentionKind::mla) rules.keep_softmax_factor();
+      if (!spec.has_rope && fields.dims.kind() == AttentionKind::mla) rules.keep_softmax_factor();
       reader.pass_over("mla_use_nope rope_theta rope_interleave partial_rotary_factor rotary_dim");
       return;
     }
@@ -49,8 +49,8 @@ class RopeRules {
   }
 
  private:
-  RopeRules(FieldReader& reader, const LayerPlan& plan, AttentionFields& fields)
-      : reader_(reader), plan_(plan), fields_(fields), rope_(fields.rope) {
+  RopeRules(FieldReader& reader, const LayerSpec& spec, AttentionFields& fields)
+      : reader_(reader), spec_(spec), fields_(fields), rope_(fields.rope) {
     for (const char* name : {"rope_scaling", "rope_parameters", "yarn"}) {
       if (!block_.empty() || !reader_.has(name) || reader_.members(name).empty()) continue;
       block_ = block_for_layer(name);
@@ -58,7 +58,7 @@ class RopeRules {
   }
 
   AttentionKind kind() const { return fields_.dims.kind(); }
-  bool is_compressed() const { return plan_.compress_ratio > 0; }
+  bool is_compressed() const { return spec_.compress_ratio > 0; }
 
   /// Whether an override sets the RoPE block to null. Either of the block's two names works, so the
   /// caller need not know which one the file uses.
@@ -74,9 +74,9 @@ class RopeRules {
 
   /// A block may hold one block for each layer type.
   std::string block_for_layer(std::string_view name) {
-    const char* type = plan_.role == LayerRole::sliding ? "sliding_attention" : "full_attention";
+    const char* type = spec_.role == LayerRole::sliding ? "sliding_attention" : "full_attention";
     if (kind() == AttentionKind::shared_row) type = is_compressed() ? "compress" : "main";
-    for (const std::string_view member : {std::string_view(plan_.type), std::string_view(type)}) {
+    for (const std::string_view member : {std::string_view(spec_.type), std::string_view(type)}) {
       std::string inner = concat(name, ".", member);
       if (!member.empty() && reader_.is_object(inner)) return inner;
     }
@@ -97,7 +97,7 @@ class RopeRules {
     if (kind() != AttentionKind::grouped && fields_.dims.qk_rope_head_dim == 0) {
       return "rope width is 0";
     }
-    if (!plan_.has_rope) return reader_.has("no_rope_layers") ? "no_rope_layers" : "in some layers";
+    if (!spec_.has_rope) return reader_.has("no_rope_layers") ? "no_rope_layers" : "in some layers";
     if (kind() == AttentionKind::mla && reader_.flag("mla_use_nope")) {
       return reader_.source("mla_use_nope");
     }
@@ -136,7 +136,7 @@ class RopeRules {
     const bool is_overridden = reader_.is_overridden("rope_theta");
     if (!is_overridden && reader_.has(in_block("rope_theta"))) return in_block("rope_theta");
     if (is_compressed() && reader_.has("compress_rope_theta")) return "compress_rope_theta";
-    if (plan_.role == LayerRole::sliding && reader_.has("swa_rope_theta")) return "swa_rope_theta";
+    if (spec_.role == LayerRole::sliding && reader_.has("swa_rope_theta")) return "swa_rope_theta";
     const char* in_other_block = "rope_parameters.rope_theta";
     return !is_overridden && reader_.has(in_other_block) ? in_other_block : "rope_theta";
   }
@@ -483,7 +483,7 @@ class RopeRules {
   }
 
   FieldReader& reader_;
-  const LayerPlan& plan_;
+  const LayerSpec& spec_;
   AttentionFields& fields_;
   RopeConfig& rope_;
   std::string block_;  ///< The path of the RoPE block, or empty.

@@ -26,7 +26,7 @@ TEST_CASE("every kernel agrees with the reference on seeded random problems") {
   must(conformance::run_suite(1000, kSuiteCases, cpu_backends()));
 }
 
-TEST_CASE("both precisions keep their bounds on hard inputs at logit deviation 10") {
+TEST_CASE("both precisions keep their bounds on hard inputs at logit stddev 10") {
   for (const InputProfile profile :
        {InputProfile::plain, InputProfile::spread_norms, InputProfile::outlier_keys,
         InputProfile::outlier_both, InputProfile::outlier_balanced, InputProfile::large_rope,
@@ -35,7 +35,7 @@ TEST_CASE("both precisions keep their bounds on hard inputs at logit deviation 1
       ProblemSpec spec{.shape = deepseek(32), .sequences = {{2, 1500}}};
       spec.precision = precision;
       spec.profile = profile;
-      spec.logit_deviation = 10;
+      spec.logit_stddev = 10;
       must(conformance::check_attention(spec, cpu_backends()));
     }
   }
@@ -64,7 +64,7 @@ TEST_CASE("tiles that span KV heads agree with the reference under every mask an
 
 TEST_CASE("both precisions keep their bounds over 128k tokens") {
   const auto problem = must(conformance::Problem::create(
-      {.shape = deepseek(13), .sequences = {{1, 131072}}, .logit_deviation = 4}));
+      {.shape = deepseek(13), .sequences = {{1, 131072}}, .logit_stddev = 4}));
   const conformance::Outcome expected = must(problem->run(reference_backend()));
   const BackendPtr backend = must(cpu_backend());
   for (const Precision precision : {Precision::exact, Precision::fast}) {
@@ -89,7 +89,7 @@ TEST_CASE("exact precision keeps the small probabilities of 128k keys beside a d
 }
 
 TEST_CASE("fast precision keeps its bound on a case with few rows and large logits") {
-  ProblemSpec spec{.shape = deepseek(5), .sequences = {{1, 100}}, .logit_deviation = 10};
+  ProblemSpec spec{.shape = deepseek(5), .sequences = {{1, 100}}, .logit_stddev = 10};
   spec.batch_invariant = true;  // Otherwise so few rows would be computed in f32.
   spec.precision = Precision::fast;
   for (spec.seed = 0; spec.seed < 100; ++spec.seed) {

@@ -18,9 +18,9 @@ namespace latentkv::testing {
 
 /// One sequence with one KV head, held in f32. Its last `tokens` keys are the queries' own.
 struct HardProblem {
-  /// Normal keys, values and queries, whose logits have the given deviation.
+  /// Normal keys, values and queries, whose logits have the given standard deviation.
   HardProblem(const AttentionShape& attention_shape, int query_tokens, int kv_length,
-              float logit_deviation, conformance::Random& random)
+              float logit_stddev, conformance::Random& random)
       : shape(attention_shape),
         tokens(query_tokens),
         length(kv_length),
@@ -33,9 +33,9 @@ struct HardProblem {
         element = random.normal();
       }
     }
-    const double plain_deviation = shape.softmax_scale() * std::sqrt(width);
+    const double plain_stddev = shape.softmax_scale() * std::sqrt(width);
     for (float& element : queries) {
-      element *= static_cast<float>(logit_deviation / plain_deviation);
+      element *= static_cast<float>(logit_stddev / plain_stddev);
     }
   }
 
@@ -183,8 +183,8 @@ inline void scale_rows(std::vector<float>& array, std::ptrdiff_t width, float fa
   }
 }
 
-/// A few keys lead all others, and their values are small or nearly cancel. So the light keys that
-/// `fast` may skip can still make up much of the output.
+/// A few keys lead all others, and their values are small or nearly cancel. So the negligible keys
+/// that `fast` may skip can still make up much of the output.
 inline void add_peaks(HardProblem& problem, conformance::Random& random) {
   problem.scale_column(problem.width - 1, 0, 0);
   const float lead = 5 + 20 * random.uniform();

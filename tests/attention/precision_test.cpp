@@ -28,9 +28,9 @@ constexpr int kSearchCases = 20;
 constexpr int kSearchCases = 150;
 #endif
 
-HardProblem deepseek_problem(int tokens, int length, float logit_deviation, int heads = 32) {
+HardProblem deepseek_problem(int tokens, int length, float logit_stddev, int heads = 32) {
   Random random(1);
-  return {must(AttentionShape::absorbed(heads, 512, 64, 1.0 / 24)), tokens, length, logit_deviation,
+  return {must(AttentionShape::absorbed(heads, 512, 64, 1.0 / 24)), tokens, length, logit_stddev,
           random};
 }
 
@@ -171,12 +171,12 @@ TEST_CASE("a NaN query spoils only its own row of a tile that spans KV heads") {
 }
 
 TEST_CASE("fast computes ordinary rows in int16") {
-  for (const float logit_deviation : {0.1F, 1.0F, 3.0F, 8.0F}) {
-    HardProblem problem = deepseek_problem(1, 1000, logit_deviation);
+  for (const float logit_stddev : {0.1F, 1.0F, 3.0F, 8.0F}) {
+    HardProblem problem = deepseek_problem(1, 1000, logit_stddev);
     problem.batch_invariant = true;
     for (const BackendPtr& backend : cpu_backends()) {
       if (!has_int16(backend)) continue;
-      INFO(backend->name() << ", logit deviation " << logit_deviation);
+      INFO(backend->name() << ", logit stddev " << logit_stddev);
       CHECK(count_equal_rows(problem, problem.attend(backend, Precision::fast),
                              problem.attend(backend, Precision::exact)) == 0);
     }
@@ -242,7 +242,7 @@ HardProblem skip_problem(int peak, std::uint32_t peaked_rows) {
   return problem;
 }
 
-TEST_CASE("fast skips light keys in just the peaked rows, with any number of workers") {
+TEST_CASE("fast skips negligible keys in just the peaked rows, with any number of workers") {
   for (const auto& [peak, peaked_rows] :
        {std::pair{0, 0xFFFF'FFFFU}, {2399, 0xFFFF'FFFFU}, {0, 0x8F30'5A03U}}) {
     const HardProblem problem = skip_problem(peak, peaked_rows);
@@ -274,7 +274,7 @@ TEST_CASE("exact and batch-invariant plans skip no key") {
   }
 }
 
-TEST_CASE("fast keeps its bound when the heavy keys cancel, and the skipped ones are the output") {
+TEST_CASE("fast keeps its bound when the top keys cancel, and the skipped ones are the output") {
   conformance::Random random(2);
   HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 1000, 1, random);
   problem.scale_column(problem.width - 1, 0, 0);

@@ -64,7 +64,7 @@ TEST_CASE("every tiling is chosen for some shape, and agrees with the reference 
   }
 }
 
-TEST_CASE("every format keeps its bound on hard inputs at logit deviation 10") {
+TEST_CASE("every format keeps its bound on hard inputs at logit stddev 10") {
   const std::array profiles = {InputProfile::plain, InputProfile::spread_norms,
                                InputProfile::outlier_balanced, InputProfile::large_rope,
                                InputProfile::dominant_key};
@@ -75,7 +75,7 @@ TEST_CASE("every format keeps its bound on hard inputs at logit deviation 10") {
       spec.format = format;
       spec.query_type = queries;
       spec.profile = profiles[turn % profiles.size()];
-      spec.logit_deviation = 10;
+      spec.logit_stddev = 10;
       must(check_on(emulated(emulator::kFamilies[turn++ % emulator::kFamilies.size()]), spec));
     }
   }
@@ -85,7 +85,7 @@ TEST_CASE("tiny f16 queries count on matrix cores that take subnormals as zero")
   ProblemSpec spec{.shape = must(AttentionShape::absorbed(16, 64, 64, 1)), .sequences = {{1, 100}}};
   spec.query_type = DType::f16;
   spec.profile = InputProfile::large_rope;
-  spec.logit_deviation = 0.1F;
+  spec.logit_stddev = 0.1F;
   must(check_on(emulated(Family::cdna), spec));
 }
 

@@ -55,7 +55,7 @@ bool is_untouched(const conformance::Outcome& outcome) {
 }
 
 TEST_CASE("no device, or a wrong number, is a clear error") {
-  const emulator::Chip chip = emulator::small_chip(Family::cdna);
+  const emulator::DeviceProperties chip = emulator::small_chip(Family::cdna);
   check_error(emulator::open_backend(Family::cdna, chip, 1), {"device is 1", "expected 0"});
   const ScopedSettings scoped({.devices = 0});
   check_error(emulator::open_backend(Family::cdna), {"no emulated device"});

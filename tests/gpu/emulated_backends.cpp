@@ -20,7 +20,7 @@ Result<std::vector<std::string>> gpu_instruction_sets(const std::string& name) {
 Result<BackendPtr> make_gpu_backend(const std::string& name, const std::string& instruction_set) {
   using emulator::Family;
   if (name == "cuda") {
-    LATENTKV_ASSIGN(const emulator::Chip chip,
+    LATENTKV_ASSIGN(const emulator::DeviceProperties chip,
                     detail::gpu::choose_instruction_set(emulator::small_chip(Family::nvidia),
                                                         /*has_sm90=*/true, instruction_set));
     return emulator::open_backend(Family::nvidia, chip);

@@ -8,7 +8,7 @@ namespace latentkv::testing {
 
 /// An emulated H100 that uses wgmma.
 inline BackendPtr hopper(int multiprocessors = 4) {
-  emulator::Chip chip = emulator::small_chip(Family::nvidia);
+  emulator::DeviceProperties chip = emulator::small_chip(Family::nvidia);
   chip.multiprocessors = multiprocessors;
   chip.uses_wgmma = true;
   return must(emulator::open_backend(Family::nvidia, chip));

@@ -46,7 +46,7 @@ void draw_the_rest(conformance::Random& random, ProblemSpec& spec) {
   spec.profile =
       random.pick({InputProfile::plain, InputProfile::spread_norms, InputProfile::outlier_both,
                    InputProfile::large_rope, InputProfile::dominant_key});
-  spec.logit_deviation = random.pick({0.1F, 1.0F, 10.0F});
+  spec.logit_stddev = random.pick({0.1F, 1.0F, 10.0F});
   spec.seed = random.bits();
 }
 

@@ -23,7 +23,7 @@ constexpr int kLength = kSegmentKeys + 3 * 512 + 3;
 
 /// The emulator runs up to three blocks on a multiprocessor, and the pool has four slots a block.
 BackendPtr chip_of(int multiprocessors, Family family = Family::nvidia) {
-  emulator::Chip chip = emulator::small_chip(family);
+  emulator::DeviceProperties chip = emulator::small_chip(family);
   chip.multiprocessors = multiprocessors;
   return must(emulator::open_backend(family, chip));
 }
@@ -35,7 +35,7 @@ ProblemSpec invariant_problem(const AttentionShape& shape, CacheFormat format, M
   spec.mask = mask;
   spec.batch_invariant = true;
   spec.sinks = true;
-  spec.logit_deviation = 3;
+  spec.logit_stddev = 3;
   return spec;
 }
 
@@ -153,7 +153,7 @@ TEST_CASE("block groups, KV heads and wide values keep their own partial outputs
   }
 }
 
-TEST_CASE("a spread schedule serves later layers, and a stale one gives no result") {
+TEST_CASE("a chunked schedule serves later layers, and a stale one gives no result") {
   const BackendPtr backend = chip_of(2);
   const auto problem =
       must(Problem::create(narrow_problem(CacheFormat::bf16, MaskKind::causal, 1, 1100)));

@@ -128,7 +128,7 @@ TEST_CASE("a sequence goes in splits if the pool holds them, else in segments, e
   CHECK(keys_of_blocks(3, {kLong}) == Keys{kLong, 0, 0});
 }
 
-TEST_CASE("if the pool cannot hold all long sequences, the longest is spread") {
+TEST_CASE("if the pool cannot hold all long sequences, the longest is chunked") {
   // The pool has 32 slots. These need 25 and 9, and a block's share is about 16k keys.
   const Keys keys = keys_of_blocks(8, {96 << 10, 32 << 10});
   CHECK(std::ranges::max(keys) < 48 << 10);

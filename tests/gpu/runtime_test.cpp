@@ -20,7 +20,7 @@ namespace {
 
 using detail::gpu::choose_instruction_set;
 using detail::gpu::instruction_sets_of;
-using emulator::Chip;
+using emulator::DeviceProperties;
 using emulator::runtime_state;
 using emulator::ScopedSettings;
 using Names = std::vector<std::string>;
@@ -147,7 +147,7 @@ TEST_CASE("threads that share the address cache never find an address that none 
 
 TEST_CASE("wgmma is offered on sm_90 alone, and only when asked for") {
   unsetenv("LATENTKV_CUDA_ISA");
-  const Chip hopper{"sm_90"};
+  const DeviceProperties hopper{"sm_90"};
   CHECK(must(instruction_sets_of(hopper, true)) == Names{"mma", "wgmma"});
   CHECK(must(instruction_sets_of(hopper, false)) == Names{"mma"});
   for (const char* name : {"sm_80", "sm_89", "sm_100", "sm_120"}) {
@@ -170,11 +170,11 @@ TEST_CASE("wgmma is offered on sm_90 alone, and only when asked for") {
 /// Checks that each launcher is the first to support one of selftest's fixed cases, on some chip.
 template <class... Launchers>
 void check_each_is_reached(detail::gpu::KernelList<Launchers...> /*list*/,
-                           const std::vector<Chip>& chips) {
+                           const std::vector<DeviceProperties>& chips) {
   std::set<std::ptrdiff_t> reached;
   for (const ProblemSpec& spec : conformance::kernel_cases()) {
     const PlanOptions options = must(conformance::Problem::create(spec))->plan_options();
-    for (const Chip& chip : chips) {
+    for (const DeviceProperties& chip : chips) {
       const std::array supports = {Launchers::supports({chip, spec.shape, options})...};
       reached.insert(std::find(supports.begin(), supports.end(), true) - supports.begin());
     }
@@ -189,13 +189,13 @@ void check_each_is_reached(detail::gpu::KernelList<Launchers...> /*list*/,
 template <class... Launchers>
 void check_fallbacks_are_reached(detail::gpu::KernelList<Launchers...> /*list*/,
                                  CacheFormat format) {
-  const Chip mma = emulator::small_chip(Family::nvidia);
-  const Chip wgmma = must(choose_instruction_set(mma, true, "wgmma"));
+  const DeviceProperties mma = emulator::small_chip(Family::nvidia);
+  const DeviceProperties wgmma = must(choose_instruction_set(mma, true, "wgmma"));
   std::set<std::ptrdiff_t> needs_wgmma;
   std::set<std::ptrdiff_t> falls_back;
   for (const ProblemSpec& spec : conformance::kernel_cases()) {
     const PlanOptions options = must(conformance::Problem::create(spec))->plan_options();
-    const auto chosen_on = [&](const Chip& chip) {
+    const auto chosen_on = [&](const DeviceProperties& chip) {
       const std::array supports = {Launchers::supports({chip, spec.shape, options})...};
       return std::find(supports.begin(), supports.end(), true) - supports.begin();
     };
@@ -217,7 +217,7 @@ TEST_CASE("selftest's fixed cases reach each wgmma launcher's fallback in both t
 TEST_CASE("selftest's fixed cases reach every kernel of each list") {
   using emulator::EmulatedGpu;
   using emulator::small_chip;
-  const Chip hopper = small_chip(Family::nvidia);
+  const DeviceProperties hopper = small_chip(Family::nvidia);
   check_each_is_reached(detail::gpu::CudaKernels<EmulatedGpu<Family::nvidia>>{},
                         {hopper, must(choose_instruction_set(hopper, true, "wgmma"))});
   check_each_is_reached(detail::gpu::HipKernels<EmulatedGpu<Family::cdna>>{},

@@ -106,8 +106,8 @@ class DummyWeights final : public TensorSource {
     if (!name.ends_with(".weight")) return {DType::f32, 0, kVectorHalfWidth};
     if (shape.size() < 2) return {DType::f32, 1, kVectorHalfWidth};
     const double gain = dtype_bytes(matrix_type_) == 1 ? kFp8Gain : 1;
-    const double deviation = 1 / std::sqrt(static_cast<double>(shape.back()));
-    return {matrix_type_, 0, gain * std::numbers::sqrt3 * deviation};
+    const double stddev = 1 / std::sqrt(static_cast<double>(shape.back()));
+    return {matrix_type_, 0, gain * std::numbers::sqrt3 * stddev};
   }
 
   DType matrix_type_;

@@ -61,7 +61,7 @@ class AnyPlanIterator : private WorkIterator<Gpu> {
   LATENTKV_DEVICE void next() {
     if (!schedule().batch_invariant) return Base::next();
     const Item item = load_item();
-    // A spread item is longer than a group's range, so a block starts at most one.
+    // A chunked item is longer than a group's range, so a block starts at most one.
     if (item.slots.chunk_splits > 0 && split_ == item.splits.begin) {
       record({tile_index(item.header), kv_head(), item.splits.chunks(item.slots.chunk_splits),
               item.header.group_blocks});

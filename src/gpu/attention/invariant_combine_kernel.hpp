@@ -1,4 +1,4 @@
-// The last launch of a batch-invariant call: merges the chunks of the row tiles that were spread,
+// The last launch of a batch-invariant call: merges the chunks of each chunked row tile,
 // in the order in which SplitMerger merges those of the others.
 #pragma once
 

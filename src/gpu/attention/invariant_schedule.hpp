@@ -7,9 +7,9 @@
 //
 // Work items are laid end to end as in schedule.hpp. An item that is short beside `work_per_group`
 // goes whole to the group in whose range it starts, whose blocks merge as they go. A longer item is
-// spread: it is cut into chunks, each of which goes to the group in whose range it starts and gets
-// a slot in a pool of partial outputs, for the combine kernel to merge. A call's chunks are single
-// splits if the pool holds that many, and otherwise segments.
+// cut into chunks, each of which goes to the group in whose range it starts and gets a slot in a
+// pool of partial outputs, for the combine kernel to merge. A call's chunks are single splits
+// if the pool holds that many, and otherwise segments.
 #pragma once
 
 #include <cstdint>
@@ -54,7 +54,7 @@ struct SplitRange {
 /// The pool slots of one row tile and KV head: one for each chunk, in order.
 struct PoolSlots {
   std::int64_t first;  ///< Counted from the start of the partial outputs.
-  int chunk_splits;    ///< KV splits in a chunk. 0 if the tile is not spread.
+  int chunk_splits;    ///< KV splits in a chunk. 0 if the tile is not chunked.
 
   template <class Gpu>
   static LATENTKV_DEVICE PoolSlots of(const Schedule& schedule, const ScheduleHeader& header,

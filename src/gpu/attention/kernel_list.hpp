@@ -17,7 +17,7 @@ namespace latentkv::detail::gpu {
 
 /// All that the choice of a kernel may depend on.
 struct KernelRequest {
-  const Chip& chip;
+  const DeviceProperties& chip;
   const AttentionShape& shape;
   const PlanOptions& options;
 };

@@ -57,7 +57,7 @@ struct MmaKernel {
   // Sizes in 16 x 16 MMA blocks.
   static constexpr int kRowBlocks = Tiling::kWarpRows / kMmaSize;
   static constexpr int kKeyBlocks = Tiling::kKeys / kMmaSize;
-  static constexpr int kDepthBlocks = Tiling::kDepth / Tiling::kSlices / kMmaSize;
+  static constexpr int kQkBlocks = Tiling::kQkDim / Tiling::kSlices / kMmaSize;
 
   static constexpr int kRowsPerIter = kThreads / kLanesPerRow;
   // gfx90a's matrix cores flush f16 subnormals to zero. So in f16, P is scaled by 2^14, which also
@@ -65,7 +65,7 @@ struct MmaKernel {
   static constexpr bool kScalesQueries = Type == DType::f16 && Gpu::kFamily == Family::cdna;
   static constexpr float kMaxOffset = Type == DType::f16 ? 14 : 0;
 
-  using Queries = typename Mma::Fragment[kRowBlocks][kDepthBlocks];
+  using Queries = typename Mma::Fragment[kRowBlocks][kQkBlocks];
 
   /// The part of `split` that has up to kRows rows from `first_row` on.
   LATENTKV_DEVICE KvSplit sub_tile(KvSplit split, int first_row) const {
@@ -140,9 +140,9 @@ struct MmaKernel {
         const int row = coords.first_row(block) - first;
         if (row < 0 || row >= Tiling::kKeys) continue;
         LATENTKV_GPU_UNROLL
-        for (int depth = 0; depth < kDepthBlocks; ++depth) {
-          const int column = (coords.slice() * kDepthBlocks + depth) * kMmaSize;
-          queries[block][depth] =
+        for (int k_block = 0; k_block < kQkBlocks; ++k_block) {
+          const int column = (coords.slice() * kQkBlocks + k_block) * kMmaSize;
+          queries[block][k_block] =
               Mma::load(Tiling::block_at(tile, row, column), Tiling::kStride, coords.lane());
         }
       }
@@ -181,13 +181,13 @@ struct MmaKernel {
       for (int key_tile = 0; key_tile < key_tiles; ++key_tile) {
         const int row = key_tile * Tiling::kKeys + key_block * kMmaSize;
         LATENTKV_GPU_UNROLL
-        for (int depth = 0; depth < kDepthBlocks; ++depth) {
-          const int column = (coords.slice() * kDepthBlocks + depth) * kMmaSize;
+        for (int k_block = 0; k_block < kQkBlocks; ++k_block) {
+          const int column = (coords.slice() * kQkBlocks + k_block) * kMmaSize;
           const auto keys =
               Mma::load(Tiling::block_at(tile, row, column), Tiling::kStride, coords.lane());
           LATENTKV_GPU_UNROLL
           for (int block = 0; block < kRowBlocks; ++block) {
-            Mma::template multiply<Type>(logits[block], queries[block][depth], keys);
+            Mma::template multiply<Type>(logits[block], queries[block][k_block], keys);
           }
         }
       }

@@ -40,7 +40,7 @@ struct RowScales;
 
 /// The arrays that only a batch-invariant plan has.
 struct InvariantArrays {
-  int* chunk_splits;  ///< The KV splits in a chunk of a spread work item.
+  int* chunk_splits;  ///< The KV splits in a chunk of a chunked work item.
   /// [items + 1] Prefix sums of the pool slots that each row tile of a work item has.
   std::int64_t* first_slots;
   float* partial_sums;    ///< MergeState::sum for each of `partial_lses`.

@@ -38,7 +38,7 @@ struct ScheduleKernel {
       const std::int64_t share =
           ceil_div(header.head_cost * call.kv_heads, schedule.blocks / header.group_blocks);
       if (schedule.batch_invariant) {
-        header.work_per_group = spread_items(header, share);
+        header.work_per_group = choose_chunks(header, share);
       } else {
         header.work_per_group = max<std::int64_t>(share, min_work_per_group);
         align_items(header);
@@ -144,10 +144,10 @@ struct ScheduleKernel {
     header.work_per_group = work_per_group;
   }
 
-  /// Chooses the chunk size and the items to spread (invariant_schedule.hpp), and returns the work
-  /// per group. If the pool cannot hold all the items that exceed it, only the longest are spread.
-  LATENTKV_DEVICE std::int64_t spread_items(const ScheduleHeader& header,
-                                            std::int64_t share) const {
+  /// Chooses the chunk size and the items to chunk (invariant_schedule.hpp), and returns the work
+  /// per group. If the pool cannot hold all the items that exceed it, only the longest are chunked.
+  LATENTKV_DEVICE std::int64_t choose_chunks(const ScheduleHeader& header,
+                                             std::int64_t share) const {
     const std::int64_t pool_slots = std::int64_t{schedule.blocks} * kPoolSlotsPerBlock;
     for (int attempt = 0;; ++attempt) {
       const int chunk_splits = attempt % 2 == 0 ? 1 : kSegmentSplits;

@@ -18,7 +18,7 @@ struct SplitMerger {
   int kv_head;
   std::int64_t segment_row;  ///< The first row of the segment's slot.
   bool continues_segment;    ///< Whether the segment's slot holds earlier splits.
-  bool updates_total;        ///< Whether the split ends a segment of a tile that is not spread.
+  bool updates_total;        ///< Whether the split ends a segment of a tile that is not chunked.
   bool continues_total;      ///< Whether it does, and the total's slot holds earlier segments.
   bool writes_output;        ///< Whether it does, and the segment is the tile's last.
 

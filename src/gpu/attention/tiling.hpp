@@ -45,10 +45,10 @@ struct Tiling : PartWidths {
   // A key tile's row, in 16-bit elements: key, rope, value and padding. The stride is an odd number
   // of 16-byte vectors, so that neighbouring rows start in different banks.
   static constexpr int kPad = kVecBytes / 2;
-  static constexpr int kDepth = kKey + kRope;
+  static constexpr int kQkDim = kKey + kRope;
   static constexpr int kValue = kStoredValue > 0 ? kStoredValue : kKey;
-  static constexpr int kValueColumn = kStoredValue > 0 ? kDepth : 0;
-  static constexpr int kStride = kDepth + kStoredValue + kPad;
+  static constexpr int kValueColumn = kStoredValue > 0 ? kQkDim : 0;
+  static constexpr int kStride = kQkDim + kStoredValue + kPad;
   static constexpr int kParts = kStoredValue > 0 ? 3 : 2;
 
   static constexpr int first_column(int part) { return part == 0 ? 0 : kKey + (part - 1) * kRope; }
@@ -91,7 +91,7 @@ struct Tiling : PartWidths {
     return tile + offset;
   }
 
-  static_assert(kDepth % (Slices * kMmaSize) == 0 && kValue % (Slices * kMmaSize) == 0);
+  static_assert(kQkDim % (Slices * kMmaSize) == 0 && kValue % (Slices * kMmaSize) == 0);
   static_assert(Keys <= 32 && kLanesPerKey >= 8 && Rows % Keys == 0);
 };
 

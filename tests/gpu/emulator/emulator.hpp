@@ -22,7 +22,7 @@
 
 namespace latentkv::emulator {
 
-using detail::gpu::Chip;
+using detail::gpu::DeviceProperties;
 using detail::gpu::Family;
 
 /// The families with matrix instructions.
@@ -93,10 +93,10 @@ class ScopedSettings {
 };
 
 /// A chip of the family with few multiprocessors, which still splits a short sequence.
-Chip small_chip(Family family);
+DeviceProperties small_chip(Family family);
 
 /// The shipped back end, named such as "emulated-gfx90a".
-Result<BackendPtr> open_backend(Family family, const Chip& chip, int device = 0);
+Result<BackendPtr> open_backend(Family family, const DeviceProperties& chip, int device = 0);
 inline Result<BackendPtr> open_backend(Family family) {
   return open_backend(family, small_chip(family));
 }

@@ -12,7 +12,7 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kMaxThreads = 1024;
 
-Chip installed_chip;
+DeviceProperties installed_chip;
 Graph* capturing = nullptr;
 std::string last_error;
 
@@ -64,14 +64,14 @@ RuntimeState& runtime_state() {
   return *state;
 }
 
-Chip small_chip(Family family) {
+DeviceProperties small_chip(Family family) {
   if (family == Family::nvidia) return {"sm_90", 4, 227 << 10};
   if (family == Family::rdna4) return {"gfx1201", 4, 64 << 10};
   if (family == Family::plain) return {"gfx1030", 4, 64 << 10};
   return {family == Family::cdna ? "gfx90a" : "gfx1100", 4, 64 << 10};
 }
 
-Result<BackendPtr> open_backend(Family family, const Chip& chip, int device) {
+Result<BackendPtr> open_backend(Family family, const DeviceProperties& chip, int device) {
   Runtime::install(chip);
   if (family == Family::nvidia) return open_nvidia(device);
   if (family == Family::rdna4) return open_rdna4(device);
@@ -95,7 +95,7 @@ Status Graph::replay() const {
   return {};
 }
 
-void Runtime::install(const Chip& chip) {
+void Runtime::install(const DeviceProperties& chip) {
   installed_chip = chip;
 }
 
@@ -108,7 +108,7 @@ int Runtime::count_devices(int* count) {
   return enter();
 }
 
-int Runtime::read_chip(int /*device*/, Chip* chip) {
+int Runtime::read_properties(int /*device*/, DeviceProperties* chip) {
   *chip = installed_chip;
   return enter();
 }

@@ -58,12 +58,12 @@ RuntimeState& runtime_state();
 struct Runtime {
   static constexpr int kOutOfMemory = 2;
 
-  /// What `read_chip` reports from now on.
-  static void install(const Chip& chip);
+  /// What `read_properties` reports from now on.
+  static void install(const DeviceProperties& chip);
 
   static std::string describe(int error);
   static int count_devices(int* count);
-  static int read_chip(int device, Chip* chip);
+  static int read_properties(int device, DeviceProperties* chip);
   static int current_device(int* device);
   static int retain_context(int device, void** context);
   static int release_context(int device);

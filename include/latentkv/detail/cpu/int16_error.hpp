@@ -1,10 +1,11 @@
 // Accounts for the error of `fast` in each query row, so that the kernel can recompute the doubtful
 // rows in f32. There are two sources: int16 rounding, and key tiles whose PV was skipped.
 //
-// Rounding adds noise of deviation scale / sqrt(12) to each element of a query and a key. So the
-// logit of key j has noise of deviation s_j, which is proportional to the product of their scales.
-// With probabilities p and values v, the output o moves by the sum of p_j * noise_j * (v_j - o).
-// Skipping moves it by at most the sum of p_j * |v_j| over the skipped keys.
+// Rounding adds noise of standard deviation scale / sqrt(12) to each element of a query and a key.
+// So the logit of key j has noise of standard deviation s_j, which is proportional to the product
+// of their scales. With probabilities p and values v, the output o moves by the sum of
+// p_j * noise_j * (v_j - o). Skipping moves it by at most the sum of p_j * |v_j| over the skipped
+// keys.
 //
 // RowErrors holds these sums. A masked key adds exactly 0 to each, so a row's estimate depends only
 // on its own query and keys.
@@ -22,8 +23,8 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The max deviation of a row's relative rounding error. Two keys that share the attention give the
-/// widest tail, and the bound of 6e-3 is then four deviations away.
+/// The max standard deviation of a row's relative rounding error. Two keys that share the attention
+/// give the widest tail, and the bound of 6e-3 is then four sigma away.
 inline constexpr float kMaxDeviation = 2e-3F;
 /// The estimate weights each key by its computed probability, which says nothing once the logit's
 /// noise nears 1. A row that sees a key with more noise than this is always recomputed.
@@ -41,7 +42,8 @@ constexpr float max_code_norm(bool in_halves) {
 
 /// The constants of the estimate for one shape and cache format.
 struct NoiseModel {
-  /// A part adds this times the query's and the key's scales to the deviation of a natural logit.
+  /// A part adds this times the query's and the key's scales to the standard deviation of a natural
+  /// logit.
   float key_noise;
   float rope_noise;
   float value_norm;      ///< The max norm of a value's codes.
@@ -51,9 +53,9 @@ struct NoiseModel {
     const bool in_halves = accumulates_in_halves(ceil_div(shape.key_dim(), kChunk));
     const float query_norm = max_code_norm(in_halves);
     const float key_norm = max_code_norm(in_halves && scales_halves(layout));
-    const float natural_deviation = std::sqrt(kRoundingVariance) * std::numbers::ln2_v<float>;
-    key_noise = std::hypot(query_norm, key_norm) * natural_deviation;
-    rope_noise = std::hypot(kMaxInt16Norm, kMaxInt16Norm) * natural_deviation;
+    const float natural_stddev = std::sqrt(kRoundingVariance) * std::numbers::ln2_v<float>;
+    key_noise = std::hypot(query_norm, key_norm) * natural_stddev;
+    rope_noise = std::hypot(kMaxInt16Norm, kMaxInt16Norm) * natural_stddev;
     value_norm = shape.values_alias_keys() ? key_norm : kMaxInt16Norm;
     value_variance = static_cast<float>(shape.value_dim()) * kRoundingVariance;
   }

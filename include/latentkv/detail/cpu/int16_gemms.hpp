@@ -45,7 +45,7 @@ class Int16Gemms {
 
   void load_queries(const AttentionShape& shape, const AttentionCall& call,
                     const Tile& tile) const {
-    key_tile_.scales->coarse = 0;
+    key_tile_.scales->outlier_dominated = 0;
     probs_->reset(shape, call.cache.layout);
     const float logit_scale = softmax_scale_log2(shape);
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {

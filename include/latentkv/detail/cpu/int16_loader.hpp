@@ -34,7 +34,7 @@ struct Int16KeyTile {
     float key[kTileKeys];
     float rope[kTileKeys];
     float value[kTileKeys];
-    KeyBits coarse;  ///< The keys with a part that is RowScales::is_coarse.
+    KeyBits outlier_dominated;  ///< The keys with a part that is RowScales::is_outlier_dominated.
   };
 
   std::int32_t* keys;    ///< [key and rope chunks, kGroupKeys, kLanes]: the current group only.
@@ -57,7 +57,7 @@ struct QueryPart {
 /// Quantises one part of a query into `words`, kLanes for each chunk.
 ///
 /// Two components of the rounding error can line up with a key, and so grow with the width: the
-/// elements that round to 0, and the mean. Their worst case counts as three deviations.
+/// elements that round to 0, and the mean. Their worst case counts as three sigma.
 inline QueryPart load_query_part(const StoredRow& part, bool in_halves, float* buffer,
                                  std::int32_t* words) {
   GenericReader row = GenericReader::open(part, buffer);
@@ -104,11 +104,11 @@ class PartBatch {
 
   std::ptrdiff_t chunks() const { return chunks_; }
 
-  /// A bit for each row that is coarse. Call it before `write`.
-  LATENTKV_INLINE KeyBits coarse_rows(const RowScales& scales, int first_scale) const {
+  /// A bit for each row that outliers dominate. Call it before `write`.
+  LATENTKV_INLINE KeyBits outlier_dominated_rows(const RowScales& scales, int first_scale) const {
     KeyBits bits = 0;
     for (int row = 0; row < kBatchKeys; ++row) {
-      bits |= KeyBits{scales.is_coarse(first_scale + row, rows_[row])} << row;
+      bits |= KeyBits{scales.is_outlier_dominated(first_scale + row, rows_[row])} << row;
     }
     return bits;
   }
@@ -183,9 +183,10 @@ template <class Reader, class RopeReader = Reader>
     PartBatch<RopeReader> ropes(parts.rope, &key_tile.keys[key], &StoredKey::rope, buffer, scales);
     scales.compute();
     prefetcher.tick();
-    tile_scales.coarse &= ~keys_between(key, key + kBatchKeys);
-    tile_scales.coarse |= (keys.coarse_rows(scales, 0) | ropes.coarse_rows(scales, kBatchKeys))
-                          << key;
+    tile_scales.outlier_dominated &= ~keys_between(key, key + kBatchKeys);
+    tile_scales.outlier_dominated |=
+        (keys.outlier_dominated_rows(scales, 0) | ropes.outlier_dominated_rows(scales, kBatchKeys))
+        << key;
     ropes.template write<true, false>(scales, kBatchKeys, target.key_words(key, keys.chunks()),
                                       values, tile_scales.rope + key);
     if (aliased && with_values) {
@@ -209,7 +210,7 @@ template <class Reader, class RopeReader = Reader>
     PartBatch<Reader> value_rows(parts.value, &key_tile.keys[key], &StoredKey::value, buffer,
                                  value_scales);
     value_scales.compute();
-    tile_scales.coarse |= value_rows.coarse_rows(value_scales, 0) << key;
+    tile_scales.outlier_dominated |= value_rows.outlier_dominated_rows(value_scales, 0) << key;
     value_rows.template write<false, true>(value_scales, 0, target.keys, values,
                                            tile_scales.value + key);
   }

@@ -74,7 +74,8 @@ class Int16Probs {
     const F32 scale =
         maximum(max_prob * splat(1.0F / kMaxInt16Code), prob_sum * splat(1.0F / kMaxProbSum));
     tile_errors.add_to(errors, first_row, rescale, model_, max_prob * prob_sum, scale);
-    const F32 needed_scale = skip_light_rows(first_row, rescale, prob_sum, max_prob, scale, errors);
+    const F32 needed_scale =
+        skip_negligible_rows(first_row, rescale, prob_sum, max_prob, scale, errors);
     store(scales_ + first_row, needed_scale);
     if (reduce_add(needed_scale) == 0.0F) return;
 
@@ -88,12 +89,12 @@ class Int16Probs {
     }
   }
 
-  /// Gives an infinite error to each row that sees a coarse key, or one with more than
+  /// Gives an infinite error to each row that sees an outlier-dominated key, or one with more than
   /// kMaxKeyNoise.
   void flag_noisy_keys(const Int16KeyTile::Scales& scales, const KeyTileMask& tile_mask, int rows,
                        const RowErrors& errors) const {
-    for (int row = 0; (scales.coarse & tile_mask.any()) != 0 && row < rows; ++row) {
-      if ((scales.coarse & tile_mask.of_row(row)) != 0) errors.variance[row] = kInfinity;
+    for (int row = 0; (scales.outlier_dominated & tile_mask.any()) != 0 && row < rows; ++row) {
+      if ((scales.outlier_dominated & tile_mask.of_row(row)) != 0) errors.variance[row] = kInfinity;
     }
     if (max_query_noise_ * (max_key_scale_ + max_rope_scale_) < kMaxKeyNoise / 2) return;
     for (int row = 0; row < rows; ++row) {
@@ -108,7 +109,7 @@ class Int16Probs {
     }
   }
 
-  /// Whether recomputing the rows that are likely to fail would cost more than int16 saves. A heavy
+  /// Whether recomputing the rows that are likely to fail would cost more than int16 saves. A top
   /// key that is still to come may save a row, so its term counts as part of the output.
   bool many_rows_will_fail(const SoftmaxState& state, int rows, int value_dim) const {
     int failing = 0;
@@ -161,16 +162,16 @@ class Int16Probs {
 
   /// Returns `scale`, with 0 for each row whose budget still covers this key tile, and charges
   /// those rows. `prob_sum` and `max_prob` are of the probabilities times the values' scales.
-  LATENTKV_INLINE F32 skip_light_rows(int first_row, F32 rescale, F32 prob_sum, F32 max_prob,
-                                      F32 scale, const RowErrors& errors) {
+  LATENTKV_INLINE F32 skip_negligible_rows(int first_row, F32 rescale, F32 prob_sum, F32 max_prob,
+                                           F32 scale, const RowErrors& errors) {
     const F32 value_norm = splat(model_.value_norm);
     const F32 max_term = maximum(load(max_term_ + first_row) * rescale, max_prob * value_norm);
     store(max_term_ + first_row, max_term);
     const F32 before = load(errors.skipped + first_row) * rescale;
     const F32 after = multiply_add(prob_sum, value_norm, before);
-    const auto is_light = after < max_term * splat(skip_budget_);
-    store(errors.skipped + first_row, is_light ? after : before);
-    return is_light ? splat(0.0F) : scale;
+    const auto is_negligible = after < max_term * splat(skip_budget_);
+    store(errors.skipped + first_row, is_negligible ? after : before);
+    return is_negligible ? splat(0.0F) : scale;
   }
 
   bool is_noisy(int row, float key_scale, float rope_scale) const {

@@ -119,20 +119,20 @@ class RowScales {
     constexpr float kSafeFraction =
         (kMaxInt16Code / kMaxInt16Norm) * (kMaxInt16Code / kMaxInt16Norm);
     store(outlier_margins_, max_lane - norm_squared * splat(kSafeFraction));
-    constexpr float kCoarseCodes = 32;
-    const F32 coarse_limit = scales * scales * splat(kCoarseCodes * kCoarseCodes);
-    store(coarse_squares_, min_lane < coarse_limit ? min_lane : splat(0.0F));
+    constexpr float kMinCodes = 32;
+    const F32 min_codes_squared = scales * scales * splat(kMinCodes * kMinCodes);
+    store(small_lane_squares_, min_lane < min_codes_squared ? min_lane : splat(0.0F));
   }
 
   /// Whether outliers leave the other columns of row `index` only a few codes. Their rounding
   /// errors may then all have one sign. This goes by the lane with the min norm, which in a row of
   /// one chunk could be small by chance.
   template <class Reader>
-  LATENTKV_INLINE bool is_coarse(int index, const Reader& row) const {
+  LATENTKV_INLINE bool is_outlier_dominated(int index, const Reader& row) const {
     if constexpr (Reader::kPrequantised) {
       return false;
     } else {
-      return coarse_squares_[index] > 0 && row.chunks > 1;
+      return small_lane_squares_[index] > 0 && row.chunks > 1;
     }
   }
 
@@ -153,7 +153,7 @@ class RowScales {
   float scales_[kLanes];
   float inv_scales_[kLanes];
   float outlier_margins_[kLanes];
-  float coarse_squares_[kLanes];
+  float small_lane_squares_[kLanes];
   int count_ = 0;
   int halved_rows_ = 0;
 };

@@ -94,7 +94,7 @@ class Mainloop {
     if constexpr (Gemms::kApproximate) gemms_.flag_noisy_keys(tile_mask, tile_.rows, state_.errors);
   }
 
-  /// A key tile is negligible only beside a heavier key that the row has met. The heaviest are
+  /// A key tile is negligible only beside a larger logit that the row has met. The largest are
   /// usually the first and the last, so a long range looks at those before it starts.
   void prepare_skips(KeyRange keys) const {
     constexpr int kMinKeysToProbe = 16 * kTileKeys;

@@ -18,7 +18,7 @@
 namespace latentkv::detail {
 
 /// Sums over a row's keys that estimate the error of `fast`; all zero in f32. With s for the
-/// deviation of a logit's noise and p for 2^(logit - row_max):
+/// standard deviation of a logit's noise and p for 2^(logit - row_max):
 struct RowErrors {
   float* logit;       ///< [rows]: the sum of p * s.
   float* correlated;  ///< [rows]: the sum of p * s * |value|.

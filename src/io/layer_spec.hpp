@@ -17,8 +17,8 @@ enum class LayerRole { no_cache, full, sliding, chunked, unknown };
 /// What the config says of one layer's indexer.
 enum class Sparsity { unstated, dense, sparse };
 
-/// Layers with equal plans have the same attention.
-struct LayerPlan {
+/// Layers with equal specs have the same attention.
+struct LayerSpec {
   LayerRole role = LayerRole::full;
   std::string type;     ///< Its entry of `layer_types`, if that is a known one.
   std::string unknown;  ///< A setting of this layer that no rule understands, or empty.
@@ -33,14 +33,14 @@ struct LayerPlan {
   /// Sizes given for this layer alone, by their keys.
   std::map<std::string, int, std::less<>> sizes;
 
-  bool operator==(const LayerPlan&) const = default;
+  bool operator==(const LayerSpec&) const = default;
 };
 
-/// The base of the rules that fill in the plans. Holds references to its constructor's arguments.
+/// The base of the rules that fill in the specs. Holds references to its constructor's arguments.
 class LayerLists {
  protected:
-  LayerLists(FieldReader& reader, std::vector<LayerPlan>& plans)
-      : reader_(reader), count_(static_cast<int>(plans.size())), plans_(plans) {}
+  LayerLists(FieldReader& reader, std::vector<LayerSpec>& specs)
+      : reader_(reader), count_(static_cast<int>(specs.size())), specs_(specs) {}
 
   /// A list with an entry for each layer. Extra entries belong to speculative-decoding layers, or
   /// to layers that an override has cut.
@@ -73,7 +73,7 @@ class LayerLists {
 
   FieldReader& reader_;
   int count_;
-  std::vector<LayerPlan>& plans_;
+  std::vector<LayerSpec>& specs_;
 };
 
 }  // namespace latentkv::detail
