@@ -1,5 +1,9 @@
 // The microkernels of the few-row GEMMs. They read keys and values where they lie, and convert them
 // in registers. A row's columns lie across the lanes, so no lane is idle.
+//
+// They prefetch the next key tile in one of two ways. Where memory sets the pace, each load
+// prefetches its own place in another row. Where several blocks of rows read the same latents, that
+// would fetch the whole key tile during the first block, so each register tile prefetches one row.
 #pragma once
 
 #include <algorithm>
@@ -12,146 +16,249 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The most query rows in one register tile.
+/// The most query rows in one register tile, and the keys or value vectors that such a tile has.
 inline constexpr int kMaxDotRows = kRegisters / 4;
+inline constexpr int kFullTileWidth = 3;
 
-/// Where one part (key, rope or value) of each key starts, for the first KV head.
+/// Skylake, the only core that has AVX-512 without VNNI, cannot reach its memory bandwidth by
+/// software prefetches: each holds one of ten fill buffers. They serve to lead its hardware
+/// prefetcher, which follows one ascending stream in each page.
+inline constexpr bool kHasFewFillBuffers = LATENTKV_TARGET == LATENTKV_TARGET_AVX512;
+
+/// One part (key, rope or value) of each key of a key tile, for the first KV head.
 struct PartRows {
-  const std::byte* current[kTileKeys];
-  const std::byte* next[kTileKeys];  ///< What to prefetch meanwhile: rows of the same size.
+  const StoredKey* keys;
+  const std::byte* StoredKey::*part;
+
+  const std::byte* operator[](std::ptrdiff_t key) const { return keys[key].*part; }
 };
 
 /// One part of a key tile's keys, for one KV head.
 struct DotPart {
-  const PartRows* rows;
+  PartRows current;
+  PartRows next;          ///< What to prefetch meanwhile: rows of the same size.
   std::ptrdiff_t offset;  ///< Of the KV head, in bytes.
   int chunks;
 };
 
-/// Goes with each load of a chunk, so that memory is read at an even pace. The fewest rows also
-/// fetch their next columns, or the next KV head's, from L2 ahead of their use.
-template <class Loader, int Rows>
-LATENTKV_INLINE void prefetch_chunk(const std::byte* current, const std::byte* next) {
+/// Goes with each load of `Bytes` bytes. The fewest rows also fetch their next columns, or the next
+/// KV head's, from L2 ahead of their use.
+template <int Rows, std::size_t Bytes>
+LATENTKV_INLINE void prefetch_with_load(const std::byte* current, const std::byte* next) {
+  constexpr bool kFetchesFromL2 = Rows <= 4 && !kHasFewFillBuffers;
   LATENTKV_UNROLL
-  for (std::size_t offset = 0; offset < kChunk * Loader::kBytes; offset += kCacheLineBytes) {
+  for (std::size_t offset = 0; offset < Bytes; offset += kCacheLineBytes) {
     prefetch_line(next + offset);
-    if constexpr (Rows <= 4) prefetch_ahead(current, offset + 4 * kCacheLineBytes);
+    if constexpr (kFetchesFromL2) prefetch_ahead(current, offset + 4 * kCacheLineBytes);
   }
 }
 
-/// acc[k][r] += the elementwise product of one part of Keys keys and of Rows queries.
-template <class Loader, int Keys, int Rows>
-LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, const float* queries,
-                                     std::ptrdiff_t query_stride,
+/// acc[k][r] += the elementwise product of one part of Keys keys and of Rows queries, which are
+/// [chunks, Rows, kChunk]. Prefetches NextRows of the next rows, `next_stride` apart from
+/// `first_next`.
+template <class Loader, int NextRows, int Keys, int Rows>
+LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, int first_next,
+                                     int next_stride, const float* queries,
                                      RegisterTile<float, Keys, Rows>& tile) {
+  constexpr std::ptrdiff_t kChunkBytes = kChunk * Loader::kBytes;
   const std::byte* rows[Keys];
-  const std::byte* next_rows[Keys];
+  const std::byte* next_rows[NextRows];
   LATENTKV_UNROLL
   for (int key = 0; key < Keys; ++key) {
-    rows[key] = part.rows->current[first_key + key] + part.offset;
-    next_rows[key] = part.rows->next[first_key + key] + part.offset;
+    rows[key] = part.current[first_key + key] + part.offset;
+    if (key < NextRows) next_rows[key] = part.next[first_next + key * next_stride] + part.offset;
   }
-  const std::ptrdiff_t width = std::ptrdiff_t{part.chunks} * kChunk;
-  for (std::ptrdiff_t column = 0; column < width; column += kChunk) {
+  for (std::ptrdiff_t offset = 0; offset < part.chunks * kChunkBytes; offset += kChunkBytes) {
     LATENTKV_UNROLL
     for (std::ptrdiff_t half = 0; half < 2; ++half) {
+      // Without this barrier GCC converts both halves at once, and spills accumulators.
+      if constexpr (Rows == kMaxDotRows) asm volatile("" ::: "memory");
       F32 keys[Keys];
       LATENTKV_UNROLL
       for (int key = 0; key < Keys; ++key) {
-        const std::ptrdiff_t offset = column * Loader::kBytes;
-        if (half == 0) prefetch_chunk<Loader, Rows>(rows[key] + offset, next_rows[key] + offset);
+        if (half == 0 && key < NextRows) {
+          prefetch_with_load<Rows, kChunkBytes>(rows[key] + offset, next_rows[key] + offset);
+        }
         const Chunk chunk = Loader::load(rows[key] + offset);
         keys[key] = half == 0 ? chunk.low : chunk.high;
       }
       LATENTKV_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const F32 query = in_register(load(queries + row * query_stride + column + half * kLanes));
+      for (std::ptrdiff_t row = 0; row < Rows; ++row) {
+        const F32 query = in_register(load(queries + row * kChunk + half * kLanes));
         LATENTKV_UNROLL
         for (int key = 0; key < Keys; ++key) {
           tile.acc[key][row] = multiply_add(keys[key], query, tile.acc[key][row]);
         }
       }
     }
+    queries += std::ptrdiff_t{Rows} * kChunk;
   }
 }
 
-/// Writes the logits [keys, kRowsStride] of Rows queries, each a key part and then a rope part.
-/// `keys` begins and ends on a multiple of kGroupKeys.
-template <class Loader, int Rows>
-[[gnu::noinline]] void dot_qk(const DotPart key_part, const DotPart rope_part, KeyRange keys,
-                              const float* queries, float* logits) {
-  constexpr int kKeys = Rows == kMaxDotRows ? 3 : 4;
-  constexpr int kDots = kKeys * Rows;
-  static_assert(kGroupKeys % kKeys == 0 && kDots % 4 == 0);
-  const std::ptrdiff_t key_width = std::ptrdiff_t{key_part.chunks} * kChunk;
-  const std::ptrdiff_t depth = key_width + std::ptrdiff_t{rope_part.chunks} * kChunk;
-  for (int first = keys.begin; first < keys.end; first += kKeys) {
-    RegisterTile<float, kKeys, Rows> tile;
-    accumulate_dots<Loader>(key_part, first, queries, depth, tile);
-    if (rope_part.chunks > 0)
-      accumulate_dots<Loader>(rope_part, first, queries + key_width, depth, tile);
-
-    float dots[kDots];
-    LATENTKV_UNROLL
-    for (int dot = 0; dot < kDots; dot += 4) {
-      F32 four[4];
-      LATENTKV_UNROLL
-      for (int index = 0; index < 4; ++index) {
-        four[index] = tile.acc[(dot + index) / Rows][(dot + index) % Rows];
-      }
-      store_sums(dots + dot, four);
-    }
-    LATENTKV_UNROLL
-    for (std::ptrdiff_t key = 0; key < kKeys; ++key) {
-      std::memcpy(logits + (first + key) * kRowsStride, dots + key * Rows, Rows * sizeof(float));
-    }
-  }
-}
-
-/// Adds probs [keys, kRowsStride] times Chunks chunks of the values to Rows accumulators.
-template <class Loader, int Rows, int Chunks>
-LATENTKV_INLINE void dot_pv_tile(const DotPart& values, std::ptrdiff_t first_chunk, KeyRange keys,
-                                 const float* probs, float* acc, std::ptrdiff_t acc_stride) {
-  constexpr std::ptrdiff_t kChunkBytes = kChunk * Loader::kBytes;
-  const std::ptrdiff_t first_byte = values.offset + first_chunk * kChunkBytes;
-  constexpr int kVectors = 2 * Chunks;
-  RegisterTile<float, Rows, kVectors> tile;
-  std::ptrdiff_t key = keys.begin;
-  do {
-    F32 vectors[kVectors];
-    LATENTKV_UNROLL
-    for (std::ptrdiff_t chunk = 0; chunk < Chunks; ++chunk) {
-      const std::ptrdiff_t offset = first_byte + chunk * kChunkBytes;
-      const std::byte* const data = values.rows->current[key] + offset;
-      prefetch_chunk<Loader, Rows>(data, values.rows->next[key] + offset);
-      const Chunk loaded = Loader::load(data);
-      vectors[2 * chunk] = loaded.low;
-      vectors[2 * chunk + 1] = loaded.high;
-    }
-    tile.add(probs + key * kRowsStride, 1, vectors);
-  } while (++key < keys.end);
+/// Writes the horizontal sums of a tile's accumulators to logits [Keys, kRowsStride].
+template <int Keys, int Rows>
+LATENTKV_INLINE void store_dots(const RegisterTile<float, Keys, Rows>& tile, float* logits) {
+  static_assert(Keys * Rows % 4 == 0);
   LATENTKV_UNROLL
-  for (int row = 0; row < Rows; ++row) {
+  for (int dot = 0; dot < Keys * Rows; dot += 4) {
+    F32 four[4];
     LATENTKV_UNROLL
-    for (std::ptrdiff_t vector = 0; vector < kVectors; ++vector) {
-      float* const target = acc + row * acc_stride + first_chunk * kChunk + vector * kLanes;
-      store(target, load(target) + tile.acc[row][vector]);
+    for (int index = 0; index < 4; ++index) {
+      four[index] = tile.acc[(dot + index) / Rows][(dot + index) % Rows];
+    }
+    float* const first = logits + dot / Rows * kRowsStride + dot % Rows;
+    if constexpr (Rows >= 4) {
+      store_sums(first, four);
+    } else {
+      float sums[4];
+      store_sums(sums, four);
+      LATENTKV_UNROLL
+      for (std::ptrdiff_t key = 0; key < 4 / Rows; ++key) {
+        std::memcpy(first + key * kRowsStride, sums + key * Rows, Rows * sizeof(float));
+      }
     }
   }
 }
 
-/// PV for Rows rows. `keys` is not empty.
-template <class Loader, int Rows>
-[[gnu::noinline]] void dot_pv(const DotPart values, KeyRange keys, const float* probs, float* acc,
-                              std::ptrdiff_t acc_stride) {
-  // Few rows take several chunks at once, to have enough accumulators to hide the FMA latency.
-  constexpr int kChunks = std::min(kMaxDotRows / Rows, kRegisters / 8);
-  int chunk = 0;
-  for (; chunk + kChunks <= values.chunks; chunk += kChunks) {
-    dot_pv_tile<Loader, Rows, kChunks>(values, chunk, keys, probs, acc, acc_stride);
+/// The operands of QK for a block of rows.
+struct DotQkArgs {
+  DotPart key;
+  DotPart rope;
+  KeyRange keys;         ///< Begins and ends on a multiple of kGroupKeys.
+  const float* queries;  ///< [key and rope chunks, rows, kChunk]
+  float* logits;         ///< [keys, kRowsStride]
+};
+
+constexpr int dot_tile_keys(int rows) {
+  return rows == kMaxDotRows ? kFullTileWidth : 4;
+}
+
+/// Register tile t of QK prefetches the next rows first + t * tile_stride + i * stride.
+struct NextKeys {
+  int first;
+  int tile_stride;
+  int stride;
+};
+
+/// QK for Rows rows. Each register tile prefetches NextRows rows.
+template <class Loader, int Rows, int NextRows = dot_tile_keys(Rows)>
+[[gnu::noinline]] void dot_qk(const DotQkArgs args, const NextKeys next) {
+  constexpr int kKeys = dot_tile_keys(Rows);
+  static_assert(kGroupKeys % kKeys == 0);
+  const float* const rope_queries = args.queries + std::ptrdiff_t{args.key.chunks} * Rows * kChunk;
+  int first = next.first;
+  for (int key = args.keys.begin; key < args.keys.end; key += kKeys, first += next.tile_stride) {
+    RegisterTile<float, kKeys, Rows> tile;
+    accumulate_dots<Loader, NextRows>(args.key, key, first, next.stride, args.queries, tile);
+    if (args.rope.chunks > 0) {
+      accumulate_dots<Loader, NextRows>(args.rope, key, first, next.stride, rope_queries, tile);
+    }
+    store_dots(tile, args.logits + key * kRowsStride);
   }
-  for (; kChunks > 1 && chunk < values.chunks; ++chunk) {
-    dot_pv_tile<Loader, Rows, 1>(values, chunk, keys, probs, acc, acc_stride);
+}
+
+/// The operands of PV for a block of rows.
+struct DotPvArgs {
+  DotPart values;
+  KeyRange keys;       ///< Not empty.
+  const float* probs;  ///< [keys, kRowsStride]
+  float* acc;          ///< [rows, acc_stride]
+  std::ptrdiff_t acc_stride;
+};
+
+/// Adds the probabilities times Vectors vectors of the values to Rows accumulators. Calls
+/// prefetch(key, offset in its row) before each key's loads.
+template <class Loader, int Rows, int Vectors, class Prefetch>
+LATENTKV_INLINE void dot_pv_tile(const DotPvArgs& args, std::ptrdiff_t first_vector,
+                                 Prefetch prefetch) {
+  constexpr std::ptrdiff_t kVectorBytes = kLanes * Loader::kBytes;
+  const std::ptrdiff_t offset = args.values.offset + first_vector * kVectorBytes;
+  RegisterTile<float, Rows, Vectors> tile;
+  std::ptrdiff_t key = args.keys.begin;
+  do {
+    const std::byte* const data = args.values.current[key] + offset;
+    prefetch(key, offset);
+    F32 vectors[Vectors];
+    LATENTKV_UNROLL
+    for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
+      // Loaders read whole chunks, and the last one must not reach beyond the tile's columns.
+      const std::ptrdiff_t first = std::min<std::ptrdiff_t>(vector / 2 * 2, Vectors - 2);
+      const Chunk chunk = Loader::load(data + first * kVectorBytes);
+      vectors[vector] = vector == first ? chunk.low : chunk.high;
+    }
+    tile.add(args.probs + key * kRowsStride, 1, vectors);
+  } while (++key < args.keys.end);
+  tile.add_to(args.acc + first_vector * kLanes, args.acc_stride);
+}
+
+/// Prefetches the place in the next rows that a tile of PV loads from in the current ones.
+template <class Loader, int Rows, int Vectors>
+struct SamePlacePrefetch {
+  const DotPart& values;
+
+  LATENTKV_INLINE void operator()(std::ptrdiff_t key, std::ptrdiff_t offset) const {
+    prefetch_with_load<Rows, Vectors * kLanes * Loader::kBytes>(values.current[key] + offset,
+                                                                values.next[key] + offset);
+  }
+};
+
+/// PV for Rows rows.
+template <class Loader, int Rows>
+[[gnu::noinline]] void dot_pv(const DotPvArgs args) {
+  // Few rows take several chunks at once, to have enough accumulators to hide the FMA latency.
+  constexpr int kVectors = 2 * std::min(kMaxDotRows / Rows, kRegisters / 8);
+  const int vectors = 2 * args.values.chunks;
+  int vector = 0;
+  for (; vector + kVectors <= vectors; vector += kVectors) {
+    dot_pv_tile<Loader, Rows, kVectors>(args, vector,
+                                        SamePlacePrefetch<Loader, Rows, kVectors>{args.values});
+  }
+  for (; kVectors > 2 && vector < vectors; vector += 2) {
+    dot_pv_tile<Loader, Rows, 2>(args, vector, SamePlacePrefetch<Loader, Rows, 2>{args.values});
+  }
+}
+
+/// Prefetches one row, `step` bytes further with each key of a tile of PV.
+struct OneRowPrefetch {
+  const std::byte* row;
+  std::ptrdiff_t step;
+  std::ptrdiff_t done = 0;
+
+  LATENTKV_INLINE void operator()(std::ptrdiff_t /*key*/, std::ptrdiff_t /*offset*/) {
+    prefetch_line(row + done);
+    done += step;
+  }
+};
+
+/// PV for `blocks` blocks of kMaxDotRows rows on the same latents. Each block reuses the columns
+/// that the first brought into L1. Prefetches the rows `next_keys`, and their parts in `rope`.
+template <class Loader>
+[[gnu::noinline]] void dot_pv_latents(const DotPvArgs args, int blocks, const DotPart rope,
+                                      KeyRange next_keys) {
+  constexpr int kChunkBytes = kChunk * Loader::kBytes;
+  const int row_bytes = args.values.chunks * kChunkBytes;
+  const int step = (row_bytes - 1) / std::max(args.keys.end - args.keys.begin - 1, 1);
+  const int vectors = 2 * args.values.chunks;
+  int next = next_keys.begin;
+  for (int vector = 0, width = 0; vector < vectors; vector += width) {
+    // One or two narrower tiles make up the rest.
+    width = vectors - vector == 2 || vectors - vector == 4 ? 2 : kFullTileWidth;
+    DotPvArgs block = args;
+    for (int index = 0; index < blocks; ++index, ++next) {
+      OneRowPrefetch prefetch{args.values.current[args.keys.begin], 0};
+      if (next < next_keys.end) {
+        prefetch = {args.values.next[next], step};
+        prefetch_bytes(rope.next[next], rope.chunks * kChunkBytes);
+      }
+      width == 2 ? dot_pv_tile<Loader, kMaxDotRows, 2>(block, vector, prefetch)
+                 : dot_pv_tile<Loader, kMaxDotRows, kFullTileWidth>(block, vector, prefetch);
+      block.probs += kMaxDotRows;
+      block.acc += kMaxDotRows * block.acc_stride;
+    }
+  }
+  for (; next < next_keys.end; ++next) {
+    prefetch_bytes(args.values.next[next], row_bytes);
+    prefetch_bytes(rope.next[next], rope.chunks * kChunkBytes);
   }
 }
 

@@ -43,18 +43,26 @@ class FewRowGemms {
   /// With more, a larger one saves passes over the queries and the accumulators.
   int keys_per_tile() const {
     if (!in_place_) return kGroupKeys;
+    if (kHasFewFillBuffers && aliased_) return kTileKeys;
+    const int min_keys = kHasFewFillBuffers && head_rows_ >= 4 ? 2 * kGroupKeys : kGroupKeys;
     constexpr std::ptrdiff_t kElementsPerRow = 8 << 10;
     const std::ptrdiff_t key_elements = depth() + (aliased_ ? 0 : widths_.value * kChunk);
     const std::ptrdiff_t keys = kElementsPerRow * head_rows_ / (key_elements * kv_heads_);
-    return std::clamp(static_cast<int>(keys) / kGroupKeys * kGroupKeys, kGroupKeys, kTileKeys);
+    return std::clamp(static_cast<int>(keys) / kGroupKeys * kGroupKeys, min_keys, kTileKeys);
   }
 
   float* logits() const { return logits_; }
 
   void load_queries(const AttentionShape& shape, const AttentionCall& call,
                     const Tile& tile) const {
-    for (int row = 0; row < tile.rows; ++row) {
-      load_f32_query(shape, call.args, tile, row, queries_ + row * depth());
+    for (int head = 0; head < kv_heads_; ++head) {
+      for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int first_row) {
+        constexpr int kRows = decltype(count)::kValue;
+        float* query = queries_ + first_row * depth();
+        for (int row = first_row; row < first_row + kRows; ++row, query += kChunk) {
+          load_f32_query(shape, call.args, tile, row, query, std::ptrdiff_t{kRows} * kChunk);
+        }
+      });
     }
     if (!in_place_) point_at_buffer();
     // The softmax works on whole vectors, so the idle lanes must hold numbers.
@@ -69,13 +77,19 @@ class FewRowGemms {
     if (in_place_) point_at_cache(step, keys);
     for (int head = 0; head < kv_heads_; ++head) {
       if (!in_place_) dequantise_keys(step, head);
-      const DotPart key_part{&rows_->key, in_place_ ? head * step.cache.key.head_stride : 0,
-                             widths_.key};
-      const DotPart rope_part{&rows_->rope, 0, widths_.rope};
+      const auto args_from = [&](int row) {
+        return DotQkArgs{key_part(step.cache, head), rope_part(), keys, queries_ + row * depth(),
+                         logits_ + row};
+      };
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
-        for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int row) {
-          dot_qk<Loader, decltype(count)::kValue>(key_part, rope_part, keys,
-                                                  queries_ + row * depth(), logits_ + row);
+        int row = head * head_rows_;
+        for (int block = 0; block < paced_blocks(); ++block, row += kMaxDotRows) {
+          const int first_next = first_next_key(keys, block % kFullTileWidth);
+          dot_qk<Loader, kMaxDotRows, 1>(args_from(row), {first_next, 1, 0});
+        }
+        for_row_blocks(row, (head + 1) * head_rows_, [&](auto count, int first_row) {
+          constexpr int kRows = decltype(count)::kValue;
+          dot_qk<Loader, kRows>(args_from(first_row), all_next_keys(keys, dot_tile_keys(kRows)));
         });
       });
     }
@@ -83,16 +97,21 @@ class FewRowGemms {
 
   void pv(const KeyTileStep& step, const SoftmaxState& state) const {
     const KeyRange keys = bounding_range(step.mask.any(), 1);
+    const int latent_blocks = aliased_ ? head_rows_ / kMaxDotRows : 0;
     for (int head = 0; head < kv_heads_; ++head) {
       // Values that alias keys have one KV head, which the buffer still holds.
       if (!in_place_ && !aliased_) dequantise_values(step, head);
-      const DotPart values{aliased_ ? &rows_->key : &rows_->value,
-                           in_place_ && !aliased_ ? head * step.cache.value.head_stride : 0,
-                           widths_.value};
+      const auto args_from = [&](int row) {
+        return DotPvArgs{value_part(step.cache, head), keys, logits_ + row,
+                         state.acc + row * state.stride, state.stride};
+      };
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
-        for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int row) {
-          dot_pv<Loader, decltype(count)::kValue>(values, keys, logits_ + row,
-                                                  state.acc + row * state.stride, state.stride);
+        if (latent_blocks > 0) {
+          dot_pv_latents<Loader>(args_from(0), latent_blocks, rope_part(), left_for_pv(step));
+        }
+        const int row = head * head_rows_ + latent_blocks * kMaxDotRows;
+        for_row_blocks(row, (head + 1) * head_rows_, [&](auto count, int first_row) {
+          dot_pv<Loader, decltype(count)::kValue>(args_from(first_row));
         });
       });
     }
@@ -102,10 +121,13 @@ class FewRowGemms {
   /// Narrower vectors would spend more on converting a key for each block of rows than on a buffer.
   static constexpr bool kConvertsCheaply = kLanes >= 8;
 
+  /// The keys that the microkernels read, and those that they prefetch: a key tile's own lists, or
+  /// the copies.
   struct Rows {
-    PartRows key;
-    PartRows rope;
-    PartRows value;
+    const StoredKey* current;
+    const StoredKey* next;
+    StoredKey current_copy[kTileKeys];
+    StoredKey next_copy[kTileKeys];
   };
 
   std::ptrdiff_t key_width() const { return std::ptrdiff_t{widths_.key} * kChunk; }
@@ -124,39 +146,85 @@ class FewRowGemms {
     visit(ElementLoader<DType::f32>{});
   }
 
+  /// The blocks of rows whose register tiles each prefetch one row: all, if several read the same
+  /// latents in place.
+  int paced_blocks() const {
+    const int blocks = head_rows_ / kMaxDotRows;
+    return in_place_ && aliased_ && blocks > 1 ? blocks : 0;
+  }
+
+  /// Has each register tile of `tile_keys` keys prefetch as many next rows. Neighbouring latents
+  /// share a page, so ascending streams have to lie further apart.
+  NextKeys all_next_keys(KeyRange keys, int tile_keys) const {
+    if (kHasFewFillBuffers && aliased_) return {keys.begin, 1, (keys.end - keys.begin) / tile_keys};
+    return {keys.begin, tile_keys, 1};
+  }
+
+  /// The first of the next rows that the QK of this block prefetches.
+  static int first_next_key(KeyRange keys, int block) {
+    return keys.begin + block * (keys.end - keys.begin) / kFullTileWidth;
+  }
+
+  /// The next rows that QK has not prefetched.
+  KeyRange left_for_pv(const KeyTileStep& step) const {
+    if (paced_blocks() == 0) return {0, 0};
+    const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
+    return {first_next_key(keys, paced_blocks()), keys.end};
+  }
+
+  /// QK prefetches this key tile's values and PV the next one's keys, if they are laid out alike.
+  /// That halves the distance, so more of what was prefetched is still in L1.
+  bool alternates(const CacheView& cache) const {
+    return !aliased_ && widths_.key == widths_.value &&
+           cache.key.head_stride == cache.value.head_stride;
+  }
+
+  DotPart key_part(const CacheView& cache, int head) const {
+    const PartRows next = alternates(cache) ? PartRows{rows_->current, &StoredKey::value}
+                                            : PartRows{rows_->next, &StoredKey::key};
+    const std::ptrdiff_t offset = in_place_ ? head * cache.key.head_stride : 0;
+    return {{rows_->current, &StoredKey::key}, next, offset, widths_.key};
+  }
+
+  DotPart rope_part() const {
+    return {{rows_->current, &StoredKey::rope}, {rows_->next, &StoredKey::rope}, 0, widths_.rope};
+  }
+
+  DotPart value_part(const CacheView& cache, int head) const {
+    const auto part = aliased_ ? &StoredKey::key : &StoredKey::value;
+    const PartRows next{rows_->next, alternates(cache) ? &StoredKey::key : part};
+    const std::ptrdiff_t offset = in_place_ && !aliased_ ? head * cache.value.head_stride : 0;
+    return {{rows_->current, part}, next, offset, widths_.value};
+  }
+
   /// In place, a key that no row sees may not exist. It reads a visible key's rows instead, and its
   /// logits are masked.
   void point_at_cache(const KeyTileStep& step, KeyRange keys) const {
-    // QK prefetches this key tile's values and PV the next one's keys, if they are laid out alike.
-    // That halves the distance, so more of what was prefetched is still in L1.
-    const bool alternates = !aliased_ && widths_.key == widths_.value &&
-                            step.cache.key.head_stride == step.cache.value.head_stride;
     const KeyBits visible = step.mask.any();
+    if ((keys_between(keys.begin, keys.end) & ~(visible & step.next.present)) == 0) {
+      rows_->current = step.key_tile.keys.data();
+      rows_->next = step.next.keys.data();
+      return;
+    }
     for (int key = keys.begin; key < keys.end; ++key) {
       const int source = has_key(visible, key) ? key : std::countr_zero(visible);
       const StoredKey& current = step.key_tile.keys[source];
-      const StoredKey& next = has_key(step.next.present, key) ? step.next.keys[key] : current;
-      point_at(key, current, alternates ? StoredKey{current.value, next.rope, next.key} : next);
+      rows_->current_copy[key] = current;
+      rows_->next_copy[key] = has_key(step.next.present, key) ? step.next.keys[key] : current;
     }
+    rows_->current = rows_->current_copy;
+    rows_->next = rows_->next_copy;
   }
 
   void point_at_buffer() const {
     for (int key = 0; key < kGroupKeys; ++key) {
       const float* const row = buffer_ + key * buffer_stride();
-      const StoredKey parts{reinterpret_cast<const std::byte*>(row),
-                            reinterpret_cast<const std::byte*>(row + key_width()),
-                            reinterpret_cast<const std::byte*>(row)};
-      point_at(key, parts, parts);
+      rows_->current_copy[key] = {reinterpret_cast<const std::byte*>(row),
+                                  reinterpret_cast<const std::byte*>(row + key_width()),
+                                  reinterpret_cast<const std::byte*>(row)};
     }
-  }
-
-  void point_at(int key, const StoredKey current, const StoredKey next) const {
-    rows_->key.current[key] = current.key;
-    rows_->rope.current[key] = current.rope;
-    rows_->value.current[key] = current.value;
-    rows_->key.next[key] = next.key;
-    rows_->rope.next[key] = next.rope;
-    rows_->value.next[key] = next.value;
+    rows_->current = rows_->current_copy;
+    rows_->next = rows_->current_copy;
   }
 
   void dequantise_keys(const KeyTileStep& step, int head) const {
@@ -185,7 +253,7 @@ class FewRowGemms {
   int kv_heads_;
   int head_rows_;  ///< Query rows for each KV head.
   float* logits_;
-  float* queries_;  ///< [max_rows, depth]
+  float* queries_;  ///< For each block of rows, [key and rope chunks, rows, kChunk].
   float* buffer_;   ///< [kGroupKeys, buffer_stride]: one KV head's keys, or its values.
   Rows* rows_;
 };

@@ -12,7 +12,7 @@
 
 #include "latentkv/detail/cpu/int16_loader.hpp"
 #include "latentkv/detail/cpu/int16_probs.hpp"
-#include "latentkv/detail/cpu/packed_tiles.hpp"
+#include "latentkv/detail/cpu/mainloop.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
 
@@ -23,7 +23,6 @@ inline namespace LATENTKV_ISA {
 template <class Widths>
 class Int16Gemms {
  public:
-  using Word = std::int32_t;
   static constexpr std::string_view kName = "int16";
   static constexpr bool kApproximate = true;
   static constexpr int kElementBytes = sizeof(std::int16_t);
@@ -60,13 +59,30 @@ class Int16Gemms {
         probs_->add_query(row, scales_->query[row] * key.noise_factor,
                           scales_->query_rope[row] * rope.noise_factor);
       }
-      transpose_to_lanes(query_rows_, depth(), queries_ + first_row * depth());
+      transpose_to_lanes(query_rows_, depth(), depth(), queries_ + first_row * depth());
     }
   }
 
   void allow_skips(float share, int rows) const { probs_->allow_skips(share, rows); }
 
-  void qk(const KeyTileStep& step) const { packed_qk(*this, step); }
+  /// Packs each group of keys, and multiplies it by up to kChunk rows at a time while it is in L1.
+  void qk(const KeyTileStep& step) const {
+    const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
+    for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
+      pack_group(step, key);
+      const KeyBits group = keys_between(key, key + kGroupKeys);
+      for (int row = 0; row < step.tile.rows; row += kChunk) {
+        if ((step.mask.any(row, kChunk) & group) == 0) continue;
+        if (step.tile.rows - row <= kLanes) {
+          qk_tile<kGroupKeys, 1>(key, row, step.prefetcher);
+          continue;
+        }
+        for (int first = key; first < key + kGroupKeys; first += kTileScalars) {
+          qk_tile<kTileScalars, 2>(first, row, step.prefetcher);
+        }
+      }
+    }
+  }
 
   void prepare_probs(int first_row, KeyRange keys, F32 rescale, const RowErrors& errors) const {
     probs_->quantise_rows(logits_, *key_tile_.scales, first_row, keys, rescale, errors);
@@ -88,6 +104,22 @@ class Int16Gemms {
     probs_->pv(key_tile_, widths_.value, step, state);
   }
 
+ private:
+  using Word = std::int32_t;
+
+  /// The int16 scales of each query row.
+  struct QueryScales {
+    float query[kMaxTileRows];
+    float query_rope[kMaxTileRows];
+  };
+
+  /// Words in a query or key. A chunk of values makes kLanes words.
+  std::ptrdiff_t depth() const { return std::ptrdiff_t{widths_.key + widths_.rope} * kLanes; }
+  bool in_halves() const { return accumulates_in_halves(widths_.key); }
+  std::ptrdiff_t buffer_width() const {
+    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kChunk;
+  }
+
   void pack_group(const KeyTileStep& step, int first_key) const {
     load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
                      step.prefetcher);
@@ -105,20 +137,6 @@ class Int16Gemms {
       qk_part<Keys, Vectors, false, 0, kLanes>(first_key, first_row);
     }
     if (widths_.rope > 0) qk_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row);
-  }
-
- private:
-  /// The int16 scales of each query row.
-  struct QueryScales {
-    float query[kMaxTileRows];
-    float query_rope[kMaxTileRows];
-  };
-
-  /// Words in a query or key. A chunk of values makes kLanes words.
-  std::ptrdiff_t depth() const { return std::ptrdiff_t{widths_.key + widths_.rope} * kLanes; }
-  bool in_halves() const { return accumulates_in_halves(widths_.key); }
-  std::ptrdiff_t buffer_width() const {
-    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kChunk;
   }
 
   /// Accumulates words [FirstWord, EndWord) of each chunk of one part. The first call sets the

@@ -9,7 +9,7 @@
 #include <limits>
 
 #include "latentkv/detail/cpu/int16_error.hpp"
-#include "latentkv/detail/cpu/packed_tiles.hpp"
+#include "latentkv/detail/cpu/int16_pv.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
 
@@ -146,9 +146,8 @@ class Int16Probs {
     }
     if (!expects_pv()) load_values(key_tile, step);
     skipped_tiles_ = 0;
-    packed_pv<std::int32_t>(
-        {words_ + first, scales_ + first, key_tile.values, Int16KeyTile::kValueChunkStride, chunks},
-        end - first, row_of + first, step, state);
+    int16_pv({words_ + first, scales_ + first, key_tile.values, chunks}, end - first,
+             row_of + first, step, state);
   }
 
  private:

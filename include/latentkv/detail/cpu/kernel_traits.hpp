@@ -86,26 +86,35 @@ struct RowParts {
   }
 };
 
-/// Writes a row's key part and rope part in whole chunks, scaled so that QK gives base-2 logits.
+/// Writes a row's key part and rope part in whole chunks that start `chunk_stride` floats apart,
+/// scaled so that QK gives base-2 logits.
 inline void load_f32_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile,
-                           int row, float* query) {
+                           int row, float* query, std::ptrdiff_t chunk_stride) {
+  struct ScalingWriter {
+    float* next;
+    std::ptrdiff_t stride;
+    F32 scale;
+
+    LATENTKV_INLINE void write(const Chunk& chunk) {
+      store(next, chunk * scale);
+      next += stride;
+    }
+  } writer{query, chunk_stride, splat(softmax_scale_log2(shape))};
   const RowParts parts = RowParts::of_query(shape, args, tile, row);
-  const int key_width = round_up(shape.key_dim(), kChunk);
-  dequantise_chunks(parts.key, query, kChunk);
-  dequantise_chunks(parts.rope, query + key_width, kChunk);
-  const F32 scale = splat(softmax_scale_log2(shape));
-  for (int column = 0; column < key_width + shape.rope_dim(); column += kLanes) {
-    store(query + column, load(query + column) * scale);
+  for (const StoredRow* part : {&parts.key, &parts.rope}) {
+    dequantise_row(*part, writer);
   }
 }
 
-/// Transposes kLanes rows of `words` 32-bit words into `words` vectors: row i becomes lane i.
-inline void transpose_to_lanes(const void* rows, std::ptrdiff_t words, void* vectors) {
+/// Transposes `words` 32-bit words of kLanes rows into `words` vectors: row i becomes lane i. The
+/// rows are `stride` words apart.
+inline void transpose_to_lanes(const void* rows, std::ptrdiff_t stride, std::ptrdiff_t words,
+                               void* vectors) {
   for (std::ptrdiff_t word = 0; word < words; word += kLanes) {
     F32 block[kLanes];
     LATENTKV_UNROLL
     for (int row = 0; row < kLanes; ++row) {
-      block[row] = load(static_cast<const float*>(rows) + row * words + word);
+      block[row] = load(static_cast<const float*>(rows) + row * stride + word);
     }
     transpose(block);
     LATENTKV_UNROLL

@@ -53,6 +53,17 @@ struct RegisterTile {
       }
     }
   }
+
+  /// Adds each acc[s] to the floats at rows[s * stride].
+  LATENTKV_INLINE void add_to(float* rows, std::ptrdiff_t stride) const {
+    LATENTKV_UNROLL
+    for (int scalar = 0; scalar < Scalars; ++scalar, rows += stride) {
+      LATENTKV_UNROLL
+      for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
+        store(rows + vector * kLanes, load(rows + vector * kLanes) + acc[scalar][vector]);
+      }
+    }
+  }
 };
 
 template <int N>

@@ -1,0 +1,99 @@
+// The microkernels of the packed f32 GEMMs. Their vector operand is a panel that stays in L1 for
+// many register tiles. Only the broadcast operand, which is much smaller, streams from L2.
+#pragma once
+
+#include <cstddef>
+
+#include "latentkv/detail/cpu/kernel_traits.hpp"
+
+LATENTKV_BEGIN_TARGET
+namespace latentkv::detail {
+inline namespace LATENTKV_ISA {
+
+/// The widest register tile. Of the shapes that fill three quarters of the registers, it has the
+/// fewest loads for each FMA.
+inline constexpr int kPanelScalars = 6;
+inline constexpr int kPanelVectors = kRegisters / 8;
+
+/// Floats between the chunks of packed keys and values, which are [chunks, kTileKeys, kChunk].
+inline constexpr std::ptrdiff_t kPackedChunkStride = std::ptrdiff_t{kTileKeys + 1} * kChunk;
+
+/// QK accumulates this many columns at a time. A single accumulator over the whole depth would
+/// round hundreds of times at the magnitude of the final logit, and its panel would not fit in L1.
+inline constexpr int kQkColumns = 96;
+inline constexpr int kQkChunks = kQkColumns / kChunk;
+/// Floats in one segment of kLanes queries, which is [kQkColumns, kLanes].
+inline constexpr std::ptrdiff_t kQuerySegmentSize = std::ptrdiff_t{kQkColumns} * kLanes;
+
+/// Multiplies `chunks` > 0 chunks of Keys packed keys by one segment of Vectors * kLanes queries.
+/// The first segment sets the logits, and the others add to them.
+template <int Keys, int Vectors>
+LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int chunks, bool is_first,
+                                 float* logits) {
+  constexpr int kUnroll = 4;
+  RegisterTile<float, Keys, Vectors> tile;
+  do {
+    for (const float* column = keys; column != keys + kChunk; column += kUnroll) {
+      LATENTKV_UNROLL
+      for (int step = 0; step < kUnroll; ++step, queries += kLanes) {
+        tile.add(column + step, kChunk, queries, kQuerySegmentSize);
+      }
+    }
+    keys += kPackedChunkStride;
+  } while (--chunks > 0);
+  LATENTKV_UNROLL
+  for (std::ptrdiff_t key = 0; key < Keys; ++key) {
+    LATENTKV_UNROLL
+    for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
+      float* const logit = logits + key * kRowsStride + vector * kLanes;
+      store(logit, is_first ? tile.acc[key][vector] : load(logit) + tile.acc[key][vector]);
+    }
+  }
+}
+
+/// The operands of QK for one segment of one panel of rows.
+struct QkPanel {
+  const float* keys;     ///< [chunks, kTileKeys, kChunk]
+  const float* queries;  ///< [vectors, kQkColumns, kLanes]
+  float* logits;         ///< [kTileKeys, kRowsStride]
+  int chunks;
+  bool is_first;
+};
+
+/// Runs QK for the groups of keys that hold a `visible` one.
+template <int Vectors>
+[[gnu::noinline]] void f32_qk_panel(const QkPanel panel, KeyBits visible, Prefetcher& prefetcher) {
+  constexpr int kKeys = 2 * Vectors <= kPanelVectors ? kGroupKeys : kPanelScalars;
+  for (int key = 0; key < kTileKeys; key += kKeys) {
+    if ((visible & keys_between(key, key + kKeys)) == 0) continue;
+    prefetcher.tick();
+    f32_qk_tile<kKeys, Vectors>(panel.keys + std::ptrdiff_t{key} * kChunk, panel.queries,
+                                panel.chunks, panel.is_first, panel.logits + key * kRowsStride);
+  }
+}
+
+/// Adds probs [keys, kRowsStride] times Chunks chunks of the packed values to Rows accumulators.
+/// `keys` is even and positive.
+template <int Rows, int Chunks>
+[[gnu::noinline]] void f32_pv_tile(const float* probs, const float* values, int keys, float* acc,
+                                   std::ptrdiff_t acc_stride) {
+  constexpr int kVectors = 2 * Chunks;
+  RegisterTile<float, Rows, kVectors> tile;
+  const float* const end = values + std::ptrdiff_t{keys} * kChunk;
+  do {
+    LATENTKV_UNROLL
+    for (int step = 0; step < 2; ++step, probs += kRowsStride, values += kChunk) {
+      F32 vectors[kVectors];
+      LATENTKV_UNROLL
+      for (std::ptrdiff_t vector = 0; vector < kVectors; ++vector) {
+        vectors[vector] = load(values + vector / 2 * kPackedChunkStride + vector % 2 * kLanes);
+      }
+      tile.add(probs, 1, vectors);
+    }
+  } while (values != end);
+  tile.add_to(acc, acc_stride);
+}
+
+}  // namespace LATENTKV_ISA
+}  // namespace latentkv::detail
+LATENTKV_END_TARGET
