@@ -154,7 +154,8 @@ def torch_variants(problem: Problem) -> Iterator[Variant]:
 
     runs: dict[str, Callable[[], torch.Tensor]] = {}
     # Without bf16 instructions PyTorch's 16-bit matmuls take minutes at these sizes.
-    has_bf16 = torch.backends.cpu.get_cpu_capability() != "AVX2"
+    features = torch.cpu.get_capabilities()
+    has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     for name, dtype in [("f32", torch.float32), ("bf16", torch.bfloat16)][: 1 + has_bf16]:
         query, key = (problem.query * problem.scale).to(dtype), problem.key.to(dtype)
         value = problem.value.to(dtype) if causal else key[..., :value_width]

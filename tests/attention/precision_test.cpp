@@ -51,7 +51,7 @@ int count_equal_rows(const HardProblem& problem, std::span<const float> first,
 }
 
 bool has_int16(const BackendPtr& backend) {
-  return backend->name().starts_with("cpu-avx");
+  return backend->name() == "cpu-avx2" || backend->name() == "cpu-avx512vnni";
 }
 
 TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search") {

@@ -18,10 +18,6 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Without VNNI, AVX-512's int16 multiplies have no higher peak than its FMAs. They still halve the
-/// traffic to the CPU's caches, which only wide keys and many rows gain from.
-inline constexpr bool kInt16RaisesPeak = LATENTKV_TARGET != LATENTKV_TARGET_AVX512;
-
 // Smaller tiles take longer to quantise than int16 saves them, as measured. Separate keys and
 // values are narrower than latents, and each is quantised for one GEMM only.
 inline constexpr int kMinInt16LatentKeys = 32;
@@ -37,7 +33,7 @@ inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& optio
   const bool in_place = FewRowGemms::reads_in_place(shape, options.cache_format);
   if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
   if (!in_place) return kLanes / 2;
-  if (int16 && kInt16RaisesPeak) {
+  if (int16) {
     if (shape.key_dim() >= 512) return kLanes * 3 / 4;
     return kLanes == 16 ? 20 : kLanes;
   }
@@ -169,8 +165,7 @@ std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
   // Batch-invariant mode cannot choose by the tile, so it chooses for a decode step.
   const int min_group = shape.values_alias_keys() ? 5 : kMinInt16SeparateRows;
   const bool too_few = options.batch_invariant && shape.group_size() < min_group;
-  const bool gains = kInt16RaisesPeak || shape.values_alias_keys();
-  if (options.precision == Precision::fast && gains && !too_few) {
+  if (options.precision == Precision::fast && !too_few) {
     return std::unique_ptr<const TileOps>(new SimdTileOps<Widths, Int16Gemms>(shape, options));
   }
 #endif

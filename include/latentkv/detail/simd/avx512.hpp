@@ -22,7 +22,8 @@
 #include "latentkv/core/dtype.hpp"
 #include "latentkv/detail/simd/fp8_to_f16.hpp"
 
-#define LATENTKV_HAS_INT16_GEMM 1
+// Without VNNI, an int16 multiply and its add take both FMA ports, and gain nothing over f32.
+#define LATENTKV_HAS_INT16_GEMM (LATENTKV_TARGET == LATENTKV_TARGET_AVX512_VNNI)
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
@@ -182,6 +183,8 @@ LATENTKV_INLINE void store_f16(std::byte* data, F32 vector) {
                       _mm512_maskz_cvtps_ph(kAllLanes, vector, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#if LATENTKV_HAS_INT16_GEMM
+
 LATENTKV_INLINE I32 splat(std::int32_t pair) {
   return _mm512_set1_epi32(pair);
 }
@@ -193,11 +196,7 @@ LATENTKV_INLINE void store(std::int32_t* pairs, I32 vector) {
 }
 
 LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 acc) {
-#if LATENTKV_TARGET == LATENTKV_TARGET_AVX512_VNNI
   acc = _mm512_dpwssd_epi32(acc, a, b);
-#else
-  acc = _mm512_add_epi32(acc, _mm512_madd_epi16(a, b));
-#endif
 #ifndef LATENTKV_EMULATED_INTRINSICS
   // Compilers may reorder integer additions, and run out of registers when they do. The empty asm
   // pins the order.
@@ -224,6 +223,8 @@ LATENTKV_INLINE F32 square_root(F32 a) {
 LATENTKV_INLINE F32 to_f32(I32 a) {
   return _mm512_cvtepi32_ps(a);
 }
+
+#endif
 
 }  // namespace LATENTKV_ISA
 }  // namespace latentkv::detail
