@@ -1,5 +1,6 @@
 # The prebuilt CPU back end: one unit for each instruction set. None gets -m flags; each opens a
 # target region after its includes, so that shared inline functions stay at the baseline.
+include(CheckCXXSourceCompiles)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" LATENTKV_BUILD_X86)
 check_cxx_symbol_exists(__aarch64__ "" LATENTKV_BUILD_NEON)
@@ -43,6 +44,17 @@ foreach(name IN LISTS instruction_sets)
   target_sources(latentkv PRIVATE ${name}.cpp)
   set_property(SOURCE dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS LATENTKV_BUILD_${macro})
 endforeach()
+
+# AMX is an addition to the VNNI unit. It needs Linux's permission, and an assembler that knows it.
+if("avx512vnni" IN_LIST instruction_sets AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  check_cxx_source_compiles([[int main() { asm("tilezero %tmm0"); }]] LATENTKV_ASSEMBLES_AMX)
+  if(LATENTKV_NATIVE_ISA_ONLY)
+    check_cxx_symbol_exists(__AMX_INT8__ "" LATENTKV_NATIVE__AMX_INT8__)
+  endif()
+  if(LATENTKV_ASSEMBLES_AMX AND (LATENTKV_NATIVE__AMX_INT8__ OR NOT LATENTKV_NATIVE_ISA_ONLY))
+    target_compile_definitions(latentkv PRIVATE LATENTKV_BUILD_AMX)
+  endif()
+endif()
 
 target_link_libraries(latentkv PUBLIC latentkv::core)
 if(LATENTKV_OPENMP AND OpenMP_CXX_FOUND)

@@ -6,16 +6,17 @@
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-inline BackendPtr make_backend_for_common_widths(const Executor& executor) {
+template <template <class...> class Backend = SimdBackend>
+BackendPtr make_backend_for_common_widths(const Executor& executor) {
 #ifdef LATENTKV_RUNTIME_WIDTHS_ONLY
-  return instantiate_cpu_backend<>(executor);
+  return BackendPtr(new Backend<>(executor));
 #else
-  return instantiate_cpu_backend<KernelWidths<512, 64, 512>,  // DeepSeek, Kimi, GLM
-                                 KernelWidths<512, 0, 512>,   // A latent of 512 without rope
-                                 KernelWidths<256, 64, 256>,  // Mistral Small 4
-                                 KernelWidths<256, 32, 256>,  // MiniCPM3
-                                 KernelWidths<128, 64, 128>   // Expanded prefill
-                                 >(executor);
+  return BackendPtr(new Backend<KernelWidths<512, 64, 512>,  // DeepSeek, Kimi, GLM
+                                KernelWidths<512, 0, 512>,   // A latent of 512 without rope
+                                KernelWidths<256, 64, 256>,  // Mistral Small 4
+                                KernelWidths<256, 32, 256>,  // MiniCPM3
+                                KernelWidths<128, 64, 128>   // Expanded prefill
+                                >(executor));
 #endif
 }
 

@@ -11,6 +11,10 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef LATENTKV_BUILD_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "instruction_sets.hpp"
 #include "latentkv/cpu.hpp"
@@ -44,15 +48,40 @@ bool has_avx2() {
 [[maybe_unused]] bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
 }
+
+[[maybe_unused]] bool has_avx512vnni() {
+  return has_avx512() && __builtin_cpu_supports("avx512vnni");
+}
+#endif
+
+#ifdef LATENTKV_BUILD_AMX
+/// The number of the tile registers' part of a thread's saved state.
+constexpr int kTileDataComponent = 18;
+
+bool has_amx() {
+  constexpr unsigned kTileAndInt8Bits = 3U << 24;
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  if (!has_avx512vnni() || __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) == 0 ||
+      (edx & kTileAndInt8Bits) != kTileAndInt8Bits) {
+    return false;
+  }
+  // XCR0 lists the components that the operating system saves.
+  asm volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
+  return ((eax >> kTileDataComponent) & 1) != 0;
+}
 #endif
 
 /// The sets that this build has and this CPU runs, fastest first.
 std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets;
+#ifdef LATENTKV_BUILD_AMX
+  if (has_amx()) sets.push_back({"amx", detail::make_amx_backend});
+#endif
 #ifdef LATENTKV_BUILD_AVX512VNNI
-  if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
-    sets.push_back({"avx512vnni", detail::make_avx512vnni_backend});
-  }
+  if (has_avx512vnni()) sets.push_back({"avx512vnni", detail::make_avx512vnni_backend});
 #endif
 #ifdef LATENTKV_BUILD_AVX512
   if (has_avx512()) sets.push_back({"avx512", detail::make_avx512_backend});
@@ -100,6 +129,13 @@ Result<Executor> choose_executor(const CpuOptions& options) {
 }
 
 }  // namespace
+
+#ifdef LATENTKV_BUILD_AMX
+bool detail::request_amx_permission() {
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
+  return syscall(SYS_arch_prctl, kRequestPermission, long{kTileDataComponent}) == 0;
+}
+#endif
 
 std::vector<std::string> cpu_instruction_sets() {
   std::vector<std::string> names;

@@ -10,6 +10,11 @@ BackendPtr make_portable_backend(const Executor& executor);
 BackendPtr make_avx2_backend(const Executor& executor);
 BackendPtr make_avx512_backend(const Executor& executor);
 BackendPtr make_avx512vnni_backend(const Executor& executor);
+BackendPtr make_amx_backend(const Executor& executor);
 BackendPtr make_neon_backend(const Executor& executor);
+
+/// Asks Linux to let this process use AMX's registers. It refuses while a thread has an alternate
+/// signal stack that is too small for them.
+bool request_amx_permission();
 
 }  // namespace latentkv::detail

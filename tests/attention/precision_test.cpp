@@ -51,7 +51,8 @@ int count_equal_rows(const HardProblem& problem, std::span<const float> first,
 }
 
 bool has_int16(const BackendPtr& backend) {
-  return backend->name() == "cpu-avx2" || backend->name() == "cpu-avx512vnni";
+  const std::string_view name = backend->name();
+  return name == "cpu-avx2" || name == "cpu-avx512vnni" || name == "cpu-amx";
 }
 
 TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search") {

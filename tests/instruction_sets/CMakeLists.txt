@@ -1,5 +1,6 @@
-# The conformance suite on instruction sets that the build machine may lack: AVX-512 in software on
-# x86-64, or NEON when cross-compiled. A project of its own, built by .ci/instruction-sets.
+# The conformance suite on instruction sets that the build machine may lack: AVX-512 and AMX in
+# software on x86-64, or NEON when cross-compiled. A project of its own, built by
+# .ci/instruction-sets.
 cmake_minimum_required(VERSION 3.22)
 project(instruction_sets LANGUAGES CXX)
 
@@ -24,12 +25,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_suite(neon prebuilt_neon.cpp)
   target_link_libraries(neon PRIVATE latentkv::latentkv)
 else()
+  # SIMDe builds each 512-bit operation from two AVX2 ones.
+  set_source_files_properties(emulated_avx512.cpp emulated_amx.cpp
+                              PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-Wno-psabi")
+  add_suite(amx emulated_amx.cpp)
   foreach(target IN ITEMS AVX512 AVX512_VNNI)
     string(TOLOWER ${target} name)
     add_suite(${name} emulated_avx512.cpp)
-    # SIMDe builds each 512-bit operation from two AVX2 ones.
-    set_source_files_properties(emulated_avx512.cpp PROPERTIES COMPILE_OPTIONS
-                                                               "-mavx2;-mfma;-mf16c;-Wno-psabi")
     target_compile_definitions(${name} PRIVATE LATENTKV_TARGET=LATENTKV_TARGET_${target})
   endforeach()
 endif()

@@ -19,17 +19,23 @@ namespace detail {
 inline namespace LATENTKV_ISA {
 
 template <class... Widths>
-class SimdBackend final : public HostBackend {
+class SimdBackend : public HostBackend {
  public:
   explicit SimdBackend(const Executor& executor) : HostBackend(executor) {}
 
   std::string_view name() const override { return "cpu-" LATENTKV_STRING(LATENTKV_ISA); }
 
+ protected:
+  virtual std::unique_ptr<const TileOps> choose_tile_ops(const AttentionShape& shape,
+                                                         const PlanOptions& options) const {
+    return make_tile_ops<Widths...>(shape, options);
+  }
+
  private:
   Result<std::shared_ptr<const AttentionKernel>> make_kernel(
       const AttentionShape& shape, const PlanOptions& options) const override {
-    return {std::make_shared<TiledKernel>(shape, options, executor(),
-                                          make_tile_ops<Widths...>(shape, options))};
+    return {
+        std::make_shared<TiledKernel>(shape, options, executor(), choose_tile_ops(shape, options))};
   }
 
   void dequantise(const CachePart& part, const std::byte* stored, OutputView row) const override {

@@ -22,7 +22,8 @@ inline namespace LATENTKV_ISA {
 template <class Widths>
 class F32Gemms {
  public:
-  static constexpr std::string_view kName = "f32";
+  using Scope = NoScope;
+  static constexpr std::string_view kName = LATENTKV_STRING(LATENTKV_ISA) "-f32";
   static constexpr bool kApproximate = false;
   static constexpr int kElementBytes = sizeof(float);
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <string_view>
 
 #include "latentkv/detail/cpu/dot_tiles.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
@@ -16,6 +17,7 @@ inline namespace LATENTKV_ISA {
 
 class FewRowGemms {
  public:
+  static constexpr std::string_view kName = LATENTKV_STRING(LATENTKV_ISA) "-f32dot";
   static constexpr bool kApproximate = false;
 
   /// Whether keys of this shape and format are read in place. Others are dequantised into a buffer.

@@ -93,11 +93,13 @@ class TileErrors {
   }
 
   /// Rescales the rows' errors and adds this tile's. `squared_probs` bounds the sum of the squared
-  /// scaled probabilities, and `prob_scale` is the scale that they are quantised with.
+  /// scaled probabilities, and `prob_scale` is the scale that the `keys` of them are quantised
+  /// with.
   LATENTKV_INLINE void add_to(const RowErrors& errors, int first_row, F32 rescale,
-                              const NoiseModel& model, F32 squared_probs, F32 prob_scale) const {
+                              const NoiseModel& model, F32 squared_probs, F32 prob_scale,
+                              float keys) const {
     const F32 value_norm = splat(model.value_norm);
-    const F32 prob_variance = prob_scale * prob_scale * splat(kTileKeys * kRoundingVariance);
+    const F32 prob_variance = prob_scale * prob_scale * splat(keys * kRoundingVariance);
     const F32 variance = (variance_ + prob_variance) * value_norm * value_norm +
                          squared_probs * splat(model.value_variance);
     accumulate(errors.logit + first_row, rescale, logit_);

@@ -1,18 +1,13 @@
 // The QK and PV GEMMs in int16, for `fast` precision. One instruction multiplies twice as many
 // int16 as f32 values. mainloop.hpp describes the interface.
-//
-// Every scale belongs to one key or to one query row, so rows stay independent of each other. The
-// key and rope parts have separate scales, since models give them very different magnitudes.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
 
-#include "latentkv/detail/cpu/int16_loader.hpp"
-#include "latentkv/detail/cpu/int16_probs.hpp"
-#include "latentkv/detail/cpu/mainloop.hpp"
+#include "latentkv/detail/cpu/int16_base.hpp"
+#include "latentkv/detail/cpu/int16_pv.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
 
@@ -21,55 +16,21 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 template <class Widths>
-class Int16Gemms {
+class Int16Gemms : public Int16GemmsBase<Widths, PairLayout> {
  public:
-  static constexpr std::string_view kName = "int16";
-  static constexpr bool kApproximate = true;
-  static constexpr int kElementBytes = sizeof(std::int16_t);
+  using Base = Int16GemmsBase<Widths, PairLayout>;
+  using Word = std::int32_t;
+  using Scope = NoScope;
+  static constexpr std::string_view kName = LATENTKV_STRING(LATENTKV_ISA) "-int16";
 
   Int16Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
-      : widths_(shape),
-        logits_(arena.take<float>(kTileKeys * kRowsStride)),
-        probs_(arena.take<Int16Probs>(1)),
-        queries_(arena.take<Word>(max_rows * depth())),
-        query_rows_(arena.take<Word>(kLanes * depth())),
-        scales_(arena.take<QueryScales>(1)),
-        key_tile_{arena.take<Word>(kGroupKeys * depth()),
-                  arena.take<Word>(widths_.value * Int16KeyTile::kValueChunkStride),
-                  arena.take<Int16KeyTile::Scales>(1),
-                  arena.take<float>(kBatchKeys * buffer_width())} {}
-
-  static int keys_per_tile() { return kTileKeys; }
-  float* logits() const { return logits_; }
-
-  void load_queries(const AttentionShape& shape, const AttentionCall& call,
-                    const Tile& tile) const {
-    key_tile_.scales->outlier_dominated = 0;
-    probs_->reset(shape, call.cache.layout);
-    const float logit_scale = softmax_scale_log2(shape);
-    for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
-      for (int row = first_row; row < first_row + kLanes; ++row) {
-        const RowParts parts = RowParts::of_query(shape, call.args, tile, row);
-        Word* const words = query_rows_ + (row - first_row) * depth();
-        Word* const rope_words = words + std::ptrdiff_t{widths_.key} * kLanes;
-        const QueryPart key = load_query_part(parts.key, in_halves(), key_tile_.buffer, words);
-        const QueryPart rope = load_query_part(parts.rope, false, key_tile_.buffer, rope_words);
-        scales_->query[row] = logit_scale * key.scale;
-        scales_->query_rope[row] = logit_scale * rope.scale;
-        probs_->add_query(row, scales_->query[row] * key.noise_factor,
-                          scales_->query_rope[row] * rope.noise_factor);
-      }
-      transpose_to_lanes(query_rows_, depth(), depth(), queries_ + first_row * depth());
-    }
-  }
-
-  void allow_skips(float share, int rows) const { probs_->allow_skips(share, rows); }
+      : Base(shape, max_rows, arena) {}
 
   /// Packs each group of keys, and multiplies it by up to kChunk rows at a time while it is in L1.
   void qk(const KeyTileStep& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
     for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
-      pack_group(step, key);
+      Base::pack_group(step, key);
       const KeyBits group = keys_between(key, key + kGroupKeys);
       for (int row = 0; row < step.tile.rows; row += kChunk) {
         if ((step.mask.any(row, kChunk) & group) == 0) continue;
@@ -84,47 +45,15 @@ class Int16Gemms {
     }
   }
 
-  void prepare_probs(int first_row, KeyRange keys, F32 rescale, const RowErrors& errors) const {
-    probs_->quantise_rows(logits_, *key_tile_.scales, first_row, keys, rescale, errors);
-  }
-
-  void flag_noisy_keys(const KeyTileMask& tile_mask, int rows, const RowErrors& errors) const {
-    probs_->flag_noisy_keys(*key_tile_.scales, tile_mask, rows, errors);
-  }
-
-  bool many_rows_will_fail(const SoftmaxState& state, int rows) const {
-    return probs_->many_rows_will_fail(state, rows, widths_.value * kChunk);
-  }
-
-  static bool is_accurate(const AttentionShape& shape, const SoftmaxState& state, int row) {
-    return is_within_bound(shape, state, row);
-  }
-
   void pv(const KeyTileStep& step, const SoftmaxState& state) const {
-    probs_->pv(key_tile_, widths_.value, step, state);
+    const ProbColumns probs = probs_->prepare_pv(key_tile_, step);
+    int16_pv({probs.words, probs.scales, key_tile_.values, widths_.value}, probs.count, probs.rows,
+             step, state);
   }
 
  private:
-  using Word = std::int32_t;
-
-  /// The int16 scales of each query row.
-  struct QueryScales {
-    float query[kMaxTileRows];
-    float query_rope[kMaxTileRows];
-  };
-
-  /// Words in a query or key. A chunk of values makes kLanes words.
-  std::ptrdiff_t depth() const { return std::ptrdiff_t{widths_.key + widths_.rope} * kLanes; }
-  bool in_halves() const { return accumulates_in_halves(widths_.key); }
-  std::ptrdiff_t buffer_width() const {
-    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kChunk;
-  }
-
-  void pack_group(const KeyTileStep& step, int first_key) const {
-    load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
-                     step.prefetcher);
-    probs_->add_key_group(*key_tile_.scales, first_key);
-  }
+  using Base::depth, Base::in_halves;
+  using Base::key_tile_, Base::logits_, Base::probs_, Base::queries_, Base::scales_, Base::widths_;
 
   template <int Keys, int Vectors>
   [[gnu::noinline]] void qk_tile(int first_key, int first_row, Prefetcher& prefetcher) const {
@@ -154,7 +83,7 @@ class Int16Gemms {
       for (std::ptrdiff_t word = FirstWord; word < EndWord; ++word) {
         tile.add(keys + word, kLanes, query + word * kLanes, depth() * kLanes);
       }
-      keys += Int16KeyTile::kKeyChunkStride;
+      keys += PairLayout::kKeyChunkStride;
       query += kQueryChunkStride;
     }
 
@@ -173,14 +102,6 @@ class Int16Gemms {
       }
     }
   }
-
-  Widths widths_;
-  float* logits_;
-  Int16Probs* probs_;
-  Word* queries_;     ///< [max_rows / kLanes, depth, kLanes]
-  Word* query_rows_;  ///< [kLanes, depth]
-  QueryScales* scales_;
-  Int16KeyTile key_tile_;
 };
 
 }  // namespace LATENTKV_ISA

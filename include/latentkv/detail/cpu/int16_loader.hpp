@@ -1,8 +1,5 @@
-// Loads queries, keys and values as the packed int16 pairs (words) that the QK and PV GEMMs read.
-//
-// QK reduces over columns, so a word of a query or key pairs two columns: lane i of a chunk's two
-// vectors. PV reduces over keys, so a word of values pairs the same column of two neighbouring
-// keys. Nothing here needs compile-time widths, so all kernels share this code.
+// Quantises queries, keys and values to int16, into one of the layouts of int16_layout.hpp. Nothing
+// here needs compile-time widths, so all kernels share this code.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +8,7 @@
 #include <cstdint>
 
 #include "latentkv/detail/cpu/cache_formats.hpp"
+#include "latentkv/detail/cpu/int16_layout.hpp"
 #include "latentkv/detail/cpu/int16_scales.hpp"
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 
@@ -19,34 +17,6 @@
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
-
-/// Keys are quantised this many at a time. Their key and rope parts each take a lane of RowScales.
-inline constexpr int kBatchKeys = kLanes == 16 ? 6 : 4;
-static_assert(kGroupKeys % kBatchKeys == 0 && 2 * kBatchKeys <= kLanes);
-
-/// The int16 buffers for one group of keys, and for the values of a whole key tile.
-struct Int16KeyTile {
-  static constexpr std::ptrdiff_t kKeyChunkStride = std::ptrdiff_t{kGroupKeys} * kLanes;
-  static constexpr std::ptrdiff_t kValueChunkStride = std::ptrdiff_t{kTileKeys / 2 + 1} * kChunk;
-
-  /// The scale of each part of each key.
-  struct Scales {
-    float key[kTileKeys];
-    float rope[kTileKeys];
-    float value[kTileKeys];
-    KeyBits outlier_dominated;  ///< The keys with a part that is RowScales::is_outlier_dominated.
-  };
-
-  std::int32_t* keys;    ///< [key and rope chunks, kGroupKeys, kLanes]: the current group only.
-  std::int32_t* values;  ///< [value chunks, kTileKeys / 2, kChunk]
-  Scales* scales;
-  float* buffer;  ///< The readers' scratch: room for kBatchKeys keys, or values, in f32.
-
-  std::int32_t* key_words(std::ptrdiff_t key, std::ptrdiff_t chunk) const {
-    return keys + chunk * kKeyChunkStride + key % kGroupKeys * kLanes;
-  }
-  std::int32_t* value_words(std::ptrdiff_t key) const { return values + key / 2 * kChunk; }
-};
 
 struct QueryPart {
   float scale;
@@ -88,14 +58,19 @@ inline QueryPart load_query_part(const StoredRow& part, bool in_halves, float* b
 }
 
 /// One part (key, rope or value) of kBatchKeys keys.
-template <class Reader>
+template <class Layout, class Reader>
 class PartBatch {
  public:
+  static constexpr int kBatchKeys = Layout::kBatchKeys;
+  // A batch's key and rope parts each take a lane of RowScales.
+  static_assert(Layout::kGroupKeys % kBatchKeys == 0 && 2 * kBatchKeys <= kLanes);
+
   /// Takes room for the readers from `buffer`, and adds the rows to `scales`.
   LATENTKV_INLINE PartBatch(StoredRow row, const StoredKey* stored,
                             const std::byte* StoredKey::*part, float*& buffer, RowScales& scales)
       : chunks_(ceil_div(row.width, kChunk)), stored_(stored) {
     for (int key = 0; key < kBatchKeys; ++key, buffer += chunks_ * kChunk) {
+      if (key % 4 == 0) Layout::keep_awake();
       row.data = stored[key].*part;
       rows_[key] = Reader::open(row, buffer);
       scales.add(rows_[key], part == &StoredKey::key && accumulates_in_halves(chunks_));
@@ -116,89 +91,64 @@ class PartBatch {
   /// Has `write` prefetch the key parts of the next batch, which must exist in the key tile.
   void prefetch_next_keys(int key_bytes) { prefetch_step_ = key_bytes / chunks_; }
 
-  /// Writes the rows' words and scales. `first_scale` is the first row's index in `scales`.
+  /// Writes the rows' words and scales. `first_scale` is the first row's index in `scales`, and
+  /// `first_chunk` is where the part starts in a key.
   template <bool AsKeys, bool AsValues>
-  LATENTKV_INLINE void write(const RowScales& scales, int first_scale, std::int32_t* keys,
-                             std::int32_t* values, float* out_scales) {
+  LATENTKV_INLINE void write(const RowScales& scales, int first_scale, const Layout& target,
+                             int first_key, std::ptrdiff_t first_chunk, float* out_scales) {
     for (int row = 0; row < kBatchKeys; ++row) {
       const RowScale row_scale = scales.of(first_scale + row, rows_[row]);
-      out_scales[row] = row_scale.scale;
+      out_scales[first_key + row] = row_scale.scale;
       rows_[row].set_inv_scale(row_scale.inv_scale);
     }
-    for (std::ptrdiff_t row = 0; row < kBatchKeys; row += 2) {
-      write_pair<AsKeys, AsValues>(row, keys + row * kLanes, values + row / 2 * kChunk);
+    std::int32_t* const keys = target.key_words(first_key, first_chunk);
+    const StoredKey* const next = stored_ + (prefetch_step_ > 0 ? kBatchKeys : 0);
+    for (std::ptrdiff_t row = 0; row < kBatchKeys; row += Layout::kPackKeys) {
+      Layout::keep_awake();
+      Layout::template pack<AsKeys, AsValues>(rows_ + row, chunks_, keys + row * kLanes,
+                                              target.value_words(first_key + row),
+                                              {next + row, prefetch_step_});
     }
   }
 
  private:
-  template <bool AsKeys, bool AsValues>
-  LATENTKV_INLINE void write_pair(std::ptrdiff_t row, std::int32_t* keys,
-                                  std::int32_t* values) const {
-    // Local copies, since the compiler must assume that the stores below could alias the members.
-    const Reader even_row = rows_[row];
-    const Reader odd_row = rows_[row + 1];
-    const std::ptrdiff_t chunks = chunks_;
-    const std::ptrdiff_t prefetch_step = prefetch_step_;
-    const StoredKey* const next = stored_ + row + (prefetch_step > 0 ? kBatchKeys : 0);
-    const std::byte* const next_rows[] = {next[0].key, next[1].key};
-    for (std::ptrdiff_t chunk = 0; chunk < chunks; ++chunk) {
-      if (!AsValues && prefetch_step > 0) {
-        prefetch_ahead(next_rows[0], chunk * prefetch_step);
-        prefetch_ahead(next_rows[1], chunk * prefetch_step);
-      }
-      const Chunk even = even_row.quants(chunk);
-      const Chunk odd = odd_row.quants(chunk);
-      if constexpr (AsKeys) {
-        std::int32_t* const words = keys + chunk * Int16KeyTile::kKeyChunkStride;
-        store(words, pack_low16(even.low, even.high));
-        store(words + kLanes, pack_low16(odd.low, odd.high));
-      }
-      if constexpr (AsValues) {
-        std::int32_t* const words = values + chunk * Int16KeyTile::kValueChunkStride;
-        __builtin_prefetch(words + kChunk);  // The hardware would not prefetch the next pair.
-        store(words, pack_low16(even.low, odd.low));
-        store(words + kLanes, pack_low16(even.high, odd.high));
-      }
-    }
-  }
-
   Reader rows_[kBatchKeys];
   std::ptrdiff_t chunks_;
   const StoredKey* stored_;
   std::ptrdiff_t prefetch_step_ = 0;  ///< Bytes for each chunk.
 };
 
-template <class Reader, class RopeReader = Reader>
+template <class Layout, class Reader, class RopeReader = Reader>
 [[gnu::noinline]] void load_group_with(const CacheView& cache, const KeyTile& key_tile,
-                                       int first_key, bool with_values, const Int16KeyTile& target,
+                                       int first_key, bool with_values, const Layout& target,
                                        Prefetcher& prefetcher) {
   const RowParts parts = RowParts::of_key(cache, {});
   const bool aliased = cache.layout.stored_value_dim() == 0;
-  Int16KeyTile::Scales& tile_scales = *target.scales;
-  for (int key = first_key; key < first_key + kGroupKeys; key += kBatchKeys) {
-    std::int32_t* const values = target.value_words(key);
+  constexpr int kBatchKeys = Layout::kBatchKeys;
+  KeyScales& tile_scales = *target.scales;
+  for (int key = first_key; key < first_key + Layout::kGroupKeys; key += kBatchKeys) {
     float* buffer = target.buffer;
     RowScales scales;
-    PartBatch<Reader> keys(parts.key, &key_tile.keys[key], &StoredKey::key, buffer, scales);
-    PartBatch<RopeReader> ropes(parts.rope, &key_tile.keys[key], &StoredKey::rope, buffer, scales);
+    PartBatch<Layout, Reader> keys(parts.key, &key_tile.keys[key], &StoredKey::key, buffer, scales);
+    PartBatch<Layout, RopeReader> ropes(parts.rope, &key_tile.keys[key], &StoredKey::rope, buffer,
+                                        scales);
     scales.compute();
     prefetcher.tick();
     tile_scales.outlier_dominated &= ~keys_between(key, key + kBatchKeys);
     tile_scales.outlier_dominated |=
         (keys.outlier_dominated_rows(scales, 0) | ropes.outlier_dominated_rows(scales, kBatchKeys))
         << key;
-    ropes.template write<true, false>(scales, kBatchKeys, target.key_words(key, keys.chunks()),
-                                      values, tile_scales.rope + key);
+    ropes.template write<true, false>(scales, kBatchKeys, target, key, keys.chunks(),
+                                      tile_scales.rope);
     if (aliased && with_values) {
-      keys.template write<true, true>(scales, 0, target.key_words(key, 0), values,
-                                      tile_scales.key + key);
+      keys.template write<true, true>(scales, 0, target, key, 0, tile_scales.key);
     } else {
       // Without PV there is less arithmetic to hide the wait for memory.
-      if (!with_values && has_key(key_tile.present, key + kBatchKeys)) {
+      const int next_key = key + kBatchKeys;
+      if (!with_values && next_key < Layout::kKeys && has_key(key_tile.present, next_key)) {
         keys.prefetch_next_keys(cache.layout.key_bytes());
       }
-      keys.template write<true, false>(scales, 0, target.key_words(key, 0), values,
-                                       tile_scales.key + key);
+      keys.template write<true, false>(scales, 0, target, key, 0, tile_scales.key);
     }
     if (aliased) {
       std::copy_n(tile_scales.key + key, kBatchKeys, tile_scales.value + key);
@@ -207,12 +157,11 @@ template <class Reader, class RopeReader = Reader>
 
     buffer = target.buffer;
     RowScales value_scales;
-    PartBatch<Reader> value_rows(parts.value, &key_tile.keys[key], &StoredKey::value, buffer,
-                                 value_scales);
+    PartBatch<Layout, Reader> value_rows(parts.value, &key_tile.keys[key], &StoredKey::value,
+                                         buffer, value_scales);
     value_scales.compute();
     tile_scales.outlier_dominated |= value_rows.outlier_dominated_rows(value_scales, 0) << key;
-    value_rows.template write<false, true>(value_scales, 0, target.keys, values,
-                                           tile_scales.value + key);
+    value_rows.template write<false, true>(value_scales, 0, target, key, 0, tile_scales.value);
   }
 }
 
@@ -234,13 +183,14 @@ inline bool scales_halves(const RowLayout& layout) {
   return halves;
 }
 
-/// Loads kGroupKeys keys and their values. Without `with_values`, values that alias the keys get
+/// Loads one group of keys and their values. Without `with_values`, values that alias the keys get
 /// only their scales.
-inline void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
-                             bool with_values, const Int16KeyTile& target, Prefetcher& prefetcher) {
-  auto* load_group = &load_group_with<GenericReader>;
+template <class Layout>
+void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
+                      bool with_values, const Layout& target, Prefetcher& prefetcher) {
+  auto* load_group = &load_group_with<Layout, GenericReader>;
   with_readers_of(cache.layout, [&]<class... Readers>(Int16Readers<Readers...>) {
-    load_group = &load_group_with<Readers...>;
+    load_group = &load_group_with<Layout, Readers...>;
   });
   load_group(cache, key_tile, first_key, with_values, target, prefetcher);
 }

@@ -9,7 +9,7 @@
 #include <limits>
 
 #include "latentkv/detail/cpu/int16_error.hpp"
-#include "latentkv/detail/cpu/int16_pv.hpp"
+#include "latentkv/detail/cpu/mainloop.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
 
@@ -17,7 +17,16 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
+/// The probabilities of the rows that need PV, one column for each.
+struct ProbColumns {
+  const std::int32_t* words;  ///< [keys / 2, kRowsStride]; stale outside the keys that rows see.
+  const float* scales;
+  const int* rows;  ///< The tile's row for each column.
+  int count;
+};
+
 /// Lives in a worker's scratch memory. `reset` comes first, and `allow_skips` before each range.
+template <class Layout>
 class Int16Probs {
  public:
   void reset(const AttentionShape& shape, const RowLayout& layout) {
@@ -34,8 +43,8 @@ class Int16Probs {
     max_query_noise_ = std::max({max_query_noise_, key_noise_[row], rope_noise_[row]});
   }
 
-  void add_key_group(const Int16KeyTile::Scales& scales, int first_key) {
-    for (int key = first_key; key < first_key + kGroupKeys; ++key) {
+  void add_key_group(const KeyScales& scales, int first_key) {
+    for (int key = first_key; key < first_key + Layout::kGroupKeys; ++key) {
       max_key_scale_ = std::max(max_key_scale_, scales.key[key]);
       max_rope_scale_ = std::max(max_rope_scale_, scales.rope[key]);
     }
@@ -51,9 +60,8 @@ class Int16Probs {
   /// Multiplies the probabilities of kLanes rows by the values' scales, and quantises the result.
   /// Quantised values are below 2^15, so a row's quantised probabilities may sum to nearly 2^16
   /// before PV can overflow int32. A row that needs no PV gets scale 0.
-  [[gnu::noinline]] void quantise_rows(float* logits, const Int16KeyTile::Scales& key_scales,
-                                       int first_row, KeyRange keys, F32 rescale,
-                                       const RowErrors& errors) {
+  [[gnu::noinline]] void quantise_rows(float* logits, const KeyScales& key_scales, int first_row,
+                                       KeyRange keys, F32 rescale, const RowErrors& errors) {
     constexpr float kMaxProbSum = 65000.0F;
     float* const probs = logits + first_row;
     F32 prob_sum = splat(0.0F);
@@ -73,7 +81,8 @@ class Int16Probs {
     }
     const F32 scale =
         maximum(max_prob * splat(1.0F / kMaxInt16Code), prob_sum * splat(1.0F / kMaxProbSum));
-    tile_errors.add_to(errors, first_row, rescale, model_, max_prob * prob_sum, scale);
+    tile_errors.add_to(errors, first_row, rescale, model_, max_prob * prob_sum, scale,
+                       Layout::kKeys);
     const F32 needed_scale =
         skip_negligible_rows(first_row, rescale, prob_sum, max_prob, scale, errors);
     store(scales_ + first_row, needed_scale);
@@ -91,7 +100,7 @@ class Int16Probs {
 
   /// Gives an infinite error to each row that sees an outlier-dominated key, or one with more than
   /// kMaxKeyNoise.
-  void flag_noisy_keys(const Int16KeyTile::Scales& scales, const KeyTileMask& tile_mask, int rows,
+  void flag_noisy_keys(const KeyScales& scales, const KeyTileMask& tile_mask, int rows,
                        const RowErrors& errors) const {
     for (int row = 0; (scales.outlier_dominated & tile_mask.any()) != 0 && row < rows; ++row) {
       if ((scales.outlier_dominated & tile_mask.of_row(row)) != 0) errors.variance[row] = kInfinity;
@@ -125,36 +134,34 @@ class Int16Probs {
   /// Whether the next key tile is likely to need PV. If not, its values are loaded only on demand.
   bool expects_pv() const { return skipped_tiles_ < 2; }
 
-  /// Runs PV for the rows that need it. They must be neighbours, so each gap among them is filled
-  /// with the last such row: a skipped row costs at most one copy.
-  void pv(const Int16KeyTile& key_tile, int chunks, const KeyTileStep& step,
-          const SoftmaxState& state) {
+  /// Picks the rows that need PV, and loads the values if they were left out. The rows must be
+  /// neighbours, so each gap among them is filled with the last such row: a skipped row costs at
+  /// most one copy.
+  ProbColumns prepare_pv(const Layout& key_tile, const KeyTileStep& step) {
     int first = 0;
     int end = step.tile.rows;
     while (first < end && scales_[first] == 0.0F)
       ++first;
-    int row_of[kMaxTileRows];
     for (int column = first; column < end; ++column) {
       while (end > column && scales_[end - 1] == 0.0F)
         --end;
       if (column == end) break;
-      row_of[column] = scales_[column] == 0.0F ? move_column(--end, column) : column;
+      rows_[column] = scales_[column] == 0.0F ? move_column(--end, column) : column;
     }
     if (first == end) {
       ++skipped_tiles_;
-      return;
+      return {};
     }
     if (!expects_pv()) load_values(key_tile, step);
     skipped_tiles_ = 0;
-    int16_pv({words_ + first, scales_ + first, key_tile.values, chunks}, end - first,
-             row_of + first, step, state);
+    return {words_ + first, scales_ + first, rows_ + first, end - first};
   }
 
  private:
-  static void load_values(const Int16KeyTile& key_tile, const KeyTileStep& step) {
+  static void load_values(const Layout& key_tile, const KeyTileStep& step) {
     if (step.cache.layout.stored_value_dim() > 0) return;
-    const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
-    for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
+    const KeyRange keys = bounding_range(step.mask.any(), Layout::kGroupKeys);
+    for (int key = keys.begin; key < keys.end; key += Layout::kGroupKeys) {
       load_int16_group(step.cache, step.key_tile, key, true, key_tile, step.prefetcher);
     }
   }
@@ -180,14 +187,15 @@ class Int16Probs {
   /// Returns `from`.
   int move_column(int from, int to) {
     scales_[to] = scales_[from];
-    for (std::ptrdiff_t word = 0; word < kTileKeys / 2; ++word) {
+    for (std::ptrdiff_t word = 0; word < Layout::kKeys / 2; ++word) {
       words_[word * kRowsStride + to] = words_[word * kRowsStride + from];
     }
     return from;
   }
 
-  std::int32_t words_[kTileKeys / 2 * kRowsStride];  ///< [kTileKeys / 2, kRowsStride]
+  std::int32_t words_[Layout::kKeys / 2 * kRowsStride];
   float scales_[kMaxTileRows];
+  int rows_[kMaxTileRows];
   float key_noise_[kMaxTileRows];
   float rope_noise_[kMaxTileRows];
   float max_term_[kMaxTileRows];  ///< The largest p * |v| so far.

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "latentkv/detail/cpu/int16_loader.hpp"
+#include "latentkv/detail/cpu/int16_layout.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
@@ -17,7 +17,7 @@ inline namespace LATENTKV_ISA {
 struct Int16PvOperands {
   const std::int32_t* probs;   ///< [kTileKeys / 2, kRowsStride]: a column for each row.
   const float* prob_scales;    ///< The scale of each column of `probs`.
-  const std::int32_t* values;  ///< As in Int16KeyTile.
+  const std::int32_t* values;  ///< As in PairLayout.
   int chunks;
 };
 
@@ -28,7 +28,7 @@ template <int Rows>
                                      Prefetcher& prefetcher) {
   for (std::ptrdiff_t chunk = 0; chunk < operands.chunks; ++chunk) {
     prefetcher.tick();
-    const std::int32_t* const values = operands.values + chunk * Int16KeyTile::kValueChunkStride;
+    const std::int32_t* const values = operands.values + chunk * PairLayout::kValueChunkStride;
     RegisterTile<std::int32_t, Rows, 2> tile;
     std::ptrdiff_t pair = 0;
     do {

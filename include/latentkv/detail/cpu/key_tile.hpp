@@ -30,7 +30,7 @@ struct StoredKey {
 struct KeyTile {
   int start = 0;  ///< The position of keys[0].
   KeyBits present = 0;
-  std::array<StoredKey, kTileKeys> keys;
+  std::array<StoredKey, kKeyBitsWidth> keys;
 
   /// Locates the keys at positions [first, first + size) that also lie in `range`.
   void locate(const AttentionCall& call, MaskKind mask, const Tile& tile, int first, int size,

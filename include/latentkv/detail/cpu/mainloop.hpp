@@ -4,6 +4,7 @@
 // The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
 //   kApproximate, keys_per_tile()
+//   Scope             sets the thread up for the GEMMs while it lives
 //   load_queries(shape, call, tile)
 //   qk(step)          writes logits()
 //   logits()          [keys, kRowsStride]; the softmax overwrites it with the probabilities
@@ -28,6 +29,8 @@
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
+
+struct NoScope {};
 
 /// What the GEMMs need for one key tile.
 struct KeyTileStep {

@@ -70,8 +70,7 @@ class SimdTileOps final : public TileOps {
         max_rows_(max_rows),
         few_rows_(choose_few_rows(shape, options, Gemms::kApproximate)) {
     const bool only_few = std::int64_t{shape.group_size()} * options.max_query_tokens <= few_rows_;
-    name_ = concat(LATENTKV_STRING(LATENTKV_ISA), "-", only_few ? "f32dot" : Gemms::kName, "-",
-                   Widths::name());
+    name_ = concat(only_few ? FewRowGemms::kName : Gemms::kName, "-", Widths::name());
     if constexpr (Gemms::kApproximate) {
       fallback_.reset(new SimdTileOps<Widths, F32Gemms>(shape, options, max_rows));
     }
@@ -109,6 +108,7 @@ class SimdTileOps final : public TileOps {
     // In int16, small probabilities times scales underflow. A row that this could harm fails
     // is_accurate.
     const FlushToZero flush(Gemms::kApproximate);
+    [[maybe_unused]] const typename Gemms::Scope scope{};
     const Gemms gemms(shape_, max_rows_, scratch);
     return Mainloop(gemms, widths_.value, options_, call, tile, state).attend(keys);
   }
@@ -154,6 +154,13 @@ class SimdTileOps final : public TileOps {
   std::unique_ptr<const TileOps> fallback_;
 };
 
+inline bool uses_int16(const AttentionShape& shape, const PlanOptions& options) {
+  // Batch-invariant mode cannot choose by the tile, so it chooses for a decode step.
+  const int min_group = shape.values_alias_keys() ? 5 : kMinInt16SeparateRows;
+  const bool too_few = options.batch_invariant && shape.group_size() < min_group;
+  return options.precision == Precision::fast && !too_few;
+}
+
 /// Uses the first listed FixedWidths that fits the shape, or else RuntimeWidths.
 template <class Widths = RuntimeWidths, class... Others>
 std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
@@ -162,10 +169,7 @@ std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
     if (!Widths::fits(shape)) return make_tile_ops<Others...>(shape, options);
   }
 #if LATENTKV_HAS_INT16_GEMM
-  // Batch-invariant mode cannot choose by the tile, so it chooses for a decode step.
-  const int min_group = shape.values_alias_keys() ? 5 : kMinInt16SeparateRows;
-  const bool too_few = options.batch_invariant && shape.group_size() < min_group;
-  if (options.precision == Precision::fast && !too_few) {
+  if (uses_int16(shape, options)) {
     return std::unique_ptr<const TileOps>(new SimdTileOps<Widths, Int16Gemms>(shape, options));
   }
 #endif

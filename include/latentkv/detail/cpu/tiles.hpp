@@ -18,7 +18,8 @@
 namespace latentkv::detail {
 
 inline constexpr int kMaxTileRows = 256;
-/// Key tiles start at positions that are multiples of this, whatever the page size.
+/// Key tiles start at positions that are multiples of their size, whatever the page size. This is
+/// the size that fits the vector registers, and KV splits start at its multiples.
 inline constexpr int kTileKeys = 60;
 
 /// Bit i stands for key i of a key tile.

@@ -1,0 +1,123 @@
+// All that the int16 GEMMs do apart from multiplying: quantising the operands, and accounting for
+// the error. mainloop.hpp describes the interface.
+//
+// Every scale belongs to one key or to one query row, so rows stay independent of each other. The
+// key and rope parts have separate scales, since models give them very different magnitudes.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "latentkv/detail/cpu/int16_loader.hpp"
+#include "latentkv/detail/cpu/int16_probs.hpp"
+
+#if LATENTKV_HAS_INT16_GEMM
+
+LATENTKV_BEGIN_TARGET
+namespace latentkv::detail {
+inline namespace LATENTKV_ISA {
+
+template <class Widths, class Layout>
+class Int16GemmsBase {
+ public:
+  using Word = std::int32_t;
+  static constexpr bool kApproximate = true;
+  static constexpr int kElementBytes = sizeof(std::int16_t);
+
+  Int16GemmsBase(const AttentionShape& shape, int max_rows, Arena& arena)
+      : widths_(shape),
+        logits_(arena.take<float>(Layout::kKeys * kRowsStride)),
+        probs_(arena.take<Int16Probs<Layout>>(1)),
+        queries_(arena.take<Word>(max_rows * depth())),
+        query_rows_(arena.take<Word>(kLanes * depth())),
+        scales_(arena.take<QueryScales>(1)),
+        key_tile_{{arena.take<Word>(depth() / kLanes * Layout::kKeyChunkStride),
+                   arena.take<Word>(widths_.value * Layout::kValueChunkStride),
+                   arena.take<KeyScales>(1),
+                   arena.take<float>(Layout::kBatchKeys * buffer_width())}} {}
+
+  static int keys_per_tile() { return Layout::kKeys; }
+  float* logits() const { return logits_; }
+
+  void load_queries(const AttentionShape& shape, const AttentionCall& call,
+                    const Tile& tile) const {
+    key_tile_.scales->outlier_dominated = 0;
+    probs_->reset(shape, call.cache.layout);
+    const float logit_scale = softmax_scale_log2(shape);
+    for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
+      for (int row = first_row; row < first_row + kLanes; ++row) {
+        const RowParts parts = RowParts::of_query(shape, call.args, tile, row);
+        Word* const words = query_rows_ + (row - first_row) * depth();
+        Word* const rope_words = words + key_depth();
+        const QueryPart key = load_query_part(parts.key, in_halves(), key_tile_.buffer, words);
+        const QueryPart rope = load_query_part(parts.rope, false, key_tile_.buffer, rope_words);
+        Layout::arrange_query(words, widths_.key);
+        Layout::arrange_query(rope_words, widths_.rope);
+        scales_->query[row] = logit_scale * key.scale;
+        scales_->query_rope[row] = logit_scale * rope.scale;
+        probs_->add_query(row, scales_->query[row] * key.noise_factor,
+                          scales_->query_rope[row] * rope.noise_factor);
+      }
+      transpose_to_lanes(query_rows_, depth(), depth(), queries_ + first_row * depth());
+    }
+  }
+
+  void allow_skips(float share, int rows) const { probs_->allow_skips(share, rows); }
+
+  void pack_group(const KeyTileStep& step, int first_key) const {
+    load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
+                     step.prefetcher);
+    probs_->add_key_group(*key_tile_.scales, first_key);
+  }
+
+  void prepare_probs(int first_row, KeyRange keys, F32 rescale, const RowErrors& errors) const {
+    probs_->quantise_rows(logits_, *key_tile_.scales, first_row, keys, rescale, errors);
+  }
+
+  void flag_noisy_keys(const KeyTileMask& tile_mask, int rows, const RowErrors& errors) const {
+    probs_->flag_noisy_keys(*key_tile_.scales, tile_mask, rows, errors);
+  }
+
+  bool many_rows_will_fail(const SoftmaxState& state, int rows) const {
+    return probs_->many_rows_will_fail(state, rows, widths_.value * kChunk);
+  }
+
+  static bool is_accurate(const AttentionShape& shape, const SoftmaxState& state, int row) {
+    return is_within_bound(shape, state, row);
+  }
+
+ protected:
+  /// The int16 scales of each query row.
+  struct QueryScales {
+    float query[kMaxTileRows];
+    float query_rope[kMaxTileRows];
+  };
+
+  /// Words in the key part of a query or key. A chunk makes kLanes words.
+  std::ptrdiff_t key_depth() const {
+    return std::ptrdiff_t{Layout::padded_chunks(widths_.key)} * kLanes;
+  }
+  /// Words in a whole query or key.
+  std::ptrdiff_t depth() const {
+    return key_depth() + std::ptrdiff_t{Layout::padded_chunks(widths_.rope)} * kLanes;
+  }
+  bool in_halves() const { return accumulates_in_halves(widths_.key); }
+  std::ptrdiff_t buffer_width() const {
+    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kChunk;
+  }
+
+  Widths widths_;
+  float* logits_;
+  Int16Probs<Layout>* probs_;
+  Word* queries_;     ///< [max_rows / kLanes, depth, kLanes]
+  Word* query_rows_;  ///< [kLanes, depth]
+  QueryScales* scales_;
+  Layout key_tile_;
+};
+
+}  // namespace LATENTKV_ISA
+}  // namespace latentkv::detail
+LATENTKV_END_TARGET
+
+#endif

@@ -1,0 +1,102 @@
+// Where the int16 GEMMs keep a key tile. A layout derives from Int16Buffers, and provides:
+//
+//   kKeys                   the keys in a key tile
+//   kGroupKeys              the keys that are loaded for one pass of QK
+//   kBatchKeys              the keys whose scales are computed together
+//   kPackKeys               the keys that share a word of values
+//   padded_chunks(chunks)   the chunks that a part of a query or key takes up
+//   arrange_query           reorders a query part's pairs of columns in place, to match the keys
+//   keep_awake()            called every 200 ns or so while the multipliers are idle
+//   key_words(key, chunk)   where a key's part that starts at `chunk` goes
+//   value_words(key)        where a key's values go
+//   pack<AsKeys, AsValues>  quantises kPackKeys readers' rows into those places
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "latentkv/detail/cpu/kernel_traits.hpp"
+
+#if LATENTKV_HAS_INT16_GEMM
+
+LATENTKV_BEGIN_TARGET
+namespace latentkv::detail {
+inline namespace LATENTKV_ISA {
+
+/// The scale of each part of each key of a key tile.
+struct KeyScales {
+  float key[kKeyBitsWidth];
+  float rope[kKeyBitsWidth];
+  float value[kKeyBitsWidth];
+  KeyBits outlier_dominated;  ///< The keys with a part that is RowScales::is_outlier_dominated.
+};
+
+struct Int16Buffers {
+  std::int32_t* keys;    ///< The current group only.
+  std::int32_t* values;  ///< The whole key tile.
+  KeyScales* scales;
+  float* buffer;  ///< The readers' scratch: room for kBatchKeys keys, or values, in f32.
+};
+
+/// The keys that follow those being packed, to prefetch into L1 chunk by chunk.
+struct NextBatch {
+  const StoredKey* keys;
+  std::ptrdiff_t chunk_bytes;  ///< 0 turns the prefetch off.
+};
+
+/// For the vector instructions, which multiply pairs of int16 (words). QK reduces over columns, so
+/// a word of a query or key pairs two columns: lane i of a chunk's two vectors. PV reduces over
+/// keys, so a word of values pairs the same column of two neighbouring keys.
+///
+/// Keys are [key and rope chunks, kGroupKeys, kLanes]; values are [chunks, kKeys / 2, kChunk].
+struct PairLayout : Int16Buffers {
+  static constexpr int kKeys = kTileKeys;
+  static constexpr int kGroupKeys = LATENTKV_ISA::kGroupKeys;
+  static constexpr int kBatchKeys = kLanes == 16 ? 6 : 4;
+  static constexpr int kPackKeys = 2;
+  static constexpr std::ptrdiff_t kKeyChunkStride = std::ptrdiff_t{kGroupKeys} * kLanes;
+  static constexpr std::ptrdiff_t kValueChunkStride = std::ptrdiff_t{kKeys / 2 + 1} * kChunk;
+
+  static constexpr int padded_chunks(int chunks) { return chunks; }
+  static void keep_awake() {}
+  static void arrange_query(std::int32_t* /*words*/, int /*chunks*/) {}
+
+  std::int32_t* key_words(std::ptrdiff_t key, std::ptrdiff_t chunk) const {
+    return keys + chunk * kKeyChunkStride + key % kGroupKeys * kLanes;
+  }
+  std::int32_t* value_words(std::ptrdiff_t key) const { return values + key / 2 * kChunk; }
+
+  template <bool AsKeys, bool AsValues, class Reader>
+  LATENTKV_INLINE static void pack(const Reader* rows, std::ptrdiff_t chunks, std::int32_t* keys,
+                                   std::int32_t* values, NextBatch next) {
+    // Local copies, since the compiler must assume that the stores below could alias them.
+    const Reader even_row = rows[0];
+    const Reader odd_row = rows[1];
+    const std::byte* const next_rows[] = {next.keys[0].key, next.keys[1].key};
+    for (std::ptrdiff_t chunk = 0; chunk < chunks; ++chunk) {
+      if (!AsValues && next.chunk_bytes > 0) {
+        prefetch_ahead(next_rows[0], chunk * next.chunk_bytes);
+        prefetch_ahead(next_rows[1], chunk * next.chunk_bytes);
+      }
+      const Chunk even = even_row.quants(chunk);
+      const Chunk odd = odd_row.quants(chunk);
+      if constexpr (AsKeys) {
+        std::int32_t* const words = keys + chunk * kKeyChunkStride;
+        store(words, pack_low16(even.low, even.high));
+        store(words + kLanes, pack_low16(odd.low, odd.high));
+      }
+      if constexpr (AsValues) {
+        std::int32_t* const words = values + chunk * kValueChunkStride;
+        __builtin_prefetch(words + kChunk);  // The hardware would not prefetch the next pair.
+        store(words, pack_low16(even.low, odd.low));
+        store(words + kLanes, pack_low16(even.high, odd.high));
+      }
+    }
+  }
+};
+
+}  // namespace LATENTKV_ISA
+}  // namespace latentkv::detail
+LATENTKV_END_TARGET
+
+#endif

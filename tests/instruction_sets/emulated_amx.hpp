@@ -1,0 +1,91 @@
+// The AMX instructions of detail/simd/amx.hpp in software, after Intel's instruction set reference.
+// As on a CPU, using a register that is not configured ends the program.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+class EmulatedAmx {
+ public:
+  template <class Config>
+  static void configure(const Config& config) {
+    config_ = std::bit_cast<ConfigBytes>(config);
+    registers_ = {};
+  }
+
+  template <class Config>
+  static void read_config(Config& config) {
+    config = std::bit_cast<Config>(config_);
+  }
+
+  template <int Register>
+  static void zero() {
+    tile(Register) = {};
+  }
+
+  template <int Register>
+  static void load(const std::int32_t* words) {
+    std::memcpy(tile(Register).data(), words, sizeof(Tile));
+  }
+
+  template <int Register>
+  static void stream(const std::int32_t* words) {
+    load<Register>(words);
+  }
+
+  template <int Register>
+  static void store(std::int32_t* words) {
+    std::memcpy(words, tile(Register).data(), sizeof(Tile));
+  }
+
+  template <int Acc, int A, bool SignedA, int B, bool SignedB>
+  static void multiply_add() {
+    static_assert(Acc != A && Acc != B && A != B);
+    Tile& acc = tile(Acc);
+    const Tile a = tile(A);
+    const Tile b = tile(B);
+    for (int row = 0; row < kRows; ++row) {
+      for (int word = 0; word < kRowWords; ++word) {
+        for (int column = 0; column < kRowWords; ++column) {
+          acc[row][column] += dot<SignedA, SignedB>(a[row][word], b[word][column]);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRows = 16;
+  static constexpr int kRowWords = 16;
+  using Tile = std::array<std::array<std::uint32_t, kRowWords>, kRows>;
+  using ConfigBytes = std::array<std::uint8_t, 64>;
+
+  template <bool Signed>
+  static int byte_of(std::uint32_t word, int index) {
+    const auto byte = static_cast<std::uint8_t>(word >> (8 * index));
+    return Signed ? static_cast<std::int8_t>(byte) : byte;
+  }
+
+  template <bool SignedA, bool SignedB>
+  static std::uint32_t dot(std::uint32_t a, std::uint32_t b) {
+    int sum = 0;
+    for (int index = 0; index < 4; ++index) {
+      sum += byte_of<SignedA>(a, index) * byte_of<SignedB>(b, index);
+    }
+    return static_cast<std::uint32_t>(sum);
+  }
+
+  static Tile& tile(int index) {
+    constexpr int kRowBytesOffset = 16;
+    constexpr int kRowsOffset = 48;
+    const bool configured = config_[0] == 1 && config_[kRowsOffset + index] == kRows &&
+                            config_[kRowBytesOffset + 2 * index] == 4 * kRowWords;
+    if (!configured) std::abort();
+    return registers_[index];
+  }
+
+  static inline thread_local ConfigBytes config_{};
+  static inline thread_local std::array<Tile, 8> registers_{};
+};
