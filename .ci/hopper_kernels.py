@@ -11,8 +11,8 @@ from pathlib import Path
 
 from gpu_kernels import Kernel, nvidia_kernels
 
-# 5 absorbed kernels, and 3 widths of prefill in 2 types.
-EXPECTED_KERNELS = 11
+# 6 absorbed kernels, and 3 widths of prefill in 2 types.
+EXPECTED_KERNELS = 12
 # The setmaxnreg counts of the warpgroups add up to what 384 threads have at this many.
 REGISTERS_AT_LAUNCH = 168
 # The smallest batch is one PV over 64 keys.

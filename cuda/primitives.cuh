@@ -71,6 +71,8 @@ struct Nvidia {
     return arguments;
   }
 
+  static LATENTKV_DEVICE int uniform(int value) { return value; }
+
   /// Not needed: ptxas already limits hoisted loads by register pressure.
   static LATENTKV_DEVICE void scheduling_barrier() {}
 

@@ -83,6 +83,10 @@ struct Amd {
     return *(const Arguments*)address;
   }
 
+  static LATENTKV_DEVICE int uniform(int value) {
+    return __builtin_amdgcn_readfirstlane(value);
+  }
+
   static LATENTKV_DEVICE void scheduling_barrier() {
     __builtin_amdgcn_sched_barrier(0);
   }

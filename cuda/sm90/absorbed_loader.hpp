@@ -39,21 +39,22 @@ class AbsorbedLoader {
     const KeyLookup lookup = Gpu::load(&split.lookup);
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      entries_[pass] = lookup.entry<Gpu>(args.call, first_key_ + copy().row(pass));
+      entries_[pass] =
+          lookup.entry<Gpu>(args.call, next_cache(args.call), first_key_ + copy().row(pass));
     }
   }
 
   /// Completes the tile that was last started, in `stage`. Only FP8 key tiles need this.
   LATENTKV_DEVICE void finish(const Call& call, int stage) {
     if constexpr (kIsFp8) {
-      if (!has_codes_) return;
-      has_codes_ = false;
+      if (pending_ == 0) return;
       if (first_key_ != kQueries) prefetch_next_tile(call);
       Gpu::template wait_copies<0>();
       LATENTKV_GPU_NO_UNROLL
       for (int pass = 0; pass < Copy::kPasses; ++pass) {
         dequantise_row(storage().stages[stage], pass);
       }
+      pending_ = 0;
       Gpu::mbarrier_arrive(&storage().loaded[stage]);
     }
   }
@@ -63,18 +64,21 @@ class AbsorbedLoader {
   using Stage = Storage::Stage;
   using Copy = TileCopy<Gpu, Storage::kRows, Storage::kPvThreads>;
 
-  static constexpr bool kIsFp8 = codec_of(Format) == Codec::fp8;
+  static constexpr bool kIsV4 = Format == CacheFormat::fp8_v4;
+  static constexpr bool kIsFp8 = codec_of(Format) == Codec::fp8 || kIsV4;
   static constexpr bool kHasBlockScales = Format == CacheFormat::fp8_block;
-  static constexpr bool kHasFp8Rope = kIsFp8 && !kHasBlockScales;
+  static constexpr bool kHasFp8Rope = Format == CacheFormat::fp8;
   static constexpr int kFp8Blocks = Storage::kLatent / kFp8BlockValues;
   /// The codes of one panel's row fill this many vectors.
   static constexpr unsigned kPanelCodeVecs = kPanelColumns / kVecBytes;
   static constexpr int kQueries = -1;
+  static constexpr unsigned kHasCodes = 1U << Copy::kPasses;
+  static_assert(kV4BlockValues == kPanelColumns, "fp8_v4 has a scale for each panel");
 
   static LATENTKV_DEVICE Storage& storage() { return Storage::get<Gpu>(); }
   static LATENTKV_DEVICE Copy copy() { return Copy(Storage::kQkThreads); }
   /// A shape without a rope part gets a rope panel of zeros.
-  static constexpr bool has_rope(const Call& call) { return call.parts[rope_part].width > 0; }
+  static constexpr bool has_rope(const Call& call) { return call.part(rope_part).width > 0; }
 
   static LATENTKV_DEVICE void copy_queries(const KernelArgs& args, int tile_index, int stage) {
     const Call& call = args.call;
@@ -93,25 +97,32 @@ class AbsorbedLoader {
     arrive_after_copies<Gpu>(&storage().loaded[stage]);
   }
 
+  LATENTKV_DEVICE const KeyCache& next_cache(const Call& call) const {
+    return call.cache_at<Gpu>(first_key_);
+  }
+
   LATENTKV_DEVICE KeyLocation locate(const Call& call, const Copy& own, int pass) const {
-    return KeyLocation::of(call, entries_[pass], first_key_ + own.row(pass));
+    return KeyLocation::of(call, next_cache(call), entries_[pass], first_key_ + own.row(pass));
   }
 
   LATENTKV_DEVICE void copy_keys(const Call& call, int stage) {
     const Copy own = copy();
     Stage& target = storage().stages[stage];
+    const KeyCache& cache = next_cache(call);
     std::uint32_t key_bits = 0;
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
       const KeyLocation key = locate(call, own, pass);
       if (key.exists()) key_bits |= own.key_bit(pass);
-      copy_latent(own, target, pass, key.address(call, key_part, 0), key.exists());
-      copy_rope(own, target, pass, key.address(call, rope_part, 0), key.exists() && has_rope(call));
+      copy_latent(own, target, pass, key.address(cache, key_part, 0), key.exists());
+      copy_rope(own, target, pass, key.address(cache, rope_part, 0),
+                key.exists() && has_rope(call));
+      if constexpr (kIsV4) copy_v4_scales(own, target, pass, cache, key);
     }
     own.store_key_bits(&storage().existing_keys[stage], Gpu::reduce_or(key_bits));
     if constexpr (kIsFp8) {
       Gpu::commit_copies();
-      has_codes_ = true;
+      pending_ |= kHasCodes;
     } else {
       arrive_after_copies<Gpu>(&storage().loaded[stage]);
     }
@@ -134,14 +145,33 @@ class AbsorbedLoader {
             upper != 0};
   }
 
+  /// The last panel of fp8_v4 is stored in bf16.
+  static LATENTKV_DEVICE bool has_codes(const Copy& own, std::ptrdiff_t block) {
+    return !kIsV4 || block < kFp8Blocks - 1 || own.vec() < kPanelCodeVecs;
+  }
+
+  /// Each thread gets its own copy of the vector that holds the scales of two neighbouring tokens.
+  LATENTKV_DEVICE void copy_v4_scales(const Copy& own, Stage& target, int pass,
+                                      const KeyCache& cache, KeyLocation key) {
+    const std::byte* const pair = cache.parts[key_part].scales.at(max(key.page, 0), key.token & ~1);
+    Gpu::copy_async(code_targets(own, target.latent, pass).spare,
+                    reinterpret_cast<const Vec16B*>(pair), key.exists());
+    pending_ |= (key.token & 1U) << pass;
+  }
+
   static LATENTKV_DEVICE void copy_latent(const Copy& own, Stage& target, int pass,
                                           const std::byte* row, bool exists) {
     if constexpr (kIsFp8) {
       const auto* const vecs = reinterpret_cast<const Vec16B*>(row);
       LATENTKV_GPU_UNROLL
       for (std::ptrdiff_t block = 0; block < kFp8Blocks; ++block) {
+        if (!has_codes(own, block)) continue;
         Gpu::copy_async(code_targets(own, &target.latent[2 * block], pass).codes,
                         vecs + block * kPanelVecs + own.vec(), exists);
+      }
+      if constexpr (kIsV4) {
+        own.template copy<1>(&target.latent[Storage::kLatentPanels - 1], pass,
+                             row + quantised_columns(Format, Storage::kLatent), exists);
       }
       if constexpr (kHasBlockScales) {
         // Each thread gets its own copy of the row's four scales.
@@ -175,18 +205,28 @@ class AbsorbedLoader {
       const KeyLocation key = locate(call, own, pass);
       if (!key.exists() || own.vec() > kLatentLanes) continue;
       const int offset = min(static_cast<int>(own.vec()) * kLineBytes, kLastByte);
-      const int rope_end = max(part_bytes(rope_format(Format), call.parts[rope_part].width), 1);
-      Gpu::prefetch(own.vec() < kLatentLanes ? key.address(call, key_part, 0) + offset
-                                             : key.address(call, rope_part, 0) + rope_end - 1);
+      const int rope_end = max(part_bytes(rope_format(Format), call.part(rope_part).width), 1);
+      const KeyCache& cache = next_cache(call);
+      const std::byte* const rest = kIsV4 ? key.row(cache, key_part, 0).scales
+                                          : key.address(cache, rope_part, 0) + rope_end - 1;
+      Gpu::prefetch(own.vec() < kLatentLanes ? key.address(cache, key_part, 0) + offset : rest);
     }
   }
 
-  static LATENTKV_DEVICE void dequantise_row(Stage& stage, int pass) {
+  LATENTKV_DEVICE void dequantise_row(Stage& stage, int pass) const {
     const Copy own = copy();
     // Backwards, because the first block's values overwrite the scales.
     LATENTKV_GPU_UNROLL
     for (std::ptrdiff_t block = kFp8Blocks - 1; block >= 0; --block) {
+      if (!has_codes(own, block)) continue;
       float scale = 1;
+      if constexpr (kIsV4) {
+        const Vec16B* const pair = code_targets(own, stage.latent, pass).spare;
+        const std::ptrdiff_t panel = 2 * block + own.vec() / kPanelCodeVecs;
+        const std::ptrdiff_t first = (pending_ >> pass & 1U) * Storage::kLatentPanels;
+        scale =
+            e8m0_to_float(Gpu::load(reinterpret_cast<const std::uint8_t*>(pair) + first + panel));
+      }
       if constexpr (kHasBlockScales) {
         const Vec16B* const scales = code_targets(own, stage.latent, pass).spare;
         scale = Gpu::load(reinterpret_cast<const float*>(scales) + block);
@@ -212,7 +252,7 @@ class AbsorbedLoader {
       const auto codes = static_cast<std::uint16_t>(stored.word(half, index / 2) >> index % 2 * 16);
       const std::uint32_t pair = Gpu::e4m3_to_f16(codes);
       if constexpr (Type == DType::f16) {
-        static_assert(!kHasBlockScales);
+        static_assert(defers_scale(Format));
         values[index] = pair;
       } else {
         values[index] = Gpu::template pack<Type>(unpack<Gpu, DType::f16>(pair, 0) * scale,
@@ -225,7 +265,9 @@ class AbsorbedLoader {
   unsigned split_ = 0;        ///< The number, in this block, of the next tile's split.
   int first_key_ = kQueries;  ///< Of the next tile.
   int entries_[Copy::kPasses] = {};
-  bool has_codes_ = false;  ///< Whether the tile last started awaits `finish`.
+  /// kHasCodes while the tile last started awaits `finish`. In fp8_v4, bit p says whether the key
+  /// of pass p is the second of its pair of scales.
+  unsigned pending_ = 0;
 };
 
 }  // namespace latentkv::detail::gpu::sm90

@@ -20,17 +20,22 @@ inline bool may_use_wgmma(const KernelRequest& request) {
   return request.chip.uses_wgmma && !request.options.batch_invariant;
 }
 
+/// Whether each aligned vector of the scale plane, if there is one, holds the scales of two tokens.
+inline bool scales_are_paired(const KeyCache& cache) {
+  const CachePlane& scales = cache.parts[key_part].scales;
+  return scales.data == nullptr ||
+         (is_aligned(scales.data, kVecBytes) && scales.page_stride % kVecBytes == 0 &&
+          scales.token_stride == kVecBytes / 2 && cache.page_size.value() % 2 == 0);
+}
+
 /// Whether cp.async can copy the call's rows, as `type`, and the epilogue can store pairs.
 inline bool is_aligned_for_wgmma(const Call& call, DType type) {
   const OutputView& output = call.output;
   const bool stores_pairs = is_aligned(output.data, 2 * dtype_bytes(output.dtype)) &&
                             (output.token_stride | output.head_stride) % 2 == 0;
-  bool is_suitable =
-      stores_pairs && rows_are_aligned(call.query, type) && rows_are_aligned(call.query_rope, type);
-  for (const CachePart& part : call.parts) {
-    is_suitable = is_suitable && rows_are_aligned(part);
-  }
-  return is_suitable;
+  return stores_pairs && rows_are_aligned(call.query, type) &&
+         rows_are_aligned(call.query_rope, type) && caches_are_alike_and_aligned(call) &&
+         scales_are_paired(call.caches[0]) && scales_are_paired(call.caches[1]);
 }
 
 /// Prepares `Kernel`, which computes in `type`, and returns a MainKernel that runs it where it can
@@ -59,9 +64,10 @@ class AbsorbedLauncher {
   static bool supports(const KernelRequest& request) {
     const AttentionShape& shape = request.shape;
     const bool rope_fits = shape.rope_dim() == 0 || shape.rope_dim() == kPanelColumns;
+    const CacheFormat format = request.options.cache_format;
     return may_use_wgmma(request) && Fallback::supports(request) && shape.values_alias_keys() &&
-           shape.key_dim() == AbsorbedStorage::kLatent && rope_fits &&
-           reads(request.options.cache_format);
+           shape.key_dim() == AbsorbedStorage::kLatent && rope_fits && reads(format) &&
+           request.options.extra_cache_format.value_or(format) == format;
   }
 
   template <class Api>
@@ -74,6 +80,7 @@ class AbsorbedLauncher {
     if (format == CacheFormat::fp8_block) {
       return add<CacheFormat::fp8_block, DType::bf16>(device, main);
     }
+    if (format == CacheFormat::fp8_v4) return add<CacheFormat::fp8_v4, DType::bf16>(device, main);
     if (format == CacheFormat::fp8) {
       LATENTKV_ASSIGN(main, (add<CacheFormat::fp8, DType::f16>(device, main)));
       return add<CacheFormat::fp8, DType::bf16>(device, main);
@@ -84,7 +91,8 @@ class AbsorbedLauncher {
  private:
   static bool reads(CacheFormat format) {
     return format == CacheFormat::f16 || format == CacheFormat::bf16 ||
-           format == CacheFormat::fp8 || format == CacheFormat::fp8_block;
+           format == CacheFormat::fp8 || format == CacheFormat::fp8_block ||
+           format == CacheFormat::fp8_v4;
   }
 
   template <CacheFormat Format, DType Type, class Api>

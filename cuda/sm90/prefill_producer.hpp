@@ -37,7 +37,9 @@ class PrefillProducer {
   static constexpr int kLastColumn = kLastPanel * kPanelColumns;
 
   static LATENTKV_DEVICE auto& storage() { return Tiling::template storage<Gpu>(); }
-  LATENTKV_DEVICE bool has_rope() const { return args_.call.parts[rope_part].width > 0; }
+  /// Only absorbed shapes can have an extra cache.
+  LATENTKV_DEVICE const KeyCache& cache() const { return args_.call.caches[0]; }
+  LATENTKV_DEVICE bool has_rope() const { return args_.call.part(rope_part).width > 0; }
 
   /// Waits until the consumers have released the queries, and stores the next split's record.
   LATENTKV_DEVICE void announce(const KvSplit& split) const {
@@ -78,7 +80,8 @@ class PrefillProducer {
     int first_key = split.first_key;
     do {
       const int position = first_key + own.row(own_pass);
-      const KeyLocation key = KeyLocation::of(call, lookup.entry<Gpu>(call, position), position);
+      const KeyLocation key =
+          KeyLocation::of(call, cache(), lookup.entry<Gpu>(call, cache(), position), position);
       const std::uint32_t key_bits = Gpu::reduce_or(key.exists() ? own.key_bit(own_pass) : 0);
       load_keys(key, key_bits, split.kv_head);
       load_values(key, key_bits, split.kv_head);
@@ -88,8 +91,8 @@ class PrefillProducer {
   }
 
   LATENTKV_DEVICE void load_keys(KeyLocation key, std::uint32_t key_bits, int kv_head) const {
-    const std::byte* const row = key.address(args_.call, key_part, kv_head);
-    const std::byte* const last = has_rope() ? key.address(args_.call, rope_part, kv_head)
+    const std::byte* const row = key.address(cache(), key_part, kv_head);
+    const std::byte* const last = has_rope() ? key.address(cache(), rope_part, kv_head)
                                              : row + sizeof(std::uint16_t) * kLastColumn;
     auto& shared = storage();
     auto* const panels = shared.keys[key_pipe_.stage];
@@ -101,7 +104,7 @@ class PrefillProducer {
   }
 
   LATENTKV_DEVICE void load_values(KeyLocation key, std::uint32_t key_bits, int kv_head) const {
-    const std::byte* const row = key.address(args_.call, value_part, kv_head);
+    const std::byte* const row = key.address(cache(), value_part, kv_head);
     auto& shared = storage();
     Gpu::mbarrier_wait(&shared.value_barriers[key_pipe_.stage].empty, key_pipe_.parity ^ 1);
     copy_rows<Tiling::kValuePanels>(shared.values[key_pipe_.stage], row, key_bits);

@@ -143,7 +143,12 @@ enum {
   LATENTKV_CACHE_FP8_FNUZ = 5,  /**< AMD's E4M3FNUZ, times one scale for the cache. */
   LATENTKV_CACHE_FP8_BLOCK = 6, /**< FlashMLA's row. Absorbed shapes only. */
   LATENTKV_CACHE_Q8_0 = 7,      /**< ggml's blocks. Widths are multiples of 32. */
-  LATENTKV_CACHE_Q16 = 8        /**< An f32 scale and int16 codes. Widths are multiples of 32. */
+  LATENTKV_CACHE_Q16 = 8,       /**< An f32 scale and int16 codes. Widths are multiples of 32. */
+  /* These are for absorbed shapes only, and keep their scales in the view's scale plane. */
+  LATENTKV_CACHE_FP8_V4 = 9,   /**< DeepSeek-V4's row: 584 bytes at width 512. */
+  LATENTKV_CACHE_FP8_ROW = 10, /**< vLLM's indexer key: 132 bytes at width 128. */
+  LATENTKV_CACHE_MXFP8 = 11,   /**< DeepSeek-V4.1's row: 528 bytes at width 512. */
+  LATENTKV_CACHE_NVFP4 = 12    /**< DeepSeek-V4.1's entry: 288 bytes at width 512. */
 };
 
 /** The bytes of one token in one layer. */
@@ -152,7 +157,8 @@ typedef struct latentkv_row_sizes {
   int64_t key_bytes;   /**< Per KV head; for MLA, the latent. */
   int64_t rope_bytes;  /**< 0 without a rope part. */
   int64_t value_bytes; /**< Per KV head; 0 for an absorbed shape. */
-  int64_t row_bytes;   /**< All heads' keys, the rope part, and all heads' values. */
+  int64_t row_bytes;   /**< All heads' keys, the scales, the rope part, and all heads' values. */
+  int64_t scale_bytes; /**< In the scale plane; 0 for most formats. */
 } latentkv_row_sizes;
 
 latentkv_status latentkv_shape_get_row_sizes(const latentkv_shape* shape,
@@ -178,15 +184,17 @@ typedef struct latentkv_cache_view {
   int32_t stored_value_dim; /**< 0 for an absorbed shape, whose values are its keys. */
   int32_t page_size;        /**< In tokens. */
   int64_t num_pages;
-  latentkv_cache_plane key;   /**< For MLA, the latent. */
-  latentkv_cache_plane rope;  /**< Unused when rope_dim is 0. */
-  latentkv_cache_plane value; /**< Unused when stored_value_dim is 0. */
-  float fp8_scale;            /**< FP8 and FP8_FNUZ: value = code * scale. 0 means 1. */
-  float fp8_value_scale;      /**< The value plane's scale. 0 means 1. */
+  latentkv_cache_plane key;    /**< For MLA, the latent. */
+  latentkv_cache_plane rope;   /**< Unused when rope_dim is 0. */
+  latentkv_cache_plane value;  /**< Unused when stored_value_dim is 0. */
+  float fp8_scale;             /**< FP8 and FP8_FNUZ: value = code * scale. 0 means 1. */
+  float fp8_value_scale;       /**< The value plane's scale. 0 means 1. */
+  latentkv_cache_plane scales; /**< The key's scales. Unused when scale_bytes is 0. */
 } latentkv_cache_view;
 
 /** Views `memory` as [pages, page_size, row_bytes], each row being keys, rope, values: the MLA
- * cache of FlashMLA, vLLM and ggml. The view has as many whole pages as `bytes` holds. */
+ * cache of FlashMLA, vLLM and ggml. The scales lie where those put them. The view has as many whole
+ * pages as `bytes` holds. For padded pages, set `num_pages` and each plane's `page_stride`. */
 latentkv_status latentkv_cache_view_packed(const latentkv_shape* shape,
                                            latentkv_cache_format format, int32_t page_size,
                                            void* memory, size_t bytes, latentkv_cache_view* view);
@@ -577,6 +585,10 @@ typedef struct latentkv_plan_options {
   int32_t max_query_tokens; /**< Total over the batch. 0 means 1. */
   int32_t max_kv_length;    /**< Keys of a sequence, or sparse slots of a query. 0 means 2^20. */
   int32_t max_workers;      /**< Workers per call. 0 means the back end's thread count. */
+  /** The format of the calls' extra_cache, or 0 if they have none. It needs a sparse mask and an
+   * absorbed shape, and max_kv_length then bounds sparse_width + extra_width. */
+  latentkv_cache_format extra_cache_format;
+  int32_t reserved; /**< 0 */
 } latentkv_plan_options;
 
 latentkv_status latentkv_plan_create(const latentkv_backend* backend, const latentkv_shape* shape,
@@ -651,6 +663,15 @@ typedef struct latentkv_attention_args {
    * schedule for the same lengths and ranges and, on a GPU, for a page table of the same size and
    * offsets. */
   int32_t reuse_schedule;
+  /** Optional, [tokens]: only this many of a token's sparse_slots are read. */
+  const int32_t* sparse_lengths;
+  /** Optional: a second cache, whose keys join the sparse mask's in one softmax. It has the first
+   * cache's widths and FP8 scale, but its own format and page size. */
+  const latentkv_cache_view* extra_cache;
+  const int32_t* extra_slots;   /**< [tokens, extra_width]; -1 is skipped. */
+  const int32_t* extra_lengths; /**< Optional, as sparse_lengths. */
+  int32_t extra_width;
+  int32_t reserved; /**< 0 */
 } latentkv_attention_args;
 
 /** Attends, on the back end's threads or on `stream`. `workspace` is scratch memory of at least the

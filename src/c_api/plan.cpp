@@ -44,6 +44,11 @@ Result<PlanOptions> to_plan_options(const latentkv_plan_options* caller) {
   LATENTKV_ASSIGN(options.cache_format, kFormatTable.from_c("cache_format", given.cache_format));
   LATENTKV_ASSIGN(options.mask, kMaskTable.from_c("mask", given.mask));
   LATENTKV_ASSIGN(options.precision, kPrecisionTable.from_c("precision", given.precision));
+  LATENTKV_TRY(check_reserved("options", given.reserved));
+  if (given.extra_cache_format != 0) {
+    LATENTKV_ASSIGN(options.extra_cache_format,
+                    kFormatTable.from_c("extra_cache_format", given.extra_cache_format));
+  }
   return options;
 }
 
@@ -97,8 +102,17 @@ Result<MaskData> to_mask(const latentkv_attention_args& args, MaskKind kind, std
     mask.sparse_width = args.sparse_width;
     LATENTKV_ASSIGN(mask.sparse_slots,
                     to_span("sparse_slots", args.sparse_slots, tokens * args.sparse_width));
+    mask.sparse_lengths = optional_span(args.sparse_lengths, tokens);
   }
   return mask;
+}
+
+Result<ExtraKeys> to_extra_keys(const latentkv_attention_args& args, std::size_t tokens) {
+  LATENTKV_ASSIGN(const CacheView cache, to_cache("extra_cache", args.extra_cache));
+  LATENTKV_TRY(detail::check_range("extra_width", args.extra_width, 1, kMaxKvLength));
+  LATENTKV_ASSIGN(const auto slots,
+                  to_span("extra_slots", args.extra_slots, tokens * args.extra_width));
+  return ExtraKeys{cache, slots, args.extra_width, optional_span(args.extra_lengths, tokens)};
 }
 
 Result<Call> to_call(const Plan& plan, const latentkv_cache_view* cache,
@@ -114,6 +128,10 @@ Result<Call> to_call(const Plan& plan, const latentkv_cache_view* cache,
   LATENTKV_ASSIGN(args.query_rope, to_view("query_rope", given.query_rope));
   LATENTKV_ASSIGN(args.output, to_view("output", given.output));
   LATENTKV_ASSIGN(args.lse, to_view("lse", given.lse));
+  LATENTKV_TRY(check_reserved("args", given.reserved));
+  if (given.extra_cache != nullptr || given.extra_slots != nullptr) {
+    LATENTKV_ASSIGN(args.extra, to_extra_keys(given, batch.num_tokens));
+  }
   return Call{view, args};
 }
 

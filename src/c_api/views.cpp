@@ -85,7 +85,8 @@ latentkv_cache_view describe(const CacheView& cache) {
           .rope = convert_plane<latentkv_cache_plane>(cache.rope),
           .value = convert_plane<latentkv_cache_plane>(cache.value),
           .fp8_scale = cache.fp8_scale,
-          .fp8_value_scale = cache.fp8_value_scale};
+          .fp8_value_scale = cache.fp8_value_scale,
+          .scales = convert_plane<latentkv_cache_plane>(cache.scales)};
 }
 
 }  // namespace
@@ -122,7 +123,8 @@ Result<CacheView> to_cache(std::string_view name, const latentkv_cache_view* cal
                    .rope = convert_plane<CachePlane>(view.rope),
                    .value = convert_plane<CachePlane>(view.value),
                    .fp8_scale = or_default(view.fp8_scale, 1),
-                   .fp8_value_scale = or_default(view.fp8_value_scale, 1)};
+                   .fp8_value_scale = or_default(view.fp8_value_scale, 1),
+                   .scales = convert_plane<CachePlane>(view.scales)};
 }
 
 }  // namespace latentkv::c_api
@@ -146,7 +148,8 @@ latentkv_status latentkv_shape_get_row_sizes(const latentkv_shape* shape,
     fill_struct(sizes, {.key_bytes = layout.key_bytes(),
                         .rope_bytes = layout.rope_bytes(),
                         .value_bytes = layout.value_bytes(),
-                        .row_bytes = layout.row_bytes()});
+                        .row_bytes = layout.row_bytes(),
+                        .scale_bytes = layout.scale_bytes()});
     return {};
   });
 }

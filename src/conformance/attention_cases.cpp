@@ -76,6 +76,16 @@ void draw_sequences(Random& random, ProblemSpec& spec) {
   }
 }
 
+/// Gives some sparse problems lengths, and a second cache.
+void draw_sparse_options(Random& random, ProblemSpec& spec) {
+  spec.sparse_lengths = spec.mask == MaskKind::sparse && random.one_in(2);
+  spec.extra.reset();
+  if (spec.mask != MaskKind::sparse || !spec.shape.values_alias_keys() || random.one_in(4)) return;
+  spec.extra = {.format = random.one_in(3) ? draw_format(random, spec.shape) : spec.format,
+                .width = random.between(1, spec.sparse_width),
+                .page_size = random.pick({1, 2, 16, 64})};
+}
+
 bool same_bits(std::span<const float> first, std::span<const float> second) {
   return first.size() == second.size() &&
          (first.empty() || std::memcmp(first.data(), second.data(), first.size_bytes()) == 0);
@@ -186,6 +196,7 @@ ProblemSpec draw_attention_case(std::uint64_t seed) {
   spec.logit_stddev = random.pick({0.1F, 1.0F, 3.0F, 10.0F});
   draw_memory_layout(random, spec);
   draw_sequences(random, spec);
+  draw_sparse_options(random, spec);
   return spec;
 }
 
@@ -219,6 +230,7 @@ Status check_invariance(std::uint64_t seed, const BackendPtr& backend) {
   const int length = random.between(1, small_rows ? 12000 : 1500);
   const int queries = random.between(1, 3);
   alone.sequences = {{queries, length + queries, 0}};
+  draw_sparse_options(random, alone);
   LATENTKV_ASSIGN(const auto expected, run_tokens(alone, backend, 1, 0, queries));
 
   // Run the same tokens in the middle of a longer chunk, between other sequences, on other pages.

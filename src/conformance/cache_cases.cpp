@@ -88,7 +88,7 @@ Result<RowLayout> latent_layout(CacheFormat format, int rank, int rope) {
 RowLayout draw_latent_layout(Random& random, CacheFormat format) {
   const bool any_width = latent_layout(format, 21, 6).ok();
   while (true) {
-    const int rank = any_width ? random.pick({21, 131, 512}) : random.pick({32, 512});
+    const int rank = any_width ? random.pick({21, 131, 512}) : random.pick({32, 64, 512});
     const int rope = any_width ? random.pick({0, 6, 64}) : random.pick({0, 64});
     const Result<RowLayout> layout = latent_layout(format, rank, rope);
     if (layout.ok()) return *layout;

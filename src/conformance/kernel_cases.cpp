@@ -62,6 +62,21 @@ void add_absorbed_cases(std::vector<ProblemSpec>& cases) {
   }
 }
 
+/// DeepSeek-V4's and V4.1's call: a window in one cache, and compressed entries in another.
+void add_two_cache_cases(std::vector<ProblemSpec>& cases) {
+  const std::pair<CacheFormat, CacheFormat> formats[] = {{CacheFormat::bf16, CacheFormat::bf16},
+                                                         {CacheFormat::fp8_v4, CacheFormat::fp8_v4},
+                                                         {CacheFormat::mxfp8, CacheFormat::nvfp4}};
+  for (const auto& [window, entries] : formats) {
+    ProblemSpec spec = decode(absorbed(64, 512, 0), window);
+    spec.mask = MaskKind::sparse;
+    spec.sparse_width = 100;
+    spec.sinks = true;
+    spec.extra = {.format = entries, .width = 150, .page_size = 2};
+    cases.push_back(spec);
+  }
+}
+
 void add_head_cases(std::vector<ProblemSpec>& cases) {
   for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::f16}) {
     for (const AttentionShape& shape : {*AttentionShape::expanded(2, 128, 64, 128, kScale),
@@ -83,6 +98,7 @@ std::vector<ProblemSpec> kernel_cases() {
   std::vector<ProblemSpec> cases;
   add_absorbed_cases(cases);
   add_head_cases(cases);
+  add_two_cache_cases(cases);
   cases.push_back(decode(absorbed(4, 512, 64), CacheFormat::f32));
   for (std::size_t index = 0; index < cases.size(); ++index) {
     cases[index].seed = index;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <utility>
@@ -57,7 +58,7 @@ class DeviceMirror {
   }
 
   CacheView operator()(CacheView cache) const {
-    for (CachePlane* const plane : {&cache.key, &cache.rope, &cache.value}) {
+    for (CachePlane* const plane : {&cache.key, &cache.rope, &cache.value, &cache.scales}) {
       plane->data = (*this)(plane->data);
     }
     return cache;
@@ -78,13 +79,18 @@ class DeviceMirror {
     return {.batch = {mirror(args.batch.query_offsets), mirror(args.batch.kv_lengths),
                       mirror(args.batch.page_table)},
             .mask = {mirror(mask.ranges), mirror(mask.tree), mirror(mask.sparse_slots),
-                     mask.sparse_width},
+                     mask.sparse_width, mirror(mask.sparse_lengths)},
             .query = mirror(args.query),
             .query_rope = mirror(args.query_rope),
             .output = mirror(args.output),
             .lse = mirror(args.lse),
             .sinks = mirror(args.sinks),
-            .reuse_schedule = args.reuse_schedule};
+            .reuse_schedule = args.reuse_schedule,
+            .extra = args.extra ? std::optional(mirror(*args.extra)) : std::nullopt};
+  }
+
+  ExtraKeys operator()(const ExtraKeys& keys) const {
+    return {(*this)(keys.cache), (*this)(keys.slots), keys.width, (*this)(keys.lengths)};
   }
 
   /// Uploads every array again, to the same addresses.

@@ -125,6 +125,10 @@ std::string ProblemSpec::text() const {
   for (const SequenceSpec& sequence : sequences) {
     text += detail::concat(" ", sequence.queries, "/", sequence.length);
   }
+  if (extra) {
+    text += detail::concat(", extra ", extra->width, " in ", to_string(extra->format),
+                           " at page size ", extra->page_size);
+  }
   return text;
 }
 
@@ -144,7 +148,19 @@ Result<std::unique_ptr<Problem>> Problem::create(const ProblemSpec& spec) {
   LATENTKV_TRY(problem->fill_cache());
   problem->fill_queries();
   problem->fill_mask();
+  if (spec.extra) LATENTKV_TRY(problem->add_extra_cache());
   return problem;
+}
+
+Status Problem::add_extra_cache() {
+  ProblemSpec other = spec_;
+  other.format = spec_.extra->format;
+  other.sparse_width = spec_.extra->width;
+  other.page_size = spec_.extra->page_size;
+  other.seed = ~spec_.seed;
+  other.extra.reset();
+  LATENTKV_ASSIGN(extra_, create(other));
+  return {};
 }
 
 double Problem::memory_needed(const ProblemSpec& spec) {
@@ -158,7 +174,7 @@ double Problem::memory_needed(const ProblemSpec& spec) {
     bytes += (sequence.length + spec.page_size) * key_bytes +
              sequence.queries * (query_bytes + 4.0 * spec.sparse_width);
   }
-  return bytes;
+  return spec.extra ? 2 * bytes : bytes;
 }
 
 void Problem::assign_pages() {
@@ -216,7 +232,8 @@ Status Problem::allocate_cache() {
       const std::int64_t size = slots * part_heads * (part_bytes + gap);
       return std::span(std::exchange(next, next + size), size);
     };
-    const std::span key = take(heads, layout.key_bytes());
+    const int key_bytes = layout.key_bytes() + layout.scale_bytes();
+    const std::span key = take(heads, key_bytes);
     const std::span rope = take(1, layout.rope_bytes());
     const std::span value = take(heads, layout.value_bytes());
     const std::int64_t pages = cache_.num_pages;
@@ -228,7 +245,8 @@ Status Problem::allocate_cache() {
     };
     if (spec_.memory_layout == MemoryLayout::head_major) {
       cache_.num_pages = pages;
-      cache_.key = head_major(key, heads, layout.key_bytes());
+      cache_.key = head_major(key, heads, key_bytes);
+      cache_.scales = head_major(key.subspan(layout.key_bytes()), 1, key_bytes);
       cache_.rope = head_major(rope, 1, layout.rope_bytes());
       cache_.value = head_major(value, heads, layout.value_bytes());
     }
@@ -327,20 +345,30 @@ void Problem::fill_mask() {
             skip ? -1 : page_table().slot(index, random.between(0, position), spec_.page_size);
         sparse_slots_.push_back(static_cast<std::int32_t>(slot));
       }
+      if (!spec_.sparse_lengths) continue;
+      const int width = spec_.sparse_width;
+      sparse_lengths_.push_back(
+          random.pick({0, width, random.between(0, width), random.between(0, width)}));
+      // A kernel that ignored the length would meet a slot beyond the cache, or a wrong key.
+      std::fill(sparse_slots_.end() - (width - sparse_lengths_.back()), sparse_slots_.end(),
+                static_cast<std::int32_t>(cache_.num_slots() - random.between(0, 1)));
     }
   }
 }
 
 PlanOptions Problem::plan_options(int workers) const {
   const int max_length = std::accumulate(lengths_.begin(), lengths_.end(), 1, std::ranges::max);
+  const int extra_width = extra_ ? spec_.extra->width : 0;
   return {.cache_format = spec_.format,
           .mask = spec_.mask,
           .precision = spec_.precision,
           .batch_invariant = spec_.batch_invariant,
           .max_sequences = std::max(static_cast<int>(lengths_.size()), 1),
           .max_query_tokens = std::max(tokens(), 1),
-          .max_kv_length = spec_.mask == MaskKind::sparse ? spec_.sparse_width : max_length,
-          .max_workers = workers};
+          .max_kv_length =
+              spec_.mask == MaskKind::sparse ? spec_.sparse_width + extra_width : max_length,
+          .max_workers = workers,
+          .extra_cache_format = extra_ ? std::optional(spec_.extra->format) : std::nullopt};
 }
 
 AttentionArgs Problem::prepare(DType output_type) {
@@ -353,13 +381,18 @@ AttentionArgs Problem::prepare(DType output_type) {
   lse_.assign(std::int64_t{tokens()} * heads, detail::kNan);
   const InputView query = InputView::dense(queries_.data(), spec_.query_type, heads,
                                            shape.key_dim() + shape.rope_dim() + spec_.row_gap);
+  std::optional<ExtraKeys> extra;
+  if (extra_) {
+    extra = {extra_->cache_, extra_->sparse_slots_, spec_.extra->width, extra_->sparse_lengths_};
+  }
   return {.batch = {query_offsets_, lengths_, page_table()},
-          .mask = {ranges_, tree_, sparse_slots_, spec_.sparse_width},
+          .mask = {ranges_, tree_, sparse_slots_, spec_.sparse_width, sparse_lengths_},
           .query = query,
           .query_rope = query.from(0, 0, shape.key_dim()),
           .output = OutputView::dense(output_.data(), output_type, heads, output_stride),
           .lse = OutputView::dense(lse_.data(), DType::f32, heads, 1),
-          .sinks = sinks_};
+          .sinks = sinks_,
+          .extra = extra};
 }
 
 Result<PreparedCall> Problem::place(const BackendPtr& backend, DType output_type) {
@@ -372,7 +405,10 @@ Result<PreparedCall> Problem::place(const BackendPtr& backend, DType output_type
     return add_all(mirror, std::span(arrays)...);
   };
   LATENTKV_TRY(add_inputs(cache_memory_, query_offsets_, lengths_, pages_, page_offsets_, ranges_,
-                          tree_, sparse_slots_, sinks_, queries_));
+                          tree_, sparse_slots_, sparse_lengths_, sinks_, queries_));
+  if (extra_) {
+    LATENTKV_TRY(add_inputs(extra_->cache_memory_, extra_->sparse_slots_, extra_->sparse_lengths_));
+  }
   LATENTKV_TRY(add_all(mirror, std::span(output_), std::span(lse_)));
   return PreparedCall{mirror, mirror(cache_), mirror(args), args};
 }

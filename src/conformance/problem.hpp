@@ -45,6 +45,13 @@ struct SequenceSpec {
   int id = 0;
 };
 
+/// The second cache of a sparse problem. It holds as many keys as the first, but other ones.
+struct ExtraSpec {
+  CacheFormat format;
+  int width;
+  int page_size = 64;
+};
+
 struct ProblemSpec {
   AttentionShape shape;
   std::vector<SequenceSpec> sequences;
@@ -65,6 +72,9 @@ struct ProblemSpec {
   float logit_stddev = 1.0F;
   std::uint64_t seed = 0;
   float sink_lead = 20.0F;  ///< In natural logits, for the `peaked` profile.
+  bool sparse_lengths =
+      false;  ///< Whether the sparse lists have lengths, and bad slots after them.
+  std::optional<ExtraSpec> extra;
 
   std::string text() const;
 };
@@ -122,6 +132,7 @@ class Problem {
   Status fill_cache();
   void fill_queries();
   void fill_mask();
+  Status add_extra_cache();
 
   ProblemSpec spec_;
   CacheView cache_;
@@ -134,6 +145,8 @@ class Problem {
   std::vector<KeyRange> ranges_;
   std::vector<std::uint64_t> tree_;
   std::vector<std::int32_t> sparse_slots_;
+  std::vector<std::int32_t> sparse_lengths_;
+  std::unique_ptr<Problem> extra_;  ///< Lends its cache and its sparse lists.
   std::vector<float> sinks_;
   std::vector<std::byte> queries_;
   std::vector<std::byte> output_;

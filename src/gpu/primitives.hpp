@@ -11,6 +11,7 @@
 //   reload(x)                Returns `x`, an int or part of the kernel's arguments, but hides its
 //                            value from the compiler. What depends on it is then recomputed here,
 //                            not hoisted and held in registers.
+//   uniform(i)               Returns `i`, which all active lanes share, and tells the compiler so.
 //   scheduling_barrier()     Keeps the compiler from moving later loads above this point.
 //   exp2(x), log2(x)
 //   pack<Type>(low, high)    Two floats, rounded to nearest even in f16 or bf16.

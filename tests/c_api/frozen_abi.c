@@ -36,6 +36,7 @@ FIELD(row_sizes, key_bytes, 8, 8);
 FIELD(row_sizes, rope_bytes, 16, 8);
 FIELD(row_sizes, value_bytes, 24, 8);
 FIELD(row_sizes, row_bytes, 32, 8);
+FIELD(row_sizes, scale_bytes, 40, 8);
 
 SIZE(cache_plane, 32);
 FIELD(cache_plane, data, 0, 8);
@@ -55,6 +56,7 @@ FIELD(cache_view, rope, 72, 32);
 FIELD(cache_view, value, 104, 32);
 FIELD(cache_view, fp8_scale, 136, 4);
 FIELD(cache_view, fp8_value_scale, 140, 4);
+FIELD(cache_view, scales, 144, 32);
 
 FIELD(rope_fields, layout, 8, 4);
 FIELD(rope_fields, scaling, 12, 4);
@@ -180,6 +182,8 @@ FIELD(plan_options, max_sequences, 24, 4);
 FIELD(plan_options, max_query_tokens, 28, 4);
 FIELD(plan_options, max_kv_length, 32, 4);
 FIELD(plan_options, max_workers, 36, 4);
+FIELD(plan_options, extra_cache_format, 40, 4);
+FIELD(plan_options, reserved, 44, 4);
 
 FIELD(plan_info, kernel_name, 8, 8);
 FIELD(plan_info, workspace_bytes, 16, 8);
@@ -212,6 +216,12 @@ FIELD(attention_args, tree, 160, 8);
 FIELD(attention_args, sparse_slots, 168, 8);
 FIELD(attention_args, sparse_width, 176, 4);
 FIELD(attention_args, reuse_schedule, 180, 4);
+FIELD(attention_args, sparse_lengths, 184, 8);
+FIELD(attention_args, extra_cache, 192, 8);
+FIELD(attention_args, extra_slots, 200, 8);
+FIELD(attention_args, extra_lengths, 208, 8);
+FIELD(attention_args, extra_width, 216, 4);
+FIELD(attention_args, reserved, 220, 4);
 
 SIZE(attention_state, 64);
 FIELD(attention_state, output, 0, 32);
@@ -287,6 +297,10 @@ VALUE(LATENTKV_CACHE_FP8_FNUZ, 5);
 VALUE(LATENTKV_CACHE_FP8_BLOCK, 6);
 VALUE(LATENTKV_CACHE_Q8_0, 7);
 VALUE(LATENTKV_CACHE_Q16, 8);
+VALUE(LATENTKV_CACHE_FP8_V4, 9);
+VALUE(LATENTKV_CACHE_FP8_ROW, 10);
+VALUE(LATENTKV_CACHE_MXFP8, 11);
+VALUE(LATENTKV_CACHE_NVFP4, 12);
 VALUE(LATENTKV_ROPE_INTERLEAVED, 0);
 VALUE(LATENTKV_ROPE_HALF_SPLIT, 1);
 VALUE(LATENTKV_ROPE_NONE, 2);

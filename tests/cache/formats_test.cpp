@@ -46,12 +46,13 @@ std::vector<float> floats_of(const StoredTensor& tensor) {
   return values;
 }
 
-TEST_CASE("stored rows are byte for byte PyTorch's, FlashMLA's and ggml's") {
+TEST_CASE("stored rows are byte for byte PyTorch's, FlashMLA's, vLLM's and ggml's") {
   struct Case {
     std::string name;
     CacheFormat format;
     int latent;
     int row_bytes;
+    int rope = 64;
   };
   const Checkpoint fixture = must(Checkpoint::open(LATENTKV_FIXTURES "/cache_rows.safetensors"));
   const StoredTensor input = must(fixture.stored("rows"));
@@ -60,10 +61,14 @@ TEST_CASE("stored rows are byte for byte PyTorch's, FlashMLA's and ggml's") {
         Case{"fp8", CacheFormat::fp8, 512, 576}, Case{"fp8_fnuz", CacheFormat::fp8_fnuz, 512, 576},
         Case{"fp8_block", CacheFormat::fp8_block, 512, 656},
         Case{"fp8_block_odd", CacheFormat::fp8_block, 137, 276},
-        Case{"q8_0", CacheFormat::q8_0, 512, 612}, Case{"q16", CacheFormat::q16, 512, 1160}}) {
+        Case{"q8_0", CacheFormat::q8_0, 512, 612}, Case{"q16", CacheFormat::q16, 512, 1160},
+        Case{"fp8_v4", CacheFormat::fp8_v4, 512, 584, 0},
+        Case{"fp8_row", CacheFormat::fp8_row, 128, 132, 0},
+        Case{"mxfp8", CacheFormat::mxfp8, 512, 528, 0},
+        Case{"nvfp4", CacheFormat::nvfp4, 512, 288, 0}}) {
     for (const BackendPtr& backend : all_backends()) {
       INFO(test.name << " on " << backend->name());
-      Rows rows(test.format, test.latent, 64, static_cast<int>(input.shape[0]));
+      Rows rows(test.format, test.latent, test.rope, static_cast<int>(input.shape[0]));
       rows.cache.fp8_scale = 0.3F;
       CHECK(rows.layout.row_bytes() == test.row_bytes);
       must(rows.write(*backend, floats_of(input).data(), static_cast<int>(input.shape[1])));
@@ -72,6 +77,25 @@ TEST_CASE("stored rows are byte for byte PyTorch's, FlashMLA's and ggml's") {
                                floats_of(must(fixture.stored(test.name + ".values")))));
     }
   }
+}
+
+TEST_CASE("FlashMLA's padded fp8_v4 pages have all their codes, then all their scales") {
+  constexpr int kPageBytes = 3 * 576;
+  const RowLayout layout = Rows(CacheFormat::fp8_v4, 512, 0, 1).layout;
+  std::vector<std::byte> memory(std::size_t{2} * kPageBytes);
+  const CacheView cache = must(CacheView::padded(layout, memory, 2, kPageBytes));
+  const std::vector<float> row(512, 448 * 4);
+  const std::int64_t slot = 3;
+  must(reference_backend()->write_cache(cache, {&slot, 1}, {{row.data()}}));
+  CHECK(memory[kPageBytes + 575] == std::byte{0});
+  CHECK(memory[kPageBytes + 576] == std::byte{0x7E});
+  CHECK(memory[kPageBytes + 2 * 576 + 7] == std::byte{0});
+  CHECK(memory[kPageBytes + 2 * 576 + 8] == std::byte{127 + 2});
+  check_error(CacheView::padded(layout, memory, 2, 1167), {"page_bytes", "1168"});
+  CacheView without_scales = cache;
+  without_scales.scales = {};
+  check_error(reference_backend()->write_cache(without_scales, {&slot, 1}, {{row.data()}}),
+              {"cache.scales"});
 }
 
 TEST_CASE("every 8-bit and 16-bit code dequantises as in the reference, NaN included") {

@@ -238,14 +238,14 @@ TEST_CASE("the MMA kernel dequantises every FP8 code as the reference does") {
     std::vector<int> nan_codes;
     for (int code = 0; code < kWidth; ++code) {
       row[code] = static_cast<std::byte>(code);
-      if (!std::isnan(detail::dequantise_value(format, 1, row, kWidth, code))) continue;
+      if (!std::isnan(detail::dequantise_value(format, 1, {row}, kWidth, code))) continue;
       nan_codes.push_back(code);
       row[code] = {};
     }
     must(call.placed.mirror.refresh());
     const std::vector<float> found = call.outcome().output;
     for (int code = 0; code < kWidth; ++code) {
-      CHECK(found[code] == detail::dequantise_value(format, cache.fp8_scale, row, kWidth, code));
+      CHECK(found[code] == detail::dequantise_value(format, cache.fp8_scale, {row}, kWidth, code));
     }
     for (const int code : nan_codes) {
       row[5] = static_cast<std::byte>(code);

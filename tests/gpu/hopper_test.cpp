@@ -80,6 +80,24 @@ TEST_CASE("the absorbed wgmma kernel conforms for every format, mask and page ta
   }
 }
 
+TEST_CASE("the absorbed wgmma kernel reads two caches, and DeepSeek-V4's rows") {
+  for (int index = 0; index < kDrawnCases / 2; ++index) {
+    conformance::Random random = conformance::Random::at({92, index});
+    ProblemSpec spec =
+        bf16_problem(latents(random.pick({3, 64, 128}), 512, 0), {{2, 300}, {1, 9, 1}});
+    spec.format = index % 3 == 0 ? CacheFormat::bf16 : CacheFormat::fp8_v4;
+    spec.mask = index % 4 == 1 ? MaskKind::causal : MaskKind::sparse;
+    draw_the_rest(random, spec);
+    spec.page_size = random.pick({2, 64});
+    spec.memory_layout = MemoryLayout::packed;
+    if (spec.mask == MaskKind::sparse) {
+      spec.sparse_lengths = random.one_in(2);
+      spec.extra = {spec.format, random.between(1, 300), random.pick({2, 16})};
+    }
+    check_with_wgmma(hopper(random.pick({1, 3, 8})), spec);
+  }
+}
+
 TEST_CASE("the prefill wgmma kernel conforms for every width, type and mask") {
   const std::array shapes = {must(AttentionShape::expanded(2, 128, 64, 128, 0.07)),
                              must(AttentionShape::expanded(1, 192, 64, 256, 0.06)),
@@ -223,7 +241,7 @@ TEST_CASE("the wgmma kernel dequantises every FP8 code, at any scale, and keeps 
     const std::vector<float> found = must(key.problem->run(hopper())).output;
     for (int column = 0; column < kWidth; ++column) {
       const float value =
-          detail::dequantise_value(types.format, fp8_scale, key.row, kWidth, column);
+          detail::dequantise_value(types.format, fp8_scale, {key.row}, kWidth, column);
       // The only rounding is that of the one probability, to at least eight bits.
       CHECK(std::abs(found[column] - value) <= std::abs(value) * 0x1p-8F);
     }

@@ -72,7 +72,7 @@ TEST_CASE("a block that takes many tiles of a matmul keeps them apart") {
 }
 
 TEST_CASE("a device stores the reference's bytes for extreme values in every format") {
-  constexpr int kWidth = 160;
+  constexpr int kWidth = 192;
   constexpr float kLargest = std::numeric_limits<float>::max();
   const Floats extremes = {0,           -0.0F, 1e-42F, 1e-30F, 7e4F, -kLargest, detail::kInfinity,
                            detail::kNan};

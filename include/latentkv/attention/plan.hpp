@@ -23,6 +23,7 @@ class Plan {
     if (backend == nullptr) return detail::invalid("backend is null");
     LATENTKV_TRY(detail::check_plan_options(options));
     LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, options.cache_format));
+    LATENTKV_TRY(detail::check_extra_format(shape, options));
     if (options.max_workers == 0) options.max_workers = backend->threads();
     LATENTKV_ASSIGN(auto kernel, backend->make_kernel(shape, options));
     return Plan(shape, options, layout, std::move(kernel));
@@ -82,7 +83,8 @@ class Plan {
   Status check_sizes(const CacheView& cache, const AttentionArgs& args) const {
     LATENTKV_TRY(detail::check_layout("cache.layout", cache.layout, layout_));
     LATENTKV_TRY(detail::check_cache(cache));
-    return detail::check_batch_sizes(options_, args);
+    LATENTKV_TRY(detail::check_batch_sizes(options_, args));
+    return detail::check_extra_keys(shape_, options_, cache, args);
   }
 
   Status check_call(const CacheView& cache, const AttentionArgs& args,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -53,10 +54,14 @@ struct PlanOptions {
 
   int max_sequences = 1;
   int max_query_tokens = 1;  ///< Total over the batch.
-  /// The maximum keys of one sequence; under a sparse mask, the maximum slots of one query.
+  /// The maximum keys of one sequence; under a sparse mask, the maximum slots of one query, in both
+  /// caches together.
   int max_kv_length = 1 << 20;
   /// The maximum number of workers that share a call. 0 means the back end's thread count.
   int max_workers = 0;
+  /// The format of `AttentionArgs::extra`'s cache, if calls may have one. It needs a sparse mask
+  /// and an absorbed shape.
+  std::optional<CacheFormat> extra_cache_format;
 };
 
 /// The sequences of one call. Prefill and decode may be mixed.
@@ -88,6 +93,18 @@ struct MaskData {
   /// whereas the slots of cache writes are 64-bit, as in vLLM.
   std::span<const std::int32_t> sparse_slots;
   int sparse_width = 0;
+  /// Optional, [tokens]: only this many of a token's slots are read. FlashMLA's `topk_length`.
+  std::span<const std::int32_t> sparse_lengths;
+};
+
+/// Keys in a second cache, which join those of a sparse mask in one softmax. DeepSeek-V4 has its
+/// window in one cache and its compressed entries in the other.
+struct ExtraKeys {
+  /// Has the first cache's widths and FP8 scale, but its own format and page size.
+  CacheView cache;
+  std::span<const std::int32_t> slots;  ///< [tokens, width]; -1 is skipped.
+  int width = 0;
+  std::span<const std::int32_t> lengths;  ///< Optional, as `MaskData::sparse_lengths`.
 };
 
 /// One call's arguments. All arrays are the caller's, in the back end's memory. Queries and output
@@ -107,6 +124,7 @@ struct AttentionArgs {
   /// Skips scheduling, for the later layers of a step. The workspace must hold this plan's schedule
   /// for the same lengths and ranges and, on a GPU, for a page table of the same size and offsets.
   bool reuse_schedule = false;
+  std::optional<ExtraKeys> extra;
 };
 
 }  // namespace latentkv

@@ -25,13 +25,19 @@ enum class CacheFormat {
   fp8_block,  ///< FlashMLA's row: E4M3FN latent, an f32 scale for each 128 values, bf16 rope.
   q8_0,       ///< ggml's blocks: an f16 scale, then 32 int8 values.
   q16,        ///< An f32 scale, then int16 values: the compute type of `fast` CPU kernels.
+  // These keep their scales in `CacheView::scales`, and a rope part in bf16.
+  fp8_v4,   ///< DeepSeek-V4's row: E4M3FN with an E8M0 scale for each 64, but the last 64 in bf16.
+  fp8_row,  ///< vLLM's indexer key: E4M3FN, and one f32 scale for the row.
+  mxfp8,    ///< E4M3FN, with an E8M0 scale for each 32 values.
+  nvfp4,    ///< E2M1, with an E4M3FN scale for each 16 values.
 };
 
 /// Every format, in the order of the enum. The C constants follow this order, so a new format goes
 /// at the end.
 inline constexpr std::array kCacheFormats = {
-    CacheFormat::f32,      CacheFormat::f16,       CacheFormat::bf16, CacheFormat::fp8,
-    CacheFormat::fp8_fnuz, CacheFormat::fp8_block, CacheFormat::q8_0, CacheFormat::q16};
+    CacheFormat::f32,      CacheFormat::f16,       CacheFormat::bf16,  CacheFormat::fp8,
+    CacheFormat::fp8_fnuz, CacheFormat::fp8_block, CacheFormat::q8_0,  CacheFormat::q16,
+    CacheFormat::fp8_v4,   CacheFormat::fp8_row,   CacheFormat::mxfp8, CacheFormat::nvfp4};
 
 constexpr std::string_view to_string(CacheFormat format) {
   switch (format) {
@@ -43,6 +49,10 @@ constexpr std::string_view to_string(CacheFormat format) {
     case CacheFormat::fp8_block: return "fp8_block";
     case CacheFormat::q8_0: return "q8_0";
     case CacheFormat::q16: return "q16";
+    case CacheFormat::fp8_v4: return "fp8_v4";
+    case CacheFormat::fp8_row: return "fp8_row";
+    case CacheFormat::mxfp8: return "mxfp8";
+    case CacheFormat::nvfp4: return "nvfp4";
   }
   return "unknown";
 }
@@ -72,11 +82,43 @@ inline constexpr int kQ8ScaleBytes = 2;
 inline constexpr int kQ8BlockBytes = kQ8ScaleBytes + kQ8BlockValues;
 inline constexpr int kFp8BlockValues = 128;
 inline constexpr int kQ16ScaleBytes = 4;
+inline constexpr int kV4BlockValues = 64;
+inline constexpr int kMxBlockValues = 32;
+inline constexpr int kNvfp4BlockValues = 16;
 /// Limits of int16 codes. By Cauchy-Schwarz, two rows of at most this L2 norm have a dot product
 /// below 2^31, with room for rounding. Bounding the norm keeps far more precision than bounding
 /// each code alone would.
 inline constexpr float kMaxInt16Norm = 46000.0F;
 inline constexpr float kMaxInt16Code = 32700.0F;
+
+/// The bytes that a key of `width` values has in the scale plane; 0 if the format has no such
+/// plane.
+constexpr int scale_plane_bytes(CacheFormat format, int width) {
+  switch (format) {
+    case CacheFormat::f32:
+    case CacheFormat::f16:
+    case CacheFormat::bf16:
+    case CacheFormat::fp8:
+    case CacheFormat::fp8_fnuz:
+    case CacheFormat::fp8_block:
+    case CacheFormat::q8_0:
+    case CacheFormat::q16: return 0;
+    case CacheFormat::fp8_v4: return width / kV4BlockValues;  // The bf16 block's byte is padding.
+    case CacheFormat::fp8_row: return sizeof(float);
+    case CacheFormat::mxfp8: return width / kMxBlockValues;
+    case CacheFormat::nvfp4: return width / kNvfp4BlockValues;
+  }
+  return 0;
+}
+
+constexpr bool has_scale_plane(CacheFormat format) {
+  return scale_plane_bytes(format, kV4BlockValues) > 0;
+}
+
+/// Whether the peers put a page's scales after all its rows, and not after each key.
+constexpr bool scales_follow_page(CacheFormat format) {
+  return format == CacheFormat::fp8_v4 || format == CacheFormat::fp8_row;
+}
 
 /// The width of every part stored in `format` must be a multiple of this many values.
 constexpr int width_multiple(CacheFormat format) {
@@ -86,41 +128,25 @@ constexpr int width_multiple(CacheFormat format) {
     case CacheFormat::bf16:
     case CacheFormat::fp8:
     case CacheFormat::fp8_fnuz:
-    case CacheFormat::fp8_block: return 1;
+    case CacheFormat::fp8_block:
+    case CacheFormat::fp8_row: return 1;
     case CacheFormat::q8_0:
-    case CacheFormat::q16: return kQ8BlockValues;
+    case CacheFormat::q16:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: return 32;
+    case CacheFormat::fp8_v4: return kV4BlockValues;
   }
   return 1;
 }
 
 /// Whether `format` stores only MLA latents, and so no separate values.
 constexpr bool is_mla_only(CacheFormat format) {
-  switch (format) {
-    case CacheFormat::f32:
-    case CacheFormat::f16:
-    case CacheFormat::bf16:
-    case CacheFormat::fp8:
-    case CacheFormat::fp8_fnuz:
-    case CacheFormat::q8_0:
-    case CacheFormat::q16: return false;
-    case CacheFormat::fp8_block: return true;
-  }
-  return false;
+  return format == CacheFormat::fp8_block || has_scale_plane(format);
 }
 
-/// The format of the rope part in a cache of `format`.
+/// The format of the rope part in a cache of `format`. The MLA formats quantise only the latent.
 constexpr CacheFormat rope_format(CacheFormat format) {
-  switch (format) {
-    case CacheFormat::f32:
-    case CacheFormat::f16:
-    case CacheFormat::bf16:
-    case CacheFormat::fp8:
-    case CacheFormat::fp8_fnuz:
-    case CacheFormat::q8_0:
-    case CacheFormat::q16: return format;
-    case CacheFormat::fp8_block: return CacheFormat::bf16;  // Only the latent is quantised.
-  }
-  return format;
+  return is_mla_only(format) ? CacheFormat::bf16 : format;
 }
 
 /// The scales of an `fp8_block` part follow its codes, at the next multiple of four bytes.
@@ -128,7 +154,8 @@ constexpr int fp8_block_scales_offset(int width) {
   return round_up(width, 4);
 }
 
-/// Bytes of `width` values of one part (latent, rope, key or value) of one head.
+/// Bytes of `width` values of one part (latent, rope, key or value) of one head, without those
+/// in the scale plane.
 constexpr int part_bytes(CacheFormat format, int width) {
   switch (format) {
     case CacheFormat::f32: return 4 * width;
@@ -140,6 +167,10 @@ constexpr int part_bytes(CacheFormat format, int width) {
       return fp8_block_scales_offset(width) + 4 * ceil_div(width, kFp8BlockValues);
     case CacheFormat::q8_0: return width / kQ8BlockValues * kQ8BlockBytes;
     case CacheFormat::q16: return width == 0 ? 0 : kQ16ScaleBytes + 2 * width;
+    case CacheFormat::fp8_v4: return width == 0 ? 0 : width + kV4BlockValues;
+    case CacheFormat::fp8_row:
+    case CacheFormat::mxfp8: return width;
+    case CacheFormat::nvfp4: return width / 2;
   }
   return 0;
 }
@@ -177,9 +208,12 @@ class RowLayout {
   }
   /// Bytes of one head's value.
   constexpr int value_bytes() const { return detail::part_bytes(format_, stored_value_dim_); }
-  /// Bytes of one token: all heads' keys, the rope part, all heads' values. Never 0.
+  /// Bytes of one token in `CacheView::scales`; 0 for most formats. `key_bytes` leaves them out.
+  constexpr int scale_bytes() const { return detail::scale_plane_bytes(format_, key_dim_); }
+  /// Bytes of one token: all heads' keys, the scales, the rope part, all heads' values. Never 0.
   constexpr std::int64_t row_bytes() const {
-    return std::int64_t{num_kv_heads_} * (key_bytes() + value_bytes()) + rope_bytes();
+    return std::int64_t{num_kv_heads_} * (key_bytes() + value_bytes()) + scale_bytes() +
+           rope_bytes();
   }
 
   constexpr bool operator==(const RowLayout&) const = default;

@@ -40,28 +40,47 @@ struct CacheView {
   /// and as value; only a separate value plane reads `fp8_value_scale`.
   float fp8_scale = 1.0F;
   float fp8_value_scale = 1.0F;
+  CachePlane scales;  ///< The key's scales. Unused when the layout's `scale_bytes` is 0.
 
   constexpr std::int64_t num_slots() const { return num_pages * page_size; }
 
-  /// [pages, page_size, row], each row being keys, rope, values: the MLA cache of FlashMLA, vLLM
-  /// and ggml. The view has as many whole pages as `memory` holds.
+  /// [pages, page_size, row], each row being keys, scales, rope, values: the MLA cache of FlashMLA,
+  /// vLLM and ggml. In fp8_v4 and fp8_row, a page's scales follow all its rows instead. The view
+  /// has as many whole pages as `memory` holds.
   static Result<CacheView> packed(const RowLayout& layout, std::span<std::byte> memory,
                                   int page_size) {
-    const std::int64_t row = layout.row_bytes();
-    LATENTKV_ASSIGN(const std::int64_t pages, count_pages("the cache", memory, row, page_size));
-    const std::int64_t page = row * page_size;
-    std::byte* const rope =
+    LATENTKV_TRY(count_pages("the cache", memory, layout.row_bytes(), page_size).status());
+    return padded(layout, memory, page_size, layout.row_bytes() * page_size);
+  }
+
+  /// `packed`, with pages that start `page_bytes` apart. FlashMLA rounds its fp8_v4 pages up to a
+  /// multiple of 576 bytes.
+  static Result<CacheView> padded(const RowLayout& layout, std::span<std::byte> memory,
+                                  int page_size, std::int64_t page_bytes) {
+    LATENTKV_TRY(count_pages("the cache", memory, layout.row_bytes(), page_size).status());
+    LATENTKV_TRY(detail::check_range("page_bytes", page_bytes, layout.row_bytes() * page_size,
+                                     std::ssize(memory)));
+    const bool is_planar = detail::scales_follow_page(layout.format());
+    const int inline_scales = is_planar ? 0 : layout.scale_bytes();
+    const std::int64_t row = layout.row_bytes() - layout.scale_bytes() + inline_scales;
+    std::byte* const after_keys =
         memory.data() + std::int64_t{layout.num_kv_heads()} * layout.key_bytes();
-    return CacheView{.layout = layout,
-                     .num_pages = pages,
-                     .page_size = page_size,
-                     .key = {memory.data(), page, row, layout.key_bytes()},
-                     .rope = {rope, page, row, 0},
-                     .value = {rope + layout.rope_bytes(), page, row, layout.value_bytes()}};
+    std::byte* const rope = after_keys + inline_scales;
+    CacheView view{.layout = layout,
+                   .num_pages = std::ssize(memory) / page_bytes,
+                   .page_size = page_size,
+                   .key = {memory.data(), page_bytes, row, layout.key_bytes()},
+                   .rope = {rope, page_bytes, row, 0},
+                   .value = {rope + layout.rope_bytes(), page_bytes, row, layout.value_bytes()}};
+    if (inline_scales > 0) view.scales = {after_keys, page_bytes, row, 0};
+    if (is_planar)
+      view.scales = {memory.data() + row * page_size, page_bytes, layout.scale_bytes(), 0};
+    return view;
   }
 
   /// A separate array [pages, page_size, kv_heads, width] for each part: FlashInfer's `ckv` and
-  /// `kpe`, or vLLM's K and V. Pass an empty span for a part that the layout lacks.
+  /// `kpe`, or vLLM's K and V. Pass an empty span for a part that the layout lacks. Each key is
+  /// followed by its scales.
   static Result<CacheView> planar(const RowLayout& layout, std::span<std::byte> key,
                                   std::span<std::byte> rope, std::span<std::byte> value,
                                   int page_size) {
@@ -76,7 +95,12 @@ struct CacheView {
       return {};
     };
     const int heads = layout.num_kv_heads();
-    LATENTKV_TRY(place("the key plane", key, heads, layout.key_bytes(), view.key));
+    LATENTKV_TRY(
+        place("the key plane", key, heads, layout.key_bytes() + layout.scale_bytes(), view.key));
+    if (layout.scale_bytes() > 0) {
+      view.scales = view.key;
+      view.scales.data = key.data() + layout.key_bytes();
+    }
     LATENTKV_TRY(place("the rope plane", rope, 1, layout.rope_bytes(), view.rope));
     LATENTKV_TRY(place("the value plane", value, heads, layout.value_bytes(), view.value));
     return view;

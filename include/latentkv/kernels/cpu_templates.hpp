@@ -38,9 +38,9 @@ class SimdBackend : public HostBackend {
         std::make_shared<TiledKernel>(shape, options, executor(), choose_tile_ops(shape, options))};
   }
 
-  void dequantise(const CachePart& part, const std::byte* stored, OutputView row) const override {
+  void dequantise(const CachePart& part, PartAddress stored, OutputView row) const override {
     RowWriter writer(row.data, row.dtype, part.width);
-    dequantise_row({stored, part.format, part.fp8_scale, part.width}, writer);
+    dequantise_row({stored.codes, part.format, part.fp8_scale, part.width, stored.scales}, writer);
   }
 
   void transform_row(const TransformArgs& args, std::int64_t token, int head) const override {
@@ -51,7 +51,7 @@ class SimdBackend : public HostBackend {
   }
 
   void transform_and_quantise(const CachePart& part, const TransformArgs& transform,
-                              std::int64_t token, std::byte* stored) const override {
+                              std::int64_t token, PartAddress stored) const override {
     constexpr int kMaxStackWidth = 2048;
     if (part.width > kMaxStackWidth || !inputs_are_f32(transform)) {
       return HostBackend::transform_and_quantise(part, transform, token, stored);

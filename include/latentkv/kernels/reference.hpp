@@ -26,7 +26,7 @@ class ReferenceBackend final : public HostBackend {
     return {std::make_shared<ReferenceKernel>(shape, options, executor())};
   }
 
-  void dequantise(const CachePart& part, const std::byte* stored, OutputView row) const override {
+  void dequantise(const CachePart& part, PartAddress stored, OutputView row) const override {
     dequantise_part(part.format, part.fp8_scale, stored, part.width, row.dtype, row.data);
   }
 

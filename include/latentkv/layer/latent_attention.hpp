@@ -48,7 +48,7 @@ inline AttentionArgs sub_batch(AttentionArgs args, MaskKind mask, int first, int
   args.batch.query_offsets = {offsets, count + 1};
   MaskData& data = args.mask;
   if (mask == MaskKind::sparse) {
-    data.sparse_slots = data.sparse_slots.subspan(std::int64_t{token} * data.sparse_width);
+    data = SlotLists::first(args).from(token).as_mask();
   } else {
     args.batch.kv_lengths = args.batch.kv_lengths.subspan(first, count);
     args.batch.page_table = slice_table(args.batch.page_table, first);
@@ -140,6 +140,9 @@ class LatentAttention {
     using namespace detail;
     if (shape.values_alias_keys() || shape.group_size() != 1) {
       return invalid("the shape is absorbed or grouped, expected an expanded shape");
+    }
+    if (options.plan.extra_cache_format) {
+      return unsupported("extra_cache_format is set, but only a Plan takes an extra cache");
     }
     LATENTKV_TRY(check_range("form", static_cast<int>(options.form), 0,
                              static_cast<int>(MlaForm::expanded)));

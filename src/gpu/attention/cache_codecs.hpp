@@ -7,16 +7,17 @@
 #include <cstdint>
 
 #include "gpu/unaligned.hpp"
-#include "latentkv/detail/cache/part.hpp"
+#include "latentkv/detail/cache/scale_plane_codec.hpp"
 
 namespace latentkv::detail::gpu {
 
 /// Which of the codecs below reads a format. A format with none runs on the plain kernel.
-enum class Codec { none, half, fp8, q8, q16 };
+enum class Codec { none, half, fp8, q8, q16, scale_plane };
 
 constexpr Codec codec_of(CacheFormat format) {
   switch (format) {
-    case CacheFormat::f32: return Codec::none;
+    case CacheFormat::f32:
+    case CacheFormat::fp8_row: return Codec::none;
     case CacheFormat::f16:
     case CacheFormat::bf16: return Codec::half;
     case CacheFormat::fp8:
@@ -24,6 +25,9 @@ constexpr Codec codec_of(CacheFormat format) {
     case CacheFormat::fp8_block: return Codec::fp8;
     case CacheFormat::q8_0: return Codec::q8;
     case CacheFormat::q16: return Codec::q16;
+    case CacheFormat::fp8_v4:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: return Codec::scale_plane;
   }
   return Codec::none;
 }
@@ -34,7 +38,11 @@ constexpr DType compute_type(CacheFormat format, DType queries) {
   switch (format) {
     case CacheFormat::f16: return DType::f16;
     case CacheFormat::bf16:
-    case CacheFormat::fp8_block: return DType::bf16;
+    case CacheFormat::fp8_block:
+    case CacheFormat::fp8_row:
+    case CacheFormat::fp8_v4:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: return DType::bf16;
     case CacheFormat::f32:
     case CacheFormat::fp8:
     case CacheFormat::fp8_fnuz:
@@ -55,7 +63,11 @@ constexpr bool has_residual(CacheFormat format) {
     case CacheFormat::bf16:
     case CacheFormat::fp8:
     case CacheFormat::fp8_fnuz:
-    case CacheFormat::fp8_block: break;
+    case CacheFormat::fp8_block:
+    case CacheFormat::fp8_row:
+    case CacheFormat::fp8_v4:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: break;
   }
   return false;
 }
@@ -71,7 +83,11 @@ constexpr bool defers_scale(CacheFormat format) {
     case CacheFormat::bf16:
     case CacheFormat::fp8_block:
     case CacheFormat::q8_0:
-    case CacheFormat::q16: break;
+    case CacheFormat::q16:
+    case CacheFormat::fp8_row:
+    case CacheFormat::fp8_v4:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: break;
   }
   return false;
 }
@@ -89,6 +105,14 @@ constexpr bool codecs_suffice(CacheFormat format) {
           (codec != Codec::fp8 || is_known_fp8));
 }
 static_assert(std::all_of(kCacheFormats.begin(), kCacheFormats.end(), codecs_suffice));
+
+/// Whether one MMA kernel can read a cache of each format in the same call.
+constexpr bool codecs_agree(CacheFormat first, CacheFormat second) {
+  const auto is_exact_in_bf16 = [](CacheFormat format) {
+    return format == CacheFormat::bf16 || codec_of(format) == Codec::scale_plane;
+  };
+  return first == second || (is_exact_in_bf16(first) && is_exact_in_bf16(second));
+}
 
 /// Sixteen stored bytes, and the bits of their scale. An all-zero StoredVec dequantises to zeros.
 struct StoredVec {
@@ -113,10 +137,9 @@ struct HalfCodec {
   static constexpr int kOutputVecs = 1;
   static constexpr bool kIsQuantised = false;
 
-  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, const std::byte* row,
-                                        int first) {
+  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, PartAddress row, int first) {
     const int offset = 2 * first;
-    return {Unaligned<Gpu>::vec(row + offset), 0};
+    return {Unaligned<Gpu>::vec(row.codes + offset), 0};
   }
 };
 
@@ -126,10 +149,10 @@ struct Fp8Codec {
   static constexpr bool kIsQuantised = true;
   static constexpr bool kHasResidual = false;
 
-  static LATENTKV_DEVICE StoredVec read(const CachePart& part, const std::byte* row, int first) {
-    StoredVec vec{Unaligned<Gpu>::vec(row + first), __builtin_bit_cast(std::uint32_t, 1.0F)};
+  static LATENTKV_DEVICE StoredVec read(const CachePart& part, PartAddress row, int first) {
+    StoredVec vec{Unaligned<Gpu>::vec(row.codes + first), __builtin_bit_cast(std::uint32_t, 1.0F)};
     const int scale_offset = part.width + first / kFp8BlockValues * 4;
-    if (!defers_scale(part.format)) vec.scale = Unaligned<Gpu>::word(row + scale_offset);
+    if (!defers_scale(part.format)) vec.scale = Unaligned<Gpu>::word(row.codes + scale_offset);
     return vec;
   }
 
@@ -140,7 +163,6 @@ struct Fp8Codec {
     dequantise_word(vec.word(half, 1), format == CacheFormat::fp8_fnuz, scale, values + 4);
   }
 
- private:
   /// Shifting an E4M3 code's fields into those of an f16 gives its value times 2^-8 (FNUZ: 2^-7),
   /// subnormals included. One NaN code makes all four values of its word NaN.
   static LATENTKV_DEVICE void dequantise_word(std::uint32_t word, bool fnuz, float scale,
@@ -166,11 +188,10 @@ struct Q8Codec {
   static constexpr bool kIsQuantised = true;
   static constexpr bool kHasResidual = has_residual(CacheFormat::q8_0);
 
-  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, const std::byte* row,
-                                        int first) {
+  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, PartAddress row, int first) {
     const int block = first / kQ8BlockValues * kQ8BlockBytes;
     const int codes = block + kQ8ScaleBytes + first % kQ8BlockValues;
-    return {Unaligned<Gpu>::vec(row + codes), Unaligned<Gpu>::half(row + block)};
+    return {Unaligned<Gpu>::vec(row.codes + codes), Unaligned<Gpu>::half(row.codes + block)};
   }
 
   static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat /*format*/, int half,
@@ -189,10 +210,9 @@ struct Q16Codec {
   static constexpr bool kIsQuantised = true;
   static constexpr bool kHasResidual = has_residual(CacheFormat::q16);
 
-  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, const std::byte* row,
-                                        int first) {
+  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, PartAddress row, int first) {
     const int codes = kQ16ScaleBytes + 2 * first;
-    return {Unaligned<Gpu>::vec(row + codes), Unaligned<Gpu>::word(row)};
+    return {Unaligned<Gpu>::vec(row.codes + codes), Unaligned<Gpu>::word(row.codes)};
   }
 
   static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat /*format*/, int /*half*/,
@@ -205,8 +225,61 @@ struct Q16Codec {
   }
 };
 
-/// Calls `visit` with the format's codec. No MMA kernel is launched for a format that has none.
-template <class Gpu, class Visit>
+/// Reads fp8_v4, mxfp8 and nvfp4. Their values are exact in bf16.
+template <class Gpu>
+struct ScalePlaneCodec {
+  static constexpr int kOutputVecs = 1;
+  static constexpr bool kIsQuantised = true;
+  static constexpr bool kHasResidual = false;
+  /// No scale has these bits, so they can mark a vector of fp8_v4's bf16 columns.
+  static constexpr std::uint32_t kIsBf16 = 0x80000000;
+
+  /// Loads the bytes of eight values, which fill the vector only if they are bf16.
+  static LATENTKV_DEVICE StoredVec read(const CachePart& part, PartAddress row, int first) {
+    const int quantised = quantised_columns(part.format, part.width);
+    if (first >= quantised) {
+      const int offset = 2 * first - quantised;
+      return {Unaligned<Gpu>::vec(row.codes + offset), kIsBf16};
+    }
+    const bool is_fp4 = part.format == CacheFormat::nvfp4;
+    // Constant divisors, as a division takes many registers.
+    int block = is_fp4 ? first / kNvfp4BlockValues : first / kMxBlockValues;
+    if (part.format == CacheFormat::fp8_v4) block = first / kV4BlockValues;
+    const std::uint8_t code = Gpu::load(reinterpret_cast<const std::uint8_t*>(row.scales) + block);
+    const float scale = is_fp4 ? e4m3_to_float(code) : e8m0_to_float(code);
+    // Only a scale of -0 would be taken for the mark, and adding 0 makes it +0.
+    StoredVec vec{{}, __builtin_bit_cast(std::uint32_t, scale + 0.0F)};
+    vec.codes[0] = Unaligned<Gpu>::word(row.codes + (is_fp4 ? first / 2 : first));
+    if (!is_fp4) vec.codes[1] = Unaligned<Gpu>::word(row.codes + first + sizeof(std::uint32_t));
+    return vec;
+  }
+
+  static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat format, int /*half*/,
+                                         float (&values)[kVecValues]) {
+    const auto scale = __builtin_bit_cast(float, vec.scale);
+    if (vec.scale == kIsBf16) {
+      LATENTKV_GPU_UNROLL
+      for (int value = 0; value < kVecValues; ++value) {
+        values[value] = unpack<Gpu, DType::bf16>(vec.codes[value / 2], value % 2);
+      }
+    } else if (format == CacheFormat::nvfp4) {
+      // Shifting an E2M1 code's fields into those of an f16 gives its value times 2^-14.
+      LATENTKV_GPU_UNROLL
+      for (int value = 0; value < kVecValues; ++value) {
+        const std::uint32_t code = vec.codes[0] >> 4 * value;
+        const std::uint32_t bits = (code & kE2m1Sign) << 12 | (code % kE2m1Sign) << 9;
+        values[value] = Gpu::f16_to_f32(bits) * (scale * power_of_two(14));
+      }
+    } else {
+      Fp8Codec<Gpu>::dequantise_word(vec.codes[0], /*fnuz=*/false, scale, values);
+      Fp8Codec<Gpu>::dequantise_word(vec.codes[1], /*fnuz=*/false, scale, values + 4);
+    }
+  }
+};
+
+/// Calls `visit` with the format's codec. No MMA kernel is launched for a format that has none, and
+/// only one that `HasScalePlanes` for those formats.
+template <class Gpu, bool HasScalePlanes, class Visit>
 LATENTKV_DEVICE void with_codec(CacheFormat format, const Visit& visit) {
   switch (codec_of(format)) {
     case Codec::none: return;
@@ -214,6 +287,9 @@ LATENTKV_DEVICE void with_codec(CacheFormat format, const Visit& visit) {
     case Codec::fp8: return visit(Fp8Codec<Gpu>{});
     case Codec::q8: return visit(Q8Codec<Gpu>{});
     case Codec::q16: return visit(Q16Codec<Gpu>{});
+    case Codec::scale_plane:
+      if constexpr (HasScalePlanes) visit(ScalePlaneCodec<Gpu>{});
+      return;
   }
 }
 

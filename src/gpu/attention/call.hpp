@@ -16,10 +16,22 @@ inline constexpr float kLn2 = 0.69314718055994530942F;
 
 enum Part { key_part, rope_part, value_part };
 
-struct Call {
+/// A cache, and the table that locates a query's keys in it.
+struct KeyCache {
   CachePart parts[3];
   Divisor page_size;
   int num_pages;
+  /// The page table's pages, a contiguous table's first slots, or the sparse slots.
+  const std::int32_t* entries;
+  int entries_per_row;  ///< The stride of KeyLookup::row.
+  int first_key;        ///< The position of a row's first key; a multiple of the key tile.
+  const std::int32_t* list_lengths;  ///< Of the sparse lists, or null.
+};
+
+struct Call {
+  /// The extra cache's keys are numbered after the first cache's. Without an extra cache, the
+  /// second repeats the first, with no entries and a `first_key` that no key reaches.
+  KeyCache caches[2];
 
   int kv_heads;
   int group_size;  ///< Query heads for each KV head.
@@ -31,23 +43,28 @@ struct Call {
   const std::int32_t* query_offsets;
   const std::int32_t* kv_lengths;
   PageTableView::Kind table_kind;
-  const std::int32_t* pages;
   std::int64_t page_entries;
   const std::int32_t* page_offsets;
   Divisor keys_per_entry;  ///< Keys for each entry of the page table or sparse list.
-  int pages_per_row;
 
   MaskKind mask;
   const KeyRange* ranges;
   const std::uint64_t* tree;
-  const std::int32_t* sparse_slots;
-  int sparse_width;
 
   InputView query;
   InputView query_rope;
   OutputView output;
   OutputView lse;
   const float* sinks;
+
+  /// Widths are the same in both caches.
+  constexpr const CachePart& part(int index) const { return caches[0].parts[index]; }
+
+  /// The cache of the key at `position`, which must be the same for the whole warp.
+  template <class Gpu>
+  LATENTKV_DEVICE const KeyCache& cache_at(int position) const {
+    return caches[Gpu::uniform(position >= caches[1].first_key ? 1 : 0)];
+  }
 };
 
 struct QueryRow {
@@ -58,14 +75,17 @@ struct QueryRow {
 /// A Q tile: query rows of one sequence that one block attends together. Rows run over the heads
 /// that share a KV head, then over tokens. Under a sparse mask a tile has only one token.
 struct RowTile {
-  int table_row;   ///< The sequence; in a compressed page table, its first entry.
+  int table_row;   ///< The sequence; in a compressed page table, its first entry; if sparse, the
+                   ///< token.
   int token;       ///< The first row's token.
   int first_head;  ///< The first row's head, counted within its KV head's group.
   int rows;
   /// The union of the rows' visible keys. Every key in it has a page table entry.
   KeyRange keys;
   int causal_end;  ///< The end of the first token's keys under the causal mask.
-  int prefix;      ///< The number of cached keys before the sequence's query tokens.
+  /// The number of cached keys before the sequence's query tokens. Under a sparse mask, the number
+  /// of keys in the first cache.
+  int prefix;
 
   constexpr QueryRow row(int index, int kv_head, int group) const {
     return {token + (first_head + index) / group, kv_head * group + (first_head + index) % group};

@@ -54,7 +54,7 @@ class DeviceAttention final : public AttentionKernel {
 
   Status run(const AttentionCall& request, Stream stream) const override {
     if (request.args.batch.num_sequences() == 0) return {};
-    LATENTKV_ASSIGN(const int tokens, mask_tokens(request.args.mask));
+    LATENTKV_ASSIGN(const int tokens, mask_tokens(request.args));
     const Call call = describe(request.cache, request.args);
     LATENTKV_TRY(check(request, call));
     Arena arena(request.workspace);
@@ -108,44 +108,58 @@ class DeviceAttention final : public AttentionKernel {
             .row_scales = arena.take<RowScales>(std::int64_t{main_.blocks} * main_.tile_rows)};
   }
 
-  /// Arrays that the plan does not read stay null. A part that the row lacks gets the key's plane,
-  /// so that its address is always valid.
+  /// A part that the row lacks gets the key's plane, so that its address is always valid.
+  static KeyCache describe(const CacheView& view, const SlotLists& table, int first_key) {
+    KeyCache cache{.parts = {CachePart::key(view), CachePart::rope(view), CachePart::value(view)},
+                   .page_size = Divisor(view.page_size),
+                   .num_pages = static_cast<int>(view.num_pages),
+                   .entries = address_of(table.slots),
+                   .entries_per_row = table.width,
+                   .first_key = first_key,
+                   .list_lengths = address_of(table.lengths)};
+    for (CachePart& part : cache.parts) {
+      if (part.width == 0) part.plane = view.key;
+    }
+    return cache;
+  }
+
+  /// A page table as rows of entries. Only a padded table's rows are sequences.
+  static SlotLists rows_of(const PageTableView& table) {
+    if (table.kind() == PageTableView::Kind::contiguous) return {table.offsets(), 1};
+    return {table.pages(), table.kind() == PageTableView::Kind::padded ? table.row_stride() : 1};
+  }
+
+  /// Arrays that the plan does not read stay null.
   Call describe(const CacheView& cache, const AttentionArgs& args) const {
     const bool is_sparse = options_.mask == MaskKind::sparse;
     const PageTableView table = is_sparse ? PageTableView() : args.batch.page_table;
     int keys_per_entry = is_sparse ? 1 : cache.page_size;
     if (table.kind() == PageTableView::Kind::contiguous) keys_per_entry = kMaxCount;
-    Call call{.parts = {CachePart::key(cache), CachePart::rope(cache), CachePart::value(cache)},
-              .page_size = Divisor(cache.page_size),
-              .num_pages = static_cast<int>(cache.num_pages),
-              .kv_heads = shape_.num_kv_heads(),
-              .group_size = shape_.group_size(),
-              .value_dim = shape_.value_dim(),
-              .logit_scale = static_cast<float>(shape_.softmax_scale() * kLog2E),
-              .output_scale = 1,
-              .sequences = args.batch.num_sequences(),
-              .query_offsets = args.batch.query_offsets.data(),
-              .kv_lengths = is_sparse ? nullptr : args.batch.kv_lengths.data(),
-              .table_kind = table.kind(),
-              .pages = address_of(table.pages()),
-              .page_entries = std::ssize(table.pages()),
-              .page_offsets = table.offsets().data(),
-              .keys_per_entry = Divisor(keys_per_entry),
-              .pages_per_row = table.row_stride(),
-              .mask = options_.mask,
-              .ranges = options_.mask == MaskKind::ranges ? args.mask.ranges.data() : nullptr,
-              .tree = options_.mask == MaskKind::tree ? args.mask.tree.data() : nullptr,
-              .sparse_slots = is_sparse ? args.mask.sparse_slots.data() : nullptr,
-              .sparse_width = is_sparse ? args.mask.sparse_width : 0,
-              .query = args.query,
-              .query_rope = shape_.rope_dim() > 0 ? args.query_rope : args.query,
-              .output = args.output,
-              .lse = args.lse,
-              .sinks = address_of(args.sinks)};
-    for (CachePart& part : call.parts) {
-      if (part.width == 0) part.plane = cache.key;
-    }
-    return call;
+    const int first_extra_key =
+        args.extra ? round_up(args.mask.sparse_width, main_.tile_keys) : kMaxCount;
+    return {.caches = {describe(cache, is_sparse ? SlotLists::first(args) : rows_of(table), 0),
+                       describe(args.extra ? args.extra->cache : cache, SlotLists::extra(args),
+                                first_extra_key)},
+            .kv_heads = shape_.num_kv_heads(),
+            .group_size = shape_.group_size(),
+            .value_dim = shape_.value_dim(),
+            .logit_scale = static_cast<float>(shape_.softmax_scale() * kLog2E),
+            .output_scale = 1,
+            .sequences = args.batch.num_sequences(),
+            .query_offsets = args.batch.query_offsets.data(),
+            .kv_lengths = is_sparse ? nullptr : args.batch.kv_lengths.data(),
+            .table_kind = table.kind(),
+            .page_entries = std::ssize(table.pages()),
+            .page_offsets = table.offsets().data(),
+            .keys_per_entry = Divisor(keys_per_entry),
+            .mask = options_.mask,
+            .ranges = options_.mask == MaskKind::ranges ? args.mask.ranges.data() : nullptr,
+            .tree = options_.mask == MaskKind::tree ? args.mask.tree.data() : nullptr,
+            .query = args.query,
+            .query_rope = shape_.rope_dim() > 0 ? args.query_rope : args.query,
+            .output = args.output,
+            .lse = args.lse,
+            .sinks = address_of(args.sinks)};
   }
 
   /// FNV-1a of the plan and of every size that a schedule's indices are checked against.
@@ -153,8 +167,9 @@ class DeviceAttention final : public AttentionKernel {
     constexpr std::uint64_t kPrime = 0x100000001B3;
     std::uint64_t hash = reinterpret_cast<std::uintptr_t>(this);
     for (const std::int64_t value : std::initializer_list<std::int64_t>{
-             number_, call.sequences, static_cast<int>(call.table_kind), call.pages_per_row,
-             call.page_entries, call.keys_per_entry.value(), call.sparse_width, mask_tokens}) {
+             number_, call.sequences, static_cast<int>(call.table_kind), call.page_entries,
+             call.keys_per_entry.value(), call.caches[0].entries_per_row,
+             call.caches[1].entries_per_row, mask_tokens}) {
       hash = (hash ^ value) * kPrime;
     }
     return hash;
@@ -166,36 +181,57 @@ class DeviceAttention final : public AttentionKernel {
     return ++plans;
   }
 
-  Result<int> mask_tokens(const MaskData& mask) const {
+  static std::size_t tokens_of(const SlotLists& lists) {
+    const std::size_t tokens = lists.slots.size() / lists.width;
+    return lists.lengths.empty() ? tokens : std::min(tokens, lists.lengths.size());
+  }
+
+  /// The number of tokens for which the call has mask data.
+  Result<int> mask_tokens(const AttentionArgs& args) const {
+    const MaskData& mask = args.mask;
     std::size_t tokens = kMaxCount;
     if (options_.mask == MaskKind::ranges) tokens = mask.ranges.size();
     if (options_.mask == MaskKind::tree) tokens = mask.tree.size();
-    if (options_.mask == MaskKind::sparse) tokens = mask.sparse_slots.size() / mask.sparse_width;
+    if (options_.mask == MaskKind::sparse) tokens = tokens_of(SlotLists::first(args));
+    if (args.extra) tokens = std::min(tokens, tokens_of(SlotLists::extra(args)));
     if (tokens > 0) return static_cast<int>(std::min<std::size_t>(tokens, kMaxCount));
     return invalid("the plan's mask is ", to_string(options_.mask),
-                   ", but args.mask has no data for it");
+                   ", but args.mask has no data for it",
+                   args.extra ? ", or args.extra has none" : "");
+  }
+
+  Status check_planes(const KeyCache& cache) const {
+    return device_.check_accessible({{"cache.key", cache.parts[key_part].plane.data},
+                                     {"cache.rope", cache.parts[rope_part].plane.data},
+                                     {"cache.value", cache.parts[value_part].plane.data},
+                                     {"cache.scales", cache.parts[key_part].scales.data}});
   }
 
   Status check(const AttentionCall& request, const Call& call) const {
     // Only the device knows the token count. Checking two tokens catches a stride left at 0.
     const int tokens = std::min({call.sequences, options_.max_query_tokens, 2});
     LATENTKV_TRY(check_query_views(shape_, request.args, tokens));
-    return device_.check_accessible({{"workspace", request.workspace.data()},
-                                     {"cache.key", call.parts[key_part].plane.data},
-                                     {"cache.rope", call.parts[rope_part].plane.data},
-                                     {"cache.value", call.parts[value_part].plane.data},
-                                     {"query_offsets", call.query_offsets},
-                                     {"kv_lengths", call.kv_lengths},
-                                     {"page_table.pages", call.pages},
-                                     {"page_table.offsets", call.page_offsets},
-                                     {"mask.ranges", call.ranges},
-                                     {"mask.tree", call.tree},
-                                     {"mask.sparse_slots", call.sparse_slots},
-                                     {"query", call.query.data},
-                                     {"query_rope", call.query_rope.data},
-                                     {"output", call.output.data},
-                                     {"lse", call.lse.data},
-                                     {"sinks", call.sinks}});
+    const KeyCache& first = call.caches[0];
+    const KeyCache& extra = call.caches[1];
+    LATENTKV_TRY(check_planes(first));
+    LATENTKV_TRY(check_planes(extra).with_context("extra"));
+    const bool is_sparse = options_.mask == MaskKind::sparse;
+    return device_.check_accessible(
+        {{"workspace", request.workspace.data()},
+         {"query_offsets", call.query_offsets},
+         {"kv_lengths", call.kv_lengths},
+         {"page_table.offsets", call.page_offsets},
+         {is_sparse ? "mask.sparse_slots" : "page_table.pages", first.entries},
+         {"mask.ranges", call.ranges},
+         {"mask.tree", call.tree},
+         {"mask.sparse_lengths", first.list_lengths},
+         {"extra.slots", extra.entries},
+         {"extra.lengths", extra.list_lengths},
+         {"query", call.query.data},
+         {"query_rope", call.query_rope.data},
+         {"output", call.output.data},
+         {"lse", call.lse.data},
+         {"sinks", call.sinks}});
   }
 
   /// The allowed sizes of a block group, as a bit set. A size must span few tokens, and leave few

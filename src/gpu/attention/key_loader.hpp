@@ -25,7 +25,7 @@ class KeyLoader {
     KeyLookup lookup = KeyLookup::of(call, split.tile);
     lookup.keys.end = min(lookup.keys.end, split.end_key);
     if (Gpu::reload(Gpu::thread()) == 0) Gpu::store(&Tiling::shared().lookup, lookup);
-    entry_ = lookup.entry<Gpu>(call, position_);
+    entry_ = lookup.entry<Gpu>(call, next_cache(), position_);
     if (!direct) return;
     if constexpr (kMultistage) {
       LATENTKV_GPU_NO_UNROLL
@@ -64,20 +64,27 @@ class KeyLoader {
 
   static LATENTKV_DEVICE KeyLookup stored_lookup() { return Gpu::load(&Tiling::shared().lookup); }
 
-  /// Returns the location of this thread's key in the next tile to load, and looks up the one
-  /// after.
-  LATENTKV_DEVICE KeyLocation take_key(const KeyLookup& lookup) {
-    const KeyLocation location = KeyLocation::of(call_, entry_, position_);
+  /// The cache of the next tile to load.
+  LATENTKV_DEVICE const KeyCache& next_cache() const {
+    return Gpu::reload(call_).template cache_at<Gpu>(position_);
+  }
+
+  /// Returns the location in `cache` of this thread's key in the next tile to load, and looks up
+  /// the one after.
+  LATENTKV_DEVICE KeyLocation take_key(const KeyLookup& lookup, const KeyCache& cache) {
+    const KeyLocation location = KeyLocation::of(call_, cache, entry_, position_);
     position_ += Tiling::kKeys;
-    entry_ = lookup.entry<Gpu>(call_, position_);
+    entry_ = lookup.entry<Gpu>(call_, next_cache(), position_);
     return location;
   }
 
-  LATENTKV_DEVICE typename Row::Sources sources(KeyLocation location) const {
+  LATENTKV_DEVICE typename Row::Sources take_sources(const KeyLookup& lookup) {
+    const KeyCache& cache = next_cache();
+    const KeyLocation location = take_key(lookup, cache);
     typename Row::Sources sources{.exist = location.exists()};
     LATENTKV_GPU_UNROLL
     for (int part = 0; part < Tiling::kParts; ++part) {
-      sources.rows[part] = location.address(call_, part, kv_head_);
+      sources.rows[part] = location.address(cache, part, kv_head_);
     }
     return sources;
   }
@@ -92,9 +99,9 @@ class KeyLoader {
   LATENTKV_DEVICE void start_copies(const KeyLookup& lookup, int stage) {
     const int first_key = position_ / Tiling::kKeys * Tiling::kKeys;
     if (first_key < lookup.keys.end) {
-      const KeyLocation location = take_key(lookup);
-      Row().copy_async(call_, sources(location), Tiling::tile(stage));
-      set_key_exists(stage, location.exists());
+      const typename Row::Sources sources = take_sources(lookup);
+      Row().copy_async(call_, sources, Tiling::tile(stage));
+      set_key_exists(stage, sources.exist);
     }
     Gpu::commit_copies();
   }
@@ -108,31 +115,35 @@ class KeyLoader {
   }
 
   LATENTKV_DEVICE void start_loads(const KeyLookup& lookup) {
-    const KeyLocation location = take_key(lookup);
-    Row().template load<Tiling::kParts>(call_, sources(location), vecs_);
-    key_exists_ = location.exists();
+    const typename Row::Sources sources = take_sources(lookup);
+    Row().template load<Tiling::kParts>(call_, sources, vecs_);
+    key_exists_ = sources.exist;
   }
 
   LATENTKV_DEVICE void convert() {
-    const Call& call = Gpu::reload(call_);
-    const KeyLocation location = take_key(stored_lookup());
+    const KeyCache& cache = next_cache();
+    const KeyLocation location = take_key(stored_lookup(), cache);
     set_key_exists(0, location.exists());
-    prefetch(call, KeyLocation::of(call, entry_, position_));
+    prefetch(next_cache());
     LATENTKV_GPU_NO_UNROLL
     for (int part = 0; part < Tiling::kParts; ++part) {
-      Row().convert_key(call, location.row(call, part, kv_head_), part, Tiling::tile(0));
+      Row().convert_key(cache.parts[part], location.row(cache, part, kv_head_), part,
+                        Tiling::tile(0));
     }
   }
 
-  LATENTKV_DEVICE void prefetch(const Call& call, KeyLocation location) const {
+  LATENTKV_DEVICE void prefetch(const KeyCache& cache) const {
     constexpr int kLineBytes = 128;
+    const KeyLocation location = KeyLocation::of(call_, cache, entry_, position_);
+    const std::byte* const scales = location.row(cache, key_part, 0).scales;
+    if (scales != nullptr && Row().lane() == 0) Gpu::prefetch(scales);
     LATENTKV_GPU_NO_UNROLL
     for (int part = 0; part < Tiling::kParts && location.exists(); ++part) {
       // A part may start anywhere in a cache line, so its last byte may lie in one more line.
-      const int last = part_bytes(call.parts[part].format, call.parts[part].width) - 1;
+      const int last = part_bytes(cache.parts[part].format, cache.parts[part].width) - 1;
       for (int byte = Row().lane() * kLineBytes; last >= 0 && byte < last + kLineBytes;
            byte += Row::kLanes * kLineBytes) {
-        Gpu::prefetch(location.address(call, part, kv_head_) + min(byte, last));
+        Gpu::prefetch(location.address(cache, part, kv_head_) + min(byte, last));
       }
     }
   }

@@ -167,13 +167,13 @@ struct MmaKernel {
       const bool is_key = part == key_part;
       Row().convert_query(is_key ? call.query.dtype : call.query_rope.dtype,
                           is_key ? sources.rows[key_part] : sources.rows[rope_part], part,
-                          exists ? call.parts[part].width : 0, tile);
+                          exists ? call.part(part).width : 0, tile);
     }
   }
 
   LATENTKV_DEVICE void gemm_qk(const Queries& queries, const std::uint16_t* tile) const {
     const Coords coords{};
-    const int key_tiles = has_residual(call.parts[key_part].format) ? 2 : 1;
+    const int key_tiles = has_residual(call.part(key_part).format) ? 2 : 1;
     LATENTKV_GPU_UNROLL
     for (int key_block = 0; key_block < kKeyBlocks; ++key_block) {
       typename Mma::Accumulator logits[kRowBlocks] = {};

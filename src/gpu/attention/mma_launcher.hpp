@@ -24,6 +24,17 @@ inline bool rows_are_aligned(const CachePart& part) {
   return is_aligned(plane.data, kVecBytes) && strides % kVecBytes == 0;
 }
 
+/// Whether both caches have the same format, and every part's rows start on a vector.
+inline bool caches_are_alike_and_aligned(const Call& call) {
+  for (const KeyCache& cache : call.caches) {
+    if (cache.parts[key_part].format != call.part(key_part).format) return false;
+    for (const CachePart& part : cache.parts) {
+      if (!rows_are_aligned(part)) return false;
+    }
+  }
+  return true;
+}
+
 inline bool rows_are_aligned(const InputView& view, DType type) {
   return view.dtype == type && is_aligned(view.data, kVecBytes) &&
          (view.token_stride | view.head_stride) % kVecValues == 0;
@@ -31,10 +42,10 @@ inline bool rows_are_aligned(const InputView& view, DType type) {
 
 /// Moves a per-cache scale into the logits and the epilogue, for a kernel that multiplies codes.
 inline Call with_deferred_scales(Call call) {
-  if (!defers_scale(call.parts[key_part].format)) return call;
-  const Part values = call.parts[value_part].width > 0 ? value_part : key_part;
-  call.logit_scale *= call.parts[key_part].fp8_scale;
-  call.output_scale = call.parts[values].fp8_scale;
+  if (!defers_scale(call.part(key_part).format)) return call;
+  const Part values = call.part(value_part).width > 0 ? value_part : key_part;
+  call.logit_scale *= call.part(key_part).fp8_scale;
+  call.output_scale = call.part(values).fp8_scale;
   return call;
 }
 
@@ -59,7 +70,9 @@ class MmaLauncher {
   static constexpr int kTileRows = Tiling::kTileRows;
 
   static bool supports(const KernelRequest& request) {
-    return codec_of(request.options.cache_format) != Codec::none &&
+    const CacheFormat format = request.options.cache_format;
+    return codec_of(format) != Codec::none &&
+           codecs_agree(format, request.options.extra_cache_format.value_or(format)) &&
            Tiling::supports(request.shape) &&
            Tiling::kMaxSharedBytes <= request.chip.shared_bytes &&
            expected_rows(request.shape, request.options) > AboveRows;
@@ -76,7 +89,7 @@ class MmaLauncher {
     LATENTKV_ASSIGN(const int bf16_blocks,
                     device.template prepare<Bf16Kernel>(Tiling::kMaxSharedBytes, bytes));
     const auto launch = [device, bytes](const Call& call, const Schedule& schedule, Stream stream) {
-      return compute_type(call.parts[key_part].format, call.query.dtype) == DType::f16
+      return compute_type(call.part(key_part).format, call.query.dtype) == DType::f16
                  ? launch_as<DType::f16>(device, call, schedule, bytes, stream)
                  : launch_as<DType::bf16>(device, call, schedule, bytes, stream);
     };
@@ -100,10 +113,8 @@ class MmaLauncher {
   template <DType Type, class Api>
   static Status launch_as(const Device<Api>& device, const Call& call, const Schedule& schedule,
                           int shared_bytes, Stream stream) {
-    bool direct_keys = codec_of(call.parts[key_part].format) == Codec::half;
-    for (const CachePart& part : call.parts) {
-      direct_keys = direct_keys && rows_are_aligned(part);
-    }
+    const bool direct_keys =
+        codec_of(call.part(key_part).format) == Codec::half && caches_are_alike_and_aligned(call);
     const bool direct_queries =
         rows_are_aligned(call.query, Type) && rows_are_aligned(call.query_rope, Type);
     const MmaKernel<typename Api::Gpu, Tiling, Type> kernel{with_deferred_scales(call), schedule,

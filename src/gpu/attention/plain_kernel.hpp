@@ -62,37 +62,40 @@ struct PlainKernel {
     Accumulator acc = {};
     for (int first_key = split.first_key; first_key < split.end_key; first_key += kKeys) {
       if (Gpu::reload(Gpu::thread()) < kKeys) {
+        const KeyCache& cache = Gpu::reload(*this).cache_at(first_key);
         const int position = first_key + Gpu::thread();
         shared().locations[Gpu::thread()] =
-            KeyLocation::of(call, lookup.entry<Gpu>(call, position), position);
+            KeyLocation::of(call, cache, lookup.entry<Gpu>(call, cache, position), position);
       }
-      const float logit = Gpu::reload(*this).gemm_qk(split);
+      const float logit = Gpu::reload(*this).gemm_qk(split, first_key);
       shared().probs[Gpu::thread() / kKeys][Gpu::thread() % kKeys] = logit;
       Gpu::barrier();
       if (has_softmax()) softmax_step(softmax, mask.visible_keys(first_key));
       Gpu::barrier();
-      Gpu::reload(*this).gemm_pv(split, first_column, acc);
+      Gpu::reload(*this).gemm_pv(split, first_key, first_column, acc);
       Gpu::barrier();
     }
     Gpu::reload(*this).epilogue(split, softmax, first_column, acc);
   }
 
-  LATENTKV_DEVICE float dequantise(const std::byte* row, int part, int column) const {
-    const CachePart& stored = call.parts[part];
+  LATENTKV_DEVICE const KeyCache& cache_at(int key) const { return call.cache_at<Gpu>(key); }
+
+  static LATENTKV_DEVICE float dequantise(const CachePart& stored, PartAddress row, int column) {
+    if (row.codes == nullptr) return 0;
     return dequantise_value(stored.format, stored.fp8_scale, row, stored.width, column);
   }
 
   /// The dot product of this thread's row and key.
-  LATENTKV_DEVICE float gemm_qk(const KvSplit& split) const {
+  LATENTKV_DEVICE float gemm_qk(const KvSplit& split, int first_key) const {
     const int row = Gpu::thread() / kKeys;
     const int key = Gpu::thread() % kKeys;
     float logit = 0;
     LATENTKV_GPU_NO_UNROLL
     for (int part = key_part; part <= rope_part; ++part) {
-      for (int first = 0; first < call.parts[part].width; first += kChunk) {
-        const int columns = min(kChunk, call.parts[part].width - first);
+      for (int first = 0; first < call.part(part).width; first += kChunk) {
+        const int columns = min(kChunk, call.part(part).width - first);
         Gpu::barrier();
-        dequantise_chunk(split, part, first, columns);
+        dequantise_chunk(split, Gpu::reload(*this).cache_at(first_key), part, first, columns);
         Gpu::barrier();
         if (row < split.tile.rows) logit += dot(shared().queries[row], shared().keys[key], columns);
       }
@@ -101,15 +104,15 @@ struct PlainKernel {
   }
 
   /// Sixteen neighbouring threads convert one query row and one key row to f32.
-  LATENTKV_DEVICE void dequantise_chunk(const KvSplit& split, int part, int first,
-                                        int columns) const {
+  LATENTKV_DEVICE void dequantise_chunk(const KvSplit& split, const KeyCache& cache, int part,
+                                        int first, int columns) const {
     static_assert(kRows == kKeys);
     const int index = Gpu::thread() / kKeys;
-    const std::byte* const key = shared().locations[index].row(call, part, split.kv_head);
+    const PartAddress key = shared().locations[index].row(cache, part, split.kv_head);
     const InputView& queries = part == key_part ? call.query : call.query_rope;
     const QueryRow query = split.tile.row(index, split.kv_head, call.group_size);
     for (int column = Gpu::thread() % kKeys; column < columns; column += kKeys) {
-      shared().keys[index][column] = key == nullptr ? 0 : dequantise(key, part, first + column);
+      shared().keys[index][column] = dequantise(cache.parts[part], key, first + column);
       if (index >= split.tile.rows) continue;
       shared().queries[index][column] =
           load_float<Gpu>(queries.dtype, queries.at(query.token, query.head), first + column);
@@ -149,8 +152,10 @@ struct PlainKernel {
     if (first == 0) shared().rescales[softmax_row()] = rescale;
   }
 
-  LATENTKV_DEVICE void gemm_pv(const KvSplit& split, int first_column, Accumulator& acc) const {
-    const int part = call.parts[value_part].width > 0 ? value_part : key_part;
+  LATENTKV_DEVICE void gemm_pv(const KvSplit& split, int first_key, int first_column,
+                               Accumulator& acc) const {
+    const KeyCache& cache = cache_at(first_key);
+    const int part = call.part(value_part).width > 0 ? value_part : key_part;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kThreadColumns; ++index) {
       const int column = first_column + index * kThreads;
@@ -159,8 +164,8 @@ struct PlainKernel {
       float tile_acc[kRows] = {};
       LATENTKV_GPU_NO_UNROLL
       for (int key = 0; key < kKeys; ++key) {
-        const std::byte* const stored = shared().locations[key].row(call, part, split.kv_head);
-        const float value = stored == nullptr ? 0 : dequantise(stored, part, column);
+        const PartAddress stored = shared().locations[key].row(cache, part, split.kv_head);
+        const float value = dequantise(cache.parts[part], stored, column);
         LATENTKV_GPU_UNROLL
         for (int row = 0; row < kRows; ++row) {
           tile_acc[row] += shared().probs[row][key] * value;

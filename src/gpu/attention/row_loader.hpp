@@ -78,13 +78,13 @@ class RowLoader {
   }
 
   /// `row` is null if the key does not exist. A format's residual goes into the next tile.
-  LATENTKV_DEVICE void convert_key(const Call& call, const std::byte* row, int part,
+  LATENTKV_DEVICE void convert_key(const CachePart& stored, PartAddress row, int part,
                                    std::uint16_t* tile) const {
-    const CachePart& stored = call.parts[part];
     Vec16B* const first = target(tile, part, 0);
     const int columns = Tiling::columns(part);
-    with_codec<Gpu>(stored.format,
-                    [&](auto codec) { convert<decltype(codec)>(stored, row, columns, first); });
+    constexpr bool kHasScalePlanes = Type == DType::bf16 && Tiling::kStoredValue == 0;
+    with_codec<Gpu, kHasScalePlanes>(
+        stored.format, [&](auto codec) { convert<decltype(codec)>(stored, row, columns, first); });
   }
 
   /// Multiplies a query row that has just been stored by the largest power of two that f16 allows,
@@ -130,7 +130,7 @@ class RowLoader {
 
   static LATENTKV_DEVICE bool is_stored(const Call& call, const Sources& sources, int part,
                                         int column) {
-    return sources.exist && column < call.parts[part].width;
+    return sources.exist && column < call.part(part).width;
   }
 
   /// A part that the row lacks has the key's address, so this never offsets a null pointer.
@@ -145,12 +145,12 @@ class RowLoader {
   }
 
   template <class RowCodec>
-  LATENTKV_DEVICE void convert(const CachePart& stored, const std::byte* row, int columns,
+  LATENTKV_DEVICE void convert(const CachePart& stored, PartAddress row, int columns,
                                Vec16B* targets) const {
     // FP8 rows are usually aligned, so two of their loads can be in flight at once.
     constexpr int kLoadsPerIter = std::is_same_v<RowCodec, Fp8Codec<Gpu>> ? 2 : 1;
     constexpr int kPassColumns = kLanes * RowCodec::kOutputVecs * kVecValues;
-    const int width = row == nullptr ? 0 : stored.width;
+    const int width = row.codes == nullptr ? 0 : stored.width;
     LATENTKV_GPU_NO_UNROLL
     for (int first = lane() * RowCodec::kOutputVecs * kVecValues; first < columns;
          first += kLoadsPerIter * kPassColumns) {

@@ -188,11 +188,21 @@ struct ScheduleKernel {
   LATENTKV_DEVICE RowTile sparse_tile(int sequence, int index) const {
     const int tiles_per_token = ceil_div(call.group_size, schedule.tile_rows);
     const int first_head = index % tiles_per_token * schedule.tile_rows;
-    return {.table_row = sequence,
-            .token = Gpu::load(call.query_offsets + sequence) + index / tiles_per_token,
+    const int token = Gpu::load(call.query_offsets + sequence) + index / tiles_per_token;
+    const int first_keys = list_length(call.caches[0], token);
+    const int extra_keys = list_length(call.caches[1], token);
+    return {.table_row = token,
+            .token = token,
             .first_head = first_head,
             .rows = min(schedule.tile_rows, call.group_size - first_head),
-            .keys = {0, call.sparse_width}};
+            .keys = {0, extra_keys > 0 ? call.caches[1].first_key + extra_keys : first_keys},
+            .causal_end = 0,
+            .prefix = first_keys};
+  }
+
+  static LATENTKV_DEVICE int list_length(const KeyCache& cache, int token) {
+    if (cache.list_lengths == nullptr) return cache.entries_per_row;
+    return min(max(Gpu::load(cache.list_lengths + token), 0), cache.entries_per_row);
   }
 
   LATENTKV_DEVICE RowTile dense_tile(int sequence, int index) const {
@@ -228,14 +238,15 @@ struct ScheduleKernel {
   LATENTKV_DEVICE TableRow table_row(int sequence, int length) const {
     if (call.table_kind == PageTableView::Kind::contiguous) return {sequence, length};
     int row = sequence;
-    std::int64_t entries = call.pages_per_row;
+    std::int64_t entries = call.caches[0].entries_per_row;
     if (call.table_kind == PageTableView::Kind::compressed) {
       row = Gpu::load(call.page_offsets + sequence);
       const std::int64_t end = Gpu::load(call.page_offsets + sequence + 1);
       entries = min(end, call.page_entries) - row;
       if (row < 0 || entries <= 0) return {0, 0};
     }
-    return {row, static_cast<int>(min<std::int64_t>(entries * call.page_size.value(), length))};
+    return {row,
+            static_cast<int>(min<std::int64_t>(entries * call.keys_per_entry.value(), length))};
   }
 
   LATENTKV_DEVICE KeyRange union_of_ranges(int first_token, int tokens, int length) const {

@@ -80,11 +80,11 @@ struct GatherKernel {
       const CacheParts::Segment segment = cache.segment(static_cast<int>(row % segments));
       const CachePart& part = cache.parts[segment.part];
       const OutputView target = targets[segment.part].from(token, segment.head);
-      const std::byte* const stored = cache.holds(slot) ? cache.at(slot, segment) : nullptr;
+      const PartAddress stored = cache.holds(slot) ? cache.at(slot, segment) : PartAddress{};
       for (int column = warp.rank(); column < part.width; column += warp.size()) {
-        const float value = stored == nullptr ? 0
-                                              : dequantise_value(part.format, part.fp8_scale,
-                                                                 stored, part.width, column);
+        const float value = stored.codes == nullptr ? 0
+                                                    : dequantise_value(part.format, part.fp8_scale,
+                                                                       stored, part.width, column);
         store_element(target.dtype, target.data, column, value);
       }
     }

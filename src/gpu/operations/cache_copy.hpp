@@ -50,8 +50,8 @@ struct CopyKernel {
   LATENTKV_DEVICE bool any_pair_depends(Shared& shared) const {
     const int own = Gpu::thread();
     const bool is_copied = own < pairs && source.holds(from[own]) && target.holds(to[own]);
-    const std::byte* const written = is_copied ? target.at(to[own], {}) : nullptr;
-    shared.read[own] = is_copied ? source.at(from[own], {}) : nullptr;
+    const std::byte* const written = is_copied ? target.at(to[own], {}).codes : nullptr;
+    shared.read[own] = is_copied ? source.at(from[own], {}).codes : nullptr;
     shared.written[own] = written;
     Gpu::barrier();
 
@@ -67,8 +67,9 @@ struct CopyKernel {
   LATENTKV_DEVICE void copy_segment(int pair, CacheParts::Segment segment) const {
     const CachePart& part = source.parts[segment.part];
     const int bytes = part_bytes(part.format, part.width);
-    const std::byte* const read = source.at(from[pair], segment);
-    std::byte* const written = target.at(to[pair], segment);
+    const auto [read, read_scales] = source.at(from[pair], segment);
+    const auto [written, written_scales] = target.at(to[pair], segment);
+    copy_as<std::byte>(read_scales, written_scales, scale_plane_bytes(part.format, part.width));
     if (access_bytes == kVecBytes) return copy_as<Vec16B>(read, written, bytes);
     if (access_bytes == sizeof(std::uint32_t)) return copy_as<std::uint32_t>(read, written, bytes);
     copy_as<std::byte>(read, written, bytes);

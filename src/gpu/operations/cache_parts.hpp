@@ -38,7 +38,7 @@ struct CacheParts {
 
   constexpr bool holds(std::int64_t slot) const { return slot >= 0 && slot < num_slots; }
 
-  LATENTKV_HOST_DEVICE std::byte* at(std::int64_t slot, Segment segment) const {
+  LATENTKV_HOST_DEVICE PartAddress at(std::int64_t slot, Segment segment) const {
     return parts[segment.part].at(slot, page_size, segment.head);
   }
 
@@ -46,7 +46,8 @@ struct CacheParts {
   Status check_accessible(const Device<Api>& device) const {
     return device.check_accessible({{"cache.key", parts[0].plane.data},
                                     {"cache.rope", parts[1].plane.data},
-                                    {"cache.value", parts[2].plane.data}});
+                                    {"cache.value", parts[2].plane.data},
+                                    {"cache.scales", parts[0].scales.data}});
   }
 
   /// The address of `view`, or null if the layout lacks the part that it belongs to.

@@ -82,8 +82,8 @@ class Candidate {
   LATENTKV_DEVICE float value(const std::byte* row, int column) const {
     if (row == nullptr) return 0;
     const CacheView& keys = args().keys;
-    return dequantise_value(keys.layout.format(), keys.fp8_scale, row, keys.layout.key_dim(),
-                            column);
+    return dequantise_value(keys.layout.format(), keys.fp8_scale, {const_cast<std::byte*>(row)},
+                            keys.layout.key_dim(), column);
   }
 
   /// One column of the pooled key: the pool's keys averaged under that column's online softmax.

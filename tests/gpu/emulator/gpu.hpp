@@ -59,6 +59,7 @@ struct EmulatedGpu {
   }
 
   static void scheduling_barrier() {}
+  static int uniform(int value) { return value; }
   static int reload(int value) { return value; }
   template <class Arguments>
   static const Arguments& reload(const Arguments& arguments) {

@@ -122,6 +122,7 @@ inline Status check_cache(const CacheView& cache) {
   LATENTKV_TRY(check_plane("cache.key", cache.key, cache, heads, layout.key_bytes()));
   LATENTKV_TRY(check_plane("cache.rope", cache.rope, cache, 1, layout.rope_bytes()));
   LATENTKV_TRY(check_plane("cache.value", cache.value, cache, heads, layout.value_bytes()));
+  LATENTKV_TRY(check_plane("cache.scales", cache.scales, cache, 1, layout.scale_bytes()));
   LATENTKV_TRY(check_fp8_scale("cache.fp8_scale", cache.fp8_scale));
   return check_fp8_scale("cache.fp8_value_scale", cache.fp8_value_scale);
 }
@@ -147,6 +148,37 @@ inline Status check_plan_options(const PlanOptions& options) {
   LATENTKV_TRY(check_range("max_query_tokens", options.max_query_tokens, 1, kMaxKvLength));
   LATENTKV_TRY(check_range("max_kv_length", options.max_kv_length, 1, kMaxKvLength));
   return check_range("max_workers", options.max_workers, 0, kMaxWorkers);
+}
+
+inline Status check_extra_format(const AttentionShape& shape, const PlanOptions& options) {
+  if (!options.extra_cache_format) return {};
+  if (options.mask != MaskKind::sparse || !shape.values_alias_keys()) {
+    return unsupported("extra_cache_format is set, expected a sparse mask and an absorbed shape");
+  }
+  // Kernels number the keys of both lists in one int, with padding between them.
+  LATENTKV_TRY(check_range("max_kv_length", options.max_kv_length, 1, kMaxKvLength / 2));
+  return RowLayout::create(shape, *options.extra_cache_format)
+      .status()
+      .with_context("extra_cache_format");
+}
+
+/// `cache` and the mask's width have been checked.
+inline Status check_extra_keys(const AttentionShape& shape, const PlanOptions& options,
+                               const CacheView& cache, const AttentionArgs& args) {
+  if (!args.extra) return {};
+  if (!options.extra_cache_format) {
+    return invalid("the call has an extra cache, but the plan has no extra_cache_format");
+  }
+  const CacheView& extra = args.extra->cache;
+  LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, *options.extra_cache_format));
+  LATENTKV_TRY(check_layout("extra.cache.layout", extra.layout, layout));
+  LATENTKV_TRY(check_cache(extra).with_context("extra"));
+  if (extra.fp8_scale != cache.fp8_scale) {
+    return invalid("extra.cache.fp8_scale is ", extra.fp8_scale, ", expected the first cache's ",
+                   cache.fp8_scale);
+  }
+  return check_range("extra.width (the plan's max_kv_length bounds both widths together)",
+                     args.extra->width, 1, options.max_kv_length - args.mask.sparse_width);
 }
 
 inline Status check_page_table_size(const PageTableView& table, int sequences) {

@@ -11,6 +11,7 @@
 #include "latentkv/config/attention_shape.hpp"
 #include "latentkv/core/status.hpp"
 #include "latentkv/detail/attention/check_arguments.hpp"
+#include "latentkv/detail/attention/slot_lists.hpp"
 
 namespace latentkv::detail {
 
@@ -124,6 +125,22 @@ inline Status check_sequence(const PlanOptions& options, const CacheView& cache,
   return check_pages(batch.page_table, sequence, read, cache);
 }
 
+/// Checks the lists of tokens [begin, end).
+inline Status check_slot_lists(std::string_view slots_name, std::string_view lengths_name,
+                               const SlotLists& lists, int begin, int end, const CacheView& cache) {
+  LATENTKV_TRY(check_size(slots_name, lists.slots.size(), std::int64_t{end} * lists.width));
+  if (!lists.lengths.empty()) {
+    LATENTKV_TRY(check_size(lengths_name, lists.lengths.size(), end));
+    LATENTKV_TRY(check_entries(lengths_name, lists.lengths, begin, end, 0, lists.width));
+  }
+  for (int token = begin; token < end; ++token) {
+    const std::int64_t first = std::int64_t{token} * lists.width;
+    LATENTKV_TRY(check_entries(slots_name, lists.slots, first, first + lists.length(token), -1,
+                               cache.num_slots() - 1));
+  }
+  return {};
+}
+
 /// Makes the checks that remain after `check_cache` and `check_batch_sizes`, which must have
 /// passed.
 inline Status check_indices(const AttentionShape& shape, const PlanOptions& options,
@@ -131,17 +148,18 @@ inline Status check_indices(const AttentionShape& shape, const PlanOptions& opti
   const Batch& batch = args.batch;
   if (batch.num_sequences() == 0) return {};
   LATENTKV_TRY(check_query_offsets(batch, options.max_query_tokens));
-  const std::int64_t begin = batch.query_offsets.front();
-  const std::int64_t end = batch.query_offsets.back();
+  const int begin = batch.query_offsets.front();
+  const int end = batch.query_offsets.back();
   if (begin == end) return {};
-  LATENTKV_TRY(check_query_views(shape, args, static_cast<int>(end - begin)));
+  LATENTKV_TRY(check_query_views(shape, args, end - begin));
 
   const MaskData& mask = args.mask;
   if (options.mask == MaskKind::sparse) {
-    LATENTKV_TRY(
-        check_size("mask.sparse_slots", mask.sparse_slots.size(), end * mask.sparse_width));
-    return check_entries("mask.sparse_slots", mask.sparse_slots, begin * mask.sparse_width,
-                         end * mask.sparse_width, -1, cache.num_slots() - 1);
+    LATENTKV_TRY(check_slot_lists("mask.sparse_slots", "mask.sparse_lengths",
+                                  SlotLists::first(args), begin, end, cache));
+    if (!args.extra) return {};
+    return check_slot_lists("extra.slots", "extra.lengths", SlotLists::extra(args), begin, end,
+                            args.extra->cache);
   }
   if (options.mask == MaskKind::ranges) {
     LATENTKV_TRY(check_size("mask.ranges", mask.ranges.size(), end));

@@ -8,16 +8,25 @@
 
 namespace latentkv::detail {
 
+/// Where one head's part of one token lies.
+struct PartAddress {
+  std::byte* codes = nullptr;   ///< Null stands for a token that does not exist.
+  std::byte* scales = nullptr;  ///< Null unless the format has a scale plane.
+};
+
 struct CachePart {
   CachePlane plane;
   CacheFormat format;
   float fp8_scale;
   int heads;
-  int width;  ///< 0 if the layout lacks this part.
+  int width;               ///< 0 if the layout lacks this part.
+  CachePlane scales = {};  ///< All zeros unless the format has a scale plane.
 
   static CachePart key(const CacheView& cache) {
     const RowLayout& layout = cache.layout;
-    return {cache.key, layout.format(), cache.fp8_scale, layout.num_kv_heads(), layout.key_dim()};
+    return {cache.key,        layout.format(),
+            cache.fp8_scale,  layout.num_kv_heads(),
+            layout.key_dim(), layout.scale_bytes() > 0 ? cache.scales : CachePlane{}};
   }
 
   static CachePart rope(const CacheView& cache) {
@@ -31,8 +40,12 @@ struct CachePart {
             layout.stored_value_dim()};
   }
 
-  LATENTKV_HOST_DEVICE std::byte* at(std::int64_t slot, int page_size, int head) const {
-    return plane.at(slot / page_size, slot % page_size, head);
+  LATENTKV_HOST_DEVICE PartAddress in_page(std::int64_t page, std::int64_t token, int head) const {
+    return {plane.at(page, token, head), scales.at(page, token)};
+  }
+
+  LATENTKV_HOST_DEVICE PartAddress at(std::int64_t slot, int page_size, int head) const {
+    return in_page(slot / page_size, slot % page_size, head);
   }
 };
 

@@ -3,60 +3,22 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 
 #include "latentkv/cache/format.hpp"
 #include "latentkv/core/dtype.hpp"
+#include "latentkv/detail/cache/part.hpp"
+#include "latentkv/detail/cache/scale_plane_codec.hpp"
 #include "latentkv/detail/core/thread_group.hpp"
 
 namespace latentkv::detail {
 
-inline constexpr float kF16Max = 65504.0F;
-inline constexpr float kBf16Max = bf16_to_float(0x7F7F);
-inline constexpr float kE4m3Max = 448.0F;
-inline constexpr float kQ8Max = 127.0F;
-inline constexpr float kF32MinNormal = std::numeric_limits<float>::min();
-
-/// Values to quantise, in an array of any element type. The quantisers also accept any other type
-/// with this `operator[]`.
-struct SourceRow {
-  const void* data;
-  DType dtype;
-
-  LATENTKV_HOST_DEVICE float operator[](int index) const {
-    return load_element(dtype, data, index);
-  }
-};
-
-/// The maximum of |values[i]| over [begin, end), ignoring NaN. The whole group calls it together.
-template <class Values, class ThreadGroup>
-LATENTKV_HOST_DEVICE float abs_max(const Values& values, int begin, int end,
-                                   const ThreadGroup& group) {
-  float absmax = 0.0F;
-  for (int index = begin + group.rank(); index < end; index += group.size()) {
-    absmax = std::max(absmax, std::abs(values[index]));
-  }
-  return group.max(absmax);
-}
-
-/// Clamps to [-limit, limit]. NaN passes through.
-constexpr float saturate(float value, float limit) {
-  if (value < -limit) return -limit;
-  return value > limit ? limit : value;
-}
-
 /// max(absmax / 448, 1e-4), rounded up to a power of two.
 constexpr float fp8_block_scale(float absmax) {
   constexpr float kMinScale = 1e-4F;
-  constexpr float kMaxScale = power_of_two(119);  // 448 * 2^120 overflows f32.
-  constexpr std::uint32_t kMantissaMask = (1U << kF32MantissaBits) - 1;
-  const auto bits =
-      std::bit_cast<std::uint32_t>(std::clamp(absmax / kE4m3Max, kMinScale, kMaxScale));
-  return std::bit_cast<float>((bits + kMantissaMask) & ~kMantissaMask);
+  return power_of_two_scale(std::max(absmax / kE4m3Max, kMinScale));
 }
 
 template <class Values, class ThreadGroup>
@@ -141,14 +103,20 @@ LATENTKV_HOST_DEVICE inline void quantise_value(CacheFormat format, float fp8_sc
       return write_unaligned(part, index, float_to_e4m3fnuz(value / fp8_scale));
     case CacheFormat::fp8_block:
     case CacheFormat::q8_0:
-    case CacheFormat::q16: return;  // `quantise_part` handles the formats with stored scales.
+    case CacheFormat::q16:
+    case CacheFormat::fp8_v4:
+    case CacheFormat::fp8_row:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: return;  // `quantise_part` handles the formats with stored scales.
   }
 }
 
-/// Writes part_bytes(format, width) bytes. Values beyond the format's range saturate.
+/// Writes every byte of the part and of its scales. Values beyond the format's range saturate.
 template <class Values = SourceRow, class ThreadGroup = SingleThread>
 LATENTKV_HOST_DEVICE void quantise_part(CacheFormat format, float fp8_scale, const Values& values,
-                                        int width, std::byte* part, const ThreadGroup& group = {}) {
+                                        int width, PartAddress target,
+                                        const ThreadGroup& group = {}) {
+  std::byte* const part = target.codes;
   switch (format) {
     case CacheFormat::f32:
     case CacheFormat::f16:
@@ -163,13 +131,18 @@ LATENTKV_HOST_DEVICE void quantise_part(CacheFormat format, float fp8_scale, con
     case CacheFormat::fp8_block: return quantise_fp8_block(values, width, part, group);
     case CacheFormat::q8_0: return quantise_q8_0(values, width, part, group);
     case CacheFormat::q16: return quantise_q16(values, width, part, group);
+    case CacheFormat::fp8_v4:
+    case CacheFormat::fp8_row:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: return quantise_with_scale_plane(format, values, width, target, group);
   }
 }
 
 /// Dequantises value `index` of a stored part of `width` values. Stored scales are used as they
 /// are.
 LATENTKV_HOST_DEVICE inline float dequantise_value(CacheFormat format, float fp8_scale,
-                                                   const std::byte* part, int width, int index) {
+                                                   PartAddress stored, int width, int index) {
+  const std::byte* const part = stored.codes;
   switch (format) {
     case CacheFormat::f32: return load_element(DType::f32, part, index);
     case CacheFormat::f16: return load_element(DType::f16, part, index);
@@ -190,12 +163,16 @@ LATENTKV_HOST_DEVICE inline float dequantise_value(CacheFormat format, float fp8
       const auto code = read_unaligned<std::int16_t>(part + kQ16ScaleBytes, index);
       return static_cast<float>(code) * read_unaligned<float>(part);
     }
+    case CacheFormat::fp8_v4:
+    case CacheFormat::fp8_row:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: return dequantise_with_scale_plane(format, stored, width, index);
   }
   return kNan;
 }
 
 /// Dequantises a stored part into a host array of `dtype`.
-inline void dequantise_part(CacheFormat format, float fp8_scale, const std::byte* part, int width,
+inline void dequantise_part(CacheFormat format, float fp8_scale, PartAddress part, int width,
                             DType dtype, void* values) {
   for (int index = 0; index < width; ++index) {
     store_element(dtype, values, index, dequantise_value(format, fp8_scale, part, width, index));

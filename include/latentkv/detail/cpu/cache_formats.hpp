@@ -6,10 +6,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "latentkv/cache/format.hpp"
+#include "latentkv/detail/cache/scale_plane_codec.hpp"
 #include "latentkv/detail/cpu/int16_readers.hpp"
 #include "latentkv/detail/cpu/row_io.hpp"
 
@@ -56,6 +58,51 @@ LATENTKV_INLINE void dequantise_q16(const StoredRow& row, Writer& writer) {
   }
 }
 
+/// Reads fp8_v4 or mxfp8, whose blocks of E4M3 codes have E8M0 scales.
+template <CacheFormat Format, class Writer>
+LATENTKV_INLINE void dequantise_e8m0_blocks(const StoredRow& row, Writer& writer) {
+  constexpr int kBlock = values_per_scale(Format, 0);
+  const int quantised = quantised_columns(Format, row.width);
+  for (int begin = 0; begin < quantised; begin += kBlock) {
+    const float scale = load_scale(Format, row.scales, begin / kBlock);
+    dequantise_elements<DType::fp8_e4m3>(row.data + begin, 0, kBlock, scale, writer);
+  }
+  if constexpr (Format == CacheFormat::fp8_v4) {
+    dequantise_elements<DType::bf16>(row.data + quantised, 0, kV4BlockValues, 1, writer);
+  }
+}
+
+/// For each byte of two E2M1 codes, the two f16 values that they stand for.
+inline constexpr auto kE2m1PairsAsF16 = [] {
+  std::array<std::uint32_t, 256> pairs{};
+  for (std::uint32_t codes = 0; codes < pairs.size(); ++codes) {
+    pairs[codes] = float_to_f16(e2m1_to_float(codes % 16)) |
+                   std::uint32_t{float_to_f16(e2m1_to_float(codes / 16))} << 16;
+  }
+  return pairs;
+}();
+
+template <class Writer>
+LATENTKV_INLINE void dequantise_nvfp4(const StoredRow& row, Writer& writer) {
+  // A vector load has to wait for the small stores that it reads, so many are made at once.
+  constexpr int kSegmentValues = 256;
+  std::uint32_t halves[kSegmentValues / 2];
+  const auto scale_at = [&](int column) {
+    return load_scale(CacheFormat::nvfp4, row.scales, column / kNvfp4BlockValues);
+  };
+  for (int begin = 0; begin < row.width; begin += kSegmentValues) {
+    const int count = std::min(kSegmentValues, row.width - begin);
+    for (int pair = 0; pair < count / 2; ++pair) {
+      halves[pair] = kE2m1PairsAsF16[read_unaligned<std::uint8_t>(row.data, begin / 2 + pair)];
+    }
+    for (int column = 0; column < count; column += kChunk) {
+      const Chunk codes = load_f16(reinterpret_cast<const std::byte*>(halves + column / 2));
+      writer.write(Chunk{codes.low * splat(scale_at(begin + column)),
+                         codes.high * splat(scale_at(begin + column + kLanes))});
+    }
+  }
+}
+
 /// Dequantises the row to f32 and passes it to `writer.write` chunk by chunk. The last chunk is
 /// padded with zeros.
 template <class Writer>
@@ -81,6 +128,12 @@ LATENTKV_INLINE void dequantise_row(const StoredRow& row, Writer& writer) {
     case CacheFormat::fp8_block: return dequantise_fp8_block(row, writer);
     case CacheFormat::q8_0: return dequantise_q8_0(row, writer);
     case CacheFormat::q16: return dequantise_q16(row, writer);
+    case CacheFormat::fp8_v4: return dequantise_e8m0_blocks<CacheFormat::fp8_v4>(row, writer);
+    case CacheFormat::fp8_row:
+      return dequantise_elements<DType::fp8_e4m3>(row.data, 0, row.width,
+                                                  read_unaligned<float>(row.scales), writer);
+    case CacheFormat::mxfp8: return dequantise_e8m0_blocks<CacheFormat::mxfp8>(row, writer);
+    case CacheFormat::nvfp4: return dequantise_nvfp4(row, writer);
   }
 }
 
@@ -249,7 +302,11 @@ struct Q16Reader {
 template <class Visit>
 LATENTKV_INLINE void with_int16_readers(CacheFormat format, const Visit& visit) {
   switch (format) {
-    case CacheFormat::f32: return visit(Int16Readers<GenericReader>{});
+    case CacheFormat::f32:
+    case CacheFormat::fp8_v4:
+    case CacheFormat::fp8_row:
+    case CacheFormat::mxfp8:
+    case CacheFormat::nvfp4: return visit(Int16Readers<GenericReader>{});
     case CacheFormat::f16: return visit(Int16Readers<FloatReader<DType::f16>>{});
     case CacheFormat::bf16: return visit(Int16Readers<FloatReader<DType::bf16>>{});
     case CacheFormat::fp8:

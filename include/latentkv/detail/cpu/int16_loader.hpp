@@ -72,6 +72,7 @@ class PartBatch {
     for (int key = 0; key < kBatchKeys; ++key, buffer += chunks_ * kChunk) {
       if (key % 4 == 0) Layout::keep_awake();
       row.data = stored[key].*part;
+      row.scales = stored[key].scales;
       rows_[key] = Reader::open(row, buffer);
       scales.add(rows_[key], part == &StoredKey::key && accumulates_in_halves(chunks_));
     }

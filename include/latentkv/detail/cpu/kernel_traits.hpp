@@ -69,7 +69,7 @@ struct RowParts {
 
   static RowParts of_key(const CacheView& cache, const StoredKey& stored) {
     const RowLayout& layout = cache.layout;
-    return {{stored.key, layout.format(), cache.fp8_scale, layout.key_dim()},
+    return {{stored.key, layout.format(), cache.fp8_scale, layout.key_dim(), stored.scales},
             {stored.rope, rope_format(layout.format()), cache.fp8_scale, layout.rope_dim()},
             {stored.value, layout.format(), cache.fp8_value_scale, layout.stored_value_dim()}};
   }

@@ -19,11 +19,12 @@ struct StoredKey {
   const std::byte* key = nullptr;
   const std::byte* rope = nullptr;
   const std::byte* value = nullptr;
+  const std::byte* scales = nullptr;
 
   /// The same token's parts, `heads` KV heads further on. All heads share the rope part.
   StoredKey of_head(const CacheView& cache, int heads) const {
     return {key == nullptr ? nullptr : key + heads * cache.key.head_stride, rope,
-            value == nullptr ? nullptr : value + heads * cache.value.head_stride};
+            value == nullptr ? nullptr : value + heads * cache.value.head_stride, scales};
   }
 };
 
@@ -67,16 +68,20 @@ struct KeyTile {
            int token) {
     const bool has_rope = cache.layout.rope_dim() > 0;
     const bool has_value = cache.layout.stored_value_dim() > 0;
+    const bool has_scales = cache.layout.scale_bytes() > 0;
     const StoredKey first{cache.key.at(page, token, kv_head),
                           has_rope ? cache.rope.at(page, token) : nullptr,
-                          has_value ? cache.value.at(page, token, kv_head) : nullptr};
+                          has_value ? cache.value.at(page, token, kv_head) : nullptr,
+                          has_scales ? cache.scales.at(page, token) : nullptr};
     const std::int64_t key_stride = cache.key.token_stride;
     const std::int64_t rope_stride = has_rope ? cache.rope.token_stride : 0;
     const std::int64_t value_stride = has_value ? cache.value.token_stride : 0;
+    const std::int64_t scale_stride = has_scales ? cache.scales.token_stride : 0;
     const int offset = position - start;
     for (int index = 0; index < count; ++index) {
       keys[offset + index] = {first.key + index * key_stride, first.rope + index * rope_stride,
-                              first.value + index * value_stride};
+                              first.value + index * value_stride,
+                              first.scales + index * scale_stride};
     }
     present |= keys_between(offset, offset + count);
   }
@@ -128,6 +133,7 @@ class Prefetcher {
       const StoredKey& stored = key_tile_->keys[std::countr_zero(remaining)];
       prefetch_bytes(stored.key + head * key_head_stride_, key_bytes_);
       if (head == 0) prefetch_bytes(stored.rope, rope_bytes_);
+      if (stored.scales != nullptr) prefetch_line(stored.scales);
       if (value_bytes_ > 0) prefetch_bytes(stored.value + head * value_head_stride_, value_bytes_);
       if (++head < kv_heads_) continue;
       head = 0;

@@ -70,6 +70,7 @@ struct StoredRow {
   CacheFormat format;
   float fp8_scale;
   int width;
+  const std::byte* scales = nullptr;  ///< For a format with a scale plane.
 };
 
 /// Passes columns [begin, end) of an array to `writer.write`, chunk by chunk. 8-bit elements are

@@ -95,14 +95,15 @@ class SimdTileOps final : public TileOps {
   }
 
   void load_queries(const AttentionCall& call, const Tile& tile, Arena scratch) const override {
-    if (has_few_rows(tile)) return few_row_gemms(tile, scratch).load_queries(shape_, call, tile);
+    if (has_few_rows(tile))
+      return few_row_gemms(call, tile, scratch).load_queries(shape_, call, tile);
     Gemms(shape_, max_rows_, scratch).load_queries(shape_, call, tile);
   }
 
   bool attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
               const SoftmaxState& state) const override {
     if (has_few_rows(tile)) {
-      const FewRowGemms gemms = few_row_gemms(tile, scratch);
+      const FewRowGemms gemms = few_row_gemms(call, tile, scratch);
       return Mainloop(gemms, widths_.value, options_, call, tile, state).attend(keys);
     }
     // In int16, small probabilities times scales underflow. A row that this could harm fails
@@ -141,8 +142,8 @@ class SimdTileOps final : public TileOps {
 
   bool has_few_rows(const Tile& tile) const { return tile.rows_per_kv_head() <= few_rows_; }
 
-  FewRowGemms few_row_gemms(const Tile& tile, Arena scratch) const {
-    return {shape_, options_.cache_format, max_rows_, tile, scratch};
+  FewRowGemms few_row_gemms(const AttentionCall& call, const Tile& tile, Arena scratch) const {
+    return {shape_, call.cache.layout.format(), max_rows_, tile, scratch};
   }
 
   AttentionShape shape_;

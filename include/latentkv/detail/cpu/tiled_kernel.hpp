@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -98,6 +99,17 @@ class TiledKernel final : public HostKernel {
     std::byte* partials;        ///< [max_partials]
   };
 
+  /// One worker's pass over some keys of a tile.
+  struct TileRun {
+    const TileOps* ops;  ///< Becomes its fallback if it gives up.
+    const AttentionCall& call;
+    const Tile& tile;
+    Arena scratch;
+    SoftmaxState segment_state;
+    /// The cache format for which `ops` has loaded the queries into the scratch.
+    std::optional<CacheFormat> loaded_for = {};
+  };
+
   Workspace partition(Arena& arena) const {
     const int workers = options().max_workers;
     return {Schedule::allocate(arena, workers), arena.take<std::byte>(workers * scratch_bytes_),
@@ -116,7 +128,15 @@ class TiledKernel final : public HostKernel {
   }
 
   Tiling tiling_of(const AttentionArgs& args) const {
-    return {shape(), options().mask, ops_->limits(), args};
+    return {shape(), options().mask, ops_->limits(), args, first_extra_key(args)};
+  }
+
+  /// The extra cache's keys start a key tile, and in batch-invariant mode a split.
+  int first_extra_key(const AttentionArgs& args) const {
+    if (!args.extra) return kNoSplit;
+    const int width = args.mask.sparse_width;
+    return options().batch_invariant ? InvariantSplits::start(InvariantSplits::index(width - 1) + 1)
+                                     : round_up(width, kTileKeys);
   }
 
   void reserve(Arena& arena) const override { partition(arena); }
@@ -149,17 +169,17 @@ class TiledKernel final : public HostKernel {
       const Tile tile = tiling.tile(id);
       const KeyRange keys{std::max(range.begin, tile.keys.begin),
                           std::min(range.end, tile.keys.end)};
-      const TileOps& ops = ops_->prefers_fallback(tile) ? *ops_->fallback() : *ops_;
-      ops.load_queries(call, tile, element(workspace.scratch, worker, scratch_bytes_));
+      TileRun run{ops_->prefers_fallback(tile) ? ops_->fallback() : ops_.get(), call, tile,
+                  element(workspace.scratch, worker, scratch_bytes_),
+                  state_at(workspace.segment_states, worker)};
 
       if (range.begin > 0) {
-        attend_splits(ops, call, workspace, worker, tile, keys, from.partial);
+        attend_splits(run, keys, workspace, from.partial);
       } else if (range.end != kNoSplit) {
-        attend_segments(ops, call, workspace, worker, tile, keys,
-                        state_at(workspace.partials, to.partial - 1));
+        attend_segments(run, keys, state_at(workspace.partials, to.partial - 1));
       } else {
         const SoftmaxState state = state_at(workspace.unsplit_states, worker);
-        attend_segments(ops, call, workspace, worker, tile, keys, state);
+        attend_segments(run, keys, state);
         RowSet inaccurate;
         for (int row = 0; row < tile.rows; ++row) {
           inaccurate[row] = !store_if_accurate(call.args, tile, state, row);
@@ -173,50 +193,68 @@ class TiledKernel final : public HostKernel {
     return {begin, std::min(end, InvariantSplits::start(InvariantSplits::index(begin) + 1))};
   }
 
-  /// The keys from `begin` that are accumulated into one state. Beside a dominant key, a key tile's
-  /// probabilities can be too small to change an f32 accumulator, so long ranges are accumulated in
-  /// segments.
-  KeyRange next_segment(const TileOps& ops, int begin, int end) const {
+  /// The keys from `begin` that are accumulated into one state. They lie in one cache. Beside a
+  /// dominant key, a key tile's probabilities can be too small to change an f32 accumulator, so
+  /// long ranges are accumulated in segments.
+  KeyRange next_segment(const TileRun& run, int begin, int end) const {
     if (options().batch_invariant) return invariant_split(begin, end);
-    const bool exact = options().precision == Precision::exact || &ops == ops_->fallback();
+    const int first_extra = first_extra_key(run.call.args);
+    if (begin < first_extra) end = std::min(end, first_extra);
+    const bool exact = options().precision == Precision::exact || run.ops == ops_->fallback();
     const int key_tiles = exact ? kExactSegmentKeyTiles : kFastSegmentKeyTiles;
     return {begin, std::min(end, (begin / kTileKeys + key_tiles) * kTileKeys)};
   }
 
-  /// Attends to the keys segment by segment, and merges each segment into `state`. If
-  /// `first_choice` gives up, its fallback takes over and leaves its own queries in the scratch.
-  /// That never happens in batch-invariant mode, which alone calls this twice for one load of the
-  /// queries.
-  void attend_segments(const TileOps& first_choice, const AttentionCall& call,
-                       const Workspace& workspace, int worker, const Tile& tile, KeyRange keys,
-                       const SoftmaxState& state) const {
-    const Arena scratch = element(workspace.scratch, worker, scratch_bytes_);
-    const TileOps* ops = &first_choice;
+  static bool attend_in_cache(TileRun& run, const AttentionCall& call, const Tile& tile,
+                              KeyRange keys, const SoftmaxState& state) {
+    const CacheFormat format = call.cache.layout.format();
+    if (std::exchange(run.loaded_for, format) != format) {
+      run.ops->load_queries(call, tile, run.scratch);
+    }
+    return run.ops->attend(call, tile, keys, run.scratch, state);
+  }
+
+  /// TileOps knows of one cache, so it gets each list of slots as a call of its own.
+  bool attend_segment(TileRun& run, KeyRange keys, const SoftmaxState& state) const {
+    const AttentionCall& call = run.call;
+    if (!call.args.extra) return attend_in_cache(run, call, run.tile, keys, state);
+    const int first_extra = first_extra_key(call.args);
+    const bool is_extra = keys.begin >= first_extra;
+    const SlotLists lists = is_extra ? SlotLists::extra(call.args) : SlotLists::first(call.args);
+    AttentionArgs args = call.args;
+    args.mask = lists.as_mask();
+    Tile tile = run.tile;
+    tile.keys = {0, lists.length(tile.first_token)};
+    const int offset = is_extra ? first_extra : 0;
+    return attend_in_cache(run, {is_extra ? call.args.extra->cache : call.cache, args}, tile,
+                           {keys.begin - offset, std::min(keys.end - offset, tile.keys.end)},
+                           state);
+  }
+
+  /// Attends to the keys segment by segment, and merges each segment into `state`.
+  void attend_segments(TileRun& run, KeyRange keys, const SoftmaxState& state) const {
     const auto attend_from = [&](int begin, const SoftmaxState& target) {
       while (true) {
-        const KeyRange segment = next_segment(*ops, begin, keys.end);
-        if (ops->attend(call, tile, segment, scratch, target)) return segment.end;
-        ops = ops->fallback();
-        ops->load_queries(call, tile, scratch);
+        const KeyRange segment = next_segment(run, begin, keys.end);
+        if (attend_segment(run, segment, target)) return segment.end;
+        run.ops = run.ops->fallback();
+        run.loaded_for.reset();
       }
     };
     for (int done = attend_from(keys.begin, state); done < keys.end;) {
-      const SoftmaxState other = state_at(workspace.segment_states, worker);
-      done = attend_from(done, other);
-      for (int row = 0; row < tile.rows; ++row) {
-        ops->merge_row(state, other, row);
+      done = attend_from(done, run.segment_state);
+      for (int row = 0; row < run.tile.rows; ++row) {
+        run.ops->merge_row(state, run.segment_state, row);
       }
     }
   }
 
   /// Attends to the keys after a split point. Batch-invariant splits must be merged in order, so
   /// each gets a partial state of its own.
-  void attend_splits(const TileOps& ops, const AttentionCall& call, const Workspace& workspace,
-                     int worker, const Tile& tile, KeyRange keys, int partial) const {
+  void attend_splits(TileRun& run, KeyRange keys, const Workspace& workspace, int partial) const {
     for (KeyRange split{0, keys.begin}; split.end < keys.end; ++partial) {
       split = options().batch_invariant ? invariant_split(split.end, keys.end) : keys;
-      attend_segments(ops, call, workspace, worker, tile, split,
-                      state_at(workspace.partials, partial));
+      attend_segments(run, split, state_at(workspace.partials, partial));
     }
   }
 
@@ -262,8 +300,9 @@ class TiledKernel final : public HostKernel {
         if (rows[row]) last = row;
       }
       const Tile slice = tile.slice(first, last + 1 - first);
-      ops.load_queries(call, slice, element(workspace.scratch, worker, scratch_bytes_));
-      attend_segments(ops, call, workspace, worker, slice, slice.keys, state);
+      TileRun run{&ops, call, slice, element(workspace.scratch, worker, scratch_bytes_),
+                  state_at(workspace.segment_states, worker)};
+      attend_segments(run, slice.keys, state);
       for (int row = first; row <= last; ++row) {
         if (rows[row]) ops.store_row(call.args, slice, state, row - first);
       }

@@ -49,7 +49,7 @@ struct Tile {
   int first_head_in_group;  ///< The first row's index among the query heads of `kv_head`.
   int rows;
   /// Covers every key that any row sees. Under a sparse mask, these are positions in the token's
-  /// list of slots.
+  /// list of slots, which the extra cache's list follows after some padding.
   KeyRange keys;
   int kv_heads = 1;  ///< The tile spans this many, from `kv_head`.
 
@@ -89,8 +89,14 @@ struct TileLimits {
 
 class Tiling {
  public:
-  Tiling(const AttentionShape& shape, MaskKind mask, TileLimits limits, const AttentionArgs& args)
-      : shape_(shape), mask_(mask), limits_(limits), args_(args) {}
+  /// `first_extra_key` is the position of the extra cache's first key, at least the mask's width.
+  Tiling(const AttentionShape& shape, MaskKind mask, TileLimits limits, const AttentionArgs& args,
+         int first_extra_key)
+      : shape_(shape),
+        mask_(mask),
+        limits_(limits),
+        args_(args),
+        first_extra_key_(first_extra_key) {}
 
   TileId first() const { return skip_empty({0, 0}); }
   TileId next(TileId id) const { return skip_empty({id.sequence, id.index + 1}); }
@@ -159,7 +165,11 @@ class Tiling {
   }
 
   KeyRange keys_of(const Tile& tile) const {
-    if (mask_ == MaskKind::sparse) return {0, args_.mask.sparse_width};
+    if (mask_ == MaskKind::sparse) {
+      const int extra_keys = SlotLists::extra(args_).length(tile.first_token);
+      if (extra_keys > 0) return {0, first_extra_key_ + extra_keys};
+      return {0, SlotLists::first(args_).length(tile.first_token)};
+    }
     const int length = args_.batch.kv_lengths[tile.sequence];
     const int end_token = tile.token(tile.rows - 1) + 1;
     if (mask_ == MaskKind::ranges) {
@@ -174,6 +184,7 @@ class Tiling {
   MaskKind mask_;
   TileLimits limits_;
   const AttentionArgs& args_;
+  int first_extra_key_;
 };
 
 /// The keys that the mask lets `token` see in the key tile that starts at position `tile_start`.

@@ -74,8 +74,8 @@ class HostBackend : public Backend {
                      const TokenRows<InputView>& rows, Stream /*stream*/) const final {
     LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
     LATENTKV_TRY(check_slots("slots", slots, cache));
-    for_each_row(cache, slots, rows, [](const CachePart& part, std::byte* stored, InputView row) {
-      if (stored == nullptr) return;
+    for_each_row(cache, slots, rows, [](const CachePart& part, PartAddress stored, InputView row) {
+      if (stored.codes == nullptr) return;
       quantise_part(part.format, part.fp8_scale, SourceRow{row.data, row.dtype}, part.width,
                     stored);
     });
@@ -107,10 +107,11 @@ class HostBackend : public Backend {
                       const TokenRows<OutputView>& rows, Stream /*stream*/) const final {
     LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
     LATENTKV_TRY(check_slots("slots", slots, cache));
-    for_each_row(cache, slots, rows, [&](const CachePart& part, std::byte* stored, OutputView row) {
-      if (stored != nullptr) return dequantise(part, stored, row);
-      std::memset(row.data, 0, static_cast<std::size_t>(part.width) * dtype_bytes(row.dtype));
-    });
+    for_each_row(
+        cache, slots, rows, [&](const CachePart& part, PartAddress stored, OutputView row) {
+          if (stored.codes != nullptr) return dequantise(part, stored, row);
+          std::memset(row.data, 0, static_cast<std::size_t>(part.width) * dtype_bytes(row.dtype));
+        });
     return {};
   }
 
@@ -126,9 +127,11 @@ class HostBackend : public Backend {
       for (std::size_t pair = 0; pair < from.size() && read.width > 0; ++pair) {
         if (from[pair] < 0 || to[pair] < 0) continue;
         for (int head = 0; head < read.heads; ++head) {
-          std::memmove(written.at(to[pair], target.page_size, head),
-                       read.at(from[pair], source.page_size, head),
-                       part_bytes(read.format, read.width));
+          const PartAddress old_row = read.at(from[pair], source.page_size, head);
+          const PartAddress new_row = written.at(to[pair], target.page_size, head);
+          std::memmove(new_row.codes, old_row.codes, part_bytes(read.format, read.width));
+          if (old_row.scales == nullptr) continue;
+          std::memmove(new_row.scales, old_row.scales, source.layout.scale_bytes());
         }
       }
     }
@@ -186,14 +189,14 @@ class HostBackend : public Backend {
 
   /// Applies `transform` to a token's single row, and quantises the result into `stored`.
   virtual void transform_and_quantise(const CachePart& part, const TransformArgs& transform,
-                                      std::int64_t token, std::byte* stored) const {
+                                      std::int64_t token, PartAddress stored) const {
     const TransformedRow row(SingleThread(), transform, token, 0);
     quantise_part(part.format, part.fp8_scale, row, part.width, stored);
   }
 
  private:
   /// Dequantises one stored part into the first row of `row`.
-  virtual void dequantise(const CachePart& part, const std::byte* stored, OutputView row) const = 0;
+  virtual void dequantise(const CachePart& part, PartAddress stored, OutputView row) const = 0;
   virtual void merge_row(const MergeArgs& args, int token, int head) const = 0;
   virtual void multiply_slice(const ProductArgs& args, int worker, int workers) const = 0;
 
@@ -253,7 +256,7 @@ class HostBackend : public Backend {
     const auto visit_part = [&](const CachePart& part, const View& view, std::int64_t token) {
       for (int head = 0; head < part.heads && part.width > 0; ++head) {
         const std::int64_t slot = slots[token];
-        visit(part, slot < 0 ? nullptr : part.at(slot, cache.page_size, head),
+        visit(part, slot < 0 ? PartAddress{} : part.at(slot, cache.page_size, head),
               view.from(token, head));
       }
     };

@@ -94,7 +94,10 @@ class HostKernel : public AttentionKernel {
     mix(workers);
     std::for_each(args.batch.query_offsets.begin(), args.batch.query_offsets.end(), mix);
     if (options_.mask == MaskKind::sparse) {
-      mix(args.mask.sparse_width);
+      for (const SlotLists& lists : {SlotLists::first(args), SlotLists::extra(args)}) {
+        mix(lists.width);
+        std::for_each(lists.lengths.begin(), lists.lengths.end(), mix);
+      }
     } else {
       std::for_each(args.batch.kv_lengths.begin(), args.batch.kv_lengths.end(), mix);
     }

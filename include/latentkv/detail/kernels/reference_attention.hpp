@@ -13,12 +13,10 @@
 
 namespace latentkv::detail {
 
-/// The slot of query `token`'s candidate key number `key`, or -1 if the query does not see it.
+/// The slot of the key at position `key`, or -1 if query `token` does not see it. The mask is not
+/// sparse.
 inline std::int64_t visible_slot(MaskKind mask, const AttentionArgs& args, int page_size,
                                  int sequence, int token, int key) {
-  if (mask == MaskKind::sparse) {
-    return args.mask.sparse_slots[std::int64_t{token} * args.mask.sparse_width + key];
-  }
   const Batch& batch = args.batch;
   const int query = token - batch.query_offsets[sequence];
   const int queries = batch.query_offsets[sequence + 1] - batch.query_offsets[sequence];
@@ -122,16 +120,26 @@ class ReferenceKernel final : public HostKernel {
   void accumulate(const AttentionCall& call, int sequence, int token, int kv_head,
                   const Scratch& scratch) const {
     const MaskKind mask = options().mask;
-    const int keys = mask == MaskKind::sparse ? call.args.mask.sparse_width
-                                              : call.args.batch.kv_lengths[sequence];
-    for (int key = 0; key < keys; ++key) {
-      const std::int64_t slot =
-          visible_slot(mask, call.args, call.cache.page_size, sequence, token, key);
-      if (slot < 0) continue;
-      load_key(call.cache, slot, kv_head, scratch);
+    const auto add_slot = [&](const CacheView& cache, std::int64_t slot) {
+      if (slot < 0) return;
+      load_key(cache, slot, kv_head, scratch);
       for (int member = 0; member < shape().group_size(); ++member) {
         add_key(member, scratch);
       }
+    };
+    const AttentionArgs& args = call.args;
+    if (mask != MaskKind::sparse) {
+      for (int key = 0; key < args.batch.kv_lengths[sequence]; ++key) {
+        add_slot(call.cache, visible_slot(mask, args, call.cache.page_size, sequence, token, key));
+      }
+      return;
+    }
+    for (const std::int32_t slot : SlotLists::first(args).of(token)) {
+      add_slot(call.cache, slot);
+    }
+    if (!args.extra) return;
+    for (const std::int32_t slot : SlotLists::extra(args).of(token)) {
+      add_slot(args.extra->cache, slot);
     }
   }
 

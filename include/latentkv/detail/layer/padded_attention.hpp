@@ -21,7 +21,8 @@ struct PaddedAttention {
   Status check_sizes(const CacheView& cache, const AttentionArgs& args) const {
     LATENTKV_TRY(check_layout("cache.layout", cache.layout, plan.layout()));
     LATENTKV_TRY(check_cache(cache));
-    return check_batch_sizes(plan.options(), args);
+    LATENTKV_TRY(check_batch_sizes(plan.options(), args));
+    return check_extra_keys(plan.shape(), plan.options(), cache, args);
   }
 
   /// Checks a call whose views have `shape` and `tokens` rows. Index arrays are read only if they
@@ -75,6 +76,8 @@ struct PaddedAttention {
       case MaskKind::ranges: return check_array("mask.ranges", mask.ranges, tokens);
       case MaskKind::tree: return check_array("mask.tree", mask.tree, tokens);
       case MaskKind::sparse:
+        LATENTKV_TRY(check_array("mask.sparse_lengths", mask.sparse_lengths,
+                                 mask.sparse_lengths.empty() ? 0 : tokens));
         return check_array("mask.sparse_slots", mask.sparse_slots, tokens * mask.sparse_width);
       default: return {};
     }
