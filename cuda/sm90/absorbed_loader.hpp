@@ -28,7 +28,7 @@ class AbsorbedLoader {
       copy_queries(args, header.tile, stage);
       first_key_ = header.first_key;
     } else {
-      copy_keys(args.call, stage);
+      copy_keys(args.call, next_cache(args.call), stage);
       first_key_ += Storage::kRows;
       if (first_key_ >= header.end_key) {
         first_key_ = kQueries;
@@ -36,11 +36,11 @@ class AbsorbedLoader {
         return;
       }
     }
+    const KeyCache& cache = next_cache(args.call);
     const KeyLookup lookup = Gpu::load(&split.lookup);
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      entries_[pass] =
-          lookup.entry<Gpu>(args.call, next_cache(args.call), first_key_ + copy().row(pass));
+      entries_[pass] = lookup.entry<Gpu>(args.call, cache, first_key_ + copy().row(pass));
     }
   }
 
@@ -48,7 +48,7 @@ class AbsorbedLoader {
   LATENTKV_DEVICE void finish(const Call& call, int stage) {
     if constexpr (kIsFp8) {
       if (pending_ == 0) return;
-      if (first_key_ != kQueries) prefetch_next_tile(call);
+      if (first_key_ != kQueries) prefetch_next_tile(call, next_cache(call));
       Gpu::template wait_copies<0>();
       LATENTKV_GPU_NO_UNROLL
       for (int pass = 0; pass < Copy::kPasses; ++pass) {
@@ -101,18 +101,18 @@ class AbsorbedLoader {
     return call.cache_at<Gpu>(first_key_);
   }
 
-  LATENTKV_DEVICE KeyLocation locate(const Call& call, const Copy& own, int pass) const {
-    return KeyLocation::of(call, next_cache(call), entries_[pass], first_key_ + own.row(pass));
+  LATENTKV_DEVICE KeyLocation locate(const Call& call, const KeyCache& cache, const Copy& own,
+                                     int pass) const {
+    return KeyLocation::of(call, cache, entries_[pass], first_key_ + own.row(pass));
   }
 
-  LATENTKV_DEVICE void copy_keys(const Call& call, int stage) {
+  LATENTKV_DEVICE void copy_keys(const Call& call, const KeyCache& cache, int stage) {
     const Copy own = copy();
     Stage& target = storage().stages[stage];
-    const KeyCache& cache = next_cache(call);
     std::uint32_t key_bits = 0;
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const KeyLocation key = locate(call, own, pass);
+      const KeyLocation key = locate(call, cache, own, pass);
       if (key.exists()) key_bits |= own.key_bit(pass);
       copy_latent(own, target, pass, key.address(cache, key_part, 0), key.exists());
       copy_rope(own, target, pass, key.address(cache, rope_part, 0),
@@ -195,18 +195,17 @@ class AbsorbedLoader {
   }
 
   /// Only one FP8 tile is in flight at a time, so the next one is fetched into L2 meanwhile.
-  LATENTKV_DEVICE void prefetch_next_tile(const Call& call) const {
+  LATENTKV_DEVICE void prefetch_next_tile(const Call& call, const KeyCache& cache) const {
     constexpr int kLineBytes = 128;
     constexpr int kLastByte = part_bytes(Format, Storage::kLatent) - 1;
     constexpr unsigned kLatentLanes = kLastByte / kLineBytes + 2;
     const Copy own = copy();
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const KeyLocation key = locate(call, own, pass);
+      const KeyLocation key = locate(call, cache, own, pass);
       if (!key.exists() || own.vec() > kLatentLanes) continue;
       const int offset = min(static_cast<int>(own.vec()) * kLineBytes, kLastByte);
       const int rope_end = max(part_bytes(rope_format(Format), call.part(rope_part).width), 1);
-      const KeyCache& cache = next_cache(call);
       const std::byte* const rest = kIsV4 ? key.row(cache, key_part, 0).scales
                                           : key.address(cache, rope_part, 0) + rope_end - 1;
       Gpu::prefetch(own.vec() < kLatentLanes ? key.address(cache, key_part, 0) + offset : rest);

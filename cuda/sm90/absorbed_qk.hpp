@@ -17,14 +17,19 @@ class AbsorbedQk {
   /// One thread does this, so that the PV warpgroups need no registers for the schedule.
   static LATENTKV_DEVICE void queue_split(const KernelArgs& args, unsigned number) {
     WorkIterator<Gpu> work(args.schedule, /*kv_heads=*/1, Gpu::load(&storage().next_work));
-    QueuedSplit& queued = storage().queued(number);
-    if (work.done()) return Gpu::store(&queued.header, {.tile = -1});
-    Gpu::store(&queued.header.tile, work.tile_index());
+    // Recomputed for each use, because holding the address through the divisions would spill.
+    const auto queued = [number]() -> QueuedSplit& {
+      return storage().queued(Gpu::reload(static_cast<int>(number)));
+    };
+    if (work.done()) return Gpu::store(&queued().header, {.tile = -1});
+    Gpu::store(&queued().header.tile, work.tile_index());
     const KvSplit split = work.split();
-    Gpu::store(&queued.header.first_key, split.first_key);
-    Gpu::store(&queued.header.end_key, split.end_key);
-    Gpu::store(&queued.header.partial_row, static_cast<int>(split.partial_row));
-    Gpu::store(&queued.lookup, args.lookup_of(split));
+    Gpu::store(&queued().header.first_key, split.first_key);
+    Gpu::store(&queued().header.end_key, split.end_key);
+    Gpu::store(&queued().header.partial_row, static_cast<int>(split.partial_row));
+    const QueuedSplit::Header header = Gpu::load(&queued().header);
+    const RowTile tile = load_record<Gpu>(args.schedule.tiles + Gpu::reload(header.tile));
+    Gpu::store(&queued().lookup, args.lookup_of(header.with(tile)));
     work.next();
     Gpu::store(&storage().next_work, work.position());
   }
@@ -63,10 +68,9 @@ class AbsorbedQk {
   LATENTKV_DEVICE void attend() {
     const Call& call = args_.call;
     const ThreadMask<Gpu> mask(args_, row_tile(), /*first_row=*/0);
-    int first_key = Gpu::broadcast(header().first_key);
-    const int end_key = Gpu::broadcast(header().end_key);
     Queries queries;
     take_queries(queries);
+    int first_key = Gpu::broadcast(header().first_key);
 
     OnlineSoftmax<Gpu, Type> softmax;
     bool previous_is_held = false;
@@ -79,6 +83,8 @@ class AbsorbedQk {
       const Rescales rescales = softmax.advance(logits, call.logit_scale);
       store_probs(logits, rescales);
       first_key += kRows;
+      // Loaded for each tile, as there is no register to keep it in.
+      const int end_key = Gpu::broadcast(Gpu::load(&storage().queued(split_).header.end_key));
       if (first_key >= end_key) break;
       previous_is_held = true;
       pipe_.advance();

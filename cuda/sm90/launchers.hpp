@@ -54,8 +54,8 @@ Result<MainKernel> prefer(const Device<Api>& device, DType type, MainKernel othe
     args.call.logit_scale = std::max(args.call.logit_scale, std::numeric_limits<float>::min());
     return device.launch(Kernel{args}, schedule.blocks, kBytes, stream);
   };
-  return MainKernel{Kernel::name(),    blocks,          Kernel::kRows, Kernel::kKeys,
-                    std::move(launch), max_group_tokens};
+  return MainKernel{Kernel::name(),    blocks,           Kernel::kRows,       Kernel::kKeys,
+                    std::move(launch), max_group_tokens, otherwise.query_type};
 }
 
 template <class Fallback>

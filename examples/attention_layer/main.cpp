@@ -76,7 +76,7 @@ Status check_request_fits(const Options& options, const AttentionConfig& config,
   const double values = static_cast<double>(tokens) * config.fields().input_width();
   return latentkv::cli::check_memory(
       {{"weights", weights.resident_bytes(count_weights(config)) * options.ranks},
-       {"cache", static_cast<double>(footprint.bytes_per_token()) * tokens},
+       {"cache", static_cast<double>(footprint.bytes(tokens).value_or(INT64_MAX))},
        {"input and output", kSequenceCopies * sizeof(float) * values}});
 }
 
@@ -92,8 +92,11 @@ Result<Outcome> run_shard(const BackendPtr& backend, const AttentionModule::Weig
       latentkv::cli::check_memory({{"workspace", static_cast<double>(module.workspace_bytes())}}));
   LATENTKV_ASSIGN(const Buffer workspace, backend->allocate(module.workspace_bytes()));
   LATENTKV_ASSIGN(const ModelArchConfig model, ModelArchConfig::create({{module.config()}}));
-  LATENTKV_ASSIGN(PagedCache cache,
-                  PagedCache::create(backend, model, options.cache_options(input.tokens)));
+  CacheOptions cache_options = options.cache_options(input.tokens);
+  cache_options.trim_windows = true;
+  cache_options.max_sequences = 1;
+  cache_options.max_step_tokens = max_step_tokens;
+  LATENTKV_ASSIGN(PagedCache cache, PagedCache::create(backend, model, cache_options));
   const SequenceId sequence = cache.add_sequence();
 
   const std::size_t input_width = module.config().fields().input_width();
@@ -102,11 +105,9 @@ Result<Outcome> run_shard(const BackendPtr& backend, const AttentionModule::Weig
   std::size_t done = 0;
   Step step(backend);
   for (const int tokens : steps) {
-    LATENTKV_ASSIGN(LayerArgs args, step.begin(cache, sequence, tokens, input.tokens));
-    args.index_cache = cache.index_views().front();
+    LATENTKV_TRY(step.begin(cache, sequence, tokens, input.tokens));
     LATENTKV_TRY(step.forward(
-        module, cache.views().front(), args,
-        std::span(input.values).subspan(done * input_width, tokens * input_width),
+        module, 0, std::span(input.values).subspan(done * input_width, tokens * input_width),
         std::span(outcome.output).subspan(done * hidden, tokens * hidden), workspace.span()));
     done += tokens;
   }

@@ -24,6 +24,11 @@ Result<AttentionModule::Weights> AttentionModule::load(const AttentionConfig& co
     LATENTKV_ASSIGN(GqaWeights weights, GqaWeights::create(config, source, prefix, options));
     return Weights(std::move(weights));
   }
+  if (config.kind() == AttentionKind::shared_row) {
+    LATENTKV_ASSIGN(SharedRowWeights weights,
+                    SharedRowWeights::create(config, source, prefix, options));
+    return Weights(std::move(weights));
+  }
   LATENTKV_ASSIGN(MlaWeights weights, MlaWeights::create(config, source, prefix, options));
   return Weights(std::move(weights));
 }
@@ -33,6 +38,10 @@ Result<AttentionModule> AttentionModule::create(const BackendPtr& backend, const
   if (const auto* const grouped = std::get_if<GqaWeights>(&weights)) {
     LATENTKV_ASSIGN(GqaLayer layer, GqaLayer::create(backend, *grouped, options.plan));
     return AttentionModule(std::make_shared<const GqaLayer>(std::move(layer)));
+  }
+  if (const auto* const shared = std::get_if<SharedRowWeights>(&weights)) {
+    LATENTKV_ASSIGN(SharedRowLayer layer, SharedRowLayer::create(backend, *shared, options.plan));
+    return AttentionModule(std::make_shared<const SharedRowLayer>(std::move(layer)));
   }
   LATENTKV_ASSIGN(MlaLayer layer,
                   MlaLayer::create(backend, std::get<MlaWeights>(weights), options));
@@ -52,6 +61,9 @@ std::size_t AttentionModule::workspace_bytes() const {
 }
 
 int AttentionModule::selection_width() const {
+  if (const auto* const layer = std::get_if<std::shared_ptr<const SharedRowLayer>>(&layer_)) {
+    return (*layer)->selection_width();
+  }
   const auto* const layer = std::get_if<std::shared_ptr<const MlaLayer>>(&layer_);
   return layer == nullptr ? 0 : (*layer)->selection_width();
 }
@@ -63,42 +75,30 @@ Status AttentionModule::forward(const CacheView& cache, const LayerArgs& args,
 }
 
 Step::Step(const BackendPtr& backend)
-    : staged_indices_(backend), staged_slots_(backend), input_(backend), output_(backend) {}
+    : staged_prompt_length_(backend), input_(backend), output_(backend) {}
 
-Result<LayerArgs> Step::begin(PagedCache& cache, SequenceId sequence, int tokens,
-                              int prompt_length) {
-  LATENTKV_ASSIGN(const int cached, cache.length(sequence));
-  LATENTKV_ASSIGN(slots_, cache.append(sequence, tokens));
-  LATENTKV_ASSIGN(const BatchPages table, cache.batch({&sequence, 1}));
-  indices_ = {0, tokens, cached + tokens, prompt_length};
-  for (int token = 0; token < tokens; ++token) {
-    indices_.push_back(cached + token);
-  }
-  indices_.insert(indices_.end(), table.pages.begin(), table.pages.end());
-
-  LATENTKV_ASSIGN(std::span<const std::int32_t> rest, staged_indices_.upload(indices_));
-  const auto take = [&rest](std::size_t count) {
-    return std::exchange(rest, rest.subspan(count)).first(count);
-  };
-  LayerArgs args;
-  args.batch.query_offsets = take(2);
-  args.batch.kv_lengths = take(1);
-  args.prompt_lengths = take(1);
-  args.positions = take(tokens);
-  args.batch.page_table = PageTableView::padded(rest, static_cast<int>(rest.size()));
-  LATENTKV_ASSIGN(args.slots, staged_slots_.upload(slots_));
-  return args;
+Status Step::begin(PagedCache& cache, SequenceId sequence, int tokens, int prompt_length,
+                   std::span<std::int32_t> selection) {
+  views_ = cache.views();
+  selection_ = selection;
+  prompt_length_ = prompt_length;
+  LATENTKV_ASSIGN(prompt_lengths_, staged_prompt_length_.upload({&prompt_length_, 1}));
+  LATENTKV_ASSIGN(step_, cache.begin_step({&sequence, 1}, {&tokens, 1}));
+  return {};
 }
 
-Status Step::forward(const AttentionModule& module, const CacheView& cache, LayerArgs args,
-                     std::span<const float> input, std::span<float> output,
-                     std::span<std::byte> workspace) {
+Status Step::forward(const AttentionModule& module, std::size_t index, std::span<const float> input,
+                     std::span<float> output, std::span<std::byte> workspace) {
+  if (!step_) return invalid("no step has begun");
   LATENTKV_ASSIGN(const std::span<const float> read, input_.upload(input));
   LATENTKV_ASSIGN(const std::span<float> written, output_.output_buffer(output));
-  const int hidden = module.config().dims().hidden_size;
-  args.input = InputView::dense(read.data(), DType::f32, 1, module.config().fields().input_width());
-  args.output = OutputView::dense(written.data(), DType::f32, 1, hidden);
-  LATENTKV_TRY(module.forward(cache, args, workspace));
+  const AttentionFields& fields = module.config().fields();
+  LayerArgs args =
+      step_->args(index, InputView::dense(read.data(), DType::f32, 1, fields.input_width()),
+                  OutputView::dense(written.data(), DType::f32, 1, fields.dims.hidden_size));
+  args.prompt_lengths = prompt_lengths_;
+  args.selection = selection_;
+  LATENTKV_TRY(module.forward(views_[index], args, workspace));
   return output_.download(output);
 }
 

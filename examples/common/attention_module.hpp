@@ -1,9 +1,10 @@
-// One attention module of either kind, and the arguments of one sequence's step through it.
+// One attention module of any kind, and the arguments of one sequence's step through it.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,16 +16,18 @@
 #include "latentkv/attention/paged_cache.hpp"
 #include "latentkv/layer/gqa_layer.hpp"
 #include "latentkv/layer/mla_layer.hpp"
+#include "latentkv/layer/shared_row_layer.hpp"
 
 namespace example {
 
 /// The number of weights in a module.
 double count_weights(const latentkv::AttentionConfig& config);
 
-/// An MlaLayer or a GqaLayer, as the config says.
+/// An MlaLayer, a GqaLayer or a SharedRowLayer, as the config says.
 class AttentionModule {
  public:
-  using Weights = std::variant<latentkv::MlaWeights, latentkv::GqaWeights>;
+  using Weights =
+      std::variant<latentkv::MlaWeights, latentkv::GqaWeights, latentkv::SharedRowWeights>;
 
   static Result<Weights> load(const latentkv::AttentionConfig& config,
                               const latentkv::TensorSource& source, const std::string& prefix,
@@ -42,42 +45,36 @@ class AttentionModule {
 
  private:
   using Layer = std::variant<std::shared_ptr<const latentkv::MlaLayer>,
-                             std::shared_ptr<const latentkv::GqaLayer>>;
+                             std::shared_ptr<const latentkv::GqaLayer>,
+                             std::shared_ptr<const latentkv::SharedRowLayer>>;
 
   explicit AttentionModule(Layer layer) : layer_(std::move(layer)) {}
 
   Layer layer_;
 };
 
-/// Owns the arrays of one sequence's steps, in the back end's memory. All layers of a step
-/// share the indices.
+/// One sequence's steps through a cache, for an engine that keeps its activations in host memory.
 class Step {
  public:
   explicit Step(const latentkv::BackendPtr& backend);
 
-  /// Allocates cache slots for `tokens` more tokens, and returns the arguments that do not depend
-  /// on the layer. They are valid until the next step. Only LongRoPE reads `prompt_length`.
-  Result<latentkv::LayerArgs> begin(latentkv::PagedCache& cache, latentkv::SequenceId sequence,
-                                    int tokens, int prompt_length);
+  /// Gives the sequence `tokens` more tokens. Only LongRoPE reads `prompt_length`. `selection`
+  /// passes the top-k keys from a layer with an indexer to the following ones.
+  Status begin(latentkv::PagedCache& cache, latentkv::SequenceId sequence, int tokens,
+               int prompt_length, std::span<std::int32_t> selection = {});
 
-  /// Runs `module` on `states` [tokens, hidden], which are in host memory, in place.
-  Status forward(const AttentionModule& module, const latentkv::CacheView& cache,
-                 latentkv::LayerArgs args, std::span<float> states,
-                 std::span<std::byte> workspace) {
-    return forward(module, cache, args, states, states, workspace);
-  }
-
-  /// The same, from `input` [tokens, the module's input width] to `output` [tokens, hidden].
-  Status forward(const AttentionModule& module, const latentkv::CacheView& cache,
-                 latentkv::LayerArgs args, std::span<const float> input, std::span<float> output,
-                 std::span<std::byte> workspace);
+  /// Runs `module`, which is number `index` of the cache's, from `input` [tokens, the module's
+  /// input width] to `output` [tokens, hidden]. They may be the same memory.
+  Status forward(const AttentionModule& module, std::size_t index, std::span<const float> input,
+                 std::span<float> output, std::span<std::byte> workspace);
 
  private:
-  /// The 32-bit arrays, concatenated so that they need only one upload.
-  std::vector<std::int32_t> indices_;
-  std::vector<std::int64_t> slots_;
-  Staging<std::int32_t> staged_indices_;
-  Staging<std::int64_t> staged_slots_;
+  std::span<const latentkv::CacheView> views_;
+  std::optional<latentkv::CacheStep> step_;
+  std::span<std::int32_t> selection_;
+  std::int32_t prompt_length_ = 0;
+  std::span<const std::int32_t> prompt_lengths_;
+  Staging<std::int32_t> staged_prompt_length_;
   Staging<float> input_;
   Staging<float> output_;
 };

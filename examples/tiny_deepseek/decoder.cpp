@@ -16,18 +16,17 @@ Result<std::vector<float>> Decoder::forward(PagedCache& cache, SequenceId sequen
                                             std::span<const int> ids, int prompt_length,
                                             int num_logits) {
   // The cache hands out the new tokens' slots once, for all layers.
-  LATENTKV_ASSIGN(LayerArgs args,
-                  step_.begin(cache, sequence, static_cast<int>(ids.size()), prompt_length));
-  args.selection = {reinterpret_cast<std::int32_t*>(selection_.data.get()),
-                    selection_.size / sizeof(std::int32_t)};
+  const std::span selection(reinterpret_cast<std::int32_t*>(selection_.data.get()),
+                            selection_.size / sizeof(std::int32_t));
+  LATENTKV_TRY(
+      step_.begin(cache, sequence, static_cast<int>(ids.size()), prompt_length, selection));
 
   std::vector<float> states = embed(ids);
   for (std::size_t index = 0; index < layers_.size(); ++index) {
     const Layer& layer = layers_[index];
     std::vector<float> block_output = layer.input_norm.apply(states);
-    args.index_cache = cache.index_views()[index];
-    LATENTKV_TRY(step_.forward(layer.attention, cache.views()[index], args, block_output,
-                               workspace_.span()));
+    LATENTKV_TRY(
+        step_.forward(layer.attention, index, block_output, block_output, workspace_.span()));
     add_residual(states, block_output);
 
     LATENTKV_ASSIGN(block_output,

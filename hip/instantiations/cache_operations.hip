@@ -5,6 +5,7 @@
 namespace latentkv::detail::gpu {
 
 LATENTKV_INSTANTIATE(WriteKernel);
+LATENTKV_INSTANTIATE(ScalePlaneWriteKernel);
 LATENTKV_INSTANTIATE(GatherKernel);
 LATENTKV_INSTANTIATE(CopyKernel);
 

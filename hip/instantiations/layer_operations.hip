@@ -1,4 +1,5 @@
 #include "gpu/operations/batch_setup.hpp"
+#include "gpu/operations/compressed_history.hpp"
 #include "gpu/operations/matmul.hpp"
 #include "gpu/operations/merge.hpp"
 #include "gpu/operations/top_k.hpp"
@@ -14,5 +15,8 @@ LATENTKV_INSTANTIATE(TransformKernel);
 LATENTKV_INSTANTIATE(TokenSetupKernel);
 LATENTKV_INSTANTIATE(PaddingKernel);
 LATENTKV_INSTANTIATE(SelectionKernel);
+LATENTKV_INSTANTIATE(MergeSelectionKernel);
+LATENTKV_INSTANTIATE(SlotListKernel);
+LATENTKV_INSTANTIATE(CompressKernel);
 
 }  // namespace latentkv::detail::gpu

@@ -615,7 +615,10 @@ enum {
    * FlashInfer's table. */
   LATENTKV_PAGING_COMPRESSED = 1,
   /** The sequence fills consecutive slots from first_slots[s]. */
-  LATENTKV_PAGING_CONTIGUOUS = 2
+  LATENTKV_PAGING_CONTIGUOUS = 2,
+  /** The sequence's pages start at pages[page_offsets[s]]. Those [num_sequences] offsets may be in
+   * any order. */
+  LATENTKV_PAGING_INDIRECT = 3
 };
 
 /** The sequences of one call; prefill and decode may be mixed. Fill it in from your own tables, or

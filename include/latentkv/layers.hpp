@@ -5,4 +5,5 @@
 #include "latentkv/layer/dummy_weights.hpp"
 #include "latentkv/layer/gqa_layer.hpp"
 #include "latentkv/layer/mla_layer.hpp"
+#include "latentkv/layer/shared_row_layer.hpp"
 #include "latentkv/layer/tensor_map.hpp"

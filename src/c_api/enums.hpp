@@ -60,10 +60,10 @@ inline constexpr EnumTable<MaskKind, 5> kMaskTable{
 inline constexpr EnumTable<Precision, 2> kPrecisionTable{LATENTKV_PRECISION_EXACT,
                                                          {Precision::exact, Precision::fast}};
 
-inline constexpr EnumTable<PageTableView::Kind, 3> kPagingTable{
+inline constexpr EnumTable<PageTableView::Kind, 4> kPagingTable{
     LATENTKV_PAGING_PADDED,
-    {PageTableView::Kind::padded, PageTableView::Kind::compressed,
-     PageTableView::Kind::contiguous}};
+    {PageTableView::Kind::padded, PageTableView::Kind::compressed, PageTableView::Kind::contiguous,
+     PageTableView::Kind::indirect}};
 
 inline constexpr EnumTable<RopeLayout, 3> kRopeLayoutTable{
     LATENTKV_ROPE_INTERLEAVED, {RopeLayout::interleaved, RopeLayout::half_split, RopeLayout::none}};

@@ -59,11 +59,13 @@ Result<PageTableView> to_page_table(const latentkv_batch& batch) {
     LATENTKV_ASSIGN(const auto slots, to_span("batch.first_slots", batch.first_slots, sequences));
     return PageTableView::contiguous(slots);
   }
-  if (kind == PageTableView::Kind::compressed) {
+  if (kind != PageTableView::Kind::padded) {
+    const bool is_indirect = kind == PageTableView::Kind::indirect;
     LATENTKV_ASSIGN(const auto pages, to_span("batch.pages", batch.pages, batch.num_page_entries));
-    LATENTKV_ASSIGN(const auto offsets,
-                    to_span("batch.page_offsets", batch.page_offsets, sequences + 1));
-    return PageTableView::compressed(pages, offsets);
+    LATENTKV_ASSIGN(const auto offsets, to_span("batch.page_offsets", batch.page_offsets,
+                                                sequences + (is_indirect ? 0 : 1)));
+    return is_indirect ? PageTableView::indirect(pages, offsets)
+                       : PageTableView::compressed(pages, offsets);
   }
   LATENTKV_TRY(detail::check_range("batch.row_stride", batch.row_stride, 0, detail::kMaxCount));
   LATENTKV_ASSIGN(const auto pages,

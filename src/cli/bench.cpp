@@ -1,5 +1,6 @@
 // latentkv bench: times one attention call, beside the machine's own limit.
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,7 @@ using benchmark::now;
 struct BenchOptions {
   BackendOptions backend;
   benchmark::Workload workload;
+  std::optional<CacheFormat> extra_format;
   double seconds = 1.0;
   bool json = false;
 };
@@ -116,6 +118,7 @@ void report(const benchmark::TimedAttention& attention, const Backend& backend,
 Status bench(const BenchOptions& options) {
   benchmark::Workload workload = options.workload;
   workload.format = options.backend.cache;
+  workload.extra_format = options.extra_format;
   workload.precision = options.backend.precision();
   LATENTKV_ASSIGN(const BackendPtr backend, options.backend.make());
   LATENTKV_ASSIGN(const conformance::ProblemSpec spec, benchmark::describe(workload));
@@ -144,6 +147,12 @@ void add_bench_command(Command& program) {
   command.add_int("--prefill", workload.prefill, 1, kMaxKvLength,
                   "Time causal expanded attention over this many tokens instead of decode");
   command.add_int("--sparse", workload.sparse, 1, 1 << 20, "Attend to this many random slots");
+  command.add_int("--extra", workload.extra, 1, 1 << 20,
+                  "Also attend to this many random slots of a second cache, as DeepSeek-V4 does");
+  command.add_cache_format("--extra-cache", options->extra_format,
+                           "Format of the second cache (default: as --cache)");
+  command.need("--extra", "--sparse");
+  command.need("--extra-cache", "--extra");
   command.add_int("--latent", workload.latent, 1, kMaxHeadWidth, "Width of the latent");
   command.add_int("--rope", workload.rope, 0, kMaxHeadWidth, "Width of the rope part");
   command.add_int("--page-size", workload.page_size, 1, 1 << 20, "Tokens in a page");

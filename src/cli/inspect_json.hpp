@@ -31,16 +31,28 @@ inline Json shapes_json(const std::vector<LayerKind>& kinds) {
 }
 
 inline Json indexer_json(const IndexerConfig& indexer) {
-  return {{"num_heads", indexer.num_heads},
-          {"head_dim", indexer.head_dim},
-          {"top_k", indexer.top_k},
-          {"shared", indexer.shared},
-          {"pool_size", only_if(indexer.pool_size > 0, indexer.pool_size)},
-          {"rope_layout", to_string(indexer.rope_layout)},
-          {"queries_from_input", indexer.queries_from_input},
-          {"learned_query_scale", indexer.learned_query_scale},
-          {"first_tokens", indexer.first_tokens},
-          {"recent_tokens", indexer.recent_tokens}};
+  return {
+      {"num_heads", indexer.num_heads},
+      {"head_dim", indexer.head_dim},
+      {"top_k", indexer.top_k},
+      {"shared", indexer.shared},
+      {"pool_size", only_if(indexer.pool_size > 0, indexer.pool_size)},
+      {"rope_layout", to_string(indexer.rope_layout)},
+      {"queries_from_input", indexer.queries_from_input},
+      {"learned_query_scale", indexer.learned_query_scale},
+      {"first_tokens", indexer.first_tokens},
+      {"recent_tokens", indexer.recent_tokens},
+      {"keys_from_entries", indexer.keys_from_entries},
+      {"candidate_blocks", only_if(indexer.candidate_blocks > 0, indexer.candidate_blocks)},
+      {"candidate_block_size", only_if(indexer.candidate_blocks > 0, indexer.candidate_block_size)},
+      {"selects_blocks", indexer.selects_blocks}};
+}
+
+inline Json compressor_json(const CompressorConfig& compressor) {
+  return {{"overlaps", compressor.overlaps},
+          {"has_gate", compressor.has_gate},
+          {"has_position_bias", compressor.has_position_bias},
+          {"source_distance", only_if(compressor.source_distance > 0, compressor.source_distance)}};
 }
 
 inline Json layer_kind_json(const LayerKind& kind, const ConfigFile& config) {
@@ -61,6 +73,10 @@ inline Json layer_kind_json(const LayerKind& kind, const ConfigFile& config) {
   json["output_gate"] = gate_name(fields.output_gate);
   json["sinks"] = fields.sinks;
   json["compress_ratio"] = only_if(fields.compress_ratio > 0, fields.compress_ratio);
+  json["compressor"] = fields.compress_ratio > 0 ? compressor_json(fields.compressor) : Json();
+  json["o_groups"] = only_if(fields.dims.o_groups > 0, fields.dims.o_groups);
+  json["o_lora_rank"] = only_if(fields.dims.o_groups > 0, fields.dims.o_lora_rank);
+  json["query_head_norm"] = only_if(fields.dims.shared_row, fields.query_head_norm);
   json["indexer"] = fields.indexer ? indexer_json(*fields.indexer) : Json();
   json["input_size"] = fields.input_width();
   json["shares_cache"] = fields.shares_cache;
@@ -70,6 +86,7 @@ inline Json layer_kind_json(const LayerKind& kind, const ConfigFile& config) {
   json["learned_query_scale"] = fields.learned_query_scale;
   json["learned_rope_frequencies"] = fields.rope.learned_frequencies;
   json["undescribed"] = fields.undescribed;
+  json["runnable"] = check_runnable(*kind.attention).ok();
   json["tensor_shapes"] = shapes_json({kind});
   return json;
 }
@@ -78,6 +95,7 @@ inline void add_cache(const CacheReport& cache, const InspectOptions& options, J
   json["cache_bytes_per_token"] = or_null(cache.per_token);
   json["indexer_cache_bytes_per_token"] = or_null(cache.indexer_per_token);
   json["cache_bytes_per_token_beyond_windows"] = or_null(cache.per_token_beyond_windows);
+  json["fixed_cache_bytes"] = or_null(cache.fixed);
   json["expanded_cache_bytes_per_token"] = or_null(cache.expanded_per_token);
   Json by_format;  // Stays null if the cache's size is unknown.
   for (const auto& [format, bytes] : cache.per_token_by_format) {

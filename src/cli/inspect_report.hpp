@@ -13,6 +13,7 @@
 #include "latentkv/cache/footprint.hpp"
 #include "latentkv/io/checkpoint.hpp"
 #include "latentkv/io/config_file.hpp"
+#include "latentkv/layer/runnable.hpp"
 
 namespace latentkv::cli {
 
@@ -32,6 +33,7 @@ struct CacheReport {
   std::optional<std::int64_t> per_token;
   std::optional<std::int64_t> indexer_per_token;
   std::optional<std::int64_t> per_token_beyond_windows;
+  std::optional<std::int64_t> fixed;
   std::optional<std::int64_t> expanded_per_token;
   std::optional<std::int64_t> at_context;
   std::optional<std::int64_t> tokens_that_fit;  ///< Also absent if any number of tokens fits.
@@ -85,6 +87,7 @@ inline Result<CacheReport> report_cache(const ModelArchConfig& model,
   report.per_token = footprint.bytes_per_token();
   report.indexer_per_token = footprint.indexer_bytes_per_token();
   report.per_token_beyond_windows = footprint.bytes_per_token_beyond_windows();
+  report.fixed = footprint.fixed_bytes();
   if (const std::optional<std::int64_t> extra = expansion_bytes(model, options.format)) {
     report.expanded_per_token = footprint.bytes_per_token() + *extra;
   }

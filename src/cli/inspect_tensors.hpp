@@ -72,6 +72,7 @@ class ImpliedSizes {
                                {"num_key_value_heads", &AttentionDims::num_key_value_heads},
                                {"head_dim", &AttentionDims::head_dim},
                                {"v_head_dim", &AttentionDims::v_head_dim}};
+    if (fields.dims.shared_row) sizes.push_back({"o_lora_rank", &AttentionDims::o_lora_rank});
     if (fields.indexer) {
       sizes.push_back({"index_n_heads", nullptr, &IndexerConfig::num_heads});
       sizes.push_back({"index_head_dim", nullptr, &IndexerConfig::head_dim});
@@ -175,11 +176,12 @@ class TensorChecker {
   static TensorCheck run(const ConfigFile& config, const Checkpoint& checkpoint) {
     const ModelArchConfig& model = config.arch;
     TensorChecker checker(checkpoint, read_weight_options(config.keys));
-    std::string_view module = ".self_attn.";
-    std::optional<std::string> layers = checker.find_layers_prefix(module);
-    if (!layers) {
-      module = ".attention.";
+    std::string_view module;
+    std::optional<std::string> layers;
+    for (const char* name : {".self_attn.", ".attention.", ".attn."}) {
+      module = name;
       layers = checker.find_layers_prefix(module);
+      if (layers) break;
     }
     if (!layers)
       return {
@@ -273,6 +275,7 @@ class TensorChecker {
     const auto has_matrix = [&](const char* name) { return has_name_starting(prefix + name); };
     const bool has_known_names = has_matrix("q_proj.") || has_matrix("k_proj.") ||
                                  has_matrix("q_b_proj.") || has_matrix("kv_b_proj.") ||
+                                 has_matrix("wq_b.") ||
                                  checkpoint_.contains(prefix + spelled(prefix, "kv_b_proj.weight"));
     if (!has_known_names && has_name_starting(prefix)) {
       skip("modules whose projections are fused or have other names");

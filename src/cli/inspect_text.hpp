@@ -55,10 +55,20 @@ inline std::string module_text(const AttentionFields& fields) {
   std::string text = geometry_text(fields.dims);
   if (fields.rope.layout == RopeLayout::none) text += ", no RoPE";
   if (fields.sliding_window > 0) text += concat(", window ", fields.sliding_window);
-  if (fields.compress_ratio > 0)
+  if (fields.compress_ratio > 0) {
     text += concat(", history compressed ", fields.compress_ratio, ":1");
+    if (fields.compressor.overlaps) text += " with overlap";
+    if (fields.compressor.source_distance > 0) {
+      text += concat(" (reads the one ", fields.compressor.source_distance, " back)");
+    }
+  }
+  if (fields.dims.o_groups > 0) {
+    text += concat(", output in ", fields.dims.o_groups, " groups of ", fields.dims.o_lora_rank);
+  }
   if (const std::optional<IndexerConfig>& indexer = fields.indexer) {
-    text += concat(", sparse top ", indexer->top_k);
+    text += fields.compress_ratio > 0
+                ? concat(", sparse top ", indexer->top_k / fields.compress_ratio, " entries")
+                : concat(", sparse top ", indexer->top_k);
     text += indexer->shared
                 ? " (selection reused)"
                 : concat(" (indexer ", indexer->num_heads, " x ", indexer->head_dim, ")");
@@ -87,7 +97,7 @@ inline void print_layers(const std::vector<LayerKind>& kinds) {
     layers.push_back({layer_ranges(kind.layers), concat("(", kind.layers.size(), ")"),
                       kind.attention ? module_text(kind.attention->fields()) : "no KV cache"});
     if (!kind.attention) continue;
-    for (const std::string& feature : kind.attention->fields().undescribed) {
+    for (const std::string& feature : detail::missing_features(*kind.attention)) {
       const Table::value_type row = {feature};
       if (std::count(undescribed.begin(), undescribed.end(), row) == 0) undescribed.push_back(row);
     }
@@ -129,7 +139,10 @@ inline Table cache_rows(const CacheReport& cache, const InspectOptions& options)
     rows.push_back({"of which indexer", size_text(*cache.indexer_per_token)});
   }
   if (*cache.per_token_beyond_windows != per_token) {
-    rows.push_back({"beyond the windows", size_text(*cache.per_token_beyond_windows)});
+    rows.push_back({"beyond the windows", size_text(*cache.per_token_beyond_windows),
+                    concat(*cache.per_token_beyond_windows, " bytes")});
+    rows.push_back(
+        {"fixed part", size_text(*cache.fixed), "a sequence's full windows and compressor state"});
   }
   if (cache.expanded_per_token && per_token > 0) {
     const double ratio =

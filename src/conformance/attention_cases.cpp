@@ -48,7 +48,7 @@ CacheFormat draw_format(Random& random, const AttentionShape& shape) {
 void draw_memory_layout(Random& random, ProblemSpec& spec) {
   using Kind = PageTableView::Kind;
   spec.page_size = random.pick({1, 2, 4, 7, 16, 64, 256});
-  spec.table = random.pick({Kind::padded, Kind::compressed, Kind::contiguous});
+  spec.table = random.pick({Kind::padded, Kind::compressed, Kind::contiguous, Kind::indirect});
   spec.memory_layout =
       random.pick({MemoryLayout::packed, MemoryLayout::planar, MemoryLayout::head_major});
   spec.row_gap = random.pick({0, 0, 1, 5});

@@ -68,6 +68,8 @@ class DeviceMirror {
     const std::span pages = (*this)(table.pages());
     const std::span offsets = (*this)(table.offsets());
     if (table.kind() == PageTableView::Kind::contiguous) return PageTableView::contiguous(offsets);
+    if (table.kind() == PageTableView::Kind::indirect)
+      return PageTableView::indirect(pages, offsets);
     return table.kind() == PageTableView::Kind::padded
                ? PageTableView::padded(pages, table.row_stride())
                : PageTableView::compressed(pages, offsets);

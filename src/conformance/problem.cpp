@@ -195,7 +195,7 @@ void Problem::assign_pages() {
   std::iota(order.begin(), order.end(), 0);
   Random::at({static_cast<std::int64_t>(spec_.seed), RngStream::pages, cache_.num_pages})
       .shuffle(order);
-  if (spec_.table == PageTableView::Kind::compressed) {
+  if (spec_.table != PageTableView::Kind::padded) {
     pages_ = order;
     return;
   }
@@ -211,6 +211,9 @@ PageTableView Problem::page_table() const {
     return PageTableView::padded(pages_, pages_per_row_);
   if (spec_.table == PageTableView::Kind::contiguous)
     return PageTableView::contiguous(page_offsets_);
+  if (spec_.table == PageTableView::Kind::indirect) {
+    return PageTableView::indirect(pages_, std::span(page_offsets_).first(lengths_.size()));
+  }
   return PageTableView::compressed(pages_, page_offsets_);
 }
 

@@ -15,6 +15,7 @@
 #include "gpu/operations/batch_setup.hpp"
 #include "gpu/operations/cache_access.hpp"
 #include "gpu/operations/cache_copy.hpp"
+#include "gpu/operations/compressed_history.hpp"
 #include "gpu/operations/matmul.hpp"
 #include "gpu/operations/merge.hpp"
 #include "gpu/operations/top_k.hpp"
@@ -37,11 +38,12 @@ class DeviceBackend final : public Backend {
     using Gpu = typename Api::Gpu;
     // Attention's main kernel is loaded by its plan.
     const Status loaded =
-        device
-            .template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
-                           GatherKernel<Gpu>, CopyKernel<Gpu>, MergeKernel<Gpu>,
-                           TransformKernel<Gpu>, PlainMatmulKernel<Gpu>, TokenSetupKernel<Gpu>,
-                           PaddingKernel<Gpu>, SelectionKernel<Gpu>, InvariantCombineKernel<Gpu>>();
+        device.template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
+                             ScalePlaneWriteKernel<Gpu>, GatherKernel<Gpu>, CopyKernel<Gpu>,
+                             MergeKernel<Gpu>, TransformKernel<Gpu>, PlainMatmulKernel<Gpu>,
+                             TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
+                             MergeSelectionKernel<Gpu>, SlotListKernel<Gpu>, CompressKernel<Gpu>,
+                             InvariantCombineKernel<Gpu>>();
     LATENTKV_TRY(loaded);
     if constexpr (Gpu::kFamily != Family::plain) {
       LATENTKV_TRY(device.template load<MmaMatmulKernel<Gpu>>());
@@ -124,6 +126,14 @@ class DeviceBackend final : public Backend {
 
   Status pad_batch(const PaddingArgs& args, Stream stream) const override {
     return gpu::pad_batch(device_, args, stream);
+  }
+
+  Status list_slots(const SlotListArgs& args, Stream stream) const override {
+    return gpu::list_slots(device_, args, stream);
+  }
+
+  Status compress(const CompressArgs& args, Stream stream) const override {
+    return gpu::compress(device_, args, stream);
   }
 
   std::size_t selection_bytes(const SelectionShape& shape) const override {

@@ -15,6 +15,7 @@
 #include "latentkv/config/attention_config.hpp"
 #include "layer_rules.hpp"
 #include "rope_rules.hpp"
+#include "shared_row_rules.hpp"
 
 namespace latentkv::detail {
 
@@ -174,7 +175,7 @@ class AttentionRules {
     } else {
       dims_.qk_rope_head_dim = explained_size("rope_dim", "qk_rope_head_dim", 0, kMaxHeadWidth);
     }
-    fields_.compress_ratio = spec_.compress_ratio;
+    SharedRowRules::apply(reader_, spec_, fields_);
   }
 
   void read_grouped_dims() {
@@ -349,8 +350,9 @@ class AttentionRules {
 
   void name_undescribed_features() {
     for (const UndescribedFeature& row : kUndescribedFeatures) {
+      const bool is_read = kind_ == AttentionKind::shared_row && row.key == kEntrySourcesKey;
       const bool applies =
-          row.scope != FeatureScope::grouped_only || kind_ == AttentionKind::grouped;
+          !is_read && (row.scope != FeatureScope::grouped_only || kind_ == AttentionKind::grouped);
       if (!applies || !reader_.is_on(row.key)) continue;
       std::string feature(row.feature);
       if (!reader_.family_sets(row.key)) feature += concat(" (", reader_.source(row.key), ")");
@@ -374,15 +376,6 @@ class AttentionRules {
     if (!spec_.unknown.empty()) {
       leave_cache_unknown(spec_.unknown);
       reader_.warn(spec_.unknown + " is not known");
-    }
-    if (kind_ == AttentionKind::shared_row) {
-      reader_.pass_over(
-          "o_groups o_lora_rank candidate_block_size candidate_source_layer_id "
-          "candidate_topk_blocks");
-      fields_.undescribed.emplace_back(
-          "DeepSeek-V4's per-head query norm, back-rotated output and low-rank output projection");
-      if (spec_.compress_ratio > 0)
-        fields_.undescribed.emplace_back("compressed history (compress_ratios)");
     }
   }
 

@@ -133,6 +133,14 @@ inline constexpr Family kFamilies[] = {
     // Their keys say all that differs from DeepSeek-V3.
     {"deepseek2 k3_dspark openpangu_v2 pangu_ultra_moe plm telechat3_moe xing4_0", ""},
 
+    // A shared row.
+    {"deepseek_v41* deepseek41 .index_source_layer_ids",
+     "query_head_norm=false compressor_position_bias=false index_keys_from_entries=true"},
+    {"deepseek_v4",
+     "head_dim=512 q_lora_rank=1024 o_groups=8 o_lora_rank=1024 sliding_window=128 "
+     "index_n_heads=64 index_head_dim=128 index_topk=512 compress_rope_theta=160000"},
+    {"deepseek4", ""},
+
     // MHA, GQA and MQA.
     {"gemma2 vaultgemma", "sliding_window_pattern=2"},
     {"gemma3 gemma3_text",

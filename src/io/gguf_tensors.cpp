@@ -16,8 +16,7 @@ namespace {
 constexpr std::string_view kInterleaved = "llama mistral3";
 constexpr std::string_view kKept =
     "deepseek2 deepseek32 glm-dsa glm5-next minicpm3 kimi-linear kimi-k3 kimi-k31 bailingmoe3 "
-    "hy_v4 "
-    "dots3note mistral4 mistral-large4 plm xing4_0 qwen2 qwen2moe";
+    "deepseek4 hy_v4 dots3note mistral4 mistral-large4 plm xing4_0 qwen2 qwen2moe";
 
 bool is_listed(std::string_view list, std::string_view word) {
   const std::vector<std::string_view> all = words(list);

@@ -45,6 +45,7 @@ class IndexerRules {
       indexer.pool_size = spec.compress_ratio;
       indexer.top_k =
           reader.size("index_topk", 1, kMaxTokenCount / indexer.pool_size) * indexer.pool_size;
+      rules.read_entry_options(spec);
     } else {
       rules.read_selection();
     }
@@ -71,6 +72,15 @@ class IndexerRules {
     }
     indexer_.first_tokens = reader_.size("index_init_tokens", 0, kMaxTokenCount, 0);
     indexer_.recent_tokens = reader_.size("index_local_tokens", 0, kMaxTokenCount, 0);
+  }
+
+  void read_entry_options(const LayerSpec& spec) {
+    indexer_.keys_from_entries = reader_.flag("index_keys_from_entries");
+    indexer_.key_norm_eps = reader_.number("rms_norm_eps", indexer_.key_norm_eps);
+    if (!spec.selects_blocks && !spec.scores_blocks) return;
+    indexer_.selects_blocks = spec.selects_blocks;
+    indexer_.candidate_blocks = reader_.size("candidate_topk_blocks", 1, kMaxTokenCount);
+    indexer_.candidate_block_size = reader_.size("candidate_block_size", 1, kMaxTokenCount);
   }
 
   void read_key_norm(bool is_shared_row) {

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "compression_rules.hpp"
 #include "latentkv/config/model_arch_config.hpp"
 #include "layer_roles.hpp"
 #include "layer_spec.hpp"
@@ -36,7 +37,7 @@ class LayerRules : LayerLists {
     rules.read_per_layer_config();
     rules.read_block_configs();
     rules.mark_shared_selections();
-    rules.read_compression();
+    CompressionRules::apply(reader, specs);
     rules.mark_exceptions();
     rules.confine_rope_to_windows();
     rules.read_cache_sources(attentions_per_layer);
@@ -178,29 +179,6 @@ class LayerRules : LayerLists {
         reader_.fail(invalid(reader_.name(key), "[", i, "] is '", printable(types[i]),
                              "', expected 'full' or 'shared'"));
       }
-    }
-  }
-
-  /// DeepSeek-V4's own files list a ratio for each layer; transformers gives one for each type.
-  void read_compression() {
-    if (const char* key = "compress_ratios"; reader_.has(key)) {
-      const auto ratios = by_layer(key, reader_.ints(key));
-      for (int i = 0; i < count_; ++i) {
-        specs_[i].compress_ratio = checked_entry(key, i, ratios[i], kMaxHeadWidth);
-      }
-    } else if (reader_.has("compress_rates")) {
-      const auto types = by_layer("layer_types", reader_.texts("layer_types"));
-      for (int i = 0; i < count_; ++i) {
-        specs_[i].compress_ratio = reader_.size("compress_rates." + types[i], 0, kMaxHeadWidth, 0);
-      }
-    }
-    constexpr int kIndexedRatio = 4;
-    const bool is_listed = reader_.has("index_source_layer_ids");
-    const std::vector<bool> listed = listed_layers("index_source_layer_ids");
-    for (int i = 0; i < count_; ++i) {
-      const int ratio = specs_[i].compress_ratio;
-      specs_[i].indexes_compressed_rows =
-          is_listed ? listed[i] && ratio > 0 : ratio == kIndexedRatio;
     }
   }
 

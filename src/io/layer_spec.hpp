@@ -12,6 +12,9 @@
 
 namespace latentkv::detail {
 
+/// Lists the layers that write compressed entries, in a model whose other layers reuse them.
+inline constexpr std::string_view kEntrySourcesKey = "kv_source_layer_ids";
+
 enum class LayerRole { no_cache, full, sliding, chunked, unknown };
 
 /// What the config says of one layer's indexer.
@@ -30,6 +33,10 @@ struct LayerSpec {
   bool has_double_input = false;
   int compress_ratio = 0;
   bool indexes_compressed_rows = false;
+  bool overlaps_entries = false;
+  int entry_source_distance = 0;
+  bool selects_blocks = false;  ///< Whether its indexer picks the candidate blocks,
+  bool scores_blocks = false;   ///< or scores only those.
   /// Sizes given for this layer alone, by their keys.
   std::map<std::string, int, std::less<>> sizes;
 

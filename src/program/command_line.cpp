@@ -89,6 +89,15 @@ std::string joined(const std::vector<std::string>& names, std::string_view separ
   return text;
 }
 
+std::vector<std::string> cache_format_names() {
+  std::vector<std::string> names;
+  names.reserve(kCacheFormats.size());
+  for (const CacheFormat format : kCacheFormats) {
+    names.emplace_back(to_string(format));
+  }
+  return names;
+}
+
 }  // namespace
 
 struct Command::Parser {
@@ -231,12 +240,13 @@ void Command::add_choice(const std::string& name, std::string& target,
 
 void Command::add_cache_format(const std::string& name, CacheFormat& target,
                                const std::string& help) {
-  std::vector<std::string> choices;
-  choices.reserve(kCacheFormats.size());
-  for (const CacheFormat format : kCacheFormats) {
-    choices.emplace_back(to_string(format));
-  }
-  parser_->add_choice(name, choices, std::string(to_string(target)), help,
+  parser_->add_choice(name, cache_format_names(), std::string(to_string(target)), help,
+                      [&target](std::size_t index) { target = kCacheFormats[index]; });
+}
+
+void Command::add_cache_format(const std::string& name, std::optional<CacheFormat>& target,
+                               const std::string& help) {
+  parser_->add_choice(name, cache_format_names(), "", help,
                       [&target](std::size_t index) { target = kCacheFormats[index]; });
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,8 @@ class Command {
   void add_choice(const std::string& name, std::string& target,
                   const std::vector<std::string>& choices, const std::string& help);
   void add_cache_format(const std::string& name, CacheFormat& target, const std::string& help);
+  void add_cache_format(const std::string& name, std::optional<CacheFormat>& target,
+                        const std::string& help);
   /// Integers separated by commas: --ids 1,2,3.
   void add_int_list(const std::string& name, std::vector<int>& target, int min, int max,
                     const std::string& help);

@@ -50,6 +50,10 @@ Result<conformance::ProblemSpec> describe(const Workload& workload) {
                                 .sparse_width = workload.sparse,
                                 .sparse_gaps = false,
                                 .page_size = workload.page_size};
+  if (workload.extra > 0) {
+    spec.extra = {workload.extra_format.value_or(workload.format), workload.extra,
+                  workload.page_size};
+  }
   if (workload.sink_lead > 0) {
     spec.profile = conformance::InputProfile::peaked;
     spec.sink_lead = static_cast<float>(workload.sink_lead);
@@ -88,7 +92,8 @@ double TimedAttention::operations() const {
     // Decode counts every key for every query; prefill counts the causal triangle.
     const bool is_prefill = !shape.values_alias_keys() && sequence.queries == sequence.length;
     const double dense_keys = is_prefill ? (sequence.length + 1) / 2.0 : sequence.length;
-    pairs += sequence.queries * (spec.mask == MaskKind::sparse ? spec.sparse_width : dense_keys);
+    const int sparse_keys = spec.sparse_width + (spec.extra ? spec.extra->width : 0);
+    pairs += sequence.queries * (spec.mask == MaskKind::sparse ? sparse_keys : dense_keys);
   }
   return 2 * pairs * shape.num_heads() * (shape.key_dim() + shape.rope_dim() + shape.value_dim());
 }
@@ -100,7 +105,12 @@ double TimedAttention::cache_bytes() const {
     const double sparse_keys = static_cast<double>(sequence.queries) * spec.sparse_width;
     keys += spec.mask == MaskKind::sparse ? sparse_keys : sequence.length;
   }
-  return keys * static_cast<double>(cache().layout.row_bytes());
+  double bytes = keys * static_cast<double>(cache().layout.row_bytes());
+  if (const std::optional<ExtraKeys>& extra = args().extra) {
+    bytes +=
+        static_cast<double>(extra->cache.layout.row_bytes()) * extra->width * problem_->tokens();
+  }
+  return bytes;
 }
 
 Result<double> TimedAttention::sampled_error() {

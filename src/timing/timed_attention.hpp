@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "conformance/problem.hpp"
@@ -32,6 +33,9 @@ struct Workload {
   /// If positive, the logits are peaked instead of random, and the sink leads the tail by this
   /// much.
   int sink_lead = 0;
+  /// If positive, each query also attends to this many random slots of a second cache.
+  int extra = 0;
+  std::optional<CacheFormat> extra_format;  ///< By default, `format`.
 };
 
 Result<conformance::ProblemSpec> describe(const Workload& workload);

@@ -24,8 +24,10 @@ void check_attention_cases(const std::string& parent, int count) {
     ++found;
     const std::string folder = entry.path().string();
     const bool is_sparse = must(load_config(folder)).keys.has("index_topk");
+    const bool has_three_groups = entry.path().filename() == "v4_three_kinds";
     for (const char* split : {"--prefill 0", "--prefill 999 --chunk 999 --threads 3",
-                              "--prefill 23 --chunk 5 --page-size 1", "--tp 2 --page-size 7",
+                              "--prefill 23 --chunk 5 --page-size 1",
+                              has_three_groups ? "--tp 3 --page-size 7" : "--tp 2 --page-size 7",
                               is_sparse ? "--batch-invariant" : "--form expanded --chunk 9"}) {
       CAPTURE(folder, split);
       CHECK(attention_error(folder, concat("--cache f32 ", split)) < kAttentionTolerance);
@@ -41,7 +43,7 @@ void check_whole_model(const std::string& folder) {
 }
 
 TEST_CASE("attention_layer matches transformers for every family and split") {
-  check_attention_cases(own(""), 20);
+  check_attention_cases(own(""), 21);
 }
 
 TEST_CASE("attention_layer matches the reference checkpoints", "[data]") {
@@ -133,7 +135,7 @@ TEST_CASE("every published MLA config runs a layer, or names the feature it lack
     const Run run = attention_layer(
         entry.path().string(), "--dummy-weights --tokens 2 --no-reference --set hidden_size=512");
     CAPTURE(entry.path().string(), run.err);
-    const std::vector<std::string>& lacking = model.attentions().front().fields().undescribed;
+    const std::vector<std::string> lacking = detail::missing_features(model.attentions().front());
     CHECK(run.exit_code == (lacking.empty() ? 0 : 1));
     for (const std::string& feature : lacking) {
       check_has(run.err, {feature});
@@ -277,10 +279,10 @@ TEST_CASE("a refusal names each missing part once, and advises only what works")
   check_fails(refused, 1, {"experts placed by a list", "clipping"});
   CHECK(refused.err.find("attention_layer") == std::string::npos);
 
-  const Run compressed = attention_layer(
+  const Run ungrouped = attention_layer(
       BYTE_MODEL, "--set kv_lora_rank=0 --set head_dim=128 --set compress_ratios=[8,8,8,8]");
-  check_has(compressed.err, {"compressed history"});
-  CHECK(compressed.err.find("history") == compressed.err.rfind("history"));
+  check_has(ungrouped.err, {"without o_groups"});
+  CHECK(ungrouped.err.find("o_groups") == ungrouped.err.rfind("o_groups"));
 }
 
 TEST_CASE("bad usage exits with 2 and bad input with 1") {

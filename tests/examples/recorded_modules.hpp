@@ -28,7 +28,8 @@ class RecordedModules {
                                       .max_kv_length = tokens_}};
     for (int layer = 0; layer < model_.num_layers(); ++layer) {
       for (const AttentionConfig& config : model_.layers()[layer]) {
-        const std::string ending = modules_.empty() ? "" : concat(".", layer);
+        std::string ending = concat(".", layer);
+        if (!expected.contains("attn_input" + ending)) ending.clear();
         const std::string prefix(expected.metadata("attn_module" + ending).value());
         const auto weights = must(example::AttentionModule::load(config, checkpoint, prefix, {}));
         modules_.push_back({must(example::AttentionModule::create(backend, weights, options)),
@@ -43,13 +44,18 @@ class RecordedModules {
     std::vector<int> steps = {(tokens_ - decoded) / 3};
     steps.push_back(tokens_ - decoded - steps.front());
     steps.insert(steps.end(), decoded, 1);
-    const std::vector<std::vector<float>> outputs = run(steps);
+    check_steps(steps, 5);
+  }
+
+  void check_steps(const std::vector<int>& steps, int page_size) const {
+    const std::vector<std::vector<float>> outputs = run(steps, page_size);
     for (std::size_t index = 0; index < modules_.size(); ++index) {
       CAPTURE(index);
       CHECK(relative_error(outputs[index], modules_[index].expected) < kAttentionTolerance);
     }
   }
 
+  int tokens() const { return tokens_; }
   std::size_t size() const { return modules_.size(); }
 
  private:
@@ -59,10 +65,14 @@ class RecordedModules {
     std::vector<float> expected;  ///< [tokens, hidden]
   };
 
-  std::vector<std::vector<float>> run(const std::vector<int>& steps) const {
-    PagedCache cache = must(PagedCache::create(
-        backend_, model_,
-        {.cache_format = CacheFormat::f32, .page_size = 5, .max_tokens = tokens_}));
+  std::vector<std::vector<float>> run(const std::vector<int>& steps, int page_size) const {
+    CacheOptions options{
+        .cache_format = CacheFormat::f32, .page_size = page_size, .max_tokens = tokens_};
+    options.trim_windows = true;
+    options.max_sequences = 1;
+    options.max_step_tokens = *std::max_element(steps.begin(), steps.end());
+    options.max_rollback = 0;
+    PagedCache cache = must(PagedCache::create(backend_, model_, options));
     std::size_t workspace_bytes = 0;
     std::size_t selected = 1;
     std::vector<std::vector<float>> outputs;
@@ -78,11 +88,10 @@ class RecordedModules {
     example::Step step(backend_);
     std::size_t done = 0;
     for (const int tokens : steps) {
-      LayerArgs args = must(step.begin(cache, sequence, tokens, tokens_));
-      args.selection = {reinterpret_cast<std::int32_t*>(selection.data.get()), selected * tokens_};
+      must(step.begin(cache, sequence, tokens, tokens_,
+                      {reinterpret_cast<std::int32_t*>(selection.data.get()), selected * tokens_}));
       for (std::size_t index = 0; index < modules_.size(); ++index) {
-        args.index_cache = cache.index_views()[index];
-        must(step.forward(modules_[index].layer, cache.views()[index], args,
+        must(step.forward(modules_[index].layer, index,
                           std::span(modules_[index].input).subspan(done * hidden, tokens * hidden),
                           std::span(outputs[index]).subspan(done * hidden, tokens * hidden),
                           workspace.span()));

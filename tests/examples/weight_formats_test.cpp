@@ -25,7 +25,7 @@ TEST_CASE("attention_layer matches transformers on quantised weights") {
 }
 
 TEST_CASE("attention_layer matches transformers on what llama.cpp's converter wrote") {
-  check_cases(fixture("gguf_tensors"), 5);
+  check_cases(fixture("gguf_tensors"), 6);
   const std::string model = model_in(fixture("gguf_tensors/llama_f16"));
   CHECK(must(json_of(attention_layer(model, "--json")).get_string("module")) == "blk.0");
   check_fails(tiny_deepseek(model, ""), 1, {"GGUF", "attention_layer"});

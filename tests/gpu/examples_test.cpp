@@ -29,14 +29,14 @@ TEST_CASE("under the emulator attention_layer matches transformers for every fam
     const Family family = emulator::kFamilies[name.size() % emulator::kFamilies.size()];
     // The long cases decode only their last tokens.
     const bool is_long = name == "glm5_pools" || name == "v32_long_selection";
-    const char* const split =
-        is_long ? "--prefill 277 --chunk 200" : "--tp 2 --prefill 24 --chunk 9";
+    const char* split = is_long ? "--prefill 277 --chunk 200" : "--tp 2 --prefill 24 --chunk 9";
+    if (name == "v4_three_kinds") split = "--tp 3 --prefill 40 --chunk 9";
     CAPTURE(name, family);
     CHECK(attention_error(folder, concat(choose(family), "--cache f32 --page-size 7 ", split)) <
           kAttentionTolerance);
     ++found;
   }
-  CHECK(found == 20);
+  CHECK(found == 21);
 }
 
 /// Two shards, so that the second uploads a window in the middle of its matrices' scale blocks.
@@ -53,7 +53,7 @@ void check_weight_formats(const std::string& parent, std::size_t count, std::str
 
 TEST_CASE("under the emulator attention_layer matches transformers on quantised and GGUF weights") {
   check_weight_formats(fixture("quantised"), 6, "--prefill 9");
-  check_weight_formats(fixture("gguf_tensors"), 5, "--prefill 11");
+  check_weight_formats(fixture("gguf_tensors"), 6, "--prefill 11");
 }
 
 TEST_CASE("under the emulator attention_layer matches the quantised reference checkpoints",
@@ -78,6 +78,20 @@ TEST_CASE("under the emulator every module of the newer families matches transfo
     CAPTURE(name, family);
     RecordedModules(emulated(family), published(concat("newer-families/", name))).check(2);
   }
+}
+
+TEST_CASE("under the emulator DeepSeek-V4's three kinds of layer match transformers") {
+  for (const Family family : emulator::kFamilies) {
+    CAPTURE(family);
+    RecordedModules(emulated(family), own("v4_three_kinds")).check(2);
+  }
+}
+
+TEST_CASE("under the emulator every module of both DeepSeek-V4 checkpoints matches transformers",
+          "[data]") {
+  RecordedModules(emulated(Family::cdna), published("deepseek-v4/deepseek_v4")).check(3);
+  RecordedModules(emulated(Family::nvidia), published("deepseek-v4/deepseek_v4_published"))
+      .check(2);
 }
 
 TEST_CASE("on a GPU the examples compare with the reference, and refuse the expanded form") {

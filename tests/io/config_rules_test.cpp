@@ -205,11 +205,13 @@ TEST_CASE("DeepSeek-V4's shared row is a kind of its own") {
   CHECK(first(file).rope().scaling == RopeScaling::none);
   CHECK(compressed.rope().theta == 160000);
   CHECK(compressed.rope().cos_sin_scale() == 1);
-  CHECK(mentions(compressed.fields().undescribed, "compressed"));
-  CHECK(footprint(file).bytes(1280) == (4 * 128 + 320 + 10) * 1024 + 320 * 256);
-  check_error(
-      CacheFootprint::create(config(json, {"kv_source_layer_ids=[1]"}).arch, CacheFormat::f16),
-      {"cannot be derived", "kv_source_layer_ids"});
+  CHECK(compressed.fields().compressor.overlaps);
+  CHECK_FALSE(file.arch.attentions()[2].fields().compressor.overlaps);
+  constexpr int kStateBytes = (80 + 512) * 1024;
+  CHECK(footprint(file).bytes(1280) == (4 * 128 + 320 + 10) * 1024 + 320 * 256 + kStateBytes);
+  // Layer 2 reads layer 1's entries, and so has neither entries nor state.
+  const ConfigFile sharing = config(json, {"kv_source_layer_ids=[1]", "compress_ratios=[0,8,8,0]"});
+  CHECK(footprint(sharing).bytes(1280) == (4 * 128 + 160) * 1024 + 8 * 4096);
 }
 
 TEST_CASE("the native files' YaRN blocks are read") {

@@ -207,7 +207,7 @@ TEST_CASE("each architecture that llama.cpp converts resolves as its config.json
     INFO(joined(file.warnings));
     CHECK(file.warnings.size() == (loses_a_value ? 1 : 0));
   }
-  CHECK(found == 16);
+  CHECK(found == 18);
 }
 
 TEST_CASE("regression: a GGUF file's indexer types, pools and sliding sizes are read") {

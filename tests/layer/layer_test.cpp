@@ -229,6 +229,7 @@ TEST_CASE("top-k is exact; ties go to the earlier key and NaN comes last") {
   const auto best = [](const Floats& scores, std::size_t count) {
     std::vector<detail::ScoredKey> memory(count);
     const detail::TopKHeap keys(memory);
+    keys.clear();
     keys.offer(0, std::span(scores).first(2));
     keys.offer(2, std::span(scores).subspan(2));
     std::vector<int> indices;

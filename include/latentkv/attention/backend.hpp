@@ -55,6 +55,8 @@ class AttentionKernel {
   virtual std::string_view name() const = 0;
   virtual std::size_t workspace_bytes() const = 0;
   virtual int num_phases() const = 0;
+  /// The type to which the kernel rounds its queries, and in which it reads them fastest.
+  virtual DType query_type() const { return DType::f32; }
   virtual Status run_phase(const AttentionCall& call, int phase, int worker, int workers) const = 0;
   /// Runs all phases, on the back end's own threads or on `stream`.
   virtual Status run(const AttentionCall& call, Stream stream) const = 0;
@@ -134,6 +136,8 @@ class Backend {
   virtual Status check_address(std::string_view name, const void* address) const = 0;
   virtual Status set_up_tokens(const detail::TokenSetup& setup, Stream stream) const = 0;
   virtual Status pad_batch(const detail::PaddingArgs& args, Stream stream) const = 0;
+  virtual Status list_slots(const detail::SlotListArgs& args, Stream stream) const = 0;
+  virtual Status compress(const detail::CompressArgs& args, Stream stream) const = 0;
   /// The size of `select_keys`' workspace, at any alignment.
   virtual std::size_t selection_bytes(const detail::SelectionShape& shape) const = 0;
   virtual Status select_keys(const detail::SelectionArgs& args, std::span<std::byte> workspace,

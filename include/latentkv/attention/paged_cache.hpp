@@ -1,8 +1,7 @@
-// A cache that owns its memory: one page table over the rows of every attention module of a model.
-// A convenience built on the public calls; the kernels never require it.
+// A cache that owns its memory: the rows of every attention module of a model, and the sequences in
+// them. It is built on the public calls, and the kernels never require it.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -11,84 +10,35 @@
 #include <vector>
 
 #include "latentkv/attention/backend.hpp"
+#include "latentkv/attention/cache_options.hpp"
+#include "latentkv/attention/step.hpp"
 #include "latentkv/cache/index_layout.hpp"
 #include "latentkv/cache/page_table.hpp"
 #include "latentkv/cache/view.hpp"
 #include "latentkv/config/model_arch_config.hpp"
-#include "latentkv/detail/attention/check_arguments.hpp"
-#include "latentkv/detail/core/math.hpp"
+#include "latentkv/detail/attention/cache_state.hpp"
 
 namespace latentkv {
 
-/// Give `budget_bytes`, `max_tokens` or both; the smaller cache wins.
-struct CacheOptions {
-  CacheFormat cache_format = CacheFormat::bf16;
-  int page_size = 64;
-  std::int64_t budget_bytes = 0;  ///< Total over all layers. Rounded down to whole pages.
-  std::int64_t max_tokens = 0;    ///< Total over all sequences. Rounded up to whole pages.
-  float fp8_scale = 1.0F;         ///< Formats fp8 and fp8_fnuz: value = code * scale.
-};
-
-struct CacheStats {
-  int num_pages = 0;
-  int used_pages = 0;
-  int shared_pages = 0;  ///< Used pages that several sequences share.
-  int peak_pages = 0;    ///< Only this many pages have ever been touched.
-  int num_sequences = 0;
-  std::int64_t num_tokens = 0;       ///< The sum of the sequences' lengths.
-  std::int64_t bytes_per_token = 0;  ///< All layers, indexer keys included.
-  std::int64_t capacity_bytes = 0;
-  std::int64_t used_bytes = 0;
-};
-
 /// The sequence calls match PageTable's, and also perform the row copies that PageTable asks for. A
-/// failed call changes nothing. Not thread-safe, though any number of threads may attend to its
-/// views.
+/// failed call changes no sequence, even if it throws std::bad_alloc. Not thread-safe, though any
+/// number of threads may attend to its views.
 ///
-/// With a device back end, only the rows are in device memory. The returned slots and pages are in
-/// host memory, for the caller to upload. A call that copies rows waits for `stream`.
+/// With a device back end, a call that takes a stream waits for it.
 class PagedCache {
  public:
-  /// Allocates rows for each of `config.attentions()`, and keys for each indexer, all in one
-  /// format. A module that shares a cache gets its source's rows.
+  /// Allocates rows for each of `config.attentions()`, and its indexer keys, compressed entries and
+  /// compressor state. A module that shares a cache gets its source's rows.
   static Result<PagedCache> create(BackendPtr backend, const ModelArchConfig& config,
                                    const CacheOptions& options) {
-    std::vector<RowLayout> layouts;
-    std::vector<ModuleArrays> modules;
-    for (const AttentionConfig& module : config.attentions()) {
-      const AttentionFields& fields = module.fields();
-      const std::size_t distance = fields.cache_source_distance;
-      if (fields.compress_ratio > 0 || (fields.shares_cache && distance == 0)) {
-        return detail::unsupported("attention module ", modules.size(), " has a compressed or ",
-                                   "shared cache; a paged cache keeps one row a token and module");
-      }
-      ModuleArrays arrays{distance > 0 ? modules[modules.size() - distance].rows : layouts.size()};
-      if (distance == 0) {
-        LATENTKV_ASSIGN(const RowLayout layout,
-                        RowLayout::create(module.shape(), options.cache_format));
-        layouts.push_back(layout);
-      }
-      if (fields.indexer && !fields.indexer->shared) {
-        LATENTKV_ASSIGN(const RowLayout layout,
-                        index_layout(*fields.indexer, options.cache_format));
-        arrays.index_keys = layouts.size();
-        layouts.push_back(layout);
-      }
-      modules.push_back(arrays);
-    }
-    return from_layouts(std::move(backend), layouts, modules, options);
+    return from_plan(std::move(backend), detail::CachePlan::create(config, options), options);
   }
 
   /// For an engine with its own config: `num_layers` layers of one shape.
   static Result<PagedCache> create(BackendPtr backend, const AttentionShape& shape, int num_layers,
                                    const CacheOptions& options) {
-    LATENTKV_TRY(detail::check_range("num_layers", num_layers, 1, kMaxLayers));
-    LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, options.cache_format));
-    std::vector<ModuleArrays> modules;
-    while (std::ssize(modules) < num_layers) {
-      modules.push_back({modules.size()});
-    }
-    return from_layouts(std::move(backend), std::vector(num_layers, layout), modules, options);
+    return from_plan(std::move(backend), detail::CachePlan::create(shape, num_layers, options),
+                     options);
   }
 
   // Not copyable, as two copies would hand out the same pages.
@@ -101,152 +51,143 @@ class PagedCache {
   /// The rows of each attention module, numbered as in `config.attentions()`. The views stay valid
   /// for the life of the cache.
   std::span<const CacheView> views() const { return views_; }
-  /// Each module's indexer keys, on the same pages. Absent for a module with no indexer of its own.
+  /// Each module's indexer keys. Absent for a module with no indexer of its own.
   std::span<const std::optional<CacheView>> index_views() const { return index_views_; }
 
-  SequenceId add_sequence() { return table_.add_sequence(); }
-  Result<SequenceId> fork(SequenceId parent) { return table_.fork(parent); }
-  Result<int> length(SequenceId id) const { return table_.length(id); }
-  Status truncate(SequenceId id, int length) { return table_.truncate(id, length); }
-  Status release(SequenceId id) { return table_.release(id); }
-  Result<BatchPages> batch(std::span<const SequenceId> ids) const { return table_.batch(ids); }
+  SequenceId add_sequence() { return state_.table.add(state_.table.empty_sequence()); }
+  Result<SequenceId> fork(SequenceId parent) { return state_.table.fork(parent); }
+  Status truncate(SequenceId id, int length) { return state_.table.truncate(id, length); }
+  Status release(SequenceId id) { return state_.table.release(id); }
+
+  Result<int> length(SequenceId id) const {
+    LATENTKV_ASSIGN(const detail::Sequence* const sequence, state_.table.find(id));
+    return sequence->length;
+  }
+
+  /// With compressed history, `accepted` must be a chain: 0, 1, 2 and so on.
+  Status commit_path(SequenceId id, int draft_tokens, std::span<const int> accepted,
+                     Stream stream = {}) {
+    return state_.commit_path(id, draft_tokens, accepted, stream);
+  }
+
+  /// Ends the last step, gives `ids[i]` `tokens[i]` more tokens, and returns all that the layers
+  /// need in the back end's memory. Its cost follows the new tokens, and not the context.
+  Result<CacheStep> begin_step(std::span<const SequenceId> ids, std::span<const int> tokens,
+                               Stream stream = {}) {
+    return state_.begin_step(ids, tokens, stream);
+  }
+
+  /// Takes back the open step's tokens, whichever layers have run. Refused once one of its
+  /// sequences has been cut, extended, forked or cached.
+  Status abandon_step() { return state_.abandon_step(); }
+
+  /// The pages that `begin_step` would take. It succeeds if `available_pages` has as many, within
+  /// the options' `max_sequences` and `max_step_tokens`.
+  Result<std::int64_t> pages_needed(std::span<const SequenceId> ids,
+                                    std::span<const int> tokens) const {
+    LATENTKV_ASSIGN(const std::vector<detail::Extension> extensions,
+                    state_.table.plan(ids, tokens));
+    return state_.table.demand(extensions, 0).pages;
+  }
+
+  /// The pages that no sequence holds. The prefix cache gives up its pages when they are needed.
+  int available_pages() const { return history().num_pages() - history().used_pages(); }
+
+  /// Starts a sequence with the longest cached prefix of `prompt`, in whole pages, but never with
+  /// all of it. `length` says how much that was. Only prefixes cached with the same `salt` match.
+  SequenceId add_from_prefix(std::span<const std::int32_t> prompt, std::uint64_t salt = 0) {
+    const std::size_t usable = prompt.empty() ? 0 : prompt.size() - 1;
+    return state_.prefixes.add_sequence(state_.table, prompt.first(usable), salt);
+  }
+
+  /// Offers the sequence's whole pages to later prompts. `tokens` are the ids of its first tokens,
+  /// which every layer has computed. With trimmed windows, a prompt can continue only from the page
+  /// ends that the windows still reach, so call it after each step and before the next.
+  Status cache_prefix(SequenceId id, std::span<const std::int32_t> tokens, std::uint64_t salt = 0) {
+    LATENTKV_ASSIGN(detail::Sequence* const sequence, state_.table.edit(id));
+    LATENTKV_TRY(detail::check_range("the size of tokens (the sequence's length bounds it)",
+                                     std::ssize(tokens), 0, sequence->length));
+    state_.prefixes.insert(state_.table, *sequence, tokens, salt);
+    sequence->is_in_step = false;
+    return {};
+  }
+
+  /// Forgets every prefix, as is needed when the weights change.
+  void clear_prefixes() { state_.prefixes.clear(state_.table); }
 
   /// Makes room for `tokens[i]` more tokens in `ids[i]`, and returns the new tokens' slots,
-  /// sequence after sequence.
+  /// sequence after sequence, in host memory. Refused with trimmed windows.
   Result<std::vector<std::int64_t>> append(std::span<const SequenceId> ids,
                                            std::span<const int> tokens, Stream stream = {}) {
-    LATENTKV_ASSIGN(Appended appended, table_.append(ids, tokens));
-    LATENTKV_TRY(apply(appended.copies, stream));
-    return std::move(appended.slots);
+    LATENTKV_TRY(check_one_table());
+    LATENTKV_ASSIGN(std::vector<detail::Extension> extensions, state_.table.plan(ids, tokens));
+    LATENTKV_ASSIGN(auto growth, state_.prepare(std::move(extensions)));
+    std::vector<std::int64_t> slots;
+    slots.reserve(detail::count_tokens(growth.extensions));
+    LATENTKV_TRY(state_.grow(growth, stream));
+    state_.table.add_slots(growth.extensions, 0, slots);
+    return slots;
   }
 
   Result<std::vector<std::int64_t>> append(SequenceId id, int tokens, Stream stream = {}) {
     return append(std::span(&id, 1), std::span(&tokens, 1), stream);
   }
 
-  Status commit_path(SequenceId id, int draft_tokens, std::span<const int> accepted,
-                     Stream stream = {}) {
-    LATENTKV_ASSIGN(const SlotCopies copies, table_.commit_path(id, draft_tokens, accepted));
-    return apply(copies, stream);
+  /// In host memory. Refused with trimmed windows.
+  Result<BatchPages> batch(std::span<const SequenceId> ids) const {
+    LATENTKV_TRY(check_one_table());
+    return state_.table.batch(ids);
   }
 
   CacheStats stats() const {
-    const int used_pages = table_.num_pages() - table_.free_pages();
-    const std::int64_t page_bytes = bytes_per_token_ * table_.page_size();
-    return {.num_pages = table_.num_pages(),
-            .used_pages = used_pages,
-            .shared_pages = table_.shared_pages(),
-            .peak_pages = table_.peak_pages(),
-            .num_sequences = table_.num_sequences(),
-            .num_tokens = table_.num_tokens(),
-            .bytes_per_token = bytes_per_token_,
-            .capacity_bytes = page_bytes * table_.num_pages(),
-            .used_bytes = page_bytes * used_pages};
+    const detail::CachePlan& plan = state_.arrays.plan();
+    const int page_size = plan.groups[0].page_size;
+    CacheStats stats{.num_pages = history().num_pages(),
+                     .used_pages = history().used_pages(),
+                     .shared_pages = history().shared_pages(),
+                     .peak_pages = history().peak_pages(),
+                     .num_sequences = static_cast<int>(state_.table.sequences().size()),
+                     .num_tokens = state_.table.num_tokens(),
+                     .bytes_per_token = (plan.page_bytes(0) + page_size / 2) / page_size};
+    stats.cached_pages = history().cached_pages();
+    stats.tokens_per_page = page_size;
+    for (std::size_t group = 0; group < plan.groups.size(); ++group) {
+      const detail::PagePool& pool = state_.table.groups()[group].pool();
+      const std::int64_t page_bytes = plan.page_bytes(group);
+      stats.capacity_bytes += page_bytes * pool.num_pages();
+      stats.used_bytes += page_bytes * pool.used_pages();
+      if (group > 0) stats.window_bytes += page_bytes * pool.used_pages();
+    }
+    return stats;
   }
 
  private:
-  using Slot = std::int64_t;
-  static constexpr std::size_t kCopyBatch = 4096;
-
-  /// Which of the cache's arrays a module uses.
-  struct ModuleArrays {
-    std::size_t rows;
-    std::optional<std::size_t> index_keys = {};
-  };
-
-  PagedCache(BackendPtr backend, PageTable table, std::int64_t bytes_per_token)
-      : backend_(std::move(backend)), table_(std::move(table)), bytes_per_token_(bytes_per_token) {}
-
-  static Result<std::int64_t> count_pages(std::int64_t bytes_per_token,
-                                          const CacheOptions& options) {
-    LATENTKV_TRY(detail::check_range("page_size", options.page_size, 1, kMaxKvLength));
-    if (std::min(options.budget_bytes, options.max_tokens) < 0 ||
-        std::max(options.budget_bytes, options.max_tokens) == 0) {
-      return detail::invalid("budget_bytes is ", options.budget_bytes, " and max_tokens is ",
-                             options.max_tokens, ", expected one or both to be positive");
+  explicit PagedCache(detail::CacheState state) : state_(std::move(state)) {
+    const std::span<const CacheView> arrays = state_.arrays.views();
+    for (const detail::ModuleArrays& module : state_.arrays.plan().modules) {
+      views_.push_back(arrays[module.rows]);
+      std::optional<CacheView>& keys = index_views_.emplace_back();
+      if (module.index_keys) keys = arrays[*module.index_keys];
     }
-    const std::int64_t wanted = detail::ceil_div(options.max_tokens, options.page_size);
-    if (options.budget_bytes == 0) return wanted;
-    const std::int64_t within_budget = options.budget_bytes / bytes_per_token / options.page_size;
-    if (within_budget == 0) {
-      return detail::invalid("budget_bytes is ", options.budget_bytes, ", expected at least one ",
-                             "page: ", options.page_size, " tokens of ", bytes_per_token, " bytes");
-    }
-    return options.max_tokens == 0 ? within_budget : std::min(wanted, within_budget);
   }
 
-  /// Allocates one array for each of `layouts`.
-  static Result<PagedCache> from_layouts(BackendPtr backend, std::span<const RowLayout> layouts,
-                                         std::span<const ModuleArrays> modules,
-                                         const CacheOptions& options) {
-    if (backend == nullptr) return detail::invalid("backend is null");
-    LATENTKV_TRY(detail::check_fp8_scale("fp8_scale", options.fp8_scale));
-    std::int64_t bytes_per_token = 0;
-    for (const RowLayout& layout : layouts) {
-      bytes_per_token += layout.row_bytes();
-    }
-    LATENTKV_ASSIGN(const std::int64_t pages, count_pages(bytes_per_token, options));
-    LATENTKV_ASSIGN(PageTable table, PageTable::create(pages, options.page_size));
-    const std::int64_t slots = pages * options.page_size;
-    if (!detail::checked_product({slots, bytes_per_token})) {
-      return detail::invalid(slots, " tokens of ", bytes_per_token, " bytes exceed 2^63 bytes");
-    }
-
-    PagedCache cache(std::move(backend), std::move(table), bytes_per_token);
-    for (const RowLayout& layout : layouts) {
-      LATENTKV_ASSIGN(Buffer memory, cache.backend_->allocate(slots * layout.row_bytes()));
-      LATENTKV_ASSIGN(CacheView view, CacheView::packed(layout, memory.span(), options.page_size));
-      view.fp8_scale = view.fp8_value_scale = options.fp8_scale;
-      cache.memory_.push_back(std::move(memory));
-      cache.arrays_.push_back(view);
-    }
-    if (cache.backend_->is_device()) {
-      LATENTKV_ASSIGN(cache.slot_lists_, cache.backend_->allocate(2 * kCopyBatch * sizeof(Slot)));
-    }
-    for (const ModuleArrays& module : modules) {
-      cache.views_.push_back(cache.arrays_[module.rows]);
-      std::optional<CacheView>& keys = cache.index_views_.emplace_back();
-      if (module.index_keys) keys = cache.arrays_[*module.index_keys];
-    }
-    return cache;
+  static Result<PagedCache> from_plan(BackendPtr backend, Result<detail::CachePlan> plan,
+                                      const CacheOptions& options) {
+    LATENTKV_ASSIGN(detail::CacheState state,
+                    detail::CacheState::create(std::move(backend), std::move(plan), options));
+    return PagedCache(std::move(state));
   }
 
-  Status copy_rows(std::span<const Slot> from, std::span<const Slot> to, Stream stream) const {
-    for (const CacheView& view : arrays_) {
-      LATENTKV_TRY(backend_->copy_cache(view, from, view, to, stream));
-    }
-    return {};
+  const detail::PagePool& history() const { return state_.table.groups()[0].pool(); }
+
+  Status check_one_table() const {
+    if (!state_.table.has_windows()) return {};
+    return detail::unsupported("this cache's modules have their own pages for windows, so one ",
+                               "list of slots or pages cannot describe it; use begin_step");
   }
 
-  /// Uploads `slots`, as list number `list` of `slot_lists_`.
-  Result<std::span<const Slot>> upload(std::span<const Slot> slots, int list, Stream stream) const {
-    const std::span<std::byte> target =
-        slot_lists_.span().subspan(list * kCopyBatch * sizeof(Slot));
-    LATENTKV_TRY(backend_->upload(std::as_bytes(slots), target, stream));
-    return std::span(reinterpret_cast<const Slot*>(target.data()), slots.size());
-  }
-
-  Status apply(const SlotCopies& copies, Stream stream) const {
-    if (copies.from.empty()) return {};
-    if (!backend_->is_device()) return copy_rows(copies.from, copies.to, stream);
-    for (std::size_t first = 0; first < copies.from.size(); first += kCopyBatch) {
-      const std::size_t pairs = std::min(kCopyBatch, copies.from.size() - first);
-      LATENTKV_ASSIGN(const auto from, upload({&copies.from[first], pairs}, 0, stream));
-      LATENTKV_ASSIGN(const auto to, upload({&copies.to[first], pairs}, 1, stream));
-      LATENTKV_TRY(copy_rows(from, to, stream));
-    }
-    // A download waits for the copies, so the next call may reuse the lists on another stream.
-    std::byte unused{};
-    return backend_->download(slot_lists_.span().first(1), {&unused, 1}, stream);
-  }
-
-  BackendPtr backend_;
-  PageTable table_;
-  std::int64_t bytes_per_token_;
-  std::vector<Buffer> memory_;
-  Buffer slot_lists_;              ///< On a device: [2, kPairsAtOnce] slots, to copy from and to.
-  std::vector<CacheView> arrays_;  ///< Rows and indexer keys, each once however many share it.
-  std::vector<CacheView> views_;   ///< One entry for each module, as in `index_views_`.
+  detail::CacheState state_;
+  std::vector<CacheView> views_;  ///< One entry for each module, as in `index_views_`.
   std::vector<std::optional<CacheView>> index_views_;
 };
 

@@ -74,6 +74,8 @@ class Plan {
        std::shared_ptr<const detail::AttentionKernel> kernel)
       : shape_(shape), options_(options), layout_(layout), kernel_(std::move(kernel)) {}
 
+  DType query_type() const { return kernel_->query_type(); }
+
   /// `attend` without the checks, for a layer that has already made them.
   Status attend_checked(const CacheView& cache, const AttentionArgs& args,
                         std::span<std::byte> workspace, Stream stream) const {

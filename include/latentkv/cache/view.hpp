@@ -121,7 +121,7 @@ struct CacheView {
 /// sequence, never by query token. Entries that no query needs may hold anything.
 class PageTableView {
  public:
-  enum class Kind { padded, compressed, contiguous };
+  enum class Kind { padded, compressed, contiguous, indirect };
 
   PageTableView() = default;
 
@@ -143,9 +143,16 @@ class PageTableView {
     return {Kind::contiguous, {}, first_slots, 0};
   }
 
+  /// Sequence s has the pages from pages[starts[s]] on. `starts` is [sequences], in any order, so a
+  /// batch can change without any row of the table moving.
+  static PageTableView indirect(std::span<const std::int32_t> pages,
+                                std::span<const std::int32_t> starts) {
+    return {Kind::indirect, pages, starts, 0};
+  }
+
   constexpr Kind kind() const { return kind_; }
   constexpr std::span<const std::int32_t> pages() const { return pages_; }
-  /// A compressed table's offsets, or a contiguous one's first slots.
+  /// A compressed table's offsets, a contiguous one's first slots, or an indirect one's starts.
   constexpr std::span<const std::int32_t> offsets() const { return offsets_; }
   constexpr int row_stride() const { return row_stride_; }
 
@@ -171,6 +178,13 @@ constexpr std::int64_t first_entry(const PageTableView& table, int sequence) {
                                                      : table.offsets()[sequence];
 }
 
+/// Where a paged sequence's entries end in `table.pages()`, at the latest.
+constexpr std::int64_t end_entry(const PageTableView& table, int sequence) {
+  if (table.kind() == PageTableView::Kind::compressed) return table.offsets()[sequence + 1];
+  if (table.kind() == PageTableView::Kind::padded) return first_entry(table, sequence + 1);
+  return static_cast<std::int64_t>(table.pages().size());
+}
+
 /// `table` from sequence number `sequence` onwards. That sequence must exist.
 inline PageTableView slice_table(const PageTableView& table, int sequence) {
   if (table.kind() == PageTableView::Kind::padded) {
@@ -178,6 +192,9 @@ inline PageTableView slice_table(const PageTableView& table, int sequence) {
                                  table.row_stride());
   }
   const std::span<const std::int32_t> offsets = table.offsets().subspan(sequence);
+  if (table.kind() == PageTableView::Kind::indirect) {
+    return PageTableView::indirect(table.pages(), offsets);
+  }
   return table.kind() == PageTableView::Kind::compressed
              ? PageTableView::compressed(table.pages(), offsets)
              : PageTableView::contiguous(offsets);

@@ -11,6 +11,7 @@
 #include "latentkv/config/attention_fields.hpp"
 #include "latentkv/config/attention_shape.hpp"
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/core/math.hpp"
 
 namespace latentkv {
 
@@ -38,6 +39,13 @@ inline Status check_head_dims(const AttentionDims& dims) {
                    ", expected a divisor of num_attention_heads (", dims.num_heads, ")");
   }
   if (dims.shared_row) {
+    LATENTKV_TRY(check_range("o_groups", dims.o_groups, 0, dims.num_heads));
+    LATENTKV_TRY(
+        check_range("o_lora_rank", dims.o_lora_rank, dims.o_groups > 0 ? 1 : 0, kMaxHeadWidth));
+    if (dims.o_groups > 0 && dims.num_heads % dims.o_groups != 0) {
+      return invalid("o_groups is ", dims.o_groups, ", expected a divisor of num_attention_heads (",
+                     dims.num_heads, ")");
+    }
     return check_range("qk_rope_head_dim", dims.qk_rope_head_dim, 0, dims.head_size() - 1);
   }
   return check_range("rotary_dim", dims.rotary_dim, 0, dims.head_size());
@@ -72,6 +80,9 @@ inline Status check_indexer(const IndexerConfig& indexer, const AttentionDims& d
   LATENTKV_TRY(check_range("index_init_tokens", indexer.first_tokens, 0, max_forced));
   LATENTKV_TRY(check_range("index_local_tokens", indexer.recent_tokens, 0,
                            max_forced - indexer.first_tokens));
+  LATENTKV_TRY(check_range("candidate_topk_blocks", indexer.candidate_blocks, 0, kMaxTokenCount));
+  LATENTKV_TRY(check_range("candidate_block_size", indexer.candidate_block_size,
+                           indexer.candidate_blocks > 0 ? 1 : 0, kMaxTokenCount));
   if (dims.q_lora_rank == 0 && !indexer.queries_from_input) {
     return invalid("q_lora_rank is 0 or null, expected a query latent for the indexer to read");
   }
@@ -102,6 +113,8 @@ inline Status check_fields(const AttentionFields& fields) {
   LATENTKV_TRY(check_range("sliding_window", fields.sliding_window, 0, kMaxTokenCount));
   LATENTKV_TRY(check_range("compress_ratio", fields.compress_ratio, 0,
                            fields.dims.shared_row ? kMaxTokenCount : 0));
+  LATENTKV_TRY(check_range("compressor.source_distance", fields.compressor.source_distance, 0,
+                           fields.compress_ratio > 0 ? kMaxTokenCount : 0));
   LATENTKV_TRY(check_range("input_size", fields.input_size, 0, std::int64_t{2} * kMaxHiddenSize));
   LATENTKV_TRY(check_range("cache_source_distance", fields.cache_source_distance, 0,
                            fields.shares_cache ? kMaxTokenCount : 0));
@@ -127,7 +140,9 @@ constexpr AttentionDims resolved(const AttentionDims& dims) {
           .num_key_value_heads = dims.num_kv_heads(),
           .head_dim = is_mla ? 0 : dims.head_size(),
           .rotary_dim = is_grouped ? dims.rope_dim() : 0,
-          .shared_row = dims.shared_row};
+          .shared_row = dims.shared_row,
+          .o_groups = dims.shared_row ? dims.o_groups : 0,
+          .o_lora_rank = dims.shared_row ? dims.o_lora_rank : 0};
 }
 
 inline Result<AttentionShape> cached_shape(const AttentionDims& dims, double softmax_scale) {
@@ -142,8 +157,10 @@ inline Result<AttentionShape> cached_shape(const AttentionDims& dims, double sof
 }
 
 /// KV heads are split among the ranks while there are enough of them, and replicated beyond that.
+/// A rank has whole output groups, or a part of one.
 constexpr bool can_shard(const AttentionDims& dims, int ranks) {
   if (ranks < 1 || dims.num_heads % ranks != 0) return false;
+  if (dims.o_groups % ranks != 0 && ranks % dims.o_groups != 0) return false;
   return dims.num_kv_heads() % ranks == 0 || ranks % dims.num_kv_heads() == 0;
 }
 
@@ -155,7 +172,7 @@ Status shard_error(int ranks, int num_heads, const Predicate& is_possible) {
     if (is_possible(size)) possible += concat(", ", size);
   }
   return invalid("tensor-parallel size is ", ranks, ", which cannot split ", num_heads,
-                 " heads and their KV heads evenly; expected one of ", possible);
+                 " heads and their KV heads or output groups evenly; expected one of ", possible);
 }
 
 }  // namespace detail
@@ -209,6 +226,7 @@ class AttentionConfig {
     AttentionFields part = fields();
     part.dims.num_heads /= ranks;
     part.dims.num_key_value_heads = std::max(dims().num_kv_heads() / ranks, 1);
+    part.dims.o_groups = detail::ceil_div(dims().o_groups, ranks);
     return create(std::move(part));
   }
 

@@ -38,6 +38,11 @@ struct AttentionDims {
   int rotary_dim = 0;           ///< Grouped only: the first columns of a head. 0: all of them.
   bool shared_row = false;
 
+  /// Shared row only. Each of this many groups of neighbouring heads is projected to `o_lora_rank`
+  /// values, and then all of those to the output.
+  int o_groups = 0;
+  int o_lora_rank = 0;
+
   constexpr AttentionKind kind() const {
     if (shared_row) return AttentionKind::shared_row;
     return kv_lora_rank > 0 ? AttentionKind::mla : AttentionKind::grouped;

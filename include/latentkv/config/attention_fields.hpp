@@ -50,7 +50,28 @@ struct IndexerConfig {
   int first_tokens = 0;
   int recent_tokens = 0;
 
+  /// DeepSeek-V4.1: a key is a projection of its compressed entry, and is cached with it.
+  bool keys_from_entries = false;
+  /// DeepSeek-V4.1: an indexer that `selects_blocks` also picks the best `candidate_blocks` blocks
+  /// of `candidate_block_size` entries. Later ones with these sizes score only those blocks.
+  int candidate_blocks = 0;
+  int candidate_block_size = 0;
+  bool selects_blocks = false;
+
   bool operator==(const IndexerConfig&) const = default;
+};
+
+/// How `compress_ratio` tokens are pooled into one entry. Each column has its own softmax over the
+/// tokens' gate logits.
+struct CompressorConfig {
+  /// An entry also pools the tokens of the entry before, through a second set of columns.
+  bool overlaps = false;
+  bool has_gate = true;           ///< Without one, an entry stands for a single token.
+  bool has_position_bias = true;  ///< Added to the logits, by the token's place in its entry.
+  /// The module has no compressor, and reads the entries of the module this many places earlier.
+  int source_distance = 0;
+
+  bool operator==(const CompressorConfig&) const = default;
 };
 
 struct AttentionFields {
@@ -93,6 +114,10 @@ struct AttentionFields {
   bool learned_query_scale = false;
   /// The width of the module's input. 0: `dims.hidden_size`, which the output always has.
   int input_size = 0;
+
+  CompressorConfig compressor;  ///< Read if `compress_ratio` is positive.
+  /// Shared row only: each head's query gets an RMSNorm without a weight, before it is rotated.
+  bool query_head_norm = true;
 
   int input_width() const { return input_size > 0 ? input_size : dims.hidden_size; }
 

@@ -127,8 +127,21 @@ class ModelArchConfig {
     }
     for (int index = 0; index < num_attentions(); ++index) {
       LATENTKV_TRY(check_cache_source(index));
+      LATENTKV_TRY(check_entry_source(index));
     }
     return {};
+  }
+
+  Status check_entry_source(int index) const {
+    const AttentionFields& fields = attentions_[index].fields();
+    const int source = index - fields.compressor.source_distance;
+    if (source == index) return {};
+    if (source >= 0 && attentions_[source].fields().compressor.source_distance == 0 &&
+        attentions_[source].fields().compress_ratio == fields.compress_ratio) {
+      return {};
+    }
+    return detail::invalid("attention module ", index, " reads the entries of module ", source,
+                           ", expected one with a compressor of ratio ", fields.compress_ratio);
   }
 
   Status check_cache_source(int index) const {

@@ -72,14 +72,47 @@ class TensorList {
     if (fields_.indexer && !fields_.indexer->shared) add_indexer(*fields_.indexer);
   }
 
-  /// Adds the input projections of shared-row attention. Its output projections are listed in
-  /// `AttentionFields::undescribed`.
   void add_shared_row() {
+    const std::int64_t width = dims_.head_size();
     if (dims_.q_lora_rank > 0) {
       add_linear("q_a_proj", dims_.q_lora_rank, inputs_);
-      add_linear("q_b_proj", heads_ * dims_.head_size(), dims_.q_lora_rank);
+      tensors_.push_back({"q_a_norm.weight", {dims_.q_lora_rank}});
+      add_linear("q_b_proj", heads_ * width, dims_.q_lora_rank);
     }
-    add_linear("kv_proj", dims_.head_size(), inputs_);
+    add_linear("kv_proj", width, inputs_);
+    tensors_.push_back({"kv_norm.weight", {width}});
+    if (fields_.sinks) tensors_.push_back({"learnable_sink_param", {heads_}});
+    if (dims_.o_groups > 0) {
+      const std::int64_t ranks = std::int64_t{dims_.o_groups} * dims_.o_lora_rank;
+      add_linear("o_a_proj", ranks, heads_ / dims_.o_groups * width);
+      add_linear("o_b_proj", dims_.hidden_size, ranks);
+    }
+    if (fields_.compress_ratio == 0) return;
+    if (fields_.compressor.source_distance == 0) add_compressor("compressor.", width);
+    if (fields_.indexer && !fields_.indexer->shared) add_entry_indexer(*fields_.indexer);
+  }
+
+  void add_compressor(const std::string& owner, std::int64_t width) {
+    const CompressorConfig& compressor = fields_.compressor;
+    const std::int64_t columns = width * (compressor.overlaps ? 2 : 1);
+    add_linear(owner + "kv_proj", columns, inputs_);
+    if (compressor.has_gate) add_linear(owner + "gate_proj", columns, inputs_);
+    if (compressor.has_position_bias) {
+      tensors_.push_back({owner + "position_bias", {fields_.compress_ratio, columns}});
+    }
+    tensors_.push_back({owner + "kv_norm.weight", {width}});
+  }
+
+  void add_entry_indexer(const IndexerConfig& indexer) {
+    const std::int64_t width = indexer.head_dim;
+    if (!indexer.keys_from_entries) {
+      add_compressor("compressor.indexer.", width);
+    } else if (fields_.compressor.source_distance == 0) {
+      add_linear("indexer.wk", width, dims_.head_size());
+      tensors_.push_back({"indexer.k_norm.weight", {width}});
+    }
+    add_linear("compressor.indexer.q_b_proj", indexer.num_heads * width, dims_.q_lora_rank);
+    add_linear("compressor.indexer.weights_proj", indexer.num_heads, inputs_);
   }
 
   void add_grouped() {

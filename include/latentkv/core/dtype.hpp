@@ -153,6 +153,13 @@ constexpr std::uint8_t float_to_e4m3fnuz(float value) {
   return static_cast<std::uint8_t>(bits == 0 ? 0 : sign_of(value) << 7 | bits);
 }
 
+/// 2^(code - 127). The type has no sign, no zero and no infinity.
+constexpr float e8m0_to_float(std::uint8_t code) {
+  if (code == 0xFF) return kNan;
+  if (code == 0) return power_of_two(1 - kF32Bias) / 2;
+  return power_of_two(code - kF32Bias);
+}
+
 /// Element `index` of an array of T at any alignment.
 template <class T>
 LATENTKV_HOST_DEVICE T read_unaligned(const void* data, std::int64_t index = 0) {

@@ -3,11 +3,14 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "latentkv/detail/cpu/cache_formats.hpp"
 #include "latentkv/detail/cpu/f32_transform.hpp"
+#include "latentkv/detail/cpu/indexer_scores.hpp"
 #include "latentkv/detail/cpu/simd_tile_ops.hpp"
 #include "latentkv/detail/cpu/weight_matmul.hpp"
 #include "latentkv/detail/kernels/host_backend.hpp"
@@ -42,6 +45,17 @@ class SimdBackend : public HostBackend {
     RowWriter writer(row.data, row.dtype, part.width);
     dequantise_row({stored.codes, part.format, part.fp8_scale, part.width, stored.scales}, writer);
   }
+
+  void load_keys(const CachePart& part, std::span<const PartAddress> keys, float* rows,
+                 std::ptrdiff_t stride) const override {
+    for (const PartAddress key : keys) {
+      dequantise_chunks({key.codes, part.format, part.fp8_scale, part.width, key.scales}, rows,
+                        kChunk);
+      rows += stride;
+    }
+  }
+
+  void score_keys(const ScoreArgs& args) const override { score_candidates(args); }
 
   void transform_row(const TransformArgs& args, std::int64_t token, int head) const override {
     if (args.output.dtype != DType::f32 || !inputs_are_f32(args)) {

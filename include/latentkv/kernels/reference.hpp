@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "latentkv/detail/kernels/host_backend.hpp"
@@ -28,6 +30,31 @@ class ReferenceBackend final : public HostBackend {
 
   void dequantise(const CachePart& part, PartAddress stored, OutputView row) const override {
     dequantise_part(part.format, part.fp8_scale, stored, part.width, row.dtype, row.data);
+  }
+
+  void load_keys(const CachePart& part, std::span<const PartAddress> keys, float* rows,
+                 std::ptrdiff_t stride) const override {
+    for (const PartAddress key : keys) {
+      dequantise_part(part.format, part.fp8_scale, key, part.width, DType::f32, rows);
+      rows += stride;
+    }
+  }
+
+  void score_keys(const ScoreArgs& args) const override {
+    for (int candidate = 0; candidate < args.candidates; ++candidate) {
+      const float* const key = args.keys + candidate * args.key_stride;
+      double score = 0;
+      for (std::int64_t head = 0; head < args.heads; ++head) {
+        const float* const lane =
+            args.queries + head / kHeadGroup * kHeadGroup * args.head_dim + head % kHeadGroup;
+        double dot = 0;
+        for (std::int64_t column = 0; column < args.head_dim; ++column) {
+          dot += static_cast<double>(lane[column * kHeadGroup]) * key[column];
+        }
+        score += args.head_weights[head] * std::max(dot, 0.0);
+      }
+      args.scores[candidate] = static_cast<float>(score);
+    }
   }
 
   void merge_row(const MergeArgs& args, int token, int head) const override {

@@ -1,40 +1,4 @@
-// The arguments of one step through an attention layer.
+// LayerArgs lies below the layers, because a cache's CacheStep fills it in.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <span>
-
-#include "latentkv/attention/problem.hpp"
-
-namespace latentkv {
-
-/// All memory is the caller's, and is in the layer's back end. Per-token arrays may be longer than
-/// the batch needs. On a device, where host code cannot read `query_offsets`, the step has
-/// `positions.size()` tokens. Tokens beyond the last offset are padding: give them slot -1, and
-/// ignore their rows of `output`.
-struct LayerArgs {
-  /// The sequences, with the new tokens counted in `kv_lengths`. `query_offsets` starts at 0.
-  Batch batch;
-  /// The data of the mask that the layer's options name; a causal mask has none.
-  MaskData mask;
-  std::span<const std::int32_t> positions;  ///< [tokens]: RoPE positions.
-  std::span<const std::int64_t> slots;      ///< [tokens]: where to cache each token; -1 is skipped.
-  /// [tokens, 1, the config's `input_width()`] in f32, f16 or bf16, after the layer's input norm.
-  InputView input;
-  /// [tokens, 1, hidden] in f32, f16 or bf16. May be the input's memory.
-  OutputView output;
-
-  /// Optional, [sequences], for LongRoPE only: each sequence's whole prompt length. A prompt beyond
-  /// the training context then takes the long factors from its first token on, as in transformers.
-  std::span<const std::int32_t> prompt_lengths;
-
-  /// For a module with its own indexer: the indexer's keys, on the same pages as the latents.
-  std::optional<CacheView> index_cache;
-  /// [tokens, selection_width()]: the slots that each query sees, in order of position, then -1. A
-  /// module with its own indexer writes this array, unless it is empty. A module that shares an
-  /// earlier module's selection reads it.
-  std::span<std::int32_t> selection;
-};
-
-}  // namespace latentkv
+#include "latentkv/attention/layer_args.hpp"

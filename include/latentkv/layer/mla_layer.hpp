@@ -144,14 +144,9 @@ class MlaLayer {
     if (!args.index_cache) return invalid("index_cache is absent, but the module has an indexer");
     const CacheView& keys = *args.index_cache;
     LATENTKV_ASSIGN(const RowLayout layout, index_layout(*fields().indexer, keys.layout.format()));
-    LATENTKV_TRY(check_layout("index_cache.layout", keys.layout, layout));
-    LATENTKV_TRY(check_cache(keys).with_context("index_cache"));
-    LATENTKV_TRY(
-        check_range("index_cache.page_size", keys.page_size, cache.page_size, cache.page_size));
-    LATENTKV_TRY(check_range("index_cache.num_pages", keys.num_pages, cache.num_pages, kMaxCount));
-    LATENTKV_TRY(check_range("the slot count of a sparse cache", cache.num_slots(), 1, kMaxCount));
-    if (common_.backend().is_device())
-      return attention_.padded().check_table(args.batch.page_table);
+    LATENTKV_TRY(check_index_cache(keys, layout, cache));
+    LATENTKV_TRY(common_.check_paged_rows(cache, args.batch.page_table, args.batch));
+    if (common_.backend().is_device()) return {};
     const AttentionArgs causal{.batch = args.batch};
     for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
       LATENTKV_TRY(check_sequence(common_.options(), cache, causal, sequence));

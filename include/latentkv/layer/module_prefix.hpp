@@ -23,6 +23,7 @@ inline constexpr std::string_view kModuleNames[] = {".self_attn", ".attention", 
 inline std::string find_module(const TensorSource& source, int layer, const std::string& slot) {
   const auto has_module = [&](const std::string& prefix) {
     return is_matrix(source, matrix_name(source, prefix + ".", "o_proj")) ||
+           is_matrix(source, matrix_name(source, prefix + ".", "o_b_proj")) ||
            is_matrix(source, matrix_name(source, prefix + ".", "kv_b_proj"));
   };
   for (const std::string_view layers : kLayerPrefixes) {

@@ -13,42 +13,10 @@
 #include "latentkv/config/attention_config.hpp"
 #include "latentkv/detail/layer/module_loader.hpp"
 #include "latentkv/layer/module_prefix.hpp"
+#include "latentkv/layer/runnable.hpp"
 #include "latentkv/layer/weight_options.hpp"
 
 namespace latentkv {
-
-/// Refuses a module that has a feature which the layers do not compute, naming every such feature.
-/// Creating weights makes the same check; an engine can make it before it opens a checkpoint.
-inline Status check_runnable(const AttentionConfig& config) {
-  const AttentionFields& fields = config.fields();
-  std::vector<std::string> missing;
-  if (config.kind() == AttentionKind::shared_row) {
-    missing.emplace_back("one cached row as every head's key and value");
-  }
-  if (fields.compress_ratio > 0) missing.emplace_back("compressed history (compress_ratios)");
-  const bool has_source = config.kind() == AttentionKind::mla && fields.cache_source_distance > 0;
-  if (fields.shares_cache && !has_source) missing.emplace_back("a cache shared between layers");
-  if (fields.indexer && fields.sliding_window > 0) {
-    missing.emplace_back("an indexer together with a sliding window");
-  }
-  const bool reads_query_latent = fields.indexer || fields.output_gate == OutputGate::from_query;
-  if (config.kind() == AttentionKind::grouped && reads_query_latent) {
-    missing.emplace_back("an indexer or a query gate outside MLA");
-  }
-  for (const std::string& feature : fields.undescribed) {
-    if (std::find(missing.begin(), missing.end(), feature) == missing.end())
-      missing.push_back(feature);
-  }
-  if (missing.empty() && !fields.unknown_cache_size.empty()) {
-    missing.push_back(fields.unknown_cache_size);
-  }
-  if (missing.empty()) return {};
-  std::string list;
-  for (const std::string& feature : missing) {
-    list += detail::concat(list.empty() ? "" : "; ", feature);
-  }
-  return detail::unsupported("this attention needs what the layers do not implement: ", list);
-}
 
 namespace detail {
 

@@ -46,6 +46,7 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   int num_phases() const override { return 1; }
+  DType query_type() const override { return main_.query_type; }
 
   Status run_phase(const AttentionCall& /*call*/, int /*phase*/, int /*worker*/,
                    int /*workers*/) const override {

@@ -32,6 +32,7 @@ struct MainKernel {
   /// The query tokens that a block group may span. Under a causal mask a group's first blocks idle
   /// while its last ones finish their longer key ranges.
   int max_group_tokens = 64;
+  DType query_type = DType::f32;  ///< To which it rounds f32 queries.
 };
 
 /// Launchers in order of preference.

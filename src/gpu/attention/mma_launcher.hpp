@@ -93,8 +93,10 @@ class MmaLauncher {
                  ? launch_as<DType::f16>(device, call, schedule, bytes, stream)
                  : launch_as<DType::bf16>(device, call, schedule, bytes, stream);
     };
-    return MainKernel{name(Api::Gpu::kFamily), std::min(f16_blocks, bf16_blocks), kTileRows,
-                      Tiling::kKeys, launch};
+    MainKernel main{name(Api::Gpu::kFamily), std::min(f16_blocks, bf16_blocks), kTileRows,
+                    Tiling::kKeys, launch};
+    main.query_type = compute_type(request.options.cache_format, DType::f32);
+    return main;
   }
 
  private:

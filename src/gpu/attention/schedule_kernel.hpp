@@ -239,9 +239,11 @@ struct ScheduleKernel {
     if (call.table_kind == PageTableView::Kind::contiguous) return {sequence, length};
     int row = sequence;
     std::int64_t entries = call.caches[0].entries_per_row;
-    if (call.table_kind == PageTableView::Kind::compressed) {
+    if (call.table_kind != PageTableView::Kind::padded) {
       row = Gpu::load(call.page_offsets + sequence);
-      const std::int64_t end = Gpu::load(call.page_offsets + sequence + 1);
+      const std::int64_t end = call.table_kind == PageTableView::Kind::compressed
+                                   ? Gpu::load(call.page_offsets + sequence + 1)
+                                   : call.page_entries;
       entries = min(end, call.page_entries) - row;
       if (row < 0 || entries <= 0) return {0, 0};
     }

@@ -17,7 +17,7 @@ struct TokenSetupKernel {
   LATENTKV_DEVICE void operator()() const {
     const auto warp = Warp<Gpu>::this_warp();
     for (std::int64_t token = warp.first_row; token < setup.tokens; token += warp.row_step) {
-      set_up_token(warp, setup, static_cast<int>(token));
+      set_up_token(warp, Gpu::reload(setup), static_cast<int>(token));
     }
   }
 };

@@ -11,8 +11,9 @@
 namespace latentkv::detail::gpu {
 
 /// Serves write_cache too, as the fused write with no norm and no RoPE.
-template <class Gpu>
-struct WriteKernel {
+/// One kernel for all formats would need more scalar registers than CDNA has.
+template <class Gpu, bool HasScalePlane>
+struct BasicWriteKernel {
   static constexpr int kThreads = kRowThreads;
 
   CacheParts cache;
@@ -58,9 +59,20 @@ struct WriteKernel {
     TransformArgs args = source;
     args.gate = {};  // No source has a gate. Saying so lets the compiler leave out its code.
     const ReloadedRow values{{warp, args, token, segment.head}, source};
-    quantise_part(part.format, part.fp8_scale, values, part.width, cache.at(slot, segment), warp);
+    const PartAddress target = cache.at(slot, segment);
+    if constexpr (HasScalePlane) {
+      quantise_with_scale_plane(part.format, values, part.width, target, warp);
+    } else {
+      quantise_inline_part(part.format, part.fp8_scale, values, part.width, target.codes, warp);
+    }
   }
 };
+
+template <class Gpu>
+using WriteKernel = BasicWriteKernel<Gpu, false>;
+/// Its parts are in a format with a scale plane, or in bf16.
+template <class Gpu>
+using ScalePlaneWriteKernel = BasicWriteKernel<Gpu, true>;
 
 template <class Gpu>
 struct GatherKernel {
@@ -105,6 +117,18 @@ Status launch_on_segments(const Device<Api>& device, const Kernel& kernel,
   return launch_on_rows(device, kernel, kernel.tokens * cache.segments(), stream);
 }
 
+/// `kernel` has the arguments, whichever of the two kernels suits the format.
+template <class Api, class Gpu>
+Status launch_write(const Device<Api>& device, const WriteKernel<Gpu>& kernel,
+                    const TokenRows<InputView>& rows, Stream stream) {
+  if (!has_scale_plane(kernel.cache.parts[0].format)) {
+    return launch_on_segments(device, kernel, rows, stream);
+  }
+  const ScalePlaneWriteKernel<Gpu> other{
+      kernel.cache, kernel.slots, kernel.tokens, {kernel.sources[0], kernel.sources[1], {}}};
+  return launch_on_segments(device, other, rows, stream);
+}
+
 template <class Api>
 Status write_cache(const Device<Api>& device, const CacheView& cache,
                    std::span<const std::int64_t> slots, const TokenRows<InputView>& rows,
@@ -115,7 +139,7 @@ Status write_cache(const Device<Api>& device, const CacheView& cache,
       slots.data(),
       std::ssize(slots),
       {{.input = rows.key}, {.input = rows.rope}, {.input = rows.value}}};
-  return launch_on_segments(device, kernel, rows, stream);
+  return launch_write(device, kernel, rows, stream);
 }
 
 template <class Api>
@@ -129,7 +153,7 @@ Status write_latents(const Device<Api>& device, const CacheView& cache,
       slots.data(),
       std::ssize(slots),
       {latent_transform(rows, cache.layout), rope_transform(rows, cache.layout), {}}};
-  return launch_on_segments(device, kernel, TokenRows<InputView>{rows.latent, rows.rope}, stream);
+  return launch_write(device, kernel, TokenRows<InputView>{rows.latent, rows.rope}, stream);
 }
 
 template <class Api>

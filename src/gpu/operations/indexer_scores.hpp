@@ -1,115 +1,172 @@
-// An indexer's scores on a GPU. One thread scores one candidate, for all heads.
+// An indexer's scores on a GPU, in f32. A block multiplies a tile of candidates by a tile of heads
+// through shared memory, so each key is dequantised once for 64 heads.
 #pragma once
 
-#include <cmath>
-#include <cstddef>
 #include <cstdint>
 
 #include "gpu/primitives.hpp"
 #include "latentkv/detail/attention/layer_operations.hpp"
+#include "latentkv/detail/cache/checked_slot.hpp"
 #include "latentkv/detail/cache/row_codec.hpp"
+#include "latentkv/detail/kernels/online_average.hpp"
 
 namespace latentkv::detail::gpu {
-
-/// The slot of a sequence's `position`, or -1 if the table gives it none inside the cache.
-constexpr std::int64_t slot_or_none(const PageTableView& table, const CacheView& cache,
-                                    int sequence, int position) {
-  const std::int32_t* const offsets = table.offsets().data();
-  std::int64_t slot = -1;
-  if (table.kind() == PageTableView::Kind::contiguous) {
-    slot = std::int64_t{offsets[sequence]} + position;
-  } else {
-    const bool is_padded = table.kind() == PageTableView::Kind::padded;
-    const std::int64_t first = first_entry(table, sequence);
-    const std::int64_t end = is_padded ? first + table.row_stride() : offsets[sequence + 1];
-    const std::int64_t entry = first + position / cache.page_size;
-    const auto entries = static_cast<std::int64_t>(table.pages().size());
-    if (entry < 0 || entry >= min(end, entries)) return -1;
-    slot = std::int64_t{table.pages().data()[entry]} * cache.page_size + position % cache.page_size;
-  }
-  return slot >= 0 && slot < cache.num_slots() ? slot : -1;
-}
 
 /// One candidate of one sequence. A key without a slot reads as zeros.
 template <class Gpu>
 class Candidate {
  public:
+  /// A negative `index` stands for a candidate that does not exist.
   LATENTKV_DEVICE Candidate(const SelectionArgs& args, int sequence, int index)
       : args_(args),
         sequence_(sequence),
         first_position_(index * args.shape.pool),
         first_row_(row_of(0)) {}
 
-  LATENTKV_DEVICE float score(int token) const {
-    // Each key value is dequantised once for this many heads.
-    constexpr int kHeadsPerIter = 16;
-    float score = 0;
-    for (int first = 0; first < args().shape.heads; first += kHeadsPerIter) {
-      const std::int64_t first_row = std::int64_t{token} * args().shape.heads + first;
-      float dots[kHeadsPerIter] = {};
-      for (int column = 0; column < args().shape.head_dim; ++column) {
-        const float key = args().shape.has_pool_logits ? pooled(column) : value(first_row_, column);
-        const SelectionArgs& reloaded = args();
-        LATENTKV_GPU_UNROLL
-        for (int head = 0; head < kHeadsPerIter; ++head) {
-          if (head >= reloaded.shape.heads - first) continue;
-          dots[head] +=
-              key * reloaded.queries[(first_row + head) * reloaded.shape.head_dim + column];
-        }
-      }
-      const SelectionArgs& reloaded = args();
-      LATENTKV_GPU_UNROLL
-      for (int head = 0; head < kHeadsPerIter; ++head) {
-        if (head >= reloaded.shape.heads - first) continue;
-        score += reloaded.head_weights[first_row + head] * max(dots[head], 0.0F);
-      }
+  /// With pools, the pool's keys averaged under this column's own softmax.
+  LATENTKV_DEVICE float operator[](int column) const {
+    const bool is_pooled = args().shape.has_pool_logits;
+    OnlineAverage average;
+    float key = 0;
+    float logit = 0;
+    // One loop reads every value, so that the dequantisers are inlined only once.
+    LATENTKV_GPU_NO_UNROLL
+    for (int step = 0; step < (is_pooled ? 2 * args().shape.pool : 1); ++step) {
+      const int member = step / 2;
+      const int width = args().shape.head_dim;
+      logit = key;
+      key = value(member == 0 ? first_row_ : row_of(member),
+                  is_pooled && step % 2 == 0 ? width + column : column);
+      if (step % 2 == 0) continue;
+      average.add(logit + args().pool_bias[std::int64_t{member} * width + column], key);
     }
-    return score;
+    return is_pooled ? average.result() : key;
   }
 
  private:
   /// Reloaded at each use, as these loops would hold more than AMD's scalar registers can.
   LATENTKV_DEVICE const SelectionArgs& args() const { return Gpu::reload(args_); }
 
-  LATENTKV_DEVICE const std::byte* row_of(int member) const {
+  LATENTKV_DEVICE PartAddress row_of(int member) const {
+    if (first_position_ < 0) return {};
     const SelectionArgs& reloaded = args();
     const CacheView& keys = reloaded.keys;
     const std::int64_t slot =
         slot_or_none(reloaded.batch.page_table, keys, sequence_, first_position_ + member);
-    return slot < 0 ? nullptr : keys.key.at(slot / keys.page_size, slot % keys.page_size);
+    if (slot < 0) return {};
+    const std::int64_t page = slot / keys.page_size;
+    const std::int64_t token = slot % keys.page_size;
+    const bool has_scales = has_scale_plane(keys.layout.format());
+    return {keys.key.at(page, token), has_scales ? keys.scales.at(page, token) : nullptr};
   }
 
-  LATENTKV_DEVICE float value(const std::byte* row, int column) const {
-    if (row == nullptr) return 0;
+  LATENTKV_DEVICE float value(PartAddress row, int column) const {
+    if (row.codes == nullptr) return 0;
     const CacheView& keys = args().keys;
-    return dequantise_value(keys.layout.format(), keys.fp8_scale, {const_cast<std::byte*>(row)},
-                            keys.layout.key_dim(), column);
-  }
-
-  /// One column of the pooled key: the pool's keys averaged under that column's online softmax.
-  LATENTKV_DEVICE float pooled(int column) const {
-    const int width = args().shape.head_dim;
-    float running_max = -kInfinity;
-    float denominator = 0;
-    float sum = 0;
-    for (int member = 0; member < args().shape.pool; ++member) {
-      const std::byte* const row = row_of(member);
-      const float bias = args().pool_bias[std::int64_t{member} * width + column];
-      const float logit = value(row, width + column) + bias;
-      const float new_max = max(running_max, logit);
-      const float rescale = std::exp(running_max - new_max);
-      const float prob = std::exp(logit - new_max);
-      denominator = denominator * rescale + prob;
-      sum = sum * rescale + prob * value(row, column);
-      running_max = new_max;
-    }
-    return sum / denominator;
+    return dequantise_value(keys.layout.format(), keys.fp8_scale, row, keys.layout.key_dim(),
+                            column);
   }
 
   const SelectionArgs& args_;
   int sequence_;
   int first_position_;
-  const std::byte* first_row_;
+  PartAddress first_row_;
+};
+
+/// Each thread accumulates four candidates times four heads.
+template <class Gpu>
+class ScoreTile {
+ public:
+  static constexpr int kThreads = 256;
+  static constexpr int kSize = 64;  ///< Candidates, and heads.
+  static constexpr int kDepth = 32;
+  static constexpr int kPerThread = 4;
+  /// This many neighbouring lanes hold the heads of the same candidates.
+  static constexpr int kHeadLanes = kSize / kPerThread;
+
+  struct alignas(kVecBytes) Shared {
+    // Transposed, so that a thread loads its four rows at once. The padding spreads the stores.
+    float keys[kDepth][kSize + kPerThread];
+    float queries[kDepth][kSize + kPerThread];
+  };
+
+  /// The first of this thread's candidates in the tile.
+  static LATENTKV_DEVICE int first_candidate() { return Gpu::thread() / kHeadLanes * kPerThread; }
+
+  /// Scores `count` <= kSize candidates from `first`. The whole block calls it, and every thread
+  /// gets the scores of its candidates.
+  static LATENTKV_DEVICE Float4 scores(const SelectionArgs& args, int token, int sequence,
+                                       int first, int count, Shared& shared) {
+    const int row = Gpu::thread() / kLoadLanes;
+    const Candidate<Gpu> candidate(args, sequence, row < count ? first + row : -1);
+    Float4 scores{};
+    for (int first_head = 0; first_head < Gpu::reload(args).shape.heads; first_head += kSize) {
+      Float4 dots[kPerThread] = {};
+      for (int column = 0; column < Gpu::reload(args).shape.head_dim; column += kDepth) {
+        Gpu::barrier();
+        load_columns(args, candidate, token, first_head, column, shared);
+        Gpu::barrier();
+        multiply(shared, dots);
+      }
+      add_heads(Gpu::reload(args), token, first_head, dots, scores);
+    }
+    LATENTKV_GPU_UNROLL
+    for (float& score : scores.items) {
+      score = warp_reduce_sum<Gpu, kHeadLanes>(score);
+    }
+    return scores;
+  }
+
+ private:
+  /// This many neighbouring threads load one key and one head.
+  static constexpr int kLoadLanes = kThreads / kSize;
+
+  static LATENTKV_DEVICE void load_columns(const SelectionArgs& args,
+                                           const Candidate<Gpu>& candidate, int token,
+                                           int first_head, int first_column, Shared& shared) {
+    const int row = Gpu::thread() / kLoadLanes;
+    LATENTKV_GPU_NO_UNROLL
+    for (int offset = Gpu::thread() % kLoadLanes; offset < kDepth; offset += kLoadLanes) {
+      const int column = first_column + offset;
+      const bool exists = column < Gpu::reload(args).shape.head_dim;
+      shared.keys[offset][row] = exists ? candidate[column] : 0;
+      const SelectionArgs& reloaded = Gpu::reload(args);
+      const std::int64_t head = std::int64_t{token} * reloaded.shape.heads + first_head + row;
+      shared.queries[offset][row] = exists && first_head + row < reloaded.shape.heads
+                                        ? reloaded.queries[head * reloaded.shape.head_dim + column]
+                                        : 0;
+    }
+  }
+
+  static LATENTKV_DEVICE void multiply(const Shared& shared, Float4 (&dots)[kPerThread]) {
+    const int first_key = first_candidate();
+    const int first_head = Gpu::thread() % kHeadLanes * kPerThread;
+    for (int column = 0; column < kDepth; ++column) {
+      const Float4 keys = *reinterpret_cast<const Float4*>(&shared.keys[column][first_key]);
+      const Float4 heads = *reinterpret_cast<const Float4*>(&shared.queries[column][first_head]);
+      LATENTKV_GPU_UNROLL
+      for (int head = 0; head < kPerThread; ++head) {
+        LATENTKV_GPU_UNROLL
+        for (int key = 0; key < kPerThread; ++key) {
+          dots[head][key] += heads[head] * keys[key];
+        }
+      }
+    }
+  }
+
+  static LATENTKV_DEVICE void add_heads(const SelectionArgs& args, int token, int first_head,
+                                        const Float4 (&dots)[kPerThread], Float4& scores) {
+    LATENTKV_GPU_UNROLL
+    for (int index = 0; index < kPerThread; ++index) {
+      const int head = first_head + Gpu::thread() % kHeadLanes * kPerThread + index;
+      if (head >= args.shape.heads) continue;
+      const float weight = args.head_weights[std::int64_t{token} * args.shape.heads + head];
+      LATENTKV_GPU_UNROLL
+      for (int key = 0; key < kPerThread; ++key) {
+        scores[key] += weight * max(dots[index][key], 0.0F);
+      }
+    }
+  }
 };
 
 }  // namespace latentkv::detail::gpu

@@ -1,107 +1,158 @@
-// An indexer's exact top-k on a GPU: a block for each query, in memory that does not grow with the
-// context. The block appends a chunk of scored candidates to its list, reduces the list to the top
-// k, and repeats. The list stays sorted by position.
+// An indexer's exact top-k on a GPU, in memory that does not grow with the context.
+//
+// A block takes one split of one query's candidates: with few queries, there are enough splits to
+// fill the chip. It appends a chunk of scored candidates to its list, reduces the list to the top
+// k, and repeats. Further launches merge the splits' lists, as a tree. Lists stay sorted by
+// position.
 #pragma once
 
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
-#include "gpu/operations/collectives.hpp"
 #include "gpu/operations/indexer_scores.hpp"
+#include "gpu/operations/radix_select.hpp"
 #include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/kernels/token_setup.hpp"
 
 namespace latentkv::detail::gpu {
 
-struct KeyedCandidate {
-  std::uint32_t radix_key;  ///< The score as an integer that sorts the same way.
-  std::int32_t index;
-};
-
-/// NaN sorts with -infinity. A score is a sum that starts at +0, so it is never -0.
-constexpr std::uint32_t radix_key_of(float score) {
-  constexpr std::uint32_t kSign = 0x80000000;
-  const auto bits = std::bit_cast<std::uint32_t>(is_nan(score) ? -kInfinity : score);
-  return (bits & kSign) != 0 ? ~bits : bits | kSign;
-}
-
-/// The sizes of the workspace, which holds two ping-pong lists for each block.
+/// The workspace of a selection.
 struct SelectionLists {
+  static constexpr int kMaxBlocks = 512;
+  static constexpr int kMinChunk = 256;
+  /// The lists that one block merges. Two rounds merge all blocks' lists.
+  static constexpr int kFanIn = 24;
+
   int blocks;
   int chunk;  ///< Candidates that are scored between two reductions.
   std::int64_t capacity;
+  KeyedCandidate* lists;       ///< [blocks, 2, capacity]: ping-pong lists.
+  KeyedCandidate* results[2];  ///< [tokens, splits, top_candidates], before and after a merge.
 
-  static constexpr SelectionLists of(const SelectionShape& shape) {
-    constexpr int kMaxBlocks = 512;
-    constexpr int kMinChunk = 256;
-    const int chunk = max(shape.top_candidates, kMinChunk);
-    return {min(shape.max_query_tokens, kMaxBlocks), chunk,
-            std::int64_t{shape.top_candidates} + chunk};
+  /// The most splits that a query's candidates are worth.
+  static constexpr int max_splits(const SelectionShape& shape) {
+    const int candidates = shape.max_kv_length / shape.tokens_per_key / shape.pool;
+    return max(candidates / kMinChunk, 1);
   }
 
-  KeyedCandidate* take(Arena& arena) const {
-    return arena.take<KeyedCandidate>(2 * capacity * blocks);
+  static SelectionLists take(const SelectionShape& shape, Arena& arena) {
+    const int chunk = max(shape.top_candidates, kMinChunk);
+    const std::int64_t capacity = std::int64_t{shape.top_candidates} + chunk;
+    const std::int64_t blocks =
+        min<std::int64_t>(std::int64_t{shape.max_query_tokens} * max_splits(shape), kMaxBlocks);
+    return {static_cast<int>(blocks),
+            chunk,
+            capacity,
+            arena.take<KeyedCandidate>(2 * capacity * blocks),
+            {arena.take<KeyedCandidate>(blocks * shape.top_candidates),
+             arena.take<KeyedCandidate>(blocks * shape.top_candidates)}};
   }
 };
 
+/// What one query sees, and how its selection is written.
+template <class Gpu>
+struct SelectingQuery {
+  int token;
+  int sequence;
+  int keys;
+  int candidates;
+
+  static LATENTKV_DEVICE SelectingQuery of(const SelectionArgs& args, int token) {
+    const TokenLocation location = locate_token(args.batch, token);
+    const int keys = min(location.visible, args.shape.max_kv_length) / args.shape.tokens_per_key;
+    return {token, location.sequence, keys, keys / args.shape.pool};
+  }
+
+  /// If not, the query selects all its candidates.
+  constexpr bool needs_top_k(const SelectionShape& shape) const {
+    return candidates > shape.top_candidates;
+  }
+
+  /// `best` is read only if the query `needs_top_k`.
+  LATENTKV_DEVICE void write(const SelectionArgs& args, const KeyedCandidate* best,
+                             int threads) const {
+    const SelectionShape& shape = args.shape;
+    const int pooled = candidates * shape.pool;
+    const int chosen = min(candidates, shape.top_candidates) * shape.pool;
+    const int tail = shape.selects_tail ? keys - pooled : 0;
+    std::int32_t* const selection = args.selection + std::int64_t{token} * shape.width;
+    for (int entry = Gpu::thread(); entry < shape.width; entry += threads) {
+      std::int64_t slot = -1;
+      if (entry < chosen + tail) {
+        int position = entry < chosen ? entry : pooled + entry - chosen;
+        if (entry < chosen && needs_top_k(shape)) {
+          position = best[entry / shape.pool].index * shape.pool + entry % shape.pool;
+        }
+        slot = slot_or_none(args.batch.page_table, args.keys, sequence, position);
+      }
+      selection[entry] = static_cast<std::int32_t>(slot);
+    }
+  }
+};
+
+/// Scores the candidates. With one split it writes the selections, and otherwise `results[0]`.
 template <class Gpu>
 struct SelectionKernel {
-  static constexpr int kThreads = 256;
+  using Tile = ScoreTile<Gpu>;
+  static constexpr int kThreads = Tile::kThreads;
+  using Select = RadixSelect<Gpu, kThreads>;
 
   struct Shared {
-    int warp_sums[kThreads / Gpu::kLanes];
-    int above[kThreads];  ///< For each thread's part of the list: keys above the threshold.
-    int tied[kThreads];   ///< Keys equal to the threshold.
+    typename Tile::Shared tile;
+    typename Select::Shared select;
   };
 
   SelectionArgs args;
-  SelectionLists sizes;
-  KeyedCandidate* lists;
+  SelectionLists memory;
+  int splits;
 
   LATENTKV_DEVICE void operator()() const {
-    for (int token = Gpu::block(); token < args.tokens; token += Gpu::blocks()) {
-      Gpu::reload(*this).select(token);
-      Gpu::barrier();  // The next token reuses the lists.
+    for (int item = Gpu::block(); item < args.tokens * splits; item += Gpu::blocks()) {
+      Gpu::reload(*this).select(item);
+      Gpu::barrier();  // The next item reuses the lists.
     }
   }
 
  private:
+  using Query = SelectingQuery<Gpu>;
+
   static LATENTKV_DEVICE Shared& shared() {
     return *reinterpret_cast<Shared*>(Gpu::shared_memory());
   }
 
-  LATENTKV_DEVICE void select(int token) const {
-    TokenLocation location = locate_token(args.batch, token);
-    location.visible = min(location.visible, args.shape.max_kv_length);
-    const int candidates = location.visible / args.shape.pool;
-    const bool must_choose = candidates > args.shape.top_candidates;
-    const KeyedCandidate* const best =
-        must_choose ? choose(token, location.sequence, candidates) : nullptr;
-    Gpu::reload(*this).write_selection(token, location, best);
+  LATENTKV_DEVICE void select(int item) const {
+    const Query query = Query::of(args, item / splits);
+    const KeyedCandidate* best = nullptr;
+    int length = 0;
+    if (query.needs_top_k(args.shape)) {
+      const int per_split =
+          max(round_up(ceil_div(query.candidates, splits), Tile::kSize), SelectionLists::kMinChunk);
+      const std::int64_t begin = std::int64_t{item % splits} * per_split;
+      const auto end = static_cast<int>(min<std::int64_t>(begin + per_split, query.candidates));
+      best = choose(query, static_cast<int>(min<std::int64_t>(begin, end)), end, length);
+    }
+    Gpu::reload(*this).finish(item, query, best, length);
   }
 
-  /// Returns the list of the top `top_candidates` candidates.
-  LATENTKV_DEVICE const KeyedCandidate* choose(int token, int sequence, int candidates) const {
-    KeyedCandidate* list = lists + 2 * sizes.capacity * Gpu::block();
-    KeyedCandidate* spare = list + sizes.capacity;
-    int length = 0;
-    for (int first = 0, count = 0; first < candidates; first += count) {
-      count = min(sizes.chunk, candidates - first);
-      for (int offset = Gpu::thread(); offset < count; offset += kThreads) {
-        const float score =
-            Candidate<Gpu>(args, Gpu::reload(sequence), first + offset).score(Gpu::reload(token));
-        const bool is_forced = Gpu::reload(args).shape.is_forced(first + offset, candidates);
-        list[length + offset] = {radix_key_of(is_forced ? kInfinity : score), first + offset};
+  /// Returns the list of the top candidates in [begin, end), and sets its `length`.
+  LATENTKV_DEVICE const KeyedCandidate* choose(const Query& query, int begin, int end,
+                                               int& length) const {
+    KeyedCandidate* list = memory.lists + 2 * memory.capacity * Gpu::block();
+    KeyedCandidate* spare = list + memory.capacity;
+    for (int first = begin, count = 0; first < end; first += count) {
+      count = min(Gpu::reload(*this).memory.chunk, end - first);
+      for (int offset = 0; offset < count; offset += Tile::kSize) {
+        append(query, first + offset, min(Tile::kSize, count - offset), list + length + offset);
       }
       Gpu::barrier();
       length += count;
-      if (length <= args.shape.top_candidates) continue;
+      const int top_k = Gpu::reload(args).shape.top_candidates;
+      if (length <= top_k) continue;
 
-      const std::uint32_t cutoff = Gpu::reload(*this).threshold(list, length);
-      Gpu::reload(*this).keep_best(list, length, cutoff, spare);
-      length = args.shape.top_candidates;
+      Select::keep_best(list, length, top_k, spare, shared().select);
+      length = top_k;
       KeyedCandidate* const emptied = list;
       list = spare;
       spare = emptied;
@@ -109,82 +160,64 @@ struct SelectionKernel {
     return list;
   }
 
-  /// Radix select: finds a key that at least `top_candidates` entries reach and at most
-  /// `top_candidates` exceed.
-  LATENTKV_DEVICE std::uint32_t threshold(const KeyedCandidate* list, int length) const {
-    std::uint32_t found = 0;
-    for (std::uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
-      int not_below = 0;
-      for (int entry = Gpu::thread(); entry < length; entry += kThreads) {
-        if (list[entry].radix_key >= (found | bit)) ++not_below;
-      }
-      not_below = block_reduce_sum<Gpu, kThreads>(not_below, shared().warp_sums);
-      if (not_below >= args.shape.top_candidates) found |= bit;
-      if (not_below == args.shape.top_candidates) break;
+  LATENTKV_DEVICE void append(const Query& query, int first, int count,
+                              KeyedCandidate* entries) const {
+    const Float4 scores = Tile::scores(args, Gpu::reload(query.token), Gpu::reload(query.sequence),
+                                       first, count, shared().tile);
+    if (Gpu::thread() % Tile::kHeadLanes != 0) return;
+    LATENTKV_GPU_UNROLL
+    for (int index = 0; index < Tile::kPerThread; ++index) {
+      const int offset = Tile::first_candidate() + index;
+      if (offset >= count) continue;
+      const bool is_forced = Gpu::reload(args).shape.is_forced(first + offset, query.candidates);
+      entries[offset] = {radix_key_of(is_forced ? kInfinity : scores[index]), first + offset};
     }
-    return found;
   }
 
-  /// Copies to `best`, in order, the entries above `cutoff` and then enough of the earliest ties.
-  LATENTKV_DEVICE void keep_best(const KeyedCandidate* list, int length, std::uint32_t cutoff,
-                                 KeyedCandidate* best) const {
-    const int own = Gpu::reload(Gpu::thread());
-    const int per_thread = ceil_div(length, kThreads);
-    const int begin = min(own * per_thread, length);
-    const int end = min(begin + per_thread, length);
-    int above = 0;
-    int tied = 0;
-    for (int entry = begin; entry < end; ++entry) {
-      if (list[entry].radix_key > cutoff) ++above;
-      if (list[entry].radix_key == cutoff) ++tied;
+  LATENTKV_DEVICE void finish(int item, const Query& query, const KeyedCandidate* best,
+                              int length) const {
+    if (splits == 1) return query.write(args, best, kThreads);
+    if (!query.needs_top_k(args.shape)) return;
+    KeyedCandidate* const result =
+        memory.results[0] + std::int64_t{item} * args.shape.top_candidates;
+    for (int entry = Gpu::thread(); entry < args.shape.top_candidates; entry += kThreads) {
+      result[entry] = entry < length ? best[entry] : KeyedCandidate{};
     }
-    Shared& counts = shared();
-    counts.above[own] = above;
-    counts.tied[own] = tied;
-    Gpu::barrier();
-
-    int tie_slots = args.shape.top_candidates;
-    int above_before = 0;
-    int tied_before = 0;
-    for (int other = 0; begin < end && other * per_thread < length; ++other) {
-      tie_slots -= counts.above[other];
-      if (other < own) above_before += counts.above[other];
-      if (other < own) tied_before += counts.tied[other];
-    }
-    int next = above_before + min(tied_before, tie_slots);
-    for (int entry = begin; entry < end; ++entry) {
-      const KeyedCandidate candidate = list[entry];
-      const bool wins_tie = candidate.radix_key == cutoff && tied_before++ < tie_slots;
-      if (candidate.radix_key > cutoff || wins_tie) best[next++] = candidate;
-    }
-    Gpu::barrier();
   }
+};
 
-  /// `best` is null if the query selects all its candidates.
-  LATENTKV_DEVICE void write_selection(int token, TokenLocation location,
-                                       const KeyedCandidate* best) const {
-    const SelectionShape& shape = args.shape;
-    const int pooled = location.visible - location.visible % shape.pool;
-    const int chosen = best == nullptr ? pooled : shape.top_candidates * shape.pool;
-    const int tail = shape.selects_tail ? location.visible - pooled : 0;
-    std::int32_t* const selection = args.selection + std::int64_t{token} * shape.width;
-    for (int entry = Gpu::thread(); entry < shape.width; entry += kThreads) {
-      std::int64_t slot = -1;
-      if (entry < chosen + tail) {
-        int position = entry < chosen ? entry : pooled + entry - chosen;
-        if (entry < chosen && best != nullptr) {
-          position = best[entry / shape.pool].index * shape.pool + entry % shape.pool;
-        }
-        slot = slot_or_none(args.batch.page_table, args.keys, location.sequence, position);
-      }
-      selection[entry] = static_cast<std::int32_t>(slot);
+/// One round of the merge, with a block for each merged list. The last round writes the selections.
+template <class Gpu>
+struct MergeSelectionKernel {
+  static constexpr int kThreads = 256;
+  using Select = RadixSelect<Gpu, kThreads>;
+  using Shared = typename Select::Shared;
+
+  SelectionArgs args;
+  const KeyedCandidate* lists;  ///< [tokens, splits, top_candidates]
+  KeyedCandidate* merged;       ///< [tokens, merged_splits(), top_candidates]
+  int splits;
+
+  constexpr int merged_splits() const { return ceil_div(splits, SelectionLists::kFanIn); }
+
+  LATENTKV_DEVICE void operator()() const {
+    const auto query = SelectingQuery<Gpu>::of(args, Gpu::block() / merged_splits());
+    const std::int64_t top_k = args.shape.top_candidates;
+    KeyedCandidate* const best = merged + Gpu::block() * top_k;
+    if (query.needs_top_k(args.shape)) {
+      const int first = Gpu::block() % merged_splits() * SelectionLists::kFanIn;
+      const int count = min(SelectionLists::kFanIn, splits - first);
+      Select::keep_best(lists + (query.token * splits + first) * top_k,
+                        count * args.shape.top_candidates, args.shape.top_candidates, best,
+                        *reinterpret_cast<Shared*>(Gpu::shared_memory()));
     }
+    if (merged_splits() == 1) query.write(Gpu::reload(args), best, kThreads);
   }
 };
 
 inline std::size_t selection_bytes(const SelectionShape& shape) {
   Arena arena;
-  SelectionLists::of(shape).take(arena);
+  SelectionLists::take(shape, arena);
   return arena.bytes();
 }
 
@@ -192,11 +225,26 @@ template <class Api>
 Status select_keys(const Device<Api>& device, const SelectionArgs& args,
                    std::span<std::byte> workspace, Stream stream) {
   using Kernel = SelectionKernel<typename Api::Gpu>;
-  const SelectionLists sizes = SelectionLists::of(args.shape);
+  using MergeKernel = MergeSelectionKernel<typename Api::Gpu>;
+  constexpr int kBlocksPerMultiprocessor = 4;
+  if (args.tokens == 0) return {};
   Arena arena(workspace);
-  const Kernel kernel{args, sizes, sizes.take(arena)};
-  const int blocks = device.blocks_for(min(args.tokens, sizes.blocks));
-  return device.launch(kernel, blocks, sizeof(typename Kernel::Shared), stream);
+  SelectionLists memory = SelectionLists::take(args.shape, arena);
+  const int blocks = min(memory.blocks, device.chip().multiprocessors * kBlocksPerMultiprocessor);
+  // A merged list's length must fit an int.
+  const bool can_merge = args.shape.top_candidates <= kMaxKvLength / SelectionLists::kFanIn;
+  int splits =
+      min(max(blocks / args.tokens, 1), can_merge ? SelectionLists::max_splits(args.shape) : 1);
+  LATENTKV_TRY(device.launch(Kernel{args, memory, splits}, min(args.tokens * splits, blocks),
+                             sizeof(typename Kernel::Shared), stream));
+  while (splits > 1) {
+    const MergeKernel merge{args, memory.results[0], memory.results[1], splits};
+    splits = merge.merged_splits();
+    LATENTKV_TRY(
+        device.launch(merge, args.tokens * splits, sizeof(typename MergeKernel::Shared), stream));
+    std::swap(memory.results[0], memory.results[1]);
+  }
+  return {};
 }
 
 }  // namespace latentkv::detail::gpu

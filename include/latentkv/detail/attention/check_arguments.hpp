@@ -191,6 +191,8 @@ inline Status check_page_table_size(const PageTableView& table, int sequences) {
       return check_size("page_table.offsets", table.offsets().size(), sequences + 1);
     case PageTableView::Kind::contiguous:
       return check_size("page_table.first_slots", table.offsets().size(), sequences);
+    case PageTableView::Kind::indirect:
+      return check_size("page_table.starts", table.offsets().size(), sequences);
   }
   return {};
 }

@@ -38,6 +38,10 @@ inline Status check_slots(std::string_view name, std::span<const std::int64_t> s
   return check_entries(name, slots, 0, std::ssize(slots), -1, cache.num_slots() - 1);
 }
 
+inline int count_queries(const Batch& batch, int sequence) {
+  return batch.query_offsets[sequence + 1] - batch.query_offsets[sequence];
+}
+
 /// One past the last key that query `token` of `sequence` sees under the causal mask. 0 or less if
 /// the query sees no key.
 inline int causal_end(const Batch& batch, int sequence, int token) {
@@ -69,12 +73,12 @@ inline Status check_pages(const PageTableView& table, int sequence, KeyRange key
     return check_entry("page_table.first_slots", table.offsets(), sequence, 0,
                        cache.num_slots() - keys.end);
   }
-  std::int64_t entries = table.row_stride();
-  if (table.kind() == PageTableView::Kind::compressed) {
-    LATENTKV_TRY(check_entries("page_table.offsets", table.offsets(), sequence, sequence + 2, 0,
-                               std::ssize(table.pages())));
-    entries = table.offsets()[sequence + 1] - table.offsets()[sequence];
+  if (table.kind() != PageTableView::Kind::padded) {
+    const int offsets = table.kind() == PageTableView::Kind::compressed ? 2 : 1;
+    LATENTKV_TRY(check_entries("page_table.offsets", table.offsets(), sequence, sequence + offsets,
+                               0, std::ssize(table.pages())));
   }
+  const std::int64_t entries = end_entry(table, sequence) - first_entry(table, sequence);
   const int needed = ceil_div(keys.end, cache.page_size);
   if (entries < needed) {
     return invalid("the page table gives sequence ", sequence, " ", entries, " pages, expected ",

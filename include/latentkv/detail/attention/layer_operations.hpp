@@ -26,6 +26,12 @@ struct TokenSetup {
   float* cos_sin = nullptr;       ///< [tokens, 2 * angles.pairs]
   float* query_scales = nullptr;  ///< [tokens], written unless `scaling_beta` is 0.
   KeyRange* windows = nullptr;    ///< [tokens], written unless `sliding_window` is 0.
+
+  /// Optional, as `cos_sin`: the rotation back from the token's position.
+  float* inverse_cos_sin = nullptr;
+  /// Optional, as `cos_sin`: the rotation to the position `lag` before the token's.
+  float* lagging_cos_sin = nullptr;
+  int lag = 0;
 };
 
 /// On a device, a step has `tokens` rows whatever its offsets say. Padding clamps the offsets to
@@ -51,6 +57,19 @@ struct SelectionShape {
   int max_kv_length = 0;
   int first_candidates = 0;   ///< This many at the start score +infinity,
   int recent_candidates = 0;  ///< as do this many at the end of those that a query sees.
+  int tokens_per_key = 1;     ///< Above 1 where the cache holds one key for each compressed entry.
+
+  /// For an indexer over compressed entries, whose pools were formed before they were cached.
+  static SelectionShape over_entries(const IndexerConfig& indexer, const PlanOptions& options) {
+    const int ratio = indexer.pool_size;
+    SelectionShape shape = of(indexer, options);
+    shape.pool = 1;
+    shape.has_pool_logits = false;
+    shape.top_candidates = std::max(shape.top_candidates, 1);
+    shape.width = shape.top_candidates;
+    shape.tokens_per_key = ratio;
+    return shape;
+  }
 
   static SelectionShape of(const IndexerConfig& indexer, const PlanOptions& options) {
     const auto within_context = [&](int keys) { return std::min(keys, options.max_kv_length); };
@@ -87,10 +106,49 @@ struct SelectionArgs {
   const float* queries = nullptr;       ///< [tokens, heads, head_dim]
   const float* head_weights = nullptr;  ///< [tokens, heads]
   const float* pool_bias = nullptr;     ///< [pool, head_dim], added to the logits.
-  bool batch_invariant = false;
   /// [tokens, width]: the slots of the top-k candidates and of the unfinished pool, in order of
   /// position, padded with -1.
   std::int32_t* selection = nullptr;
+};
+
+/// Lists, for each token, the slots of the last rows that it sees. A sequence has a row for every
+/// `tokens_per_row` tokens, which the last of them already sees.
+struct SlotListArgs {
+  Batch batch;
+  CacheView cache;
+  int tokens = 0;
+  int tokens_per_row = 1;
+  int width = 0;
+  std::int32_t* slots =
+      nullptr;  ///< Optional, [tokens, width], oldest first; unset beyond the length.
+  std::int32_t* lengths = nullptr;  ///< [tokens]
+};
+
+/// One compressor's columns of a state row, which holds its values and then their gate logits.
+/// With overlap each of these has two halves: for the next entry, and for the token's own.
+struct CompressorColumns {
+  int first = 0;
+  int width = 0;                         ///< Of an entry; 0 for a compressor that does not exist.
+  const float* position_bias = nullptr;  ///< [ratio, 1 or 2 times width], added to the logits.
+  /// [tokens, width]: the entry that each token completes, not yet normalised; else zeros.
+  float* pooled = nullptr;
+};
+
+/// Pools the entries that a step completes, from its own tokens and the cached state of earlier
+/// ones. It writes to neither cache.
+struct CompressArgs {
+  Batch batch;  ///< With the entries' page table.
+  CacheView entries;
+  PageTableView state_table;
+  CacheView state;  ///< In f32.
+  int tokens = 0;
+  int ratio = 0;
+  bool overlaps = false;
+  const float* new_state = nullptr;  ///< [tokens, the state's width]
+  CompressorColumns compressors[2];  ///< The attention's and the indexer's.
+
+  std::int64_t* entry_slots = nullptr;  ///< [tokens]: -1 unless the token completes an entry.
+  std::int64_t* state_slots = nullptr;  ///< [tokens]: -1 if its page is not in the table.
 };
 
 }  // namespace latentkv::detail

@@ -111,12 +111,11 @@ LATENTKV_HOST_DEVICE inline void quantise_value(CacheFormat format, float fp8_sc
   }
 }
 
-/// Writes every byte of the part and of its scales. Values beyond the format's range saturate.
-template <class Values = SourceRow, class ThreadGroup = SingleThread>
-LATENTKV_HOST_DEVICE void quantise_part(CacheFormat format, float fp8_scale, const Values& values,
-                                        int width, PartAddress target,
-                                        const ThreadGroup& group = {}) {
-  std::byte* const part = target.codes;
+/// `quantise_part` for a format without a scale plane.
+template <class Values, class ThreadGroup>
+LATENTKV_HOST_DEVICE void quantise_inline_part(CacheFormat format, float fp8_scale,
+                                               const Values& values, int width, std::byte* part,
+                                               const ThreadGroup& group) {
   switch (format) {
     case CacheFormat::f32:
     case CacheFormat::f16:
@@ -134,8 +133,18 @@ LATENTKV_HOST_DEVICE void quantise_part(CacheFormat format, float fp8_scale, con
     case CacheFormat::fp8_v4:
     case CacheFormat::fp8_row:
     case CacheFormat::mxfp8:
-    case CacheFormat::nvfp4: return quantise_with_scale_plane(format, values, width, target, group);
+    case CacheFormat::nvfp4: return;
   }
+}
+
+/// Writes every byte of the part and of its scales. Values beyond the format's range saturate.
+template <class Values = SourceRow>
+void quantise_part(CacheFormat format, float fp8_scale, const Values& values, int width,
+                   PartAddress target) {
+  if (has_scale_plane(format)) {
+    return quantise_with_scale_plane(format, values, width, target, SingleThread());
+  }
+  quantise_inline_part(format, fp8_scale, values, width, target.codes, SingleThread());
 }
 
 /// Dequantises value `index` of a stored part of `width` values. Stored scales are used as they

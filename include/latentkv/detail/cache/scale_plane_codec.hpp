@@ -15,13 +15,6 @@ using E2m1Magnitude = Minifloat<1, 1>;
 inline constexpr std::uint32_t kE2m1Sign = 8;
 inline constexpr float kE2m1Max = 6.0F;
 
-/// 2^(code - 127), and NaN for 255.
-constexpr float e8m0_to_float(std::uint8_t code) {
-  if (code == 0xFF) return kNan;
-  if (code == 0) return kF32MinNormal / 2;
-  return std::bit_cast<float>(std::uint32_t{code} << kF32MantissaBits);
-}
-
 constexpr float e2m1_to_float(std::uint32_t code) {
   const float magnitude = E2m1Magnitude::to_float(code % kE2m1Sign);
   return (code & kE2m1Sign) != 0 ? -magnitude : magnitude;
@@ -72,15 +65,16 @@ LATENTKV_HOST_DEVICE inline float load_scale(CacheFormat format, const std::byte
 }
 
 /// Each thread writes two neighbouring values, which in nvfp4 share a byte. There, a NaN makes its
-/// block's scale NaN.
+/// block's scale NaN. `format` may also be bf16, for the rope part of such a row.
 template <class Values, class ThreadGroup>
 LATENTKV_HOST_DEVICE void quantise_with_scale_plane(CacheFormat format, const Values& values,
                                                     int width, PartAddress target,
                                                     const ThreadGroup& group) {
-  const int block_values = values_per_scale(format, width);
+  const bool is_rope = format == CacheFormat::bf16;
+  const int block_values = is_rope ? width : values_per_scale(format, width);
   for (int begin = 0; begin < width; begin += block_values) {
     const int end = begin + block_values;
-    const bool is_bf16 = begin >= quantised_columns(format, width);
+    const bool is_bf16 = is_rope || begin >= quantised_columns(format, width);
     const float scale = is_bf16 ? 0 : block_scale(format, abs_max(values, begin, end, group));
     float nans = 0;
     for (int pair = begin + 2 * group.rank(); pair < end; pair += 2 * group.size()) {
@@ -100,7 +94,7 @@ LATENTKV_HOST_DEVICE void quantise_with_scale_plane(CacheFormat format, const Va
       if (format == CacheFormat::nvfp4) target.codes[pair / 2] = static_cast<std::byte>(nibbles);
     }
     const bool has_nan = format == CacheFormat::nvfp4 && group.max(nans) > 0;
-    if (group.rank() == 0) {
+    if (group.rank() == 0 && !is_rope) {
       store_scale(format, target.scales, begin / block_values, has_nan ? kNan : scale);
     }
   }

@@ -19,6 +19,7 @@
 #include "latentkv/detail/cache/row_codec.hpp"
 #include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/core/thread_group.hpp"
+#include "latentkv/detail/kernels/compressed_history.hpp"
 #include "latentkv/detail/kernels/host_selection.hpp"
 #include "latentkv/detail/kernels/token_setup.hpp"
 #include "latentkv/detail/kernels/transformed_row.hpp"
@@ -35,7 +36,7 @@ struct WorkRange {
   }
 };
 
-class HostBackend : public Backend {
+class HostBackend : public Backend, private IndexerArithmetic {
  public:
   explicit HostBackend(const Executor& executor) : Backend(BackendKey()), executor_(executor) {
     executor_.workers = std::clamp(executor_.workers, 1, kMaxWorkers);
@@ -215,13 +216,35 @@ class HostBackend : public Backend {
     return unsupported("a batch in host memory has no padding");
   }
 
+  Status list_slots(const SlotListArgs& args, Stream /*stream*/) const final {
+    for_each_item(args.tokens, args.width, [&](std::int64_t token) {
+      list_token_slots(SingleThread(), args, static_cast<int>(token));
+    });
+    return {};
+  }
+
+  Status compress(const CompressArgs& args, Stream /*stream*/) const final {
+    constexpr int kColumns = 64;
+    for_each_item(args.tokens, args.state.layout.key_dim(), [&](std::int64_t index) {
+      const CompressedToken token(args, static_cast<int>(index));
+      token.write_slots();
+      for (const CompressorColumns& compressor : args.compressors) {
+        for (int first = 0; first < compressor.width; first += kColumns) {
+          token.pool<kColumns>(compressor, first);
+        }
+      }
+    });
+    return {};
+  }
+
   std::size_t selection_bytes(const SelectionShape& shape) const final {
-    return HostSelection::workspace_bytes(shape);
+    return HostSelection::workspace_bytes(shape, threads());
   }
 
   Status select_keys(const SelectionArgs& args, std::span<std::byte> workspace,
                      Stream /*stream*/) const final {
-    return HostSelection(*this, args, Arena(workspace)).run();
+    HostSelection(*this, executor_, args, Arena(workspace)).run();
+    return {};
   }
 
   /// The number of workers for a job of `values` elements. A small job gets fewer, as it finishes

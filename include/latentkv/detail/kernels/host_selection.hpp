@@ -1,207 +1,268 @@
-// An indexer's top-k selection on the host. Each chunk of keys is gathered, multiplied by the
-// queries, and added to each query's heap.
+// An indexer's top-k selection on the host, in memory that does not grow with the context.
+//
+// A work item is a range of query tokens and one split of their candidates. It dequantises each
+// chunk of candidates once, scores it for all those tokens, and adds the scores to a heap for each
+// token and split. The splits' heaps are then merged.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
-#include "latentkv/attention/backend.hpp"
+#include "latentkv/core/executor.hpp"
+#include "latentkv/detail/core/arena.hpp"
+#include "latentkv/detail/kernels/indexer_arithmetic.hpp"
+#include "latentkv/detail/kernels/online_average.hpp"
+#include "latentkv/detail/kernels/token_setup.hpp"
 #include "latentkv/detail/kernels/top_k_heap.hpp"
-#include "latentkv/detail/layer/workspace.hpp"
 
 namespace latentkv::detail {
-
-/// Pools `keys` [pools, pool_size, width], and writes each result over the pool's first key. Each
-/// column has its own softmax over the pool of `logits` + `bias` [pool_size, width].
-inline void pool_keys(const Rows& keys, const Rows& logits, const float* bias) {
-  for (int pool = 0; pool < keys.tokens; ++pool) {
-    for (int column = 0; column < keys.width; ++column) {
-      const auto logit = [&](int member) {
-        return logits.at(pool, member)[column] + bias[std::int64_t{member} * keys.width + column];
-      };
-      float row_max = logit(0);
-      for (int member = 1; member < keys.heads; ++member) {
-        row_max = std::max(row_max, logit(member));
-      }
-      float row_sum = 0;
-      float acc = 0;
-      for (int member = 0; member < keys.heads; ++member) {
-        const float prob = std::exp(logit(member) - row_max);
-        row_sum += prob;
-        acc += prob * keys.at(pool, member)[column];
-      }
-      keys.at(pool)[column] = acc / row_sum;
-    }
-  }
-}
-
-/// scores[key] = the sum over heads of weights[head] * max(dots[token, head, key], 0).
-inline void sum_relu_logits(const Rows& logits, int token, const float* weights, float* scores) {
-  std::fill_n(scores, logits.width, 0.0F);
-  for (int head = 0; head < logits.heads; ++head) {
-    const float* const row = logits.at(token, head);
-    const float weight = weights[head];
-    for (int key = 0; key < logits.width; ++key) {
-      scores[key] += weight * std::max(row[key], 0.0F);
-    }
-  }
-}
 
 /// Runs one selection. Holds references to its constructor's arguments.
 class HostSelection {
  public:
-  HostSelection(const Backend& backend, const SelectionArgs& args, Arena arena)
-      : backend_(backend),
+  HostSelection(const IndexerArithmetic& arithmetic, const Executor& executor,
+                const SelectionArgs& args, Arena arena)
+      : arithmetic_(arithmetic),
+        executor_(executor),
         args_(args),
         shape_(args.shape),
-        chunk_(chunk_candidates(args.shape)),
-        scratch_(partition(arena, args.shape)) {}
+        sizes_(args.shape),
+        workers_(count_workers()),
+        splits_(std::clamp(kItemsPerWorker * workers_ / std::max(args.tokens, 1), 1, workers_)),
+        memory_(partition(arena, args.shape, executor.workers)) {}
 
-  static std::size_t workspace_bytes(const SelectionShape& shape) {
+  static std::size_t workspace_bytes(const SelectionShape& shape, int workers) {
     Arena arena;
-    partition(arena, shape);
+    partition(arena, shape, workers);
     return arena.bytes();
   }
 
-  Status run() const {
-    const Batch& batch = args_.batch;
-    for (int index = 0; index < batch.num_sequences(); ++index) {
-      const Sequence sequence{args_.keys, slice_table(batch.page_table, index),
-                              batch.query_offsets[index], batch.query_offsets[index + 1],
-                              batch.kv_lengths[index]};
-      if (sequence.first_token == sequence.end_token) continue;
-      LATENTKV_TRY(rank_candidates(sequence));
-      for (int token = sequence.first_token; token < sequence.end_token; ++token) {
-        const std::size_t width = shape_.width;
-        write_selection(sequence, token, {args_.selection + token * width, width});
-      }
-    }
-    return {};
+  void run() const {
+    const int tokens = args_.tokens;
+    const int ranges = workers_ == 1 ? 1 : std::min(tokens, kItemsPerWorker * workers_ / splits_);
+    for_each(tokens, [&](int /*worker*/, int token) { start(token); });
+    for_each(ranges * splits_, [&](int worker, int item) {
+      // Later tokens see more keys, so they go first.
+      const std::int64_t range = ranges - 1 - item / splits_;
+      scan(worker, static_cast<int>(tokens * range / ranges),
+           static_cast<int>(tokens * (range + 1) / ranges), item % splits_);
+    });
+    for_each(tokens, [&](int /*worker*/, int token) { write_selection(token); });
   }
 
  private:
-  static constexpr int kChunkKeys = 256;
-  static constexpr int kBlockQueries = 8;
+  static constexpr int kChunkKeys = 96;
+  /// Workers take items in turn, which evens out sequences of different lengths.
+  static constexpr int kItemsPerWorker = 4;
 
-  struct Sequence {
-    const CacheView& cache;
-    PageTableView table;
-    int first_token;
-    int end_token;
-    int length;
+  struct Sizes {
+    explicit Sizes(const SelectionShape& shape)
+        : chunk(round_up(ceil_div(kChunkKeys, shape.pool), kCandidateMultiple)),
+          chunk_keys(std::int64_t{chunk} * shape.pool),
+          row_stride(round_up(shape.row_width(), kKeyRowMultiple)),
+          padded_heads(round_up(shape.heads, kHeadGroup)),
+          query_floats(padded_heads * (shape.head_dim + 1)) {}
 
-    int visible_keys(int token) const { return std::max(length - (end_token - 1 - token), 0); }
-    std::int64_t slot(int position) const { return table.slot(0, position, cache.page_size); }
+    int chunk;  ///< Candidates that are scored at once.
+    std::int64_t chunk_keys;
+    std::int64_t row_stride;
+    std::int64_t padded_heads;
+    std::int64_t query_floats;  ///< A token's head weights, and then its packed queries.
   };
 
-  struct Scratch {
-    Rows chunk;           ///< [candidates of a chunk, keys of a candidate, row]
-    Rows logits;          ///< [queries of a block, heads, candidates of a chunk]
-    float* scores;        ///< [candidates of a chunk]
-    std::int64_t* slots;  ///< [keys of a chunk]
-    ScoredKey* top_k;     ///< [tokens, top_candidates]
+  struct Memory {
+    float* queries;          ///< [tokens, query_floats]
+    ScoredKey* heaps;        ///< [tokens, splits, top_candidates]
+    float* rows;             ///< [workers, chunk_keys, row_stride]
+    float* scores;           ///< [workers, padded chunk]
+    PartAddress* addresses;  ///< [workers, 2, chunk_keys]: of this chunk's keys and the next one's.
   };
 
-  static int chunk_candidates(const SelectionShape& shape) {
-    return ceil_div(kChunkKeys, shape.pool);
+  /// Query tokens [first, end) of one sequence.
+  struct Queries {
+    int sequence;
+    int first;
+    int end;
+  };
+
+  static Memory partition(Arena& arena, const SelectionShape& shape, int workers) {
+    const Sizes sizes(shape);
+    const std::int64_t heaps = std::max(shape.max_query_tokens, kItemsPerWorker * workers);
+    return {arena.take<float>(shape.max_query_tokens * sizes.query_floats),
+            arena.take<ScoredKey>(heaps * shape.top_candidates),
+            arena.take<float>(workers * sizes.chunk_keys * sizes.row_stride),
+            arena.take<float>(workers * round_up<std::int64_t>(sizes.chunk, kHeadGroup)),
+            arena.take<PartAddress>(workers * sizes.chunk_keys * 2)};
   }
 
-  static Scratch partition(Arena& arena, const SelectionShape& shape) {
-    const int chunk = chunk_candidates(shape);
-    return {take_rows(arena, chunk, chunk, shape.pool, shape.row_width()),
-            take_rows(arena, kBlockQueries, kBlockQueries, shape.heads, chunk),
-            arena.take<float>(chunk), arena.take<std::int64_t>(std::int64_t{chunk} * shape.pool),
-            arena.take<ScoredKey>(std::int64_t{shape.max_query_tokens} * shape.top_candidates)};
+  int count_workers() const {
+    constexpr double kMultiplyAddsPerWorker = 5e5;
+    double candidates = 0;
+    for (int token = 0; token < args_.tokens; ++token) {
+      if (needs_top_k(token)) candidates += visible_candidates(token);
+    }
+    const double workers = candidates * shape_.heads * shape_.head_dim / kMultiplyAddsPerWorker;
+    return static_cast<int>(std::clamp<double>(workers, 1, executor_.workers));
   }
 
+  /// Calls visit(worker, index) for each index below `count`.
+  template <class Visit>
+  void for_each(int count, const Visit& visit) const {
+    const int workers = std::min(workers_, count);
+    std::atomic<int> next = workers;
+    for_each_worker(executor_, workers, [&](int worker) {
+      for (int index = worker; index < count; index = next.fetch_add(1)) {
+        visit(worker, index);
+      }
+    });
+  }
+
+  int visible_keys(int token) const {
+    return locate_token(args_.batch, token).visible / shape_.tokens_per_key;
+  }
+  int visible_candidates(int token) const { return visible_keys(token) / shape_.pool; }
   /// A query with no more candidates than top-k selects them all, and needs no scores.
-  bool needs_top_k(const Sequence& sequence, int token) const {
-    return sequence.visible_keys(token) / shape_.pool > shape_.top_candidates;
+  bool needs_top_k(int token) const { return visible_candidates(token) > shape_.top_candidates; }
+
+  std::int64_t slot(int sequence, int position) const {
+    return args_.batch.page_table.slot(sequence, position, args_.keys.page_size);
   }
 
-  TopKHeap heap_of(int token) const {
-    return TopKHeap({scratch_.top_k + std::int64_t{token} * shape_.top_candidates,
+  TopKHeap heap_of(std::int64_t token, int split) const {
+    return TopKHeap({memory_.heaps + (token * splits_ + split) * shape_.top_candidates,
                      static_cast<std::size_t>(shape_.top_candidates)});
   }
 
-  Status rank_candidates(const Sequence& sequence) const {
-    int token = sequence.first_token;
-    while (token < sequence.end_token && !needs_top_k(sequence, token)) {
-      ++token;
+  /// Packs the token's queries, and clears its heaps.
+  void start(int token) const {
+    if (!needs_top_k(token)) return;
+    float* const weights = memory_.queries + token * sizes_.query_floats;
+    const std::int64_t first_head = std::int64_t{token} * shape_.heads;
+    for (std::int64_t head = 0; head < sizes_.padded_heads; ++head) {
+      const bool exists = head < shape_.heads;
+      weights[head] = exists ? args_.head_weights[first_head + head] : 0;
+      float* const lane = weights + sizes_.padded_heads +
+                          head / kHeadGroup * kHeadGroup * shape_.head_dim + head % kHeadGroup;
+      const std::int64_t query = (first_head + head) * shape_.head_dim;
+      for (std::int64_t column = 0; column < shape_.head_dim; ++column) {
+        lane[column * kHeadGroup] = exists ? args_.queries[query + column] : 0;
+      }
     }
-    if (token == sequence.end_token) return {};
-    for (int first = 0; first < sequence.length / shape_.pool; first += chunk_) {
-      while (sequence.visible_keys(token) / shape_.pool <= first) {
+    for (int split = 0; split < splits_; ++split) {
+      heap_of(token, split).clear();
+    }
+  }
+
+  void scan(int worker, int first_token, int end_token, int split) const {
+    for (int token = first_token; token < end_token;) {
+      const int sequence = locate_token(args_.batch, token).sequence;
+      const int end = std::min(end_token, args_.batch.query_offsets[sequence + 1]);
+      while (token < end && !needs_top_k(token)) {
         ++token;
       }
-      LATENTKV_TRY(gather_chunk(sequence, first));
-      for (int block = token; block < sequence.end_token; block += kBlockQueries) {
-        LATENTKV_TRY(score_block(sequence, block, first));
+      if (token < end) scan(worker, {sequence, token, end}, split);
+      token = end;
+    }
+  }
+
+  void scan(int worker, const Queries& queries, int split) const {
+    const std::int64_t candidates = visible_candidates(queries.end - 1);
+    const auto begin = static_cast<int>(candidates * split / splits_);
+    const auto end = static_cast<int>(candidates * (split + 1) / splits_);
+    PartAddress* addresses = memory_.addresses + worker * sizes_.chunk_keys * 2;
+    PartAddress* spare = addresses + sizes_.chunk_keys;
+    float* const rows = memory_.rows + worker * sizes_.chunk_keys * sizes_.row_stride;
+
+    std::span<const PartAddress> next = locate_chunk(queries.sequence, begin, end, addresses);
+    for (int first = begin; first < end; first += sizes_.chunk) {
+      arithmetic_.load_keys(CachePart::key(args_.keys), next, rows, sizes_.row_stride);
+      const int count = std::min(sizes_.chunk, end - first);
+      if (shape_.has_pool_logits) pool_keys(rows, count);
+      std::swap(addresses, spare);
+      next = locate_chunk(queries.sequence, first + count, end, addresses);
+      for (int token = queries.first; token < queries.end; ++token) {
+        const bool prefetches = token == queries.end - 1;
+        score(worker, token, split, rows, {first, first + count},
+              next.first(prefetches ? next.size() : 0));
       }
     }
-    return {};
   }
 
-  /// Pads the chunk to its full size with zeros, so that a score's bits do not depend on the
-  /// sequence's length.
-  Status gather_chunk(const Sequence& sequence, int first_candidate) const {
-    const int keys = chunk_ * shape_.pool;
-    const int first_key = first_candidate * shape_.pool;
-    for (int key = 0; key < keys; ++key) {
-      scratch_.slots[key] = key < sequence.length - first_key ? sequence.slot(first_key + key) : -1;
-    }
-    const Rows rows = Rows::dense(scratch_.chunk.data, keys, 1, scratch_.chunk.width);
-    LATENTKV_TRY(backend_.gather_cache(
-        sequence.cache, {scratch_.slots, static_cast<std::size_t>(keys)}, {.key = rows.output()}));
-    if (!shape_.has_pool_logits) return {};
-    const int width = shape_.head_dim;
-    Rows pools = scratch_.chunk;
-    pools.tokens = std::min(chunk_, sequence.length / shape_.pool - first_candidate);
-    pool_keys(pools.columns(0, width), pools.columns(width, width), args_.pool_bias);
-    return {};
-  }
-
-  /// Computes QK with `Backend::multiply`: the chunk's candidates are the weight matrix, and the
-  /// queries' heads are the input rows.
-  Status score_block(const Sequence& sequence, int first_token, int first_candidate) const {
-    const int tokens = std::min(kBlockQueries, sequence.end_token - first_token);
-    const int width = shape_.head_dim;
-    const float* const queries = args_.queries + std::int64_t{first_token} * shape_.heads * width;
-    LATENTKV_TRY(backend_.multiply(
-        {.weights = {scratch_.chunk.data, DType::f32, scratch_.chunk.token_stride, chunk_, width},
-         .input = InputView::dense(queries, DType::f32, 1, width),
-         .output = OutputView::dense(scratch_.logits.data, DType::f32, 1, chunk_),
-         .tokens = tokens * shape_.heads,
-         .batch_invariant = args_.batch_invariant}));
-    for (int token = first_token; token < first_token + tokens; ++token) {
-      sum_relu_logits(scratch_.logits, token - first_token,
-                      args_.head_weights + std::int64_t{token} * shape_.heads, scratch_.scores);
-      const int visible = sequence.visible_keys(token) / shape_.pool;
-      const int count = std::min(chunk_, visible - first_candidate);
-      for (int offset = 0; offset < count; ++offset) {
-        if (shape_.is_forced(first_candidate + offset, visible))
-          scratch_.scores[offset] = kInfinity;
+  /// Finds the keys of the chunk of candidates that starts at `first`, and stops at `end`.
+  std::span<const PartAddress> locate_chunk(int sequence, int first, int end,
+                                            PartAddress* addresses) const {
+    const CachePart part = CachePart::key(args_.keys);
+    const int page_size = args_.keys.page_size;
+    const int keys = std::min(sizes_.chunk, end - first) * shape_.pool;
+    for (int key = 0; key < keys;) {
+      const std::int64_t first_slot = slot(sequence, first * shape_.pool + key);
+      const std::int64_t page = first_slot / page_size;
+      for (std::int64_t token = first_slot % page_size; token < page_size && key < keys; ++token) {
+        addresses[key++] = part.in_page(page, token, 0);
       }
-      heap_of(token).offer(first_candidate, {scratch_.scores, static_cast<std::size_t>(count)});
     }
-    return {};
+    return {addresses, static_cast<std::size_t>(keys)};
   }
 
-  void write_selection(const Sequence& sequence, int token,
-                       std::span<std::int32_t> selection) const {
-    auto next = selection.begin();
+  /// Writes each pool's average over its first key. Each column has its own softmax over the pool.
+  void pool_keys(float* rows, int pools) const {
+    const std::int64_t width = shape_.head_dim;
+    for (int pool = 0; pool < pools; ++pool, rows += shape_.pool * sizes_.row_stride) {
+      for (int column = 0; column < width; ++column) {
+        OnlineAverage average;
+        for (int member = 0; member < shape_.pool; ++member) {
+          const float* const row = rows + member * sizes_.row_stride;
+          average.add(row[width + column] + args_.pool_bias[member * width + column], row[column]);
+        }
+        rows[column] = average.result();
+      }
+    }
+  }
+
+  void score(int worker, int token, int split, const float* rows, KeyRange chunk,
+             std::span<const PartAddress> next) const {
+    const int visible = visible_candidates(token);
+    const int count = std::min(chunk.end, visible) - chunk.begin;
+    if (count <= 0) return;
+    const float* const weights = memory_.queries + token * sizes_.query_floats;
+    float* const scores =
+        memory_.scores + worker * round_up<std::int64_t>(sizes_.chunk, kHeadGroup);
+    arithmetic_.score_keys({.queries = weights + sizes_.padded_heads,
+                            .head_weights = weights,
+                            .heads = shape_.heads,
+                            .head_dim = shape_.head_dim,
+                            .keys = rows,
+                            .key_stride = shape_.pool * sizes_.row_stride,
+                            .candidates = count,
+                            .scores = scores,
+                            .next = next,
+                            .next_bytes = args_.keys.layout.key_bytes()});
+    for (int offset = 0; offset < count; ++offset) {
+      if (shape_.is_forced(chunk.begin + offset, visible)) scores[offset] = kInfinity;
+    }
+    heap_of(token, split).offer(chunk.begin, {scores, static_cast<std::size_t>(count)});
+  }
+
+  void write_selection(int token) const {
+    const int sequence = locate_token(args_.batch, token).sequence;
+    std::int32_t* next = args_.selection + std::int64_t{token} * shape_.width;
+    std::int32_t* const end_of_list = next + shape_.width;
     const auto add_positions = [&](int begin, int end) {
       for (int position = begin; position < end; ++position) {
-        *next++ = static_cast<std::int32_t>(sequence.slot(position));
+        *next++ = static_cast<std::int32_t>(slot(sequence, position));
       }
     };
-    const int visible = sequence.visible_keys(token);
+    const int visible = visible_keys(token);
     const int pooled = visible - visible % shape_.pool;
-    if (needs_top_k(sequence, token)) {
-      const TopKHeap top_k = heap_of(token);
+    if (needs_top_k(token)) {
+      const TopKHeap top_k = heap_of(token, 0);
+      for (int split = 1; split < splits_; ++split) {
+        top_k.merge(heap_of(token, split));
+      }
       for (const ScoredKey candidate : top_k.finish()) {
         add_positions(candidate.index * shape_.pool, (candidate.index + 1) * shape_.pool);
       }
@@ -209,14 +270,17 @@ class HostSelection {
       add_positions(0, pooled);
     }
     if (shape_.selects_tail) add_positions(pooled, visible);
-    std::fill(next, selection.end(), -1);
+    std::fill(next, end_of_list, -1);
   }
 
-  const Backend& backend_;
+  const IndexerArithmetic& arithmetic_;
+  const Executor& executor_;
   const SelectionArgs& args_;
   const SelectionShape& shape_;
-  int chunk_;  ///< Candidates that are scored at once.
-  Scratch scratch_;
+  Sizes sizes_;
+  int workers_;
+  int splits_;  ///< Of each token's candidates.
+  Memory memory_;
 };
 
 }  // namespace latentkv::detail

@@ -43,9 +43,19 @@ LATENTKV_HOST_DEVICE void set_up_token(const ThreadGroup& group, const TokenSetu
   const bool has_prompt = !is_padding && !setup.prompt_lengths.empty();
   const int prompt_length = has_prompt ? setup.prompt_lengths.data()[place.sequence] : 0;
 
-  float* const cos_sin = setup.cos_sin + std::int64_t{token} * 2 * setup.angles.pairs;
-  for (int pair = group.rank(); pair < setup.angles.pairs; pair += group.size()) {
-    setup.angles.fill(position, prompt_length, pair, cos_sin);
+  const std::int64_t row = std::int64_t{token} * 2 * setup.angles.pairs;
+  const int pairs = setup.angles.pairs;
+  const int tables = setup.lagging_cos_sin == nullptr ? 1 : 2;
+  // One loop fills both tables, so that device code has only one copy of cos and sin.
+  for (int index = group.rank(); index < tables * pairs; index += group.size()) {
+    const bool lags = index >= pairs;
+    const int pair = lags ? index - pairs : index;
+    float* const cos_sin = (lags ? setup.lagging_cos_sin : setup.cos_sin) + row;
+    setup.angles.fill(std::int64_t{position} - (lags ? setup.lag : 0), prompt_length, pair,
+                      cos_sin);
+    if (lags || setup.inverse_cos_sin == nullptr) continue;
+    setup.inverse_cos_sin[row + pair] = cos_sin[pair];
+    setup.inverse_cos_sin[row + pairs + pair] = -cos_sin[pairs + pair];
   }
   if (group.rank() != 0) return;
   if (setup.scaling_beta != 0) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "latentkv/core/dtype.hpp"
@@ -18,20 +19,25 @@ struct ScoredKey {
 /// key, and NaN ranks below every number.
 class TopKHeap {
  public:
+  /// `memory` keeps the heap between calls, once `clear` has been called on it.
   explicit TopKHeap(std::span<ScoredKey> memory) : heap_(memory) {}
 
-  /// Adds the scores of keys `first` onwards. Keys must be added in order, from key 0.
+  /// Fills the heap with entries that rank below every key.
+  void clear() const {
+    std::fill(heap_.begin(), heap_.end(), ScoredKey{-kInfinity, std::numeric_limits<int>::max()});
+  }
+
+  /// Adds the scores of keys `first` onwards.
   void offer(int first, std::span<const float> scores) const {
     for (int offset = 0; offset < std::ssize(scores); ++offset) {
-      const ScoredKey key{is_nan(scores[offset]) ? -kInfinity : scores[offset], first + offset};
-      if (key.index < std::ssize(heap_)) {
-        heap_[key.index] = key;
-        std::push_heap(heap_.begin(), heap_.begin() + key.index + 1, Better());
-      } else if (Better()(key, heap_.front())) {
-        std::pop_heap(heap_.begin(), heap_.end(), Better());
-        heap_.back() = key;
-        std::push_heap(heap_.begin(), heap_.end(), Better());
-      }
+      if (scores[offset] < heap_.front().score) continue;
+      offer({is_nan(scores[offset]) ? -kInfinity : scores[offset], first + offset});
+    }
+  }
+
+  void merge(const TopKHeap& other) const {
+    for (const ScoredKey key : other.heap_) {
+      offer(key);
     }
   }
 
@@ -48,6 +54,13 @@ class TopKHeap {
       return one.score > other.score || (one.score == other.score && one.index < other.index);
     }
   };
+
+  void offer(ScoredKey key) const {
+    if (!Better()(key, heap_.front())) return;
+    std::pop_heap(heap_.begin(), heap_.end(), Better());
+    heap_.back() = key;
+    std::push_heap(heap_.begin(), heap_.end(), Better());
+  }
 
   std::span<ScoredKey> heap_;  ///< The lowest-ranked key is at the front.
 };

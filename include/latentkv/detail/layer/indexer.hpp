@@ -66,7 +66,6 @@ class Indexer {
                                                    .queries = scratch.queries.data,
                                                    .head_weights = scratch.head_weights.data,
                                                    .pool_bias = weights_.pool_bias.data(),
-                                                   .batch_invariant = projector.batch_invariant,
                                                    .selection = selection},
                                                   scratch.selection_workspace);
   }

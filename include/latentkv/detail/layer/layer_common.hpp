@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "latentkv/attention/plan.hpp"
+#include "latentkv/detail/cache/part.hpp"
 #include "latentkv/detail/layer/placement.hpp"
 #include "latentkv/detail/layer/private_operations.hpp"
 #include "latentkv/detail/layer/rows.hpp"
@@ -46,6 +47,16 @@ inline Rotation rotation_by(const Rows& cos_sin, RopeLayout layout, int first_co
           .first_column = first_column};
 }
 
+/// An indexer's keys lie on the same pages as the `rows` that it selects.
+inline Status check_index_cache(const CacheView& keys, const RowLayout& layout,
+                                const CacheView& rows) {
+  LATENTKV_TRY(check_layout("index_cache.layout", keys.layout, layout));
+  LATENTKV_TRY(check_cache(keys).with_context("index_cache"));
+  LATENTKV_TRY(
+      check_range("index_cache.page_size", keys.page_size, rows.page_size, rows.page_size));
+  return check_range("index_cache.num_pages", keys.num_pages, rows.num_pages, kMaxCount);
+}
+
 class LayerCommon {
  public:
   struct Scratch {
@@ -57,6 +68,9 @@ class LayerCommon {
     // For a learned query scale, of the module or of its indexer.
     Rows log_positions;  ///< [tokens, 1, 1]: 1 + ln(position + 1).
     float* head_scales;  ///< [tokens, heads]
+    // For a shared row, as `cos_sin`; otherwise 0 wide.
+    Rows inverse_cos_sin;
+    Rows entry_cos_sin;  ///< For the first position of the entry that the token would complete.
   };
 
   /// `options` are the layer's; `attention_options` derives those of its attention.
@@ -103,13 +117,16 @@ class LayerCommon {
     if (gate == OutputGate::per_value) gate_width = dims.value_dim();
     if (gate == OutputGate::per_head) gate_width = 1;
     const int capacity = options_.max_query_tokens;
+    const bool has_entries = config_.fields().compress_ratio > 0;
     return {take_rows(arena, capacity, tokens, 1, rope_.width()),
             take_rows(arena, capacity, tokens, dims.num_heads, dims.value_dim()),
             take_rows(arena, capacity, tokens, dims.num_heads, gate_width),
             arena.take<KeyRange>(capacity),
             arena.take<float>(capacity),
             take_rows(arena, capacity, tokens, 1, scaled_heads() > 0 ? 1 : 0),
-            arena.take<float>(std::int64_t{capacity} * scaled_heads())};
+            arena.take<float>(std::int64_t{capacity} * scaled_heads()),
+            take_rows(arena, capacity, tokens, 1, dims.shared_row ? rope_.width() : 0),
+            take_rows(arena, capacity, tokens, 1, has_entries ? rope_.width() : 0)};
   }
 
   /// Checks everything except the pages and the mask, which attention checks. Returns the number of
@@ -141,11 +158,41 @@ class LayerCommon {
         {"workspace", workspace.data()},
         {"output", args.output.data},
         {"selection", args.selection.empty() ? nullptr : args.selection.data()},
-        {"index_cache", args.index_cache ? args.index_cache->key.data : nullptr}};
+        {"index_cache", args.index_cache ? args.index_cache->key.data : nullptr},
+        {"index_cache.scales",
+         args.index_cache ? CachePart::key(*args.index_cache).scales.data : nullptr}};
     for (const auto& [name, address] : arrays) {
       LATENTKV_TRY(operations().check_address(name, address));
     }
     return {};
+  }
+
+  /// Makes the checks that read no array, of a cache whose slots the layer looks up itself.
+  Status check_paged_rows(const CacheView& cache, const PageTableView& table,
+                          const Batch& batch) const {
+    LATENTKV_TRY(check_cache(cache));
+    LATENTKV_TRY(check_range("the slot count of a sparse cache", cache.num_slots(), 1, kMaxCount));
+    LATENTKV_TRY(check_page_table_size(table, batch.num_sequences()));
+    const std::pair<std::string_view, const void*> arrays[] = {
+        {"cache.key", cache.key.data},
+        {"cache.scales", CachePart::key(cache).scales.data},
+        {"page_table.pages", table.pages().empty() ? nullptr : table.pages().data()},
+        {"page_table.offsets", table.offsets().empty() ? nullptr : table.offsets().data()}};
+    for (const auto& [name, address] : arrays) {
+      LATENTKV_TRY(operations().check_address(name, address));
+    }
+    return {};
+  }
+
+  /// Normalises and rotates `rows` in place, and caches them.
+  Status cache_shared_rows(const Rows& rows, const SharedArray<float>& norm, double epsilon,
+                           const Rotation& rotation, const CacheView& cache,
+                           std::span<const std::int64_t> slots, Stream stream) const {
+    TransformArgs transform = rows.in_place();
+    transform.norm = {NormKind::rms, {norm.data()}, {}, static_cast<float>(epsilon)};
+    transform.rotation = rotation;
+    LATENTKV_TRY(backend_->transform_rows(transform, stream));
+    return backend_->write_cache(cache, slots, {.key = rows.input()}, stream);
   }
 
   /// The caller's mask, or the ranges of the module's sliding window.
@@ -170,16 +217,20 @@ class LayerCommon {
       setup.query_scales = scratch.log_positions.data;
       LATENTKV_TRY(operations(stream).set_up_tokens(setup));
     }
-    return operations(stream).set_up_tokens({.tokens = scratch.cos_sin.tokens,
-                                             .batch = batch,
-                                             .positions = args.positions,
-                                             .prompt_lengths = args.prompt_lengths,
-                                             .angles = rope_.angles(),
-                                             .scaling_beta = config_.rope().llama_4_scaling_beta,
-                                             .sliding_window = config_.fields().sliding_window,
-                                             .cos_sin = scratch.cos_sin.data,
-                                             .query_scales = scratch.query_scales,
-                                             .windows = scratch.windows});
+    return operations(stream).set_up_tokens(
+        {.tokens = scratch.cos_sin.tokens,
+         .batch = batch,
+         .positions = args.positions,
+         .prompt_lengths = args.prompt_lengths,
+         .angles = rope_.angles(),
+         .scaling_beta = config_.rope().llama_4_scaling_beta,
+         .sliding_window = config_.fields().sliding_window,
+         .cos_sin = scratch.cos_sin.data,
+         .query_scales = scratch.query_scales,
+         .windows = scratch.windows,
+         .inverse_cos_sin = data_or_null(scratch.inverse_cos_sin),
+         .lagging_cos_sin = data_or_null(scratch.entry_cos_sin),
+         .lag = config_.fields().compress_ratio - 1});
   }
 
   Rotation rotation(const Scratch& scratch, int first_column = 0) const {
@@ -243,6 +294,8 @@ class LayerCommon {
  private:
   LayerCommon(BackendPtr backend, const AttentionConfig& config, const PlanOptions& options)
       : backend_(std::move(backend)), config_(config), options_(options), rope_(config) {}
+
+  static float* data_or_null(const Rows& rows) { return rows.width > 0 ? rows.data : nullptr; }
 
   /// The most heads that a learned query scale applies to; 0 if the module has none.
   int scaled_heads() const {

@@ -24,6 +24,10 @@ struct PrivateOperations {
 
   Status pad_batch(const PaddingArgs& args) const { return backend.pad_batch(args, stream); }
 
+  Status list_slots(const SlotListArgs& args) const { return backend.list_slots(args, stream); }
+
+  Status compress(const CompressArgs& args) const { return backend.compress(args, stream); }
+
   std::size_t selection_bytes(const SelectionShape& shape) const {
     return backend.selection_bytes(shape);
   }
@@ -31,6 +35,8 @@ struct PrivateOperations {
   Status select_keys(const SelectionArgs& args, std::span<std::byte> workspace) const {
     return backend.select_keys(args, workspace, stream);
   }
+
+  static DType query_type(const Plan& plan) { return plan.query_type(); }
 
   Status attend_checked(const Plan& plan, const CacheView& cache, const AttentionArgs& args,
                         std::span<std::byte> workspace) const {

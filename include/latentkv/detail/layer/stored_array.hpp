@@ -17,13 +17,6 @@ namespace latentkv::detail {
 
 inline constexpr int kWordBits = 32;
 
-/// 2^(code - 127). The type has no sign, no zero and no infinity.
-constexpr float e8m0_to_float(std::uint8_t code) {
-  if (code == 0xFF) return kNan;
-  if (code == 0) return power_of_two(1 - kF32Bias) / 2;
-  return power_of_two(code - kF32Bias);
-}
-
 /// Lines of unsigned codes. A line is a stream of 32-bit words that fills from the lowest bit, and
 /// a code may span two words.
 struct PackedCodes {

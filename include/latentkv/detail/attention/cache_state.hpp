@@ -1,0 +1,168 @@
+// All that a PagedCache holds, and the changes that touch several of its parts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "latentkv/detail/attention/step_builder.hpp"
+#include "latentkv/detail/cache/draft_path.hpp"
+#include "latentkv/detail/cache/prefix_cache.hpp"
+
+namespace latentkv::detail {
+
+/// A change first checks and allocates, then evicts and changes the table, which cannot fail, and
+/// last copies rows, which fails only if the device does.
+struct CacheState {
+  BackendPtr backend;
+  CacheArrays arrays;
+  RowCopier copier;
+  SequenceTable table;
+  StepBuilder steps;
+  PrefixCache prefixes = {};
+  std::vector<Extension> open_step = {};  ///< Its sequences may have been released since.
+
+  static Result<CacheState> create(BackendPtr backend, Result<CachePlan> plan,
+                                   const CacheOptions& options) {
+    LATENTKV_TRY(plan.status());
+    if (backend == nullptr) return invalid("backend is null");
+    LATENTKV_ASSIGN(CacheArrays arrays, CacheArrays::create(*backend, *plan, options.fp8_scale));
+    LATENTKV_ASSIGN(RowCopier copier, RowCopier::create(backend));
+    return CacheState{std::move(backend), std::move(arrays), std::move(copier),
+                      SequenceTable(plan->groups, options.max_rollback), StepBuilder(*plan)};
+  }
+
+  /// An append that has been checked and allocated for.
+  struct PreparedGrowth {
+    std::vector<Extension> extensions;
+    std::vector<std::int64_t> pages;  ///< [groups]
+    std::vector<SlotCopies> copies;   ///< [groups]
+  };
+
+  Result<PreparedGrowth> prepare(std::vector<Extension> extensions) {
+    const std::size_t groups = table.groups().size();
+    PreparedGrowth growth{std::move(extensions), std::vector<std::int64_t>(groups),
+                          std::vector<SlotCopies>(groups)};
+    for (std::size_t group = 0; group < groups; ++group) {
+      const SequenceTable::Demand demand = table.demand(growth.extensions, group);
+      LATENTKV_TRY(table.check_available(group, demand.pages));
+      growth.pages[group] = demand.pages;
+      table.reserve(growth.extensions, group, demand, growth.copies[group]);
+    }
+    return growth;
+  }
+
+  Status grow(PreparedGrowth& growth, Stream stream) {
+    make_room(growth.pages);
+    table.grow(growth.extensions, growth.copies);
+    Status status = arrays.apply(growth.copies, copier, stream);
+    if (!status.ok()) {
+      take_back(growth.extensions);
+      share_again(growth);
+    }
+    return status;
+  }
+
+  Result<CacheStep> begin_step(std::span<const SequenceId> ids, std::span<const int> tokens,
+                               Stream stream) {
+    LATENTKV_ASSIGN(std::vector<Extension> extensions, table.plan(ids, tokens));
+    end_step();
+    LATENTKV_ASSIGN(PreparedGrowth growth, prepare(std::move(extensions)));
+    LATENTKV_TRY(steps.reserve(*backend, table, growth.extensions));
+    LATENTKV_TRY(grow(growth, stream));
+    Result<CacheStep> step =
+        steps.build(*backend, table, arrays, growth.extensions, copier, stream);
+    if (!step.ok()) {
+      take_back(growth.extensions);
+      return step;
+    }
+    open_step = std::move(growth.extensions);
+    for (const Extension& extension : open_step) {
+      table.sequence_of(extension).is_in_step = true;
+    }
+    return step;
+  }
+
+  void end_step() {
+    for (std::size_t index = 0; index < open_step.size() && table.has_windows(); ++index) {
+      if (Sequence* const sequence = table.find_if_exists(open_step[index].id))
+        table.trim(*sequence);
+    }
+    open_step.clear();
+  }
+
+  Status abandon_step() {
+    for (const Extension& extension : open_step) {
+      const Sequence* const sequence = table.find_if_exists(extension.id);
+      if (sequence == nullptr || sequence->is_in_step) continue;
+      return invalid("the step cannot be abandoned: sequence ",
+                     static_cast<std::int64_t>(extension.id),
+                     " has since been cut, extended, forked or cached");
+    }
+    take_back(open_step);
+    open_step.clear();
+    return {};
+  }
+
+  Status commit_path(SequenceId id, int draft_tokens, std::span<const int> accepted,
+                     Stream stream) {
+    LATENTKV_ASSIGN(const DraftPath path, DraftPath::create(table, id, draft_tokens, accepted));
+    for (const ModuleArrays& module : arrays.plan().modules) {
+      if (!module.entries || !path.moves_rows()) continue;
+      return unsupported("accepted is not 0, 1, 2 and so on, but compressed history takes only ",
+                         "chains of draft tokens");
+    }
+    std::vector<std::int64_t> pages(table.groups().size());
+    std::vector<SlotCopies> copies(pages.size());
+    for (std::size_t group = 0; group < pages.size(); ++group) {
+      pages[group] = path.pages_needed(group);
+      LATENTKV_TRY(table.check_available(group, pages[group]));
+      path.reserve(group, copies[group]);
+    }
+    make_room(pages);
+    path.commit(copies);
+    return arrays.apply(copies, copier, stream);
+  }
+
+  void make_room(std::span<const std::int64_t> pages) {
+    for (std::size_t group = 0; group < pages.size(); ++group) {
+      prefixes.make_room(table, group, pages[group]);
+    }
+  }
+
+ private:
+  /// Undoes the extensions. A page that was copied on write stays the sequence's own, because its
+  /// other holder may have written into the original.
+  void take_back(std::span<const Extension> extensions) {
+    for (const Extension& extension : extensions) {
+      Sequence* const sequence = table.find_if_exists(extension.id);
+      if (sequence == nullptr) continue;
+      table.shrink(*sequence, extension.growth.begin);
+      sequence->min_length = extension.old_min_length;
+    }
+  }
+
+  /// Goes back to the originals of the pages whose copies failed.
+  void share_again(const PreparedGrowth& growth) {
+    for (std::size_t group = 0; group < growth.copies.size(); ++group) {
+      PageGroup& pages = table.groups()[group];
+      const SlotCopies& copies = growth.copies[group];
+      std::size_t pair = 0;
+      for (const Extension& extension : growth.extensions) {
+        PageList& list = table.sequence_of(extension).lists[group];
+        const int filled = extension.growth.begin % pages.page_size();
+        if (filled == 0 || pair == copies.to.size()) continue;
+        if (copies.to[pair] != pages.slot(list, extension.growth.begin - filled)) continue;
+        const auto original = static_cast<std::int32_t>(copies.from[pair] / pages.page_size());
+        pages.pool().retain(original);
+        pages.pool().release(list.pages.back());
+        list.set(static_cast<int>(list.pages.size()) - 1, original);
+        pair += filled;
+      }
+    }
+  }
+};
+
+}  // namespace latentkv::detail

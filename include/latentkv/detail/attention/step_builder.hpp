@@ -1,0 +1,121 @@
+// Writes a step's index arrays, and uploads them.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "latentkv/attention/step.hpp"
+#include "latentkv/detail/attention/uploaded_table.hpp"
+#include "latentkv/detail/core/arena.hpp"
+
+namespace latentkv::detail {
+
+class StepBuilder {
+ public:
+  explicit StepBuilder(const CachePlan& plan) : groups_(plan.groups.size()) {
+    for (std::size_t group = 0; group < groups_.size(); ++group) {
+      tables_.emplace_back(group);
+      has_arrays_.push_back(plan.page_bytes(group) > 0);
+    }
+  }
+
+  /// Makes the allocations for a step of these extensions, which have not been made yet.
+  Status reserve(const Backend& backend, SequenceTable& table,
+                 std::span<const Extension> extensions) {
+    const std::int64_t tokens = count_tokens(extensions);
+    LATENTKV_TRY(check_range("the step's token count", tokens, 0, kMaxKvLength));
+    Arena arena;
+    partition(arena, std::ssize(extensions), tokens);
+    if (arena.bytes() > memory_.size) {
+      const std::size_t bytes = std::max(arena.bytes(), 2 * memory_.size);
+      host_.resize(bytes);
+      LATENTKV_ASSIGN(memory_, backend.allocate(bytes));
+    }
+    for (std::size_t group = 0; group < groups_.size(); ++group) {
+      if (has_arrays_[group]) LATENTKV_TRY(tables_[group].reserve(backend, table, extensions));
+    }
+    return {};
+  }
+
+  /// The extensions have been made. Does not allocate.
+  Result<CacheStep> build(const Backend& backend, SequenceTable& table, const CacheArrays& arrays,
+                          std::span<const Extension> extensions, RowCopier& copier, Stream stream) {
+    for (std::size_t group = 0; group < groups_.size(); ++group) {
+      if (!has_arrays_[group]) continue;
+      LATENTKV_TRY(tables_[group].upload(backend, table, extensions, copier, stream));
+    }
+    const std::size_t sequences = extensions.size();
+    const std::size_t tokens = count_tokens(extensions);
+    Arena host_arena(host_);
+    const Arrays host = partition(host_arena, std::ssize(extensions), tokens);
+    fill(host, table, extensions, tokens);
+    const std::span written(reinterpret_cast<const std::byte*>(host.query_offsets),
+                            host_arena.bytes() - kCacheLineBytes);
+    LATENTKV_TRY(backend.upload(written, memory_.span(), stream));
+
+    Arena arena(memory_.span());
+    const Arrays placed = partition(arena, std::ssize(extensions), tokens);
+    for (std::size_t group = 0; group < groups_.size(); ++group) {
+      groups_[group] = {PageTableView::indirect(tables_[group].entries(),
+                                                {placed.starts + group * sequences, sequences}),
+                        {placed.slots + group * tokens, tokens}};
+    }
+    CacheStep step;
+    step.common_.batch.query_offsets = {placed.query_offsets, sequences + 1};
+    step.common_.batch.kv_lengths = {placed.kv_lengths, sequences};
+    step.common_.positions = {placed.positions, tokens};
+    step.groups_ = groups_;
+    step.modules_ = arrays.plan().modules;
+    step.arrays_ = arrays.plan().arrays;
+    step.views_ = arrays.views();
+    return step;
+  }
+
+ private:
+  struct Arrays {
+    std::int32_t* query_offsets;  ///< [sequences + 1]
+    std::int32_t* kv_lengths;     ///< [sequences]
+    std::int32_t* starts;         ///< [groups, sequences]
+    std::int32_t* positions;      ///< [tokens]
+    std::int64_t* slots;          ///< [groups, tokens]
+  };
+
+  Arrays partition(Arena& arena, std::int64_t sequences, std::int64_t tokens) const {
+    return {arena.take<std::int32_t>(sequences + 1), arena.take<std::int32_t>(sequences),
+            arena.take<std::int32_t>(std::ssize(groups_) * sequences),
+            arena.take<std::int32_t>(tokens),
+            arena.take<std::int64_t>(std::ssize(groups_) * tokens)};
+  }
+
+  void fill(const Arrays& arrays, const SequenceTable& table, std::span<const Extension> extensions,
+            std::size_t tokens) const {
+    int token = 0;
+    arrays.query_offsets[0] = 0;
+    for (std::size_t index = 0; index < extensions.size(); ++index) {
+      const Growth& growth = extensions[index].growth;
+      const std::vector<PageList>& lists = extensions[index].sequence->lists;
+      for (int position = growth.begin; position < growth.end; ++position, ++token) {
+        arrays.positions[token] = position;
+        for (std::size_t group = 0; group < lists.size(); ++group) {
+          arrays.slots[group * tokens + token] = table.groups()[group].slot(lists[group], position);
+        }
+      }
+      for (std::size_t group = 0; group < lists.size(); ++group) {
+        arrays.starts[group * extensions.size() + index] = lists[group].uploaded.start;
+      }
+      arrays.kv_lengths[index] = growth.end;
+      arrays.query_offsets[index + 1] = token;
+    }
+  }
+
+  std::vector<GroupIndices> groups_;
+  std::vector<UploadedTable> tables_;
+  std::vector<bool> has_arrays_;  ///< Group 0 has none in a model whose layers all slide.
+  std::vector<std::byte> host_;
+  Buffer memory_;  ///< No larger than `host_`.
+};
+
+}  // namespace latentkv::detail

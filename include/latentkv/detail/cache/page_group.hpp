@@ -1,0 +1,165 @@
+// One pool of pages, and how a sequence's list of them grows and shrinks. Nothing here allocates,
+// if the vectors that it appends to have room.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "latentkv/cache/sequences.hpp"
+#include "latentkv/detail/cache/page_pool.hpp"
+#include "latentkv/detail/cache/reach.hpp"
+#include "latentkv/detail/core/math.hpp"
+
+namespace latentkv::detail {
+
+/// Where a PageList has been copied for the kernels (uploaded_table.hpp).
+struct UploadedRow {
+  std::int64_t epoch = -1;
+  std::int32_t start = 0;
+  int capacity = 0;
+  int valid = 0;  ///< The leading entries that are up to date.
+};
+
+/// One sequence's pages in one group, indexed by position / page size.
+struct PageList {
+  std::vector<std::int32_t> pages;  ///< kNoPage where no step will read or write.
+  int first = 0;                    ///< All entries before this are kNoPage.
+  int first_written = 0;            ///< An imported sequence has no rows before this position.
+  UploadedRow uploaded;
+
+  void set(int index, std::int32_t page) {
+    pages[index] = page;
+    uploaded.valid = std::min(uploaded.valid, index);
+  }
+};
+
+struct PageGroupSpec {
+  int num_pages = 0;
+  int page_size = 0;
+  Reach reach;
+  /// 0 if a step reads its own tokens from the pages. Otherwise it does not, so they get pages only
+  /// if a later step could read them: after a rollback, or after a prefix that ends at a multiple
+  /// of this many tokens.
+  int checkpoint_period = 0;
+};
+
+/// A sequence's growth from `begin` to `end` tokens, after which it can be cut back to
+/// `min_length`.
+struct Growth {
+  int begin;
+  int end;
+  int min_length;
+};
+
+class PageGroup {
+ public:
+  explicit PageGroup(const PageGroupSpec& spec) : spec_(spec), pool_(spec.num_pages) {}
+
+  int page_size() const { return spec_.page_size; }
+  const Reach& reach() const { return spec_.reach; }
+  PagePool& pool() { return pool_; }
+  const PagePool& pool() const { return pool_; }
+  int pages_for(int length) const { return ceil_div(length, page_size()); }
+
+  /// -1 for a position without a page.
+  std::int64_t slot(const PageList& list, int position) const {
+    const std::int64_t page = list.pages[position / page_size()];
+    return page == kNoPage ? -1 : page * page_size() + position % page_size();
+  }
+
+  /// The partly filled page that the growth writes into, or kNoPage.
+  std::int32_t written_page(const PageList& list, const Growth& growth) const {
+    const bool writes = growth.end > growth.begin && growth.begin % page_size() != 0;
+    return writes ? list.pages.back() : kNoPage;
+  }
+
+  /// The pages that `grow` takes, apart from a copy of the `written_page`.
+  std::int64_t count_new_pages(const PageList& list, const Growth& growth) const {
+    if (growth.end == growth.begin) return 0;
+    const int first = first_missing(list, growth);
+    if (spec_.checkpoint_period == 0) return pages_for(growth.end) - first;
+    std::int64_t count = 0;
+    for (int index = first; index < pages_for(growth.end); ++index) {
+      count += is_wanted(index, growth) ? 1 : 0;
+    }
+    return count;
+  }
+
+  void grow(PageList& list, const Growth& growth, SlotCopies& copies) {
+    if (growth.end == growth.begin) return;
+    if (written_page(list, growth) != kNoPage) {
+      copy_on_write(list, growth.begin / page_size(), growth.begin, copies);
+    }
+    const int first = first_missing(list, growth);
+    list.pages.resize(pages_for(growth.end), kNoPage);
+    for (int index = first; index < std::ssize(list.pages); ++index) {
+      list.set(index, is_wanted(index, growth) ? pool_.take() : kNoPage);
+    }
+  }
+
+  /// Gives a sequence of `length` tokens its own copy of its page number `index`, if that is
+  /// shared.
+  void copy_on_write(PageList& list, int index, int length, SlotCopies& copies) {
+    const std::int32_t shared = list.pages[index];
+    if (pool_.holders(shared) == 1) return;
+    list.set(index, pool_.take());
+    pool_.release(shared);
+    const int filled = std::min(page_size(), length - index * page_size());
+    for (int token = 0; token < filled; ++token) {
+      copies.from.push_back(std::int64_t{shared} * page_size() + token);
+      copies.to.push_back(slot(list, index * page_size() + token));
+    }
+  }
+
+  /// Releases the pages beyond `length` tokens.
+  void shrink(PageList& list, int length) {
+    const int kept = pages_for(length);
+    for (auto index = std::ssize(list.pages) - 1; index >= std::max(kept, list.first); --index) {
+      pool_.release(list.pages[index]);
+    }
+    list.pages.resize(kept);
+    list.first = std::min(list.first, kept);
+    list.first_written = std::min(list.first_written, length);
+    list.uploaded.valid = std::min(list.uploaded.valid, kept);
+  }
+
+  /// Releases the pages that no step reads once a sequence has at least `min_length` tokens. No
+  /// kernel looks at their uploaded entries again.
+  void trim(PageList& list, int min_length) {
+    for (; list.first < reach().first_read(min_length) / page_size(); ++list.first) {
+      pool_.release(list.pages[list.first]);
+      list.pages[list.first] = kNoPage;
+    }
+  }
+
+  /// A list that shares the pages of `list`, once `retain` has been called on it.
+  static PageList copy_of(const PageList& list) {
+    return {list.pages, list.first, list.first_written, {}};
+  }
+
+  void retain(const PageList& list) {
+    for (std::size_t index = list.first; index < list.pages.size(); ++index) {
+      pool_.retain(list.pages[index]);
+    }
+  }
+
+ private:
+  int first_missing(const PageList& list, const Growth& growth) const {
+    return growth.begin / page_size() + (written_page(list, growth) == kNoPage ? 0 : 1);
+  }
+
+  bool is_wanted(int index, const Growth& growth) const {
+    const std::int64_t period = spec_.checkpoint_period;
+    const std::int64_t end = (std::int64_t{index} + 1) * page_size();
+    if (period == 0 || end > reach().first_read(growth.min_length)) return true;
+    const std::int64_t checkpoint = round_up(end, period);
+    return checkpoint <= growth.end && end > reach().first_read(static_cast<int>(checkpoint));
+  }
+
+  PageGroupSpec spec_;
+  PagePool pool_;
+};
+
+}  // namespace latentkv::detail

@@ -1,0 +1,281 @@
+// Finds cached pages by the token ids that they were computed from.
+//
+// A trie has a node for each page of group 0. With windows, a sequence can continue from a node
+// only if the node has a *checkpoint*: the window pages that the next step reads. Nodes and
+// checkpoints are evicted separately, the least recently used first, and only when their pages are
+// needed.
+//
+// A sequence that holds a node's page holds its ancestors' too. So below a cached page all are
+// cached, and evicting leaves can free every one of them.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <span>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "latentkv/detail/cache/sequence_table.hpp"
+
+namespace latentkv::detail {
+
+class PrefixCache {
+ public:
+  using Tokens = std::span<const std::int32_t>;
+
+  PrefixCache() = default;
+  // Nodes point to each other.
+  PrefixCache(const PrefixCache&) = delete;
+  PrefixCache& operator=(const PrefixCache&) = delete;
+  PrefixCache(PrefixCache&&) = default;
+  PrefixCache& operator=(PrefixCache&&) = default;
+  ~PrefixCache() = default;
+
+  /// Adds a sequence of the longest prefix of `tokens` that one can continue from.
+  SequenceId add_sequence(SequenceTable& table, Tokens tokens, std::uint64_t salt) {
+    const Path path = usable_path(table, tokens, salt);
+    Sequence sequence = table.empty_sequence();
+    sequence.length = static_cast<int>(path.size()) * page_size(table);
+    sequence.min_length = table.has_windows() ? sequence.length : 0;
+    for (const Node* node : path) {
+      sequence.lists[0].pages.push_back(node->page);
+    }
+    for (std::size_t group = 1; group < sequence.lists.size() && !path.empty(); ++group) {
+      const std::vector<std::int32_t>& window = path.back()->checkpoint[group];
+      PageList& list = sequence.lists[group];
+      list.first =
+          table.groups()[group].pages_for(sequence.length) - static_cast<int>(window.size());
+      list.pages.assign(list.first, kNoPage);
+      list.pages.insert(list.pages.end(), window.begin(), window.end());
+    }
+    const SequenceId id = table.add(std::move(sequence));
+    touch(path);
+    if (table.has_windows() && !path.empty()) touch_checkpoint(*path.back());
+    return id;
+  }
+
+  /// The cached pages of group 0 for the start of `tokens`, whether or not they have checkpoints.
+  std::vector<std::int32_t> pages(const SequenceTable& table, Tokens tokens,
+                                  std::uint64_t salt) const {
+    std::vector<std::int32_t> pages;
+    for (const Node* node : find_path(table, tokens, salt)) {
+      pages.push_back(node->page);
+    }
+    return pages;
+  }
+
+  /// Caches the whole pages of `sequence` that `tokens` covers. Where a page is cached already, the
+  /// sequence takes that one for its own.
+  void insert(SequenceTable& table, Sequence& sequence, Tokens tokens, std::uint64_t salt) {
+    const std::size_t size = page_size(table);
+    Path path = find_path(table, tokens, salt);
+    const std::size_t known = path.size();
+
+    // Everything is allocated apart, and spliced in once nothing can fail.
+    Nodes new_nodes;
+    std::list<Node*> new_order;
+    for (std::size_t index = known; index < tokens.size() / size; ++index) {
+      Node* const parent = index == 0 ? nullptr : path.back();
+      const Tokens own = tokens.subspan(index * size, size);
+      Key key{parent == nullptr ? 0 : parent->number, salt, {own.begin(), own.end()}};
+      Node added{next_number_++, parent, sequence.lists[0].pages[index]};
+      auto& [stored_key, node] = *new_nodes.emplace(std::move(key), std::move(added)).first;
+      node.key = &stored_key;
+      node.place = new_order.insert(new_order.end(), &node);
+      path.push_back(&node);
+    }
+    std::list<Node*> checkpointed;
+    std::vector<Checkpoint> checkpoints;
+    for (std::size_t index = 0; index < path.size() && table.has_windows(); ++index) {
+      if (!path[index]->checkpoint.empty()) continue;
+      Checkpoint checkpoint = checkpoint_at(table, sequence, static_cast<int>((index + 1) * size));
+      if (checkpoint.empty()) continue;
+      checkpointed.push_back(path[index]);
+      checkpoints.push_back(std::move(checkpoint));
+    }
+
+    nodes_.merge(new_nodes);
+    order_.splice(order_.end(), new_order);
+    share_pages(table.groups()[0].pool(), sequence.lists[0], path, known);
+    add_checkpoints(table, checkpointed, checkpoints);
+    touch(path);
+  }
+
+  /// Evicts until `group` has `needed` free pages. It has that many free or cached.
+  void make_room(SequenceTable& table, std::size_t group, std::int64_t needed) {
+    const PagePool& pool = table.groups()[group].pool();
+    while (group == 0 && pool.free_pages() < needed) {
+      Node& oldest = *order_.front();
+      if (oldest.children == 0 && !pool.is_used(oldest.page)) {
+        evict(table, oldest);
+      } else {
+        order_.splice(order_.end(), order_, order_.begin());
+      }
+    }
+    for (auto next = checkpoint_order_.begin(); pool.free_pages() < needed;) {
+      Node& node = **next++;
+      const std::vector<std::int32_t>& pages = node.checkpoint[group];
+      const auto is_used = [&](std::int32_t page) { return pool.is_used(page); };
+      if (!std::all_of(pages.begin(), pages.end(), is_used)) drop_checkpoint(table, node);
+    }
+  }
+
+  void clear(SequenceTable& table) {
+    for (auto& [key, node] : nodes_) {
+      drop_checkpoint(table, node);
+      table.groups()[0].pool().release_for_prefix(node.page);
+    }
+    order_.clear();
+    nodes_.clear();
+  }
+
+ private:
+  /// For each group, the pages up to a node's end that the next step reads. Group 0 has none.
+  using Checkpoint = std::vector<std::vector<std::int32_t>>;
+
+  template <class TokenList>
+  struct BasicKey {
+    std::int64_t parent;  ///< Its number, or 0 at the root.
+    std::uint64_t salt;
+    TokenList tokens;
+  };
+  using Key = BasicKey<std::vector<std::int32_t>>;
+
+  /// Compares the tokens themselves, so there is no hash to collide.
+  struct KeyOrder {
+    using is_transparent = void;  // NOLINT(readability-identifier-naming): std::map looks for it.
+
+    template <class One, class Other>
+    bool operator()(const One& one, const Other& other) const {
+      if (one.parent != other.parent || one.salt != other.salt) {
+        return std::tie(one.parent, one.salt) < std::tie(other.parent, other.salt);
+      }
+      return std::ranges::lexicographical_compare(one.tokens, other.tokens);
+    }
+  };
+
+  struct Node {
+    std::int64_t number;
+    Node* parent;
+    std::int32_t page;
+    int children = 0;
+    const Key* key = nullptr;
+    Checkpoint checkpoint = {};  ///< Empty if it has none.
+    std::list<Node*>::iterator place = {};
+    std::list<Node*>::iterator checkpoint_place = {};
+  };
+
+  using Nodes = std::map<Key, Node, KeyOrder>;
+  using Path = std::vector<Node*>;
+
+  static int page_size(const SequenceTable& table) { return table.groups()[0].page_size(); }
+
+  Path find_path(const SequenceTable& table, Tokens tokens, std::uint64_t salt) const {
+    const std::size_t size = page_size(table);
+    Path path;
+    for (; tokens.size() >= size; tokens = tokens.subspan(size)) {
+      const auto found = nodes_.find(
+          BasicKey<Tokens>{path.empty() ? 0 : path.back()->number, salt, tokens.first(size)});
+      if (found == nodes_.end()) break;
+      path.push_back(const_cast<Node*>(&found->second));
+    }
+    return path;
+  }
+
+  Path usable_path(const SequenceTable& table, Tokens tokens, std::uint64_t salt) const {
+    Path path = find_path(table, tokens, salt);
+    while (table.has_windows() && !path.empty() && path.back()->checkpoint.empty()) {
+      path.pop_back();
+    }
+    return path;
+  }
+
+  /// Empty if the sequence no longer has all the pages. Every page size divides `length`.
+  static Checkpoint checkpoint_at(const SequenceTable& table, const Sequence& sequence,
+                                  int length) {
+    Checkpoint checkpoint(1);
+    for (std::size_t group = 1; group < sequence.lists.size(); ++group) {
+      const PageGroup& pages = table.groups()[group];
+      const PageList& list = sequence.lists[group];
+      const int first = pages.reach().first_read(length);
+      if (first < length && first < list.first_written) return {};
+      const auto begin = list.pages.begin() + first / pages.page_size();
+      const auto end = list.pages.begin() + length / pages.page_size();
+      if (std::find(begin, end, kNoPage) != end) return {};
+      checkpoint.emplace_back(begin, end);
+    }
+    return checkpoint;
+  }
+
+  /// The sequence takes the pages of the first `known` nodes, and the others take the sequence's.
+  static void share_pages(PagePool& pool, PageList& list, const Path& path, std::size_t known) {
+    for (std::size_t index = 0; index < path.size(); ++index) {
+      Node& node = *path[index];
+      if (index >= known) {
+        pool.retain_for_prefix(node.page);
+        if (node.parent != nullptr) ++node.parent->children;
+      } else if (list.pages[index] != node.page) {
+        pool.retain(node.page);
+        pool.release(list.pages[index]);
+        list.set(static_cast<int>(index), node.page);
+      }
+    }
+  }
+
+  void add_checkpoints(SequenceTable& table, std::list<Node*>& nodes,
+                       std::vector<Checkpoint>& checkpoints) {
+    auto checkpoint = checkpoints.begin();
+    for (auto place = nodes.begin(); place != nodes.end(); ++place) {
+      Node& node = **place;
+      node.checkpoint = std::move(*checkpoint++);
+      node.checkpoint_place = place;
+      for (std::size_t group = 1; group < node.checkpoint.size(); ++group) {
+        for (const std::int32_t page : node.checkpoint[group]) {
+          table.groups()[group].pool().retain_for_prefix(page);
+        }
+      }
+    }
+    checkpoint_order_.splice(checkpoint_order_.end(), nodes);
+  }
+
+  /// Leaves each node before its parent in the order of eviction.
+  void touch(const Path& path) {
+    for (auto node = path.rbegin(); node != path.rend(); ++node) {
+      order_.splice(order_.end(), order_, (*node)->place);
+    }
+  }
+
+  void touch_checkpoint(const Node& node) {
+    checkpoint_order_.splice(checkpoint_order_.end(), checkpoint_order_, node.checkpoint_place);
+  }
+
+  void drop_checkpoint(SequenceTable& table, Node& node) {
+    if (node.checkpoint.empty()) return;
+    for (std::size_t group = 1; group < node.checkpoint.size(); ++group) {
+      for (const std::int32_t page : node.checkpoint[group]) {
+        table.groups()[group].pool().release_for_prefix(page);
+      }
+    }
+    node.checkpoint.clear();
+    checkpoint_order_.erase(node.checkpoint_place);
+  }
+
+  void evict(SequenceTable& table, Node& leaf) {
+    drop_checkpoint(table, leaf);
+    table.groups()[0].pool().release_for_prefix(leaf.page);
+    if (leaf.parent != nullptr) --leaf.parent->children;
+    order_.erase(leaf.place);
+    nodes_.erase(nodes_.find(*leaf.key));
+  }
+
+  Nodes nodes_;
+  std::list<Node*> order_;  ///< The least recently used first.
+  std::list<Node*> checkpoint_order_;
+  std::int64_t next_number_ = 1;
+};
+
+}  // namespace latentkv::detail

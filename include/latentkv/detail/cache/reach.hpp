@@ -1,0 +1,34 @@
+// How far back a step reads.
+#pragma once
+
+#include <algorithm>
+
+#include "latentkv/config/attention_fields.hpp"
+
+namespace latentkv::detail {
+
+/// A step reads `lookback` tokens before the last multiple of `period`. The default reads all.
+struct Reach {
+  int period = 0;
+  int lookback = 0;
+
+  static constexpr Reach of_window(int window) {
+    return window > 0 ? Reach{1, window - 1} : Reach{};
+  }
+
+  /// A compressor reads the tokens of its unfinished entry and, with overlap, of the one before.
+  static Reach of_state(const AttentionFields& fields) {
+    return {fields.compress_ratio, fields.compressor.overlaps ? fields.compress_ratio : 0};
+  }
+
+  constexpr bool is_bounded() const { return period > 0; }
+
+  /// The first position that the step after `length` tokens reads.
+  constexpr int first_read(int length) const {
+    return is_bounded() ? std::max(length / period * period - lookback, 0) : 0;
+  }
+
+  constexpr bool operator==(const Reach&) const = default;
+};
+
+}  // namespace latentkv::detail
