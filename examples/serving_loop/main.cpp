@@ -1,5 +1,6 @@
-// Serves a batch of requests the way an engine does, then runs each alone, token by token, on one
-// thread and another page size. In batch-invariant mode every logit has the same bits both times.
+// Serves a batch of requests the way an engine does, then runs each alone, with the same drafts, on
+// one thread and at another page size. In batch-invariant mode every logit has the same bits both
+// times.
 #include <algorithm>
 #include <cstring>
 #include <random>
@@ -18,7 +19,10 @@ namespace cli = latentkv::cli;
 
 constexpr int kMaxQuestionLength = 60;
 constexpr int kPageSize = 16;
-constexpr EngineOptions kBatched{.max_running = 4, .step_tokens = 48, .draft_tokens = 3};
+constexpr int kDraftDepth = 3;
+constexpr int kMaxTreeTokens = 1 + DraftTree::kBranches * kDraftDepth;
+constexpr EngineOptions kBatched{.max_running = 4, .step_tokens = 48, .draft_depth = kDraftDepth};
+constexpr EngineOptions kAlone{.step_tokens = kMaxTreeTokens, .draft_depth = kDraftDepth};
 
 struct Options {
   cli::BackendOptions backend;
@@ -29,7 +33,9 @@ struct Options {
   bool no_invariance = false;
   bool json = false;
 
-  int max_sequence_length() const { return prefix + kMaxQuestionLength + new_tokens; }
+  int max_sequence_length() const {
+    return prefix + kMaxQuestionLength + new_tokens + kMaxTreeTokens;
+  }
 };
 
 std::vector<Request> make_requests(const Options& options) {
@@ -49,10 +55,9 @@ std::vector<Request> make_requests(const Options& options) {
   return requests;
 }
 
-/// Serves `requests` with one engine, sharing their first `shared` tokens.
 Result<EngineCounts> serve(const Options& options, const latentkv::BackendPtr& backend,
                            const EngineOptions& engine_options,
-                           const latentkv::CacheOptions& cache_options, int shared,
+                           const latentkv::CacheOptions& cache_options,
                            std::span<Request> requests) {
   LATENTKV_ASSIGN(Model model,
                   Model::create(backend, {.cache_format = options.backend.cache,
@@ -63,7 +68,6 @@ Result<EngineCounts> serve(const Options& options, const latentkv::BackendPtr& b
                                           .max_kv_length = options.max_sequence_length()}));
   LATENTKV_ASSIGN(auto cache, latentkv::PagedCache::create(backend, model.config(), cache_options));
   Engine engine(model, std::move(cache), engine_options);
-  LATENTKV_TRY(engine.share_prefix(std::span(requests[0].tokens).first(shared)));
   LATENTKV_TRY(engine.serve(requests));
   return engine.counts();
 }
@@ -80,8 +84,10 @@ void report(const Options& options, const EngineCounts& counts, int identical) {
       {"steps", counts.steps},
       {"steps_mixing_prefill_and_decode", counts.mixed_steps},
       {"most_shared_pages", counts.max_shared_pages},
+      {"prompt_tokens_found_in_cache", counts.prefix_tokens},
       {"accepted_drafts", counts.accepted_drafts},
       {"rejected_drafts", counts.rejected_drafts},
+      {"accepted_paths_moved", counts.moved_paths},
       {"preemptions", counts.preemptions},
       {"requests_bit_identical_to_running_alone", identical}};
   cli::Json json = cli::Json::object();
@@ -99,13 +105,13 @@ Status run(const Options& options) {
   std::vector<Request> alone = batched;
 
   // The pool is barely larger than the longest request, so that preemptions happen.
-  const int pool = options.max_sequence_length() + 3 * kPageSize;
+  const int pool = options.max_sequence_length();
   const latentkv::CacheFormat format = options.backend.cache;
   LATENTKV_ASSIGN(const latentkv::BackendPtr backend, options.backend.make());
-  LATENTKV_ASSIGN(const EngineCounts counts,
-                  serve(options, backend, kBatched,
-                        {.cache_format = format, .page_size = kPageSize, .max_tokens = pool},
-                        options.prefix, batched));
+  LATENTKV_ASSIGN(
+      const EngineCounts counts,
+      serve(options, backend, kBatched,
+            {.cache_format = format, .page_size = kPageSize, .max_tokens = pool}, batched));
 
   LATENTKV_ASSIGN(const latentkv::BackendPtr one_thread,
                   cli::make_backend(options.backend.backend, 1));
@@ -113,7 +119,7 @@ Status run(const Options& options) {
       .cache_format = format, .page_size = 7, .max_tokens = options.max_sequence_length()};
   int identical = 0;
   for (std::size_t index = 0; index < alone.size(); ++index) {
-    LATENTKV_TRY(serve(options, one_thread, {}, own_cache, 0, {&alone[index], 1}).status());
+    LATENTKV_TRY(serve(options, one_thread, kAlone, own_cache, {&alone[index], 1}).status());
     identical += same_bits(batched[index], alone[index]) ? 1 : 0;
   }
   report(options, counts, identical);
@@ -127,7 +133,7 @@ Status run(const Options& options) {
 int main(int argc, char** argv) {
   serving::Options options;
   latentkv::cli::Command command(
-      "serving_loop", "Continuous batching with a shared prefix and speculative rollback");
+      "serving_loop", "Continuous batching with a prefix cache, swapping and tree speculation");
   command.add_int("--requests", options.requests, 1, 1000, "Requests to serve");
   command.add_int("--prefix", options.prefix, 0, 100'000, "Tokens that all prompts start with");
   command.add_int("--new", options.new_tokens, 1, 10'000, "Maximum new tokens of a request");

@@ -19,15 +19,6 @@ inline constexpr int kVocabulary = 64;
 inline constexpr int kHidden = 256;
 inline constexpr int kLayers = 2;
 
-/// The new tokens of several sequences, whose cache slots are already allocated.
-struct Step {
-  std::vector<latentkv::SequenceId> sequences;
-  std::vector<std::int32_t> query_offsets = {0};
-  std::vector<int> tokens;
-  std::vector<std::int32_t> positions;
-  std::vector<std::int64_t> slots;
-};
-
 class Model {
  public:
   static Result<Model> create(const latentkv::BackendPtr& backend,
@@ -60,34 +51,33 @@ class Model {
 
   const latentkv::ModelArchConfig& config() const { return config_; }
 
-  /// Returns the logits, [tokens, kVocabulary].
-  Result<std::vector<float>> forward(const latentkv::PagedCache& cache, const Step& step) {
+  /// Returns the logits [tokens, kVocabulary] for the step's token ids.
+  Result<std::vector<float>> forward(const latentkv::PagedCache& cache,
+                                     const latentkv::CacheStep& step,
+                                     std::span<const std::int32_t> tokens) {
     using namespace latentkv;
     std::vector<float> hidden;
-    for (const std::int64_t token : step.tokens) {
+    for (const std::int64_t token : tokens) {
       for (int column = 0; column < kHidden; ++column) {
         hidden.push_back(load_element(embedding_.dtype, embedding_.data, token * kHidden + column));
       }
     }
-    LATENTKV_ASSIGN(const BatchPages pages, cache.batch(step.sequences));
     std::vector<float> attended(hidden.size());
-    const LayerArgs args{.batch = {step.query_offsets, pages.kv_lengths, pages.page_table()},
-                         .positions = step.positions,
-                         .slots = step.slots,
-                         .input = InputView::dense(hidden.data(), DType::f32, 1, kHidden),
-                         .output = OutputView::dense(attended.data(), DType::f32, 1, kHidden)};
+    const auto input = InputView::dense(hidden.data(), DType::f32, 1, kHidden);
+    const auto output = OutputView::dense(attended.data(), DType::f32, 1, kHidden);
     for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
-      LATENTKV_TRY(layers_[layer].forward(cache.views()[layer], args, workspace_));
+      LATENTKV_TRY(layers_[layer].forward(cache.views()[layer], step.args(layer, input, output),
+                                          workspace_));
       for (std::size_t index = 0; index < hidden.size(); ++index) {
         hidden[index] += kResidualScale * attended[index];
       }
     }
-    std::vector<float> logits(step.tokens.size() * kVocabulary);
+    std::vector<float> logits(tokens.size() * kVocabulary);
     LATENTKV_TRY(backend_->multiply(
         {.weights = WeightView::dense(head_.data, head_.dtype, kVocabulary, kHidden),
          .input = InputView::dense(hidden.data(), DType::f32, 1, kHidden),
          .output = OutputView::dense(logits.data(), DType::f32, 1, kVocabulary),
-         .tokens = static_cast<int>(step.tokens.size()),
+         .tokens = step.tokens(),
          .batch_invariant = batch_invariant_}));
     return logits;
   }

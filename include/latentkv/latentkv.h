@@ -20,7 +20,7 @@
  * of the back end that does the work.
  *
  * Handles. Each has a destroy function, which accepts null. They may be destroyed in any order.
- * All but page tables are immutable, and may be shared between threads.
+ * All but page tables and paged caches are immutable, and may be shared between threads.
  *
  * Streams. `stream` is a cudaStream_t or hipStream_t, null for the default one. A GPU back end
  * queues the call there and does not wait. The others ignore it, and have finished on return. */
@@ -510,6 +510,10 @@ typedef struct latentkv_rotation {
   latentkv_input_view cos_sin;
   /** Optional, [tokens]: each token's row of the table. Without it, token t takes row t. */
   const int32_t* positions;
+  /** Nonzero, with the interleaved layout, writes pair i to columns i and i + width / 2, as
+   * transformers does for DeepSeek. latentkv_transform_rows cannot do it in place. */
+  int32_t deinterleave;
+  int32_t reserved; /**< 0 */
 } latentkv_rotation;
 
 typedef struct latentkv_transform_args {
@@ -547,7 +551,9 @@ typedef struct latentkv_latent_args {
   int32_t reserved;                  /**< 0 */
 } latentkv_latent_args;
 
-/** latentkv_write_cache for an absorbed shape, fused with the norm and the rotation. */
+/** latentkv_write_cache for an absorbed shape, fused with the norm and the rotation. Interleaved
+ * rope columns stay interleaved, unless the rotation's `deinterleave` asks for transformers' order.
+ */
 latentkv_status latentkv_write_latents(const latentkv_backend* backend,
                                        const latentkv_cache_view* cache,
                                        const latentkv_latent_args* args, void* stream);
@@ -675,6 +681,9 @@ typedef struct latentkv_attention_args {
   const int32_t* extra_lengths; /**< Optional, as sparse_lengths. */
   int32_t extra_width;
   int32_t reserved; /**< 0 */
+  /** Optional with a causal or ranges mask, [tokens]. In a sequence of q <= 64 queries, bit j says
+   * whether the query sees the j-th of the last q keys. Longer sequences ignore it. */
+  const uint64_t* drafts;
 } latentkv_attention_args;
 
 /** Attends, on the back end's threads or on `stream`. `workspace` is scratch memory of at least the
@@ -765,8 +774,7 @@ latentkv_status latentkv_multiply(const latentkv_backend* backend,
 /** Which pages belong to which sequence. Pages are shared, and copied on write. It holds indices
  * only, so one table serves every layer. Not thread-safe.
  *
- * Running out of pages is LATENTKV_ERROR_OUT_OF_MEMORY and changes nothing. If the heap runs out in
- * the middle of a change, the table refuses every later call. */
+ * Running out of pages is LATENTKV_ERROR_OUT_OF_MEMORY and changes nothing. */
 typedef struct latentkv_page_table latentkv_page_table;
 
 /** Names a sequence of one table. Ids are never reused, so a stale id is an error. */
@@ -839,6 +847,268 @@ latentkv_status latentkv_page_table_get_batch(latentkv_page_table* table,
                                               const latentkv_sequence_id* ids,
                                               const int32_t* query_tokens, size_t count,
                                               latentkv_batch* batch);
+
+/* ---- MLA between the projections ---- */
+
+typedef int32_t latentkv_mla_form;
+enum {
+  LATENTKV_FORM_AUTOMATIC = 0, /**< Each sequence takes the form with fewer operations. */
+  LATENTKV_FORM_ABSORBED = 1,
+  LATENTKV_FORM_EXPANDED = 2
+};
+
+typedef struct latentkv_layer_options {
+  size_t struct_size;
+  const latentkv_plan_options* plan;
+  latentkv_mla_form form; /**< MLA only. */
+  int32_t chunk_keys; /**< MLA only: the keys that the expanded form holds at once. 0 means 512. */
+} latentkv_layer_options;
+
+typedef struct latentkv_layer_info {
+  size_t struct_size;
+  const char* kernel_name; /**< The kernel that decoding runs. Owned by the handle. */
+  size_t workspace_bytes;  /**< Layers that run one after another may share one workspace. */
+  int32_t selection_width; /**< Entries of `selection` for each token; 0 without an indexer. */
+  int32_t reserved;
+} latentkv_layer_info;
+
+/** From each head's query to each head's output, over the latent cache. It holds no weights. */
+typedef struct latentkv_latent_attention latentkv_latent_attention;
+
+/** `expanded` is an expanded shape, as from latentkv_config_get_expanded_shape. */
+latentkv_status latentkv_latent_attention_create(const latentkv_backend* backend,
+                                                 const latentkv_shape* expanded,
+                                                 int32_t kv_lora_rank,
+                                                 const latentkv_layer_options* options,
+                                                 latentkv_latent_attention** attention);
+
+void latentkv_latent_attention_destroy(latentkv_latent_attention* attention);
+
+latentkv_status latentkv_latent_attention_get_info(const latentkv_latent_attention* attention,
+                                                   latentkv_layer_info* info);
+
+/** As latentkv_plan_attend, at the expanded shape's widths. `kv_b_proj` is
+ * [heads * (key_dim + value_dim), kv_lora_rank]. */
+latentkv_status latentkv_latent_attention_attend(const latentkv_latent_attention* attention,
+                                                 const latentkv_cache_view* cache,
+                                                 const latentkv_weight_view* kv_b_proj,
+                                                 const latentkv_attention_args* args,
+                                                 void* workspace, size_t workspace_bytes,
+                                                 void* stream);
+
+/* ---- Checkpoints and layers ---- */
+
+/** A source of tensors. */
+typedef struct latentkv_checkpoint latentkv_checkpoint;
+
+/** Maps a safetensors or GGUF file, a shard index or a folder. The files must not change while
+ * weights made from them exist. Unsupported in a build without the readers. */
+latentkv_status latentkv_checkpoint_open(const char* path, latentkv_checkpoint** checkpoint);
+
+/** Random weights for any config. `matrix_type` may be an FP8 type. */
+latentkv_status latentkv_checkpoint_create_dummy(latentkv_dtype matrix_type, uint64_t seed,
+                                                 latentkv_checkpoint** checkpoint);
+
+void latentkv_checkpoint_destroy(latentkv_checkpoint* checkpoint);
+
+/** The weights of one attention module of any kind, in host memory. */
+typedef struct latentkv_weights latentkv_weights;
+
+typedef struct latentkv_weight_options {
+  size_t struct_size;
+  /** Optional, such as "model.layers.0.self_attn". By default the checkpoint's name for the module.
+   */
+  const char* prefix;
+  int32_t rank;  /**< Take only the heads of this tensor-parallel rank, */
+  int32_t ranks; /**< among so many. 0 means 1. */
+  int32_t allow_unused_tensors;
+  int32_t reserved; /**< 0 */
+} latentkv_weight_options;
+
+/** `config` is the whole model's, also for one rank; a loaded one says how its checkpoint is
+ * quantised. `options` is optional. */
+latentkv_status latentkv_weights_create(const latentkv_config* config, int32_t attention,
+                                        const latentkv_checkpoint* checkpoint,
+                                        const latentkv_weight_options* options,
+                                        latentkv_weights** weights);
+
+void latentkv_weights_destroy(latentkv_weights* weights);
+
+/** A whole attention module: projections, RoPE, cache write, key selection and attention. */
+typedef struct latentkv_layer latentkv_layer;
+
+/** Layers made from the same weights on one back end share one copy of them. */
+latentkv_status latentkv_layer_create(const latentkv_backend* backend,
+                                      const latentkv_weights* weights,
+                                      const latentkv_layer_options* options,
+                                      latentkv_layer** layer);
+
+void latentkv_layer_destroy(latentkv_layer* layer);
+
+latentkv_status latentkv_layer_get_info(const latentkv_layer* layer, latentkv_layer_info* info);
+
+/** One step through a layer. latentkv_paged_cache_get_step fills in all that concerns the cache. A
+ * per-token array has the batch's num_tokens entries. */
+typedef struct latentkv_layer_args {
+  size_t struct_size;
+  const latentkv_cache_view* cache; /**< The module's rows; for DeepSeek-V4, its window. */
+  const latentkv_batch* batch;      /**< The new tokens are counted in kv_lengths. */
+  const int32_t* positions;         /**< [tokens] */
+  const int64_t* slots;             /**< [tokens]; -1 is skipped. */
+  latentkv_input_view input;        /**< [tokens, 1, the module's input width] */
+  latentkv_output_view output;      /**< [tokens, 1, hidden_size]. May be the input's memory. */
+  const uint64_t* drafts;           /**< Optional, as in latentkv_attention_args. */
+  const int32_t* prompt_lengths;    /**< Optional, [num_sequences], for LongRoPE. */
+  const latentkv_cache_view* index_cache; /**< For a module with its own indexer. */
+  /** [tokens, selection_width]. A module with an indexer writes it, unless it is null. A module
+   * that shares an earlier one's selection reads it. */
+  int32_t* selection;
+  /* For compressed history. Of the two batches, only the page tables are read. */
+  const latentkv_cache_view* entries;
+  const latentkv_batch* entry_table;
+  const latentkv_cache_view* state;
+  const latentkv_batch* state_table;
+  /* For a layer whose plan has that mask, as in latentkv_attention_args. */
+  const latentkv_key_range* ranges;
+  const uint64_t* tree;
+  const int32_t* sparse_slots;
+  int32_t sparse_width;
+  int32_t reserved; /**< 0 */
+} latentkv_layer_args;
+
+/** Caches the new tokens and writes the output. On success nothing is allocated. */
+latentkv_status latentkv_layer_forward(const latentkv_layer* layer, const latentkv_layer_args* args,
+                                       void* workspace, size_t workspace_bytes, void* stream);
+
+/** Checks every index of a call whose index arrays are host arrays, and that they agree. CPU back
+ * ends do so in every call; a GPU back end cannot. */
+latentkv_status latentkv_layer_validate(const latentkv_layer* layer,
+                                        const latentkv_layer_args* args);
+
+/* ---- Paged caches ----
+ * The arrays that these calls take are host arrays. A call that takes a stream waits for it. */
+
+/** The rows of all a model's modules, and the sequences in them. Not thread-safe. */
+typedef struct latentkv_paged_cache latentkv_paged_cache;
+
+/** Give budget_bytes, max_tokens or both; the smaller cache wins. docs/cache.md has more. */
+typedef struct latentkv_cache_options {
+  size_t struct_size;
+  int64_t budget_bytes;
+  int64_t max_tokens;
+  latentkv_cache_format cache_format;
+  latentkv_cache_format entry_format; /**< Compressed entries. 0: as cache_format. */
+  latentkv_cache_format index_format; /**< Indexer keys. 0: what suits cache_format. */
+  int32_t page_size;                  /**< 0 means 64. */
+  float fp8_scale;                    /**< 0 means 1. */
+  /** Nonzero releases the pages that sliding windows have passed. Always on for DeepSeek-V4. */
+  int32_t trim_windows;
+  int32_t max_sequences;   /**< With trimmed windows. 0 means 16. */
+  int32_t max_step_tokens; /**< With trimmed windows. 0 means 2048. */
+  int32_t max_rollback;    /**< With trimmed windows. 0 means 8, and -1 none. */
+  /** Nonzero if your own layers write the rows with `deinterleave`, for exports to record. */
+  int32_t deinterleaved;
+} latentkv_cache_options;
+
+/** For one tensor-parallel rank, `config` is its shard. */
+latentkv_status latentkv_paged_cache_create(const latentkv_backend* backend,
+                                            const latentkv_config* config,
+                                            const latentkv_cache_options* options,
+                                            latentkv_paged_cache** cache);
+
+void latentkv_paged_cache_destroy(latentkv_paged_cache* cache);
+
+/** The counts of pages leave out those of trimmed windows. */
+typedef struct latentkv_paged_cache_info {
+  size_t struct_size;
+  int32_t tokens_per_page;
+  int32_t num_pages;
+  int32_t available_pages; /**< Held by no sequence. */
+  int32_t cached_pages;    /**< Those of the available ones that hold prefixes. */
+  int32_t shared_pages;
+  int32_t num_sequences;
+  int64_t num_tokens;
+  int64_t capacity_bytes;
+  int64_t used_bytes;
+} latentkv_paged_cache_info;
+
+latentkv_status latentkv_paged_cache_get_info(const latentkv_paged_cache* cache,
+                                              latentkv_paged_cache_info* info);
+
+/** Starts a sequence with the longest cached prefix of `prompt`, [num_tokens], in whole pages, but
+ * never with all of it. Only prefixes cached with the same `salt` match. `prompt` may be empty. */
+latentkv_status latentkv_paged_cache_add_sequence(latentkv_paged_cache* cache,
+                                                  const int32_t* prompt, size_t num_tokens,
+                                                  uint64_t salt, latentkv_sequence_id* id);
+
+/** Offers a sequence's whole pages to later prompts. `tokens` are the ids of its first tokens,
+ * which every layer has computed. */
+latentkv_status latentkv_paged_cache_cache_prefix(latentkv_paged_cache* cache,
+                                                  latentkv_sequence_id id, const int32_t* tokens,
+                                                  size_t num_tokens, uint64_t salt);
+
+latentkv_status latentkv_paged_cache_clear_prefixes(latentkv_paged_cache* cache);
+
+/* As the page table's calls of the same names. The cache makes the row copies itself. */
+latentkv_status latentkv_paged_cache_fork(latentkv_paged_cache* cache, latentkv_sequence_id parent,
+                                          latentkv_sequence_id* child);
+latentkv_status latentkv_paged_cache_release(latentkv_paged_cache* cache, latentkv_sequence_id id);
+latentkv_status latentkv_paged_cache_get_length(const latentkv_paged_cache* cache,
+                                                latentkv_sequence_id id, int32_t* length);
+latentkv_status latentkv_paged_cache_truncate(latentkv_paged_cache* cache, latentkv_sequence_id id,
+                                              int32_t length);
+latentkv_status latentkv_paged_cache_commit_path(latentkv_paged_cache* cache,
+                                                 latentkv_sequence_id id, int32_t draft_tokens,
+                                                 const int32_t* accepted, size_t num_accepted,
+                                                 void* stream);
+
+/** The pages that latentkv_paged_cache_begin_step would take. */
+latentkv_status latentkv_paged_cache_get_pages_needed(const latentkv_paged_cache* cache,
+                                                      const latentkv_sequence_id* ids,
+                                                      const int32_t* tokens, size_t count,
+                                                      int64_t* pages);
+
+/** Ends the last step, and gives sequence ids[i] tokens[i] more tokens, both [count]. `drafts` is
+ * optional, [the step's tokens]: bit j says whether a token sees its sequence's new token j, and 0
+ * means itself and all before it. */
+latentkv_status latentkv_paged_cache_begin_step(latentkv_paged_cache* cache,
+                                                const latentkv_sequence_id* ids,
+                                                const int32_t* tokens, size_t count,
+                                                const uint64_t* drafts, void* stream);
+
+/** Fills in `args` for one module in the open step, and zeroes the fields that are the engine's to
+ * set. What it points to is the cache's, until the next call of latentkv_paged_cache_begin_step. */
+latentkv_status latentkv_paged_cache_get_step(latentkv_paged_cache* cache, int32_t attention,
+                                              latentkv_layer_args* args);
+
+/** Takes back the open step's tokens, whichever layers have run. */
+latentkv_status latentkv_paged_cache_abandon_step(latentkv_paged_cache* cache);
+
+/** A sequence's rows in host memory, apart from any cache. */
+typedef struct latentkv_saved_sequence latentkv_saved_sequence;
+
+latentkv_status latentkv_paged_cache_export(latentkv_paged_cache* cache, latentkv_sequence_id id,
+                                            void* stream, latentkv_saved_sequence** saved);
+
+/** Adds a sequence that a cache with the same rows exported. If `tokens`, the ids of its first
+ * tokens, begin with a cached prefix, it shares those pages. `tokens` may be empty. */
+latentkv_status latentkv_paged_cache_import(latentkv_paged_cache* cache,
+                                            const latentkv_saved_sequence* saved,
+                                            const int32_t* tokens, size_t num_tokens, uint64_t salt,
+                                            void* stream, latentkv_sequence_id* id);
+
+void latentkv_saved_sequence_destroy(latentkv_saved_sequence* saved);
+
+/** As a safetensors file. These four are unsupported in a build without the readers. */
+latentkv_status latentkv_saved_sequence_write(const latentkv_saved_sequence* saved,
+                                              const char* path);
+latentkv_status latentkv_saved_sequence_read(const char* path, latentkv_saved_sequence** saved);
+
+/** That file's bytes, in a new buffer of host memory. */
+latentkv_status latentkv_saved_sequence_encode(const latentkv_saved_sequence* saved,
+                                               latentkv_buffer** buffer, size_t* bytes);
+latentkv_status latentkv_saved_sequence_decode(const void* data, size_t bytes,
+                                               latentkv_saved_sequence** saved);
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

@@ -1,6 +1,6 @@
 # The C interface.
-add_library(latentkv_c backend.cpp boundary.cpp config.cpp operations.cpp page_table.cpp plan.cpp
-                       row_transforms.cpp views.cpp)
+add_library(latentkv_c backend.cpp boundary.cpp calls.cpp config.cpp layers.cpp operations.cpp
+                       page_table.cpp paged_cache.cpp plan.cpp row_transforms.cpp views.cpp)
 target_include_directories(latentkv_c INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(latentkv_c PRIVATE latentkv::latentkv)
 foreach(component IN ITEMS io cuda hip)

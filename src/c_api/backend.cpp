@@ -17,11 +17,6 @@
 using namespace latentkv;
 using namespace latentkv::c_api;
 
-struct latentkv_buffer {
-  BackendPtr backend;  ///< Outlives the memory, whichever handle is destroyed first.
-  Buffer memory;
-};
-
 namespace {
 
 template <class Factory>

@@ -1,4 +1,4 @@
-// The handle of a back end, which plans and operations are given.
+// The handles of a back end and of its memory.
 #pragma once
 
 #include <string>
@@ -9,4 +9,9 @@
 struct latentkv_backend {
   latentkv::BackendPtr backend;
   std::string name;  ///< A null-terminated copy of `backend->name()`.
+};
+
+struct latentkv_buffer {
+  latentkv::BackendPtr backend;  ///< Outlives the memory, whichever handle is destroyed first.
+  latentkv::Buffer memory;
 };

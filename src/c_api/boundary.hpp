@@ -29,6 +29,11 @@ latentkv_status guarded(const char* function, const Body& body) noexcept {
   }
 }
 
+/// The error of a call that needs latentkv::io, in a build without it.
+inline Status no_readers() {
+  return detail::unsupported("this build of latentkv has no readers: set LATENTKV_BUILD_IO");
+}
+
 Status check_not_null(std::string_view name, const void* pointer);
 /// Refuses a reserved field that is not 0: a later release may have given it a meaning.
 Status check_reserved(std::string_view name, std::int32_t reserved);

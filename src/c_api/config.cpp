@@ -1,4 +1,6 @@
 // Configs, and what is derived from them.
+#include "config.hpp"
+
 #include <span>
 #include <string>
 #include <utility>
@@ -11,16 +13,11 @@
 #include "latentkv/layer/rope_table.hpp"
 #ifdef LATENTKV_HAS_IO
 #include "latentkv/io/config_file.hpp"
+#include "latentkv/io/quantisation_config.hpp"
 #endif
 
 using namespace latentkv;
 using namespace latentkv::c_api;
-
-struct latentkv_config {
-  ModelArchConfig arch;
-  std::string warnings;
-  std::vector<std::string> undescribed;  ///< One text for each attention module.
-};
 
 namespace {
 
@@ -37,6 +34,8 @@ std::vector<std::string> undescribed_in_c(const AttentionFields& fields) {
   const IndexerConfig indexer = fields.indexer.value_or(IndexerConfig());
   const std::pair<bool, const char*> features[] = {
       {fields.cache_source_distance > 0, "a cache shared between layers"},
+      {fields.compress_ratio > 0, "compressed history"},
+      {fields.dims.o_groups > 0, "a grouped output projection"},
       {fields.rope_key_norm, "an RMSNorm on the rope key"},
       {fields.learned_query_scale, "a learned query scale for each head"},
       {fields.rope.learned_frequencies, "learned RoPE frequencies"},
@@ -51,12 +50,14 @@ std::vector<std::string> undescribed_in_c(const AttentionFields& fields) {
   return lines;
 }
 
-latentkv_config* new_config(ModelArchConfig arch, std::string warnings) {
+latentkv_config* new_config(ModelArchConfig arch, std::string warnings,
+                            Result<WeightOptions> weight_options) {
   std::vector<std::string> undescribed;
   for (const AttentionConfig& module : arch.attentions()) {
     undescribed.push_back(join_lines(undescribed_in_c(module.fields())));
   }
-  return new latentkv_config{std::move(arch), std::move(warnings), std::move(undescribed)};
+  return new latentkv_config{std::move(arch), std::move(warnings), std::move(undescribed),
+                             std::move(weight_options)};
 }
 
 Result<std::vector<double>> to_factors(std::string_view name, const double* data,
@@ -154,7 +155,7 @@ latentkv_status latentkv_config_create(const latentkv_config_fields* fields,
   return guarded(__func__, [&]() -> Status {
     LATENTKV_ASSIGN(ModelArchConfig arch, to_arch(fields));
     LATENTKV_TRY(check_not_null("config", config));
-    *config = new_config(std::move(arch), "");
+    *config = new_config(std::move(arch), "", WeightOptions());
     return {};
   });
 }
@@ -167,10 +168,11 @@ latentkv_status latentkv_config_load(const char* path, const char* const* overri
     LATENTKV_TRY(check_not_null("config", config));
 #ifdef LATENTKV_HAS_IO
     LATENTKV_ASSIGN(ConfigFile file, load_config(path, texts));
-    *config = new_config(std::move(file.arch), join_lines(file.warnings));
+    *config =
+        new_config(std::move(file.arch), join_lines(file.warnings), read_weight_options(file.keys));
     return {};
 #else
-    return detail::unsupported("this build of latentkv has no readers: set LATENTKV_BUILD_IO");
+    return no_readers();
 #endif
   });
 }
@@ -181,7 +183,10 @@ latentkv_status latentkv_config_shard(const latentkv_config* config, int32_t ran
     LATENTKV_TRY(check_not_null("config", config));
     LATENTKV_TRY(check_not_null("shard", shard));
     LATENTKV_ASSIGN(ModelArchConfig part, config->arch.shard(ranks));
-    *shard = new_config(std::move(part), config->warnings);
+    *shard =
+        new_config(std::move(part), config->warnings,
+                   ranks == 1 ? config->weight_options
+                              : detail::invalid("config is a shard, expected the whole model's"));
     return {};
   });
 }

@@ -51,25 +51,6 @@ Status merge(const Backend& backend, const latentkv_merge_args& args, AttentionS
   return backend.merge_states(merged, stream);
 }
 
-Result<WeightView> to_weights(const latentkv_weight_view* caller) {
-  LATENTKV_ASSIGN(const latentkv_weight_view view, read_struct("weights", caller));
-  LATENTKV_ASSIGN(const DType dtype, kDTypeTable.from_c("weights.dtype", view.dtype));
-  WeightView weights{.data = view.data,
-                     .dtype = dtype,
-                     .row_stride = view.row_stride,
-                     .rows = view.rows,
-                     .cols = view.cols,
-                     .first_row = view.first_row,
-                     .first_col = view.first_col};
-  if (view.scales != nullptr) {
-    weights.scales = view.scales;
-    weights.scale_row_stride = view.scale_row_stride;
-    weights.block_rows = view.block_rows;
-    weights.block_cols = view.block_cols;
-  }
-  return weights;
-}
-
 Result<ProductArgs> to_product(const latentkv_product_args* caller) {
   LATENTKV_ASSIGN(const latentkv_product_args args, read_struct("args", caller));
   LATENTKV_TRY(check_reserved("args", args.reserved));

@@ -6,14 +6,13 @@
 #include <vector>
 
 #include "boundary.hpp"
+#include "views.hpp"
 
 using namespace latentkv;
 using namespace latentkv::c_api;
 
 struct latentkv_page_table {
   PageTable table;
-  /// Set if an exception interrupted a change, so `table` may be inconsistent.
-  bool interrupted = false;
   // The arrays that the pointers last returned to the caller point into.
   Appended changes;
   BatchPages batch;
@@ -21,31 +20,6 @@ struct latentkv_page_table {
 };
 
 namespace {
-
-Status check_table(const latentkv_page_table* handle) {
-  LATENTKV_TRY(check_not_null("table", handle));
-  if (!handle->interrupted) return {};
-  return {StatusCode::out_of_memory,
-          "the heap ran out during an earlier change of this table; destroy it"};
-}
-
-/// Returns `apply(table)`, and leaves the handle marked as interrupted if that throws.
-template <class Apply>
-auto change(latentkv_page_table& handle, const Apply& apply) {
-  handle.interrupted = true;
-  auto result = apply(handle.table);
-  handle.interrupted = false;
-  return result;
-}
-
-Result<std::vector<SequenceId>> to_ids(const latentkv_sequence_id* ids, std::size_t count) {
-  LATENTKV_ASSIGN(const auto given, to_span("ids", ids, count));
-  std::vector<SequenceId> converted;
-  for (const latentkv_sequence_id id : given) {
-    converted.push_back(SequenceId{id});
-  }
-  return converted;
-}
 
 Result<std::vector<std::int32_t>> prefix_sums(std::span<const std::int32_t> query_tokens) {
   std::vector<std::int32_t> offsets = {0};
@@ -85,7 +59,7 @@ void latentkv_page_table_destroy(latentkv_page_table* table) {
 latentkv_status latentkv_page_table_get_info(const latentkv_page_table* table,
                                              latentkv_page_table_info* info) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
+    LATENTKV_TRY(check_not_null("table", table));
     LATENTKV_TRY(check_struct("info", info));
     const PageTable& pages = table->table;
     fill_struct(info, {.page_size = pages.page_size(),
@@ -102,9 +76,9 @@ latentkv_status latentkv_page_table_get_info(const latentkv_page_table* table,
 latentkv_status latentkv_page_table_add_sequence(latentkv_page_table* table,
                                                  latentkv_sequence_id* id) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
+    LATENTKV_TRY(check_not_null("table", table));
     LATENTKV_TRY(check_not_null("id", id));
-    const SequenceId added = change(*table, [](PageTable& pages) { return pages.add_sequence(); });
+    const SequenceId added = table->table.add_sequence();
     *id = static_cast<latentkv_sequence_id>(added);
     return {};
   });
@@ -113,10 +87,9 @@ latentkv_status latentkv_page_table_add_sequence(latentkv_page_table* table,
 latentkv_status latentkv_page_table_fork(latentkv_page_table* table, latentkv_sequence_id parent,
                                          latentkv_sequence_id* child) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
+    LATENTKV_TRY(check_not_null("table", table));
     LATENTKV_TRY(check_not_null("child", child));
-    const auto fork = [&](PageTable& pages) { return pages.fork(SequenceId{parent}); };
-    LATENTKV_ASSIGN(const SequenceId added, change(*table, fork));
+    LATENTKV_ASSIGN(const SequenceId added, table->table.fork(SequenceId{parent}));
     *child = static_cast<latentkv_sequence_id>(added);
     return {};
   });
@@ -124,15 +97,15 @@ latentkv_status latentkv_page_table_fork(latentkv_page_table* table, latentkv_se
 
 latentkv_status latentkv_page_table_release(latentkv_page_table* table, latentkv_sequence_id id) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
-    return change(*table, [&](PageTable& pages) { return pages.release(SequenceId{id}); });
+    LATENTKV_TRY(check_not_null("table", table));
+    return table->table.release(SequenceId{id});
   });
 }
 
 latentkv_status latentkv_page_table_get_length(const latentkv_page_table* table,
                                                latentkv_sequence_id id, int32_t* length) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
+    LATENTKV_TRY(check_not_null("table", table));
     LATENTKV_TRY(check_not_null("length", length));
     LATENTKV_ASSIGN(*length, table->table.length(SequenceId{id}));
     return {};
@@ -142,8 +115,8 @@ latentkv_status latentkv_page_table_get_length(const latentkv_page_table* table,
 latentkv_status latentkv_page_table_truncate(latentkv_page_table* table, latentkv_sequence_id id,
                                              int32_t length) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
-    return change(*table, [&](PageTable& pages) { return pages.truncate(SequenceId{id}, length); });
+    LATENTKV_TRY(check_not_null("table", table));
+    return table->table.truncate(SequenceId{id}, length);
   });
 }
 
@@ -151,12 +124,11 @@ latentkv_status latentkv_page_table_append(latentkv_page_table* table,
                                            const latentkv_sequence_id* ids, const int32_t* tokens,
                                            size_t count, latentkv_slot_changes* changes) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
+    LATENTKV_TRY(check_not_null("table", table));
     LATENTKV_ASSIGN(const auto sequences, to_ids(ids, count));
     LATENTKV_ASSIGN(const auto counts, to_span("tokens", tokens, count));
     LATENTKV_TRY(check_struct("changes", changes));
-    const auto append = [&](PageTable& pages) { return pages.append(sequences, counts); };
-    LATENTKV_ASSIGN(Appended appended, change(*table, append));
+    LATENTKV_ASSIGN(Appended appended, table->table.append(sequences, counts));
     publish(*table, std::move(appended), changes);
     return {};
   });
@@ -167,13 +139,11 @@ latentkv_status latentkv_page_table_commit_path(latentkv_page_table* table, late
                                                 size_t num_accepted,
                                                 latentkv_slot_changes* changes) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
+    LATENTKV_TRY(check_not_null("table", table));
     LATENTKV_ASSIGN(const auto path, to_span("accepted", accepted, num_accepted));
     LATENTKV_TRY(check_struct("changes", changes));
-    const auto commit = [&](PageTable& pages) {
-      return pages.commit_path(SequenceId{id}, draft_tokens, path);
-    };
-    LATENTKV_ASSIGN(SlotCopies copies, change(*table, commit));
+    LATENTKV_ASSIGN(SlotCopies copies,
+                    table->table.commit_path(SequenceId{id}, draft_tokens, path));
     publish(*table, {.copies = std::move(copies)}, changes);
     return {};
   });
@@ -184,7 +154,7 @@ latentkv_status latentkv_page_table_get_batch(latentkv_page_table* table,
                                               const int32_t* query_tokens, size_t count,
                                               latentkv_batch* batch) {
   return guarded(__func__, [&]() -> Status {
-    LATENTKV_TRY(check_table(table));
+    LATENTKV_TRY(check_not_null("table", table));
     LATENTKV_ASSIGN(const auto sequences, to_ids(ids, count));
     LATENTKV_ASSIGN(const auto queries, to_span("query_tokens", query_tokens, count));
     LATENTKV_TRY(check_struct("batch", batch));

@@ -28,7 +28,9 @@ Result<Rotation> to_rotation(const latentkv_rotation* caller, std::size_t tokens
   Rotation rotation{.table_rows = given.table_rows,
                     .positions = optional_span(given.positions, tokens),
                     .width = given.width,
-                    .first_column = given.first_column};
+                    .first_column = given.first_column,
+                    .deinterleave = given.deinterleave != 0};
+  LATENTKV_TRY(check_reserved("rotation", given.reserved));
   LATENTKV_ASSIGN(rotation.layout, kRopeLayoutTable.from_c("rotation.layout", given.layout));
   LATENTKV_ASSIGN(rotation.cos_sin, to_view("rotation.cos_sin", given.cos_sin));
   return rotation;

@@ -73,22 +73,6 @@ To convert_plane(const From& plane) {
   return {plane.data, plane.page_stride, plane.token_stride, plane.head_stride};
 }
 
-latentkv_cache_view describe(const CacheView& cache) {
-  return {.format = kFormatTable.to_c(cache.layout.format()),
-          .num_kv_heads = cache.layout.num_kv_heads(),
-          .key_dim = cache.layout.key_dim(),
-          .rope_dim = cache.layout.rope_dim(),
-          .stored_value_dim = cache.layout.stored_value_dim(),
-          .page_size = cache.page_size,
-          .num_pages = cache.num_pages,
-          .key = convert_plane<latentkv_cache_plane>(cache.key),
-          .rope = convert_plane<latentkv_cache_plane>(cache.rope),
-          .value = convert_plane<latentkv_cache_plane>(cache.value),
-          .fp8_scale = cache.fp8_scale,
-          .fp8_value_scale = cache.fp8_value_scale,
-          .scales = convert_plane<latentkv_cache_plane>(cache.scales)};
-}
-
 }  // namespace
 
 namespace latentkv::c_api {
@@ -125,6 +109,52 @@ Result<CacheView> to_cache(std::string_view name, const latentkv_cache_view* cal
                    .fp8_scale = or_default(view.fp8_scale, 1),
                    .fp8_value_scale = or_default(view.fp8_value_scale, 1),
                    .scales = convert_plane<CachePlane>(view.scales)};
+}
+
+Result<WeightView> to_weights(const latentkv_weight_view* caller) {
+  LATENTKV_ASSIGN(const latentkv_weight_view view, read_struct("weights", caller));
+  LATENTKV_ASSIGN(const DType dtype, kDTypeTable.from_c("weights.dtype", view.dtype));
+  WeightView weights{.data = view.data,
+                     .dtype = dtype,
+                     .row_stride = view.row_stride,
+                     .rows = view.rows,
+                     .cols = view.cols,
+                     .first_row = view.first_row,
+                     .first_col = view.first_col};
+  if (view.scales != nullptr) {
+    weights.scales = view.scales;
+    weights.scale_row_stride = view.scale_row_stride;
+    weights.block_rows = view.block_rows;
+    weights.block_cols = view.block_cols;
+  }
+  return weights;
+}
+
+latentkv_cache_view describe(const CacheView& cache) {
+  return {.struct_size = sizeof(latentkv_cache_view),
+          .format = kFormatTable.to_c(cache.layout.format()),
+          .num_kv_heads = cache.layout.num_kv_heads(),
+          .key_dim = cache.layout.key_dim(),
+          .rope_dim = cache.layout.rope_dim(),
+          .stored_value_dim = cache.layout.stored_value_dim(),
+          .page_size = cache.page_size,
+          .num_pages = cache.num_pages,
+          .key = convert_plane<latentkv_cache_plane>(cache.key),
+          .rope = convert_plane<latentkv_cache_plane>(cache.rope),
+          .value = convert_plane<latentkv_cache_plane>(cache.value),
+          .fp8_scale = cache.fp8_scale,
+          .fp8_value_scale = cache.fp8_value_scale,
+          .scales = convert_plane<latentkv_cache_plane>(cache.scales)};
+}
+
+Result<std::vector<SequenceId>> to_ids(const latentkv_sequence_id* ids, std::size_t count) {
+  LATENTKV_ASSIGN(const auto given, to_span("ids", ids, count));
+  std::vector<SequenceId> converted;
+  converted.reserve(count);
+  for (const latentkv_sequence_id id : given) {
+    converted.push_back(SequenceId{id});
+  }
+  return converted;
 }
 
 }  // namespace latentkv::c_api

@@ -197,6 +197,8 @@ ProblemSpec draw_attention_case(std::uint64_t seed) {
   draw_memory_layout(random, spec);
   draw_sequences(random, spec);
   draw_sparse_options(random, spec);
+  // Random bits are not those of the same rows in other chunks, which invariance checks compare.
+  spec.drafts = detail::takes_drafts(spec.mask) && !spec.batch_invariant && random.one_in(3);
   return spec;
 }
 

@@ -81,7 +81,7 @@ class DeviceMirror {
     return {.batch = {mirror(args.batch.query_offsets), mirror(args.batch.kv_lengths),
                       mirror(args.batch.page_table)},
             .mask = {mirror(mask.ranges), mirror(mask.tree), mirror(mask.sparse_slots),
-                     mask.sparse_width, mirror(mask.sparse_lengths)},
+                     mask.sparse_width, mirror(mask.sparse_lengths), mirror(mask.drafts)},
             .query = mirror(args.query),
             .query_rope = mirror(args.query_rope),
             .output = mirror(args.output),

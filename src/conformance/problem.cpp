@@ -125,6 +125,7 @@ std::string ProblemSpec::text() const {
   for (const SequenceSpec& sequence : sequences) {
     text += detail::concat(" ", sequence.queries, "/", sequence.length);
   }
+  if (drafts) text += ", drafts";
   if (extra) {
     text += detail::concat(", extra ", extra->width, " in ", to_string(extra->format),
                            " at page size ", extra->page_size);
@@ -340,7 +341,7 @@ void Problem::fill_mask() {
             {window, window, window, window, {position, position}, {-5, position + 1}}));
         if (!spec_.batch_invariant && random.one_in(8)) ranges_.back().end = kMaxKvLength;
       }
-      if (spec_.mask == MaskKind::tree) tree_.push_back(random.bits());
+      if (spec_.mask == MaskKind::tree || spec_.drafts) tree_.push_back(random.bits());
       const int skip_one_in = random.pick({1, 2, 10, 1000, 1000});
       for (int entry = 0; spec_.mask == MaskKind::sparse && entry < spec_.sparse_width; ++entry) {
         const bool skip = position < 0 || (spec_.sparse_gaps && random.one_in(skip_one_in));
@@ -389,7 +390,7 @@ AttentionArgs Problem::prepare(DType output_type) {
     extra = {extra_->cache_, extra_->sparse_slots_, spec_.extra->width, extra_->sparse_lengths_};
   }
   return {.batch = {query_offsets_, lengths_, page_table()},
-          .mask = {ranges_, tree_, sparse_slots_, spec_.sparse_width, sparse_lengths_},
+          .mask = {ranges_, tree_, sparse_slots_, spec_.sparse_width, sparse_lengths_, tree_},
           .query = query,
           .query_rope = query.from(0, 0, shape.key_dim()),
           .output = OutputView::dense(output_.data(), output_type, heads, output_stride),

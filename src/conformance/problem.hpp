@@ -75,6 +75,7 @@ struct ProblemSpec {
   bool sparse_lengths =
       false;  ///< Whether the sparse lists have lengths, and bad slots after them.
   std::optional<ExtraSpec> extra;
+  bool drafts = false;  ///< Whether a causal or ranges mask has random draft bits.
 
   std::string text() const;
 };

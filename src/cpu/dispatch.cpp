@@ -1,13 +1,9 @@
 // Choosing an instruction set and a thread pool at run time.
-#include <algorithm>
 #include <cstdlib>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -18,6 +14,9 @@
 
 #include "instruction_sets.hpp"
 #include "latentkv/cpu.hpp"
+#ifdef _OPENMP
+#include "openmp_executor.hpp"
+#endif
 
 namespace latentkv {
 namespace {
@@ -98,16 +97,6 @@ std::vector<InstructionSet> detect_instruction_sets() {
   return sets;
 }
 
-#ifdef _OPENMP
-/// A loop rather than one task a thread, as OpenMP may grant fewer threads than asked for.
-void run_on_openmp(void* /*pool*/, int count, Executor::Task task, const void* context) {
-#pragma omp parallel for num_threads(count) schedule(static, 1)
-  for (int worker = 0; worker < count; ++worker) {
-    task(context, worker);
-  }
-}
-#endif
-
 Result<Executor> choose_executor(const CpuOptions& options) {
   if (options.executor.run != nullptr) {
     LATENTKV_TRY(detail::check_range("executor.workers", options.executor.workers, 1, kMaxWorkers));
@@ -115,11 +104,7 @@ Result<Executor> choose_executor(const CpuOptions& options) {
   }
   LATENTKV_TRY(detail::check_range("threads", options.threads, 0, kMaxWorkers));
 #ifdef _OPENMP
-  const int threads = options.threads > 0 ? options.threads : omp_get_max_threads();
-  const Executor executor{.workers = std::min(threads, kMaxWorkers), .run = run_on_openmp};
-  // Starts the OpenMP threads now, so that the first call does not have to.
-  detail::for_each_worker(executor, executor.workers, [](int /*worker*/) {});
-  return executor;
+  return detail::openmp_executor(options.threads);
 #else
   if (options.threads <= 1) return Executor{};
   return detail::unsupported("threads is ", options.threads,

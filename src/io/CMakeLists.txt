@@ -1,6 +1,7 @@
 # The readers.
 add_library(latentkv_io checkpoint.cpp config_document.cpp config_file.cpp file.cpp safetensors.cpp)
-target_sources(latentkv_io PRIVATE gguf_blocks.cpp gguf_tensors.cpp quantisation_config.cpp)
+target_sources(latentkv_io PRIVATE gguf_blocks.cpp gguf_tensors.cpp quantisation_config.cpp
+                                   sequence_file.cpp)
 # nlohmann_json is headers only, so an installed copy of this library has no need of it.
 target_link_libraries(
   latentkv_io

@@ -125,29 +125,44 @@ bool is_plain_name(std::string_view name) {
          name.find_first_of("\"\\") == std::string_view::npos;
 }
 
-/// Returns the file's header for `tensors`, and appends their bytes to `buffers`.
-Result<std::string> make_header(std::span<const NamedTensor> tensors,
-                                std::vector<std::string_view>& buffers) {
-  std::string json = "{";
+Result<OutputTensor> to_output(const NamedTensor& named) {
+  const Tensor& tensor = named.tensor;
+  const ElementType* type = element_type_named(stored_type_name(tensor.dtype));
+  const auto size = type == nullptr ? std::nullopt : byte_count(tensor.shape, type->bytes);
+  if (!size || tensor.shape.size() > kMaxRank || (*size > 0 && tensor.data == nullptr)) {
+    return invalid("tensor ", printable(named.name), " of shape ", shape_text(tensor.shape),
+                   " has no data, or an impossible shape or type");
+  }
+  return OutputTensor{named.name,
+                      type->name,
+                      tensor.shape,
+                      {static_cast<const char*>(tensor.data), static_cast<std::size_t>(*size)}};
+}
+
+}  // namespace
+
+Result<std::string> safetensors_header(std::span<const OutputTensor> tensors,
+                                       const NameMap<std::string>& metadata) {
+  std::string json;
+  for (const auto& [key, value] : metadata) {
+    if (!is_plain_name(key) || !is_plain_name(value)) {
+      return invalid("metadata '", printable(key), "' is '", printable(value),
+                     "', expected printable text without quotes or backslashes");
+    }
+    json += concat(json.empty() ? "\"" : ",\"", key, R"(":")", value, "\"");
+  }
+  json = json.empty() ? "{" : concat("{\"", kMetadataKey, R"(":{)", json, "}");
   std::set<std::string_view> names;
   std::uint64_t offset = 0;
-  for (const NamedTensor& named : tensors) {
-    const Tensor& tensor = named.tensor;
-    if (!is_plain_name(named.name) || !names.insert(named.name).second) {
-      return invalid("tensor name is '", printable(named.name),
+  for (const OutputTensor& tensor : tensors) {
+    if (!is_plain_name(tensor.name) || !names.insert(tensor.name).second) {
+      return invalid("tensor name is '", printable(tensor.name),
                      "', expected a unique printable name without quotes or backslashes");
     }
-    const ElementType* type = element_type_named(stored_type_name(tensor.dtype));
-    const auto size = type == nullptr ? std::nullopt : byte_count(tensor.shape, type->bytes);
-    if (!size || tensor.shape.size() > kMaxRank || (*size > 0 && tensor.data == nullptr)) {
-      return invalid("tensor ", named.name, " of shape ", shape_text(tensor.shape),
-                     " has no data, or an impossible shape or type");
-    }
-    json += concat(buffers.empty() ? "\"" : ",\"", named.name, R"(":{"dtype":")", type->name,
+    json += concat(json == "{" ? "\"" : ",\"", tensor.name, R"(":{"dtype":")", tensor.dtype,
                    R"(","shape":)", shape_text(tensor.shape), R"(,"data_offsets":[)", offset, ",",
-                   offset + *size, "]}");
-    buffers.emplace_back(static_cast<const char*>(tensor.data), *size);
-    offset += *size;
+                   offset + tensor.bytes.size(), "]}");
+    offset += tensor.bytes.size();
   }
   json += "}";
   json.resize(round_up(json.size(), kLengthBytes), ' ');  // Aligns the data.
@@ -157,8 +172,6 @@ Result<std::string> make_header(std::span<const NamedTensor> tensors,
   std::memcpy(header.data(), &length, kLengthBytes);
   return header + json;
 }
-
-}  // namespace
 
 Result<TensorFile> parse_safetensors(std::string_view bytes) {
   LATENTKV_ASSIGN(const std::string_view text, header_text(bytes));
@@ -225,14 +238,27 @@ Result<NameMap<std::string>> parse_shard_index(std::string_view bytes) {
   return files;
 }
 
+Status write_safetensors_file(const std::string& path, std::span<const OutputTensor> tensors,
+                              const NameMap<std::string>& metadata) {
+  const Result<std::string> header = safetensors_header(tensors, metadata);
+  if (!header.ok()) return header.status().with_context(printable_path(path));
+  std::vector<std::string_view> buffers = {*header};
+  for (const OutputTensor& tensor : tensors) {
+    buffers.push_back(tensor.bytes);
+  }
+  return write_file_atomically(path, buffers).with_context(printable_path(path));
+}
+
 }  // namespace detail
 
 Status write_safetensors(const std::string& path, std::span<const NamedTensor> tensors) {
-  std::vector<std::string_view> buffers;
-  const Result<std::string> header = detail::make_header(tensors, buffers);
-  if (!header.ok()) return header.status().with_context(detail::printable_path(path));
-  buffers.insert(buffers.begin(), *header);
-  return detail::write_file_atomically(path, buffers).with_context(detail::printable_path(path));
+  std::vector<detail::OutputTensor> outputs;
+  for (const NamedTensor& tensor : tensors) {
+    Result<detail::OutputTensor> output = detail::to_output(tensor);
+    if (!output.ok()) return output.status().with_context(detail::printable_path(path));
+    outputs.push_back(*std::move(output));
+  }
+  return detail::write_safetensors_file(path, outputs, {});
 }
 
 }  // namespace latentkv

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -22,5 +23,20 @@ Result<std::string_view> tensor_bytes(const TensorFile& file, const TensorEntry&
 
 /// Maps each tensor's name to its file, which lies in or below the index's folder.
 Result<NameMap<std::string>> parse_shard_index(std::string_view bytes);
+
+struct OutputTensor {
+  std::string_view name;
+  std::string_view dtype;  ///< The format's name for it.
+  TensorShape shape;
+  std::string_view bytes;
+};
+
+/// What precedes the tensors' bytes, which follow in this order.
+Result<std::string> safetensors_header(std::span<const OutputTensor> tensors,
+                                       const NameMap<std::string>& metadata);
+
+/// Errors name the path.
+Status write_safetensors_file(const std::string& path, std::span<const OutputTensor> tensors,
+                              const NameMap<std::string>& metadata);
 
 }  // namespace latentkv::detail

@@ -37,7 +37,7 @@ void run_on_new_threads(void* /*pool*/, int count, Executor::Task task, const vo
 Result<BackendPtr> make_backend(const std::string& name, int threads) {
   if (name == "cpu") {
     Result<BackendPtr> on_openmp = cpu_backend({.threads = threads});
-    if (on_openmp.ok() || threads <= 1) return on_openmp;
+    if (on_openmp.status().code() != StatusCode::unsupported || threads <= 1) return on_openmp;
     return cpu_backend({.executor = {.workers = threads, .run = run_on_new_threads}});
   }
   if (name == "reference") {

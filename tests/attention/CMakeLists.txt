@@ -1,7 +1,9 @@
 latentkv_add_test(conformance SOURCES conformance_test.cpp
                   LIBRARIES latentkv::latentkv latentkv_conformance)
 latentkv_add_test(
-  attention SOURCES allocation_test.cpp contract_test.cpp pitfalls_test.cpp ../support/allocations.cpp
+  attention
+  SOURCES allocation_test.cpp contract_test.cpp host_process_test.cpp pitfalls_test.cpp
+          ../support/allocations.cpp
   LIBRARIES latentkv::latentkv latentkv_conformance)
 latentkv_add_test(precision SOURCES precision_test.cpp COMPUTES
                   LIBRARIES latentkv::latentkv latentkv_conformance)

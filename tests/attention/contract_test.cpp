@@ -304,5 +304,28 @@ TEST_CASE("the workspace stays bounded as the context grows") {
   CHECK(bytes(1 << 30, true) < 32U << 20);
 }
 
+TEST_CASE("a second cache that the plan does not expect is refused by name") {
+  conformance::ProblemSpec spec{.shape = must(AttentionShape::absorbed(4, 128, 0, 0.1)),
+                                .sequences = {{2, 50, 0}},
+                                .mask = MaskKind::sparse,
+                                .sparse_width = 8};
+  spec.extra = {CacheFormat::fp8_v4, 6, 2};
+  const std::unique_ptr<conformance::Problem> problem = must(conformance::Problem::create(spec));
+  const auto validate = [&](const PlanOptions& options, const AttentionArgs& args) {
+    return must(Plan::create(reference_backend(), spec.shape, options))
+        .validate(problem->cache(), args);
+  };
+  AttentionArgs args = problem->prepare();
+  PlanOptions options = problem->plan_options();
+  must(validate(options, args));
+  options.extra_cache_format = CacheFormat::bf16;
+  check_error(validate(options, args), {"extra", "fp8_v4"});
+  options.extra_cache_format.reset();
+  check_error(validate(options, args), {"extra_cache_format"});
+  const std::vector<std::int32_t> beyond(12, 1 << 20);
+  args.extra.value().slots = beyond;
+  check_error(validate(problem->plan_options(), args), {"extra.slots[0]"});
+}
+
 }  // namespace
 }  // namespace latentkv::testing

@@ -271,6 +271,64 @@ FIELD(slot_changes, copy_from, 16, 8);
 FIELD(slot_changes, copy_to, 24, 8);
 FIELD(slot_changes, num_slots, 32, 8);
 FIELD(slot_changes, slots, 40, 8);
+
+FIELD(rotation, deinterleave, 64, 4);
+FIELD(attention_args, drafts, 224, 8);
+
+FIELD(layer_options, plan, 8, 8);
+FIELD(layer_options, form, 16, 4);
+FIELD(layer_options, chunk_keys, 20, 4);
+
+FIELD(layer_info, kernel_name, 8, 8);
+FIELD(layer_info, workspace_bytes, 16, 8);
+FIELD(layer_info, selection_width, 24, 4);
+
+FIELD(weight_options, prefix, 8, 8);
+FIELD(weight_options, rank, 16, 4);
+FIELD(weight_options, ranks, 20, 4);
+FIELD(weight_options, allow_unused_tensors, 24, 4);
+
+FIELD(layer_args, cache, 8, 8);
+FIELD(layer_args, batch, 16, 8);
+FIELD(layer_args, positions, 24, 8);
+FIELD(layer_args, slots, 32, 8);
+FIELD(layer_args, input, 40, 32);
+FIELD(layer_args, output, 72, 32);
+FIELD(layer_args, drafts, 104, 8);
+FIELD(layer_args, prompt_lengths, 112, 8);
+FIELD(layer_args, index_cache, 120, 8);
+FIELD(layer_args, selection, 128, 8);
+FIELD(layer_args, entries, 136, 8);
+FIELD(layer_args, entry_table, 144, 8);
+FIELD(layer_args, state, 152, 8);
+FIELD(layer_args, state_table, 160, 8);
+FIELD(layer_args, ranges, 168, 8);
+FIELD(layer_args, tree, 176, 8);
+FIELD(layer_args, sparse_slots, 184, 8);
+FIELD(layer_args, sparse_width, 192, 4);
+
+FIELD(cache_options, budget_bytes, 8, 8);
+FIELD(cache_options, max_tokens, 16, 8);
+FIELD(cache_options, cache_format, 24, 4);
+FIELD(cache_options, entry_format, 28, 4);
+FIELD(cache_options, index_format, 32, 4);
+FIELD(cache_options, page_size, 36, 4);
+FIELD(cache_options, fp8_scale, 40, 4);
+FIELD(cache_options, trim_windows, 44, 4);
+FIELD(cache_options, max_sequences, 48, 4);
+FIELD(cache_options, max_step_tokens, 52, 4);
+FIELD(cache_options, max_rollback, 56, 4);
+FIELD(cache_options, deinterleaved, 60, 4);
+
+FIELD(paged_cache_info, tokens_per_page, 8, 4);
+FIELD(paged_cache_info, num_pages, 12, 4);
+FIELD(paged_cache_info, available_pages, 16, 4);
+FIELD(paged_cache_info, cached_pages, 20, 4);
+FIELD(paged_cache_info, shared_pages, 24, 4);
+FIELD(paged_cache_info, num_sequences, 28, 4);
+FIELD(paged_cache_info, num_tokens, 32, 8);
+FIELD(paged_cache_info, capacity_bytes, 40, 8);
+FIELD(paged_cache_info, used_bytes, 48, 8);
 /* NOLINTEND(bugprone-sizeof-expression) */
 
 VALUE(LATENTKV_OK, 0);
@@ -325,3 +383,6 @@ VALUE(LATENTKV_PAGING_PADDED, 0);
 VALUE(LATENTKV_PAGING_COMPRESSED, 1);
 VALUE(LATENTKV_PAGING_CONTIGUOUS, 2);
 VALUE(LATENTKV_PAGING_INDIRECT, 3);
+VALUE(LATENTKV_FORM_AUTOMATIC, 0);
+VALUE(LATENTKV_FORM_ABSORBED, 1);
+VALUE(LATENTKV_FORM_EXPANDED, 2);

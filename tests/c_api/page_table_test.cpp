@@ -98,24 +98,21 @@ TEST_CASE_METHOD(SixTokens, "C: a bad argument leaves the page table as it was")
   CHECK(usage(table).num_sequences == 1);
 }
 
-TEST_CASE("C: a page table is unchanged or unusable when the heap runs out") {
-  int unusable = 0;
-  for (int successes = 0;; ++successes) {
+TEST_CASE("C: a page table is unchanged when the heap runs out") {
+  int failures = 0;
+  for (;; ++failures) {
     SixTokens fixture;
-    fail_allocation_after(successes);
+    fail_allocation_after(failures);
     const latentkv_status status = fixture.append(fixture.id, 5);
     fail_allocation_after(-1);
     if (status == LATENTKV_OK) break;
     refused(status, "heap", LATENTKV_ERROR_OUT_OF_MEMORY);
     std::int32_t length = -1;
-    if (latentkv_page_table_get_length(fixture.table, fixture.id, &length) == LATENTKV_OK) {
-      CHECK(length == 6);
-    } else {
-      refused(fixture.append(fixture.id, 1), "destroy it", LATENTKV_ERROR_OUT_OF_MEMORY);
-      ++unusable;
-    }
+    ok(latentkv_page_table_get_length(fixture.table, fixture.id, &length));
+    CHECK(length == 6);
+    ok(fixture.append(fixture.id, 5));
   }
-  CHECK(unusable > 0);
+  CHECK(failures > 0);
 }
 
 }  // namespace

@@ -1,2 +1,5 @@
-latentkv_add_test(cache SOURCES formats_test.cpp paging_test.cpp
-                  LIBRARIES latentkv::latentkv latentkv::io latentkv_conformance COMPUTES)
+latentkv_add_test(
+  cache
+  SOURCES cache_model_test.cpp formats_test.cpp paging_test.cpp saved_sequence_test.cpp
+          ../support/allocations.cpp
+  LIBRARIES latentkv::latentkv latentkv::io latentkv_conformance COMPUTES)

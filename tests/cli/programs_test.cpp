@@ -75,7 +75,8 @@ TEST_CASE("serving_loop's batched logits equal each request's alone, bit for bit
         json_of(run_program(SERVING_LOOP, concat("--json --requests 5 ", options)));
     CHECK(must(report.get_int(identical)) == 5);
     for (const char* happened : {"steps_mixing_prefill_and_decode", "most_shared_pages",
-                                 "accepted_drafts", "rejected_drafts", "preemptions"}) {
+                                 "accepted_drafts", "rejected_drafts", "preemptions",
+                                 "prompt_tokens_found_in_cache", "accepted_paths_moved"}) {
       INFO(happened);
       CHECK(must(report.get_int(happened)) > 0);
     }

@@ -99,7 +99,7 @@ TEST_CASE("regression: V4's sliding layers take plain RoPE, and the others YaRN 
     fields.rope.theta = model.attentions()[kSliding].rope().theta;
   };
   const auto with_mscale = [](AttentionFields& fields, Model) {
-    fields.rope.attention_factor.reset();
+    fields.rope.attention_factor = 1 + 0.1 * std::log(fields.rope.factor);
   };
   CHECK(error_with(kSliding, yarn_on_sliding) > kClearlyWrong);
   for (const int layer : {kSparse, kHeavy}) {

@@ -7,7 +7,7 @@
 #include "emulator/runtime.hpp"
 #include "latentkv/kernels/reference.hpp"
 #include "latentkv/layer/tensor_map.hpp"
-#include "layer/harness.hpp"
+#include "layer/model_runner.hpp"
 #include "on_device.hpp"
 
 namespace latentkv::testing {
@@ -102,6 +102,61 @@ void check_replays(const AttentionFields& fields, Family family) {
           kExactTolerance);
     CHECK(all_finite(output));
   }
+}
+
+TEST_CASE("on a device a draft tree runs beside a long prefill") {
+  ModelRunner runner(mixed_model(),
+                     {.backend = emulated(Family::nvidia), .batch_invariant = false});
+  check_tree_beside_prefill(runner, 30);
+}
+
+TEST_CASE("on a device V4's sequences fork, roll back, and move to and from a CPU") {
+  ModelRunner device(v4_model(), {.backend = emulated(Family::cdna), .page_size = 2});
+  ModelRunner host(v4_model());
+  const Tokens prompt = random_ids(41, 1);
+  const SequenceId on_host = host.cache.add_sequence();
+  host.extend(on_host, prompt);
+  const SequenceId first =
+      must(device.cache.import_sequence(must(host.cache.export_sequence(on_host))));
+  const SequenceId second = must(device.cache.fork(first));
+  must(device.cache.truncate(second, 34));
+  const Tokens kept(prompt.begin(), prompt.begin() + 34);
+  const Floats expected = joined(host.alone(concatenated(prompt, {1}), 1),
+                                 host.alone(concatenated(kept, {2, 3, 4}), 3));
+  CHECK(relative_error(must(device.step({first, second}, {1, 3}, {1, 2, 3, 4})), expected) <
+        kExactTolerance);
+  const SequenceId back =
+      must(host.cache.import_sequence(must(device.cache.export_sequence(second))));
+  CHECK(relative_error(host.extend(back, {5}), host.alone(concatenated(kept, {2, 3, 4, 5}), 1)) <
+        kExactTolerance);
+}
+
+// More than one round of the merge needs over 24 splits of 256 candidates.
+TEST_CASE("an indexer splits one long sequence among blocks, and selects as the CPU does") {
+  constexpr int kContext = 7000;
+  const ModelArchConfig model = model_of({sparse_fields()});
+  ModelRunner host(model,
+                   {.page_size = 64, .max_tokens = kContext + 64, .max_step_tokens = kContext});
+  ModelRunner device(
+      model,
+      {.backend = emulated(Family::nvidia), .max_tokens = kContext + 64, .max_step_tokens = 2});
+  const SequenceId id = host.cache.add_sequence();
+  host.extend(id, random_ids(kContext, 1));
+  const SequenceId moved = must(device.cache.import_sequence(must(host.cache.export_sequence(id))));
+  for (const Tokens& tokens : {Tokens{1}, Tokens{2, 3}}) {
+    CHECK(relative_error(device.extend(moved, tokens), host.extend(id, tokens)) < kExactTolerance);
+  }
+}
+
+TEST_CASE("layers made from the same weights share one copy on a device") {
+  const BackendPtr backend = emulated(Family::nvidia);
+  const detail::PlacedCopies<detail::SharedArray<float>> weights(Floats(8, 1));
+  auto first = must(weights.placed_on(backend));
+  CHECK(first->data() != weights.on_host().data());
+  CHECK(must(weights.placed_on(backend)) == first);
+  CHECK(must(weights.placed_on(emulated(Family::nvidia)))->data() != first->data());
+  const std::weak_ptr watched = std::exchange(first, nullptr);
+  CHECK(watched.expired());
 }
 
 TEST_CASE("a captured step is replayed with other lengths and with padding") {

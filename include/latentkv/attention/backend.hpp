@@ -99,7 +99,8 @@ class Backend {
                              const TokenRows<InputView>& rows, Stream stream = {}) const = 0;
 
   /// `write_cache` for MLA, fused with the latent's norm and the rope key's rotation. The position
-  /// of a token whose slot is -1 is not read.
+  /// of a token whose slot is -1 is not read. Interleaved rope columns stay interleaved, whereas
+  /// transformers caches them de-interleaved: set `rows.rotation.deinterleave` for its order.
   virtual Status write_latents(const CacheView& cache, std::span<const std::int64_t> slots,
                                const LatentRows& rows, Stream stream = {}) const = 0;
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "latentkv/cache/format.hpp"
+#include "latentkv/config/rope.hpp"
 
 namespace latentkv {
 
@@ -31,6 +32,10 @@ struct CacheOptions {
   /// With trimmed windows, how far a sequence can be cut back from the greatest length that it has
   /// had. Make it the size of the largest draft.
   int max_rollback = 8;
+
+  /// The order of the rows' rotated columns, which exports record and imports compare. By default
+  /// the config's, as the layers write them. Set it if your own layers write the rows.
+  std::optional<RopeLayout> rope_layout;
 };
 
 /// The counts of pages leave out those of trimmed windows.

@@ -28,7 +28,8 @@ struct CompressedCache {
 struct LayerArgs {
   /// The sequences, with the new tokens counted in `kv_lengths`. `query_offsets` starts at 0.
   Batch batch;
-  /// The data of the mask that the layer's options name; a causal mask has none.
+  /// The data of the mask that the layer's options name; a causal mask has only `drafts`, which are
+  /// optional.
   MaskData mask;
   std::span<const std::int32_t> positions;  ///< [tokens]: RoPE positions.
   std::span<const std::int64_t> slots;      ///< [tokens]: where to cache each token; -1 is skipped.

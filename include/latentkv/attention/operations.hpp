@@ -59,6 +59,10 @@ struct Rotation {
   /// Columns [first_column, first_column + width) are rotated, and the others pass through.
   int width = 0;
   int first_column = 0;
+  /// With the interleaved layout, writes pair i to columns i and i + width / 2, as transformers
+  /// does for DeepSeek. Otherwise a pair stays in its columns. Queries and keys need the same
+  /// order. `transform_rows` cannot do it in place.
+  bool deinterleave = false;
 };
 
 /// Each row is normalised, rotated, scaled and gated, in that order. A step left at its default is

@@ -14,9 +14,11 @@
 #include "latentkv/attention/step.hpp"
 #include "latentkv/cache/index_layout.hpp"
 #include "latentkv/cache/page_table.hpp"
+#include "latentkv/cache/saved_sequence.hpp"
 #include "latentkv/cache/view.hpp"
 #include "latentkv/config/model_arch_config.hpp"
 #include "latentkv/detail/attention/cache_state.hpp"
+#include "latentkv/detail/attention/sequence_transfer.hpp"
 
 namespace latentkv {
 
@@ -72,9 +74,12 @@ class PagedCache {
 
   /// Ends the last step, gives `ids[i]` `tokens[i]` more tokens, and returns all that the layers
   /// need in the back end's memory. Its cost follows the new tokens, and not the context.
+  ///
+  /// `drafts` is optional, [the step's tokens], in host memory. Bit j says whether a token sees its
+  /// sequence's new token j, and 0 means itself and all before it. A token's position is its depth.
   Result<CacheStep> begin_step(std::span<const SequenceId> ids, std::span<const int> tokens,
-                               Stream stream = {}) {
-    return state_.begin_step(ids, tokens, stream);
+                               std::span<const std::uint64_t> drafts = {}, Stream stream = {}) {
+    return state_.begin_step(ids, tokens, drafts, stream);
   }
 
   /// Takes back the open step's tokens, whichever layers have run. Refused once one of its
@@ -114,6 +119,20 @@ class PagedCache {
 
   /// Forgets every prefix, as is needed when the weights change.
   void clear_prefixes() { state_.prefixes.clear(state_.table); }
+
+  /// Copies to host memory all that the sequence needs to go on.
+  Result<SavedSequence> export_sequence(SequenceId id, Stream stream = {}) {
+    return detail::SequenceTransfer(state_, stream).save(id);
+  }
+
+  /// Adds a sequence that a cache with the same rows exported, at any page size and on any back
+  /// end. If `tokens`, the ids of its first tokens, begin with a cached prefix, it shares those
+  /// pages.
+  Result<SequenceId> import_sequence(const SavedSequence& saved,
+                                     std::span<const std::int32_t> tokens = {},
+                                     std::uint64_t salt = 0, Stream stream = {}) {
+    return detail::SequenceTransfer(state_, stream).load(saved, tokens, salt);
+  }
 
   /// Makes room for `tokens[i]` more tokens in `ids[i]`, and returns the new tokens' slots,
   /// sequence after sequence, in host memory. Refused with trimmed windows.

@@ -84,7 +84,7 @@ struct KeyRange {
   std::int32_t end = 0;
 };
 
-/// The data of a mask. Only the member that the plan's MaskKind names is read.
+/// The data of a mask. Only the members for the plan's MaskKind are read.
 struct MaskData {
   std::span<const KeyRange> ranges;  ///< [tokens]
   /// [tokens]. Bit j says whether the query sees its sequence's draft token j.
@@ -95,6 +95,11 @@ struct MaskData {
   int sparse_width = 0;
   /// Optional, [tokens]: only this many of a token's slots are read. FlashMLA's `topk_length`.
   std::span<const std::int32_t> sparse_lengths;
+  /// Optional with a causal or ranges mask, [tokens]. In a sequence of q <= kMaxDraftTokens
+  /// queries, bit j says whether the query sees the j-th of the last q keys. It replaces causality
+  /// among those keys, and narrows a range. Longer sequences ignore it, so drafts can run beside a
+  /// prefill.
+  std::span<const std::uint64_t> drafts;
 };
 
 /// Keys in a second cache, which join those of a sparse mask in one softmax. DeepSeek-V4 has its

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -21,8 +22,7 @@ class GqaLayer {
                     detail::LayerCommon::create(backend, weights.config(), options));
     LATENTKV_ASSIGN(Plan plan,
                     Plan::create(backend, weights.config().shape(), common.attention_options()));
-    detail::GqaTensors tensors = *weights.tensors_;
-    LATENTKV_TRY(detail::place(*backend, tensors));
+    LATENTKV_ASSIGN(Tensors tensors, weights.tensors_->placed_on(backend));
     return GqaLayer(std::move(tensors), std::move(common), std::move(plan));
   }
 
@@ -43,20 +43,30 @@ class GqaLayer {
                                   .mask = common_.mask(args, scratch.common),
                                   .query = scratch.queries.input(),
                                   .output = scratch.common.attention_output.output(),
-                                  .sinks = tensors_.output.sinks.span()};
+                                  .sinks = tensors_->output.sinks.span()};
     LATENTKV_TRY(common_.check_addresses(args, workspace));
     LATENTKV_TRY(common_.set_up_tokens(args, scratch.common, stream));
     const detail::PaddedAttention padded{common_.backend(), plan_};
-    LATENTKV_TRY(padded.check(plan_.shape(), cache, attention, tokens));
+    LATENTKV_TRY(
+        padded.check(plan_.shape(), cache, attention, tokens, plan_.options().max_query_tokens));
+    LATENTKV_TRY(common_.check_agrees(cache, args, scratch.common));
 
-    LATENTKV_TRY(common_.projector(stream).project(tensors_.query, args.input, scratch.queries));
+    LATENTKV_TRY(common_.projector(stream).project(tensors_->query, args.input, scratch.queries));
     LATENTKV_TRY(common_.rotate_and_scale_queries(scratch.queries, 0, scratch.common, stream));
     LATENTKV_TRY(cache_tokens(cache, args, scratch, stream));
     LATENTKV_TRY(padded.attend(cache, attention, tokens, scratch.offsets, scratch.plan, stream));
-    return common_.project_output(tensors_.output, args, scratch.common, stream);
+    return common_.project_output(tensors_->output, args, scratch.common, stream);
+  }
+
+  /// Checks every index of a call whose index arrays are in host memory, and that they agree.
+  /// `forward` does so itself on a CPU, but cannot on a GPU.
+  Status validate(const CacheView& cache, const LayerArgs& args) const {
+    return common_.validate(cache, args);
   }
 
  private:
+  using Tensors = std::shared_ptr<const detail::GqaTensors>;
+
   struct Scratch {
     detail::LayerCommon::Scratch common;
     detail::Rows queries;   ///< [tokens, heads, head_dim]
@@ -66,7 +76,7 @@ class GqaLayer {
     std::span<std::byte> plan;
   };
 
-  GqaLayer(detail::GqaTensors tensors, detail::LayerCommon common, Plan plan)
+  GqaLayer(Tensors tensors, detail::LayerCommon common, Plan plan)
       : tensors_(std::move(tensors)), common_(std::move(common)), plan_(std::move(plan)) {
     detail::Arena arena;
     partition(arena, 0);
@@ -87,8 +97,8 @@ class GqaLayer {
   Status cache_tokens(const CacheView& cache, const LayerArgs& args, const Scratch& scratch,
                       Stream stream) const {
     const detail::Projector projector = common_.projector(stream);
-    LATENTKV_TRY(projector.project(tensors_.key, args.input, scratch.keys));
-    LATENTKV_TRY(projector.project(tensors_.value, args.input, scratch.values));
+    LATENTKV_TRY(projector.project(tensors_->key, args.input, scratch.keys));
+    LATENTKV_TRY(projector.project(tensors_->value, args.input, scratch.values));
     TransformArgs rotate = scratch.keys.in_place();
     rotate.rotation = common_.rotation(scratch.common);
     LATENTKV_TRY(common_.backend().transform_rows(rotate, stream));
@@ -97,7 +107,7 @@ class GqaLayer {
                                          stream);
   }
 
-  detail::GqaTensors tensors_;  ///< In the back end's memory.
+  Tensors tensors_;  ///< In the back end's memory.
   detail::LayerCommon common_;
   Plan plan_;
   std::size_t workspace_bytes_ = 0;

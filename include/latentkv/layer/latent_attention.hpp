@@ -13,6 +13,7 @@
 
 #include "latentkv/attention/plan.hpp"
 #include "latentkv/detail/attention/check_operations.hpp"
+#include "latentkv/detail/layer/batch_slices.hpp"
 #include "latentkv/detail/layer/expanded_attention.hpp"
 #include "latentkv/detail/layer/padded_attention.hpp"
 #include "latentkv/detail/layer/workspace.hpp"
@@ -34,36 +35,6 @@ struct MlaOptions {
   int chunk_keys = 512;
 };
 
-namespace detail {
-
-/// Sequences [first, end) of `args`, with their tokens numbered from 0. `offsets` receives the new
-/// query offsets.
-inline AttentionArgs sub_batch(AttentionArgs args, MaskKind mask, int first, int end,
-                               std::int32_t* offsets) {
-  const std::size_t count = end - first;
-  const int token = args.batch.query_offsets[first];
-  for (std::size_t index = 0; index <= count; ++index) {
-    offsets[index] = args.batch.query_offsets[first + index] - token;
-  }
-  args.batch.query_offsets = {offsets, count + 1};
-  MaskData& data = args.mask;
-  if (mask == MaskKind::sparse) {
-    data = SlotLists::first(args).from(token).as_mask();
-  } else {
-    args.batch.kv_lengths = args.batch.kv_lengths.subspan(first, count);
-    args.batch.page_table = slice_table(args.batch.page_table, first);
-  }
-  if (mask == MaskKind::ranges) data.ranges = data.ranges.subspan(token);
-  if (mask == MaskKind::tree) data.tree = data.tree.subspan(token);
-  args.query = args.query.from(token);
-  args.query_rope = args.query_rope.from(token);
-  args.output = args.output.from(token);
-  args.lse = args.lse.from(token);
-  return args;
-}
-
-}  // namespace detail
-
 /// For an engine that runs its own projections. It holds no weights, so one object serves all
 /// layers of a shape. Immutable and cheap to copy; concurrent calls need separate workspaces.
 class LatentAttention {
@@ -77,15 +48,20 @@ class LatentAttention {
                                              expanded.rope_dim(), expanded.softmax_scale()));
     if (backend == nullptr) return detail::invalid("backend is null");
     LATENTKV_TRY(check_options(*backend, expanded, kv_lora_rank, options));
-    LATENTKV_ASSIGN(Plan plan, Plan::create(backend, absorbed, options.plan));
-    LatentAttention attention(backend, expanded, std::move(plan), options.form);
+    const auto for_slices = [&](int rows) {
+      PlanOptions sliced = options.plan;
+      sliced.max_query_tokens = slice_capacity(*backend, rows, expanded.num_heads(), options.plan);
+      return sliced;
+    };
+    LATENTKV_ASSIGN(Plan plan, Plan::create(backend, absorbed, for_slices(kAbsorbedRows)));
+    LatentAttention attention(backend, expanded, std::move(plan), options);
 
     const bool may_expand = options.form == MlaForm::automatic && options.plan.max_query_tokens > 1;
     if (options.form == MlaForm::expanded ||
         (may_expand && expanded_form_blocker(*backend, options.plan).empty())) {
-      LATENTKV_ASSIGN(attention.expanded_,
-                      detail::ExpandedAttention::create(backend, expanded, kv_lora_rank,
-                                                        options.plan, options.chunk_keys));
+      LATENTKV_ASSIGN(attention.expanded_, detail::ExpandedAttention::create(
+                                               backend, expanded, kv_lora_rank,
+                                               for_slices(kExpandedRows), options.chunk_keys));
     }
     attention.workspace_bytes_ = attention.measure_workspace();
     return attention;
@@ -111,12 +87,24 @@ class LatentAttention {
   Status attend(const CacheView& cache, const WeightView& kv_b_proj, const AttentionArgs& args,
                 int tokens, std::span<std::byte> workspace, Stream stream = {}) const {
     LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
-    LATENTKV_TRY(check_call(cache, kv_b_proj, args, tokens));
+    LATENTKV_TRY(check_call(cache, kv_b_proj, args, tokens, max_query_tokens_));
     return attend_checked(cache, kv_b_proj, args, tokens, workspace, stream);
   }
 
  private:
   friend class MlaLayer;
+
+  /// The most rows, of one token and head, that each form holds at once on a CPU. Each slice of the
+  /// expanded form expands the keys again, so its slices are longer.
+  static constexpr int kAbsorbedRows = 64 * 1024;
+  static constexpr int kExpandedRows = 384 * 1024;
+
+  /// Host code cannot cut a batch that lies on a device.
+  static int slice_capacity(const Backend& backend, int rows, int heads,
+                            const PlanOptions& options) {
+    return backend.is_device() ? options.max_query_tokens
+                               : detail::slice_tokens(rows, heads, options.max_query_tokens);
+  }
 
   struct Scratch {
     float* queries;        ///< [tokens, heads, rank]
@@ -124,8 +112,13 @@ class LatentAttention {
     std::span<std::byte> plan;
   };
 
-  LatentAttention(BackendPtr backend, const AttentionShape& shape, Plan absorbed, MlaForm form)
-      : backend_(std::move(backend)), shape_(shape), absorbed_(std::move(absorbed)), form_(form) {}
+  LatentAttention(BackendPtr backend, const AttentionShape& shape, Plan absorbed,
+                  const MlaOptions& options)
+      : backend_(std::move(backend)),
+        shape_(shape),
+        absorbed_(std::move(absorbed)),
+        form_(options.form),
+        max_query_tokens_(options.plan.max_query_tokens) {}
 
   /// The option that rules out the expanded form; empty if nothing does.
   static std::string expanded_form_blocker(const Backend& backend, const PlanOptions& options) {
@@ -157,7 +150,7 @@ class LatentAttention {
 
   /// The checks that `attend` makes before it writes anything. On a device they read no array.
   Status check_call(const CacheView& cache, const WeightView& kv_b_proj, const AttentionArgs& args,
-                    int tokens) const {
+                    int tokens, int max_tokens) const {
     using namespace detail;
     const int rows = shape_.num_heads() * head_rows();
     LATENTKV_TRY(check_weights(kv_b_proj).with_context("kv_b_proj"));
@@ -168,7 +161,10 @@ class LatentAttention {
       return unsupported("output.dtype is ", to_string(args.output.dtype),
                          ", expected f32 unless the form is absorbed");
     }
-    return padded().check(shape_, cache, args, tokens);
+    if (form_ == MlaForm::expanded && takes_drafts(mask()) && !args.mask.drafts.empty()) {
+      return unsupported("form is expanded, but mask.drafts needs the absorbed form");
+    }
+    return padded().check(shape_, cache, args, tokens, max_tokens);
   }
 
   detail::PaddedAttention padded() const { return {*backend_, absorbed_}; }
@@ -177,8 +173,8 @@ class LatentAttention {
   /// One head's rows of `kv_b_proj`: the key rows, then the value rows.
   int head_rows() const { return shape_.key_dim() + shape_.value_dim(); }
 
-  std::int32_t* take_offsets(detail::Arena& arena) const {
-    return arena.take<std::int32_t>(absorbed_.options().max_sequences + 1);
+  detail::SliceArrays take_arrays(detail::Arena& arena) const {
+    return detail::SliceArrays::take(arena, absorbed_.options().max_sequences);
   }
 
   Scratch partition(detail::Arena& arena) const {
@@ -190,7 +186,7 @@ class LatentAttention {
 
   std::size_t measure_workspace() const {
     detail::Arena for_absorbed;
-    take_offsets(for_absorbed);
+    take_arrays(for_absorbed);
     detail::Arena for_expanded = for_absorbed;
     if (form_ != MlaForm::expanded) partition(for_absorbed);
     if (expanded_) expanded_->reserve(for_expanded);
@@ -203,9 +199,9 @@ class LatentAttention {
     if (batch.num_sequences() == 0 || tokens == 0) return {};
     args.reuse_schedule = false;
     detail::Arena arena(workspace);
-    std::int32_t* const offsets = take_offsets(arena);
+    const detail::SliceArrays arrays = take_arrays(arena);
     if (backend_->is_device()) {
-      return attend_absorbed(cache, kv_b_proj, args, tokens, offsets, arena, stream);
+      return attend_absorbed(cache, kv_b_proj, args, tokens, arrays.offsets, arena, stream);
     }
 
     // Neighbouring absorbed sequences run together, so that they share one read of the weights.
@@ -215,12 +211,15 @@ class LatentAttention {
       while (!expands && end < batch.num_sequences() && !should_expand(args, end)) {
         ++end;
       }
-      const int queries = batch.query_offsets[end] - batch.query_offsets[first];
-      if (queries == 0) continue;
-      const AttentionArgs part = detail::sub_batch(args, mask(), first, end, offsets);
-      LATENTKV_TRY(expands
-                       ? expanded_->attend(cache, kv_b_proj, part, arena, stream)
-                       : attend_absorbed(cache, kv_b_proj, part, queries, offsets, arena, stream));
+      const int capacity = (expands ? expanded_->plan() : absorbed_).options().max_query_tokens;
+      detail::BatchSlice slice = detail::BatchSlice::before(batch, first);
+      while ((slice = slice.next(batch, end, capacity)).tokens() > 0) {
+        AttentionArgs part = detail::from_token(args, slice.first_token);
+        arrays.narrow(part, mask(), slice);
+        LATENTKV_TRY(expands ? expanded_->attend(cache, kv_b_proj, part, arena, stream)
+                             : attend_absorbed(cache, kv_b_proj, part, slice.tokens(),
+                                               arrays.offsets, arena, stream));
+      }
     }
     return {};
   }
@@ -230,6 +229,7 @@ class LatentAttention {
   /// query-key pair.
   bool should_expand(const AttentionArgs& args, int sequence) const {
     if (form_ != MlaForm::automatic || !expanded_) return form_ == MlaForm::expanded;
+    if (detail::has_drafts(mask(), args.mask, args.batch, sequence)) return false;
     // An expanded sequence reads the weights by itself, which takes as long as this many tokens.
     constexpr double kTokensPerWeightRead = 16;
     const int first = args.batch.query_offsets[sequence];
@@ -285,6 +285,7 @@ class LatentAttention {
   Plan absorbed_;
   std::optional<detail::ExpandedAttention> expanded_;  ///< Absent if no call can need it.
   MlaForm form_;
+  int max_query_tokens_;
   std::size_t workspace_bytes_ = 0;
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -20,15 +21,18 @@ namespace latentkv {
 /// allocates, and a failed one has written to the workspace only.
 class MlaLayer {
  public:
-  /// For a device, uploads the weights; the layer does not keep their host copy alive.
+  /// For a device, uploads the weights, unless another layer on `backend` already has them. The
+  /// layer does not keep their host copy alive.
   static Result<MlaLayer> create(const BackendPtr& backend, const MlaWeights& weights,
                                  const MlaOptions& options) {
     const AttentionConfig& config = weights.config();
-    LATENTKV_ASSIGN(
-        detail::LayerCommon common,
-        detail::LayerCommon::create(backend, config, options.plan, weights.tensors_->rope_alpha));
+    LATENTKV_ASSIGN(detail::LayerCommon common,
+                    detail::LayerCommon::create(backend, config, options.plan,
+                                                weights.tensors_->on_host().rope_alpha));
     MlaOptions inner = options;
     inner.plan = common.attention_options();
+    inner.plan.max_query_tokens = LatentAttention::slice_capacity(
+        *backend, LatentAttention::kExpandedRows, config.dims().num_heads, options.plan);
     if (const std::optional<IndexerConfig>& indexer = config.fields().indexer) {
       inner.plan.mask = MaskKind::sparse;
       inner.plan.max_kv_length = detail::SelectionShape::of(*indexer, options.plan).width;
@@ -36,8 +40,7 @@ class MlaLayer {
     LATENTKV_ASSIGN(const AttentionShape shape, config.expanded_shape());
     LATENTKV_ASSIGN(LatentAttention attention,
                     LatentAttention::create(backend, shape, config.dims().kv_lora_rank, inner));
-    detail::MlaTensors tensors = *weights.tensors_;
-    LATENTKV_TRY(detail::place(*backend, tensors));
+    LATENTKV_ASSIGN(Tensors tensors, weights.tensors_->placed_on(backend));
     return MlaLayer(std::move(tensors), std::move(common), std::move(attention));
   }
 
@@ -66,44 +69,58 @@ class MlaLayer {
     const Scratch scratch = partition(arena, tokens);
     if (selection_width() > 0) LATENTKV_TRY(check_sparse(cache, args, tokens));
     const AttentionArgs attention = attention_args(args, scratch);
-    const WeightView& kv_b_proj = tensors_.kv_b_proj.view();
     LATENTKV_TRY(common_.check_addresses(args, workspace));
     LATENTKV_TRY(common_.set_up_tokens(args, scratch.common, stream));
     // The indexer has not written its selection yet, so only sizes are checked here. `check_sparse`
     // has checked the pages that the selection comes from.
-    LATENTKV_TRY(tensors_.indexer ? attention_.padded().check_sizes(cache, attention)
-                                  : attention_.check_call(cache, kv_b_proj, attention, tokens));
+    LATENTKV_TRY(tensors_->indexer
+                     ? attention_.padded().check_sizes(cache, attention)
+                     : attention_.check_call(cache, tensors_->kv_b_proj.view(), attention, tokens,
+                                             common_.options().max_query_tokens));
+    LATENTKV_TRY(common_.check_agrees(cache, args, scratch.common));
 
-    LATENTKV_TRY(make_queries(args, scratch, stream));
-    if (tensors_.kv_a_proj) LATENTKV_TRY(cache_latents(cache, args, scratch, stream));
-    if (tensors_.indexer) {
+    if (tensors_->q_a_proj) LATENTKV_TRY(make_query_latent(args, scratch, stream));
+    if (tensors_->kv_a_proj) LATENTKV_TRY(cache_latents(cache, args, scratch, stream));
+    if (tensors_->indexer) {
       LATENTKV_TRY(indexer().select(args, scratch.query_latent.input(), scratch.common,
                                     scratch.indexer, selection(args, scratch).data(), stream));
     }
-    LATENTKV_TRY(
-        attention_.attend_checked(cache, kv_b_proj, attention, tokens, scratch.attention, stream));
-    if (gates_from_query()) {
-      const detail::Rows gate = scratch.queries.columns(dims().qk_head_dim(), dims().value_dim());
-      LATENTKV_TRY(common_.apply_gate(scratch.common.attention_output, gate, stream));
+    if (!common_.reads_indices())
+      return attend(cache, args, attention, {.end_token = tokens}, scratch, stream);
+    const Batch& batch = args.batch;
+    detail::BatchSlice slice;
+    while ((slice = slice.next(batch, batch.num_sequences(), slice_capacity())).tokens() > 0) {
+      AttentionArgs part = attention;
+      scratch.slice.narrow(part, attention_.mask(), slice);
+      LATENTKV_TRY(attend(cache, args, part, slice, scratch, stream));
     }
-    return common_.project_output(tensors_.output, args, scratch.common, stream);
+    return {};
+  }
+
+  /// Checks every index of a call whose index arrays are in host memory, and that they agree.
+  /// `forward` does so itself on a CPU, but cannot on a GPU.
+  Status validate(const CacheView& cache, const LayerArgs& args) const {
+    return common_.validate(cache, args);
   }
 
  private:
+  using Tensors = std::shared_ptr<const detail::MlaTensors>;
+
   struct Scratch {
     detail::LayerCommon::Scratch common;
     /// [tokens, 1, q_lora_rank], normalised. The raw latent follows if the gate reads it.
     detail::Rows query_latent;
     /// [tokens, heads, nope + rope], each row followed by its gate logits if the query projection
-    /// makes them.
+    /// makes them. Like the heads' outputs, it holds one slice of the step at a time.
     detail::Rows queries;
     detail::Rows latents;  ///< [tokens, 1, rank + rope]
     std::span<std::byte> attention;
+    detail::SliceArrays slice;
     detail::Indexer::Scratch indexer;
     std::int32_t* selection;  ///< [tokens, selection_width]
   };
 
-  MlaLayer(detail::MlaTensors tensors, detail::LayerCommon common, LatentAttention attention)
+  MlaLayer(Tensors tensors, detail::LayerCommon common, LatentAttention attention)
       : tensors_(std::move(tensors)), common_(std::move(common)), attention_(std::move(attention)) {
     detail::Arena arena;
     partition(arena, 0);
@@ -112,21 +129,23 @@ class MlaLayer {
 
   const AttentionFields& fields() const { return config().fields(); }
   const AttentionDims& dims() const { return config().dims(); }
+  int slice_capacity() const { return attention_.max_query_tokens_; }
   bool gates_from_query() const { return fields().output_gate == OutputGate::from_query; }
 
-  detail::Indexer indexer() const { return {*fields().indexer, *tensors_.indexer, common_}; }
+  detail::Indexer indexer() const { return {*fields().indexer, *tensors_->indexer, common_}; }
 
   Scratch partition(detail::Arena& arena, int tokens) const {
     const int capacity = common_.options().max_query_tokens;
     const int heads = dims().num_heads;
-    const int latent_width = tensors_.q_a_proj ? tensors_.query.inputs() : 0;
-    Scratch scratch{
-        common_.partition(arena, tokens),
-        detail::take_rows(arena, capacity, tokens, 1, latent_width),
-        detail::take_rows(arena, capacity, tokens, heads, tensors_.query.outputs() / heads),
-        detail::take_rows(arena, capacity, tokens, 1, dims().head_size()),
-        detail::take_bytes(arena, attention_.workspace_bytes())};
-    if (tensors_.indexer) {
+    const int latent_width = tensors_->q_a_proj ? tensors_->query.inputs() : 0;
+    Scratch scratch{common_.partition(arena, tokens, slice_capacity()),
+                    detail::take_rows(arena, capacity, tokens, 1, latent_width),
+                    detail::take_rows(arena, slice_capacity(), tokens, heads,
+                                      tensors_->query.outputs() / heads),
+                    detail::take_rows(arena, capacity, tokens, 1, dims().head_size()),
+                    detail::take_bytes(arena, attention_.workspace_bytes()),
+                    detail::SliceArrays::take(arena, common_.options().max_sequences)};
+    if (tensors_->indexer) {
       scratch.indexer = indexer().partition(arena, tokens);
       scratch.selection = arena.take<std::int32_t>(std::int64_t{capacity} * selection_width());
     }
@@ -136,17 +155,17 @@ class MlaLayer {
   /// The sparse kernel reads no page table, so what the indexer reads is checked here.
   Status check_sparse(const CacheView& cache, const LayerArgs& args, int tokens) const {
     using namespace detail;
-    if (!tensors_.indexer || !args.selection.empty()) {
+    if (!tensors_->indexer || !args.selection.empty()) {
       LATENTKV_TRY(
           check_size("selection", args.selection.size(), std::int64_t{tokens} * selection_width()));
     }
-    if (!tensors_.indexer) return {};
+    if (!tensors_->indexer) return {};
     if (!args.index_cache) return invalid("index_cache is absent, but the module has an indexer");
     const CacheView& keys = *args.index_cache;
     LATENTKV_ASSIGN(const RowLayout layout, index_layout(*fields().indexer, keys.layout.format()));
     LATENTKV_TRY(check_index_cache(keys, layout, cache));
     LATENTKV_TRY(common_.check_paged_rows(cache, args.batch.page_table, args.batch));
-    if (common_.backend().is_device()) return {};
+    if (!common_.reads_indices()) return {};
     const AttentionArgs causal{.batch = args.batch};
     for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
       LATENTKV_TRY(check_sequence(common_.options(), cache, causal, sequence));
@@ -171,54 +190,69 @@ class MlaLayer {
             .query = scratch.queries.input(),
             .query_rope = scratch.queries.input().from(0, 0, dims().qk_nope_head_dim),
             .output = scratch.common.attention_output.output(),
-            .sinks = tensors_.output.sinks.span()};
+            .sinks = tensors_->output.sinks.span()};
   }
 
   RowNorm latent_norm(const detail::SharedArray<float>& weight) const {
     return {NormKind::rms, {weight.data()}, {}, static_cast<float>(fields().latent_norm_eps)};
   }
 
-  Status make_queries(const LayerArgs& args, const Scratch& scratch, Stream stream) const {
-    const detail::Projector projector = common_.projector(stream);
-    InputView source = args.input;
-    if (tensors_.q_a_proj) {
-      const int rank = dims().q_lora_rank;
-      const detail::Rows normalised = scratch.query_latent.columns(0, rank);
-      const detail::Rows raw = scratch.query_latent.columns(gates_from_query() ? rank : 0, rank);
-      LATENTKV_TRY(projector.project(*tensors_.q_a_proj, source, raw));
-      TransformArgs norm = normalised.in_place();
-      norm.input = raw.input();
-      norm.norm = latent_norm(tensors_.q_a_norm);
-      LATENTKV_TRY(common_.backend().transform_rows(norm, stream));
-      source = scratch.query_latent.input();
+  Status make_query_latent(const LayerArgs& args, const Scratch& scratch, Stream stream) const {
+    const int rank = dims().q_lora_rank;
+    const detail::Rows normalised = scratch.query_latent.columns(0, rank);
+    const detail::Rows raw = scratch.query_latent.columns(gates_from_query() ? rank : 0, rank);
+    LATENTKV_TRY(common_.projector(stream).project(*tensors_->q_a_proj, args.input, raw));
+    TransformArgs norm = normalised.in_place();
+    norm.input = raw.input();
+    norm.norm = latent_norm(tensors_->q_a_norm);
+    return common_.backend().transform_rows(norm, stream);
+  }
+
+  /// Makes the slice's queries, attends, and writes its output. `attention` is the slice's.
+  Status attend(const CacheView& cache, LayerArgs args, const AttentionArgs& attention,
+                const detail::BatchSlice& slice, const Scratch& scratch, Stream stream) const {
+    const int first = slice.first_token;
+    args.input = args.input.from(first);
+    args.output = args.output.from(first);
+    const detail::LayerCommon::Scratch common = scratch.common.slice(first, slice.tokens());
+    const detail::Rows projected = scratch.queries.token_range(0, slice.tokens());
+    const InputView source =
+        tensors_->q_a_proj ? scratch.query_latent.input().from(first) : args.input;
+    LATENTKV_TRY(common_.projector(stream).project(tensors_->query, source, projected));
+    const detail::Rows queries = projected.columns(0, dims().qk_head_dim());
+    LATENTKV_TRY(common_.scale_heads(queries, tensors_->query_scale, common, stream));
+    LATENTKV_TRY(
+        common_.rotate_and_scale_queries(queries, dims().qk_nope_head_dim, common, stream));
+
+    LATENTKV_TRY(attention_.attend_checked(cache, tensors_->kv_b_proj.view(), attention,
+                                           slice.tokens(), scratch.attention, stream));
+    if (gates_from_query()) {
+      const detail::Rows gate = projected.columns(dims().qk_head_dim(), dims().value_dim());
+      LATENTKV_TRY(common_.apply_gate(common.attention_output, gate, stream));
     }
-    LATENTKV_TRY(projector.project(tensors_.query, source, scratch.queries));
-    const detail::Rows queries = scratch.queries.columns(0, dims().qk_head_dim());
-    LATENTKV_TRY(common_.scale_heads(queries, tensors_.query_scale, scratch.common, stream));
-    return common_.rotate_and_scale_queries(queries, dims().qk_nope_head_dim, scratch.common,
-                                            stream);
+    return common_.project_output(tensors_->output, args, common, stream);
   }
 
   Status cache_latents(const CacheView& cache, const LayerArgs& args, const Scratch& scratch,
                        Stream stream) const {
     LATENTKV_TRY(
-        common_.projector(stream).project(*tensors_.kv_a_proj, args.input, scratch.latents));
+        common_.projector(stream).project(*tensors_->kv_a_proj, args.input, scratch.latents));
     if (fields().rope_key_norm) {
       TransformArgs norm =
           scratch.latents.columns(dims().kv_lora_rank, dims().rope_dim()).in_place();
-      norm.norm = latent_norm(tensors_.rope_key_norm);
+      norm.norm = latent_norm(tensors_->rope_key_norm);
       LATENTKV_TRY(common_.backend().transform_rows(norm, stream));
     }
     const LatentRows rows{.latent = scratch.latents.input(),
                           .rope = scratch.latents.input().from(0, 0, dims().kv_lora_rank),
-                          .norm = latent_norm(tensors_.kv_a_norm),
+                          .norm = latent_norm(tensors_->kv_a_norm),
                           .rotation = common_.rotation(scratch.common),
                           .scale = static_cast<float>(fields().latent_scale)};
     return common_.backend().write_latents(cache, args.slots.first(scratch.latents.tokens), rows,
                                            stream);
   }
 
-  detail::MlaTensors tensors_;  ///< In the back end's memory.
+  Tensors tensors_;  ///< In the back end's memory.
   detail::LayerCommon common_;
   LatentAttention attention_;
   std::size_t workspace_bytes_ = 0;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -38,8 +39,7 @@ class SharedRowLayer {
     if (entries > 0)
       sparse.extra_cache_format = options.extra_cache_format.value_or(options.cache_format);
     LATENTKV_ASSIGN(Plan plan, Plan::create(backend, config.shape(), sparse));
-    detail::SharedRowTensors tensors = *weights.tensors_;
-    LATENTKV_TRY(detail::place(*backend, tensors));
+    LATENTKV_ASSIGN(Tensors tensors, weights.tensors_->placed_on(backend));
     return SharedRowLayer(std::move(tensors), std::move(common), std::move(plan));
   }
 
@@ -62,7 +62,8 @@ class SharedRowLayer {
     LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
     LATENTKV_ASSIGN(const int tokens, common_.check(window, args));
     if (tokens == 0) return {};
-    LATENTKV_TRY(check_window(window, args.batch));
+    LATENTKV_TRY(common_.check_paged_rows(window, args.batch.page_table, args.batch));
+    if (common_.reads_indices()) LATENTKV_TRY(common_.check_window_pages(window, args.batch));
     if (has_history()) LATENTKV_TRY(history().check(args, tokens));
     detail::Arena arena(workspace);
     const Scratch scratch = partition(arena, tokens);
@@ -70,6 +71,7 @@ class SharedRowLayer {
     const detail::PaddedAttention padded{common_.backend(), plan_};
     LATENTKV_TRY(padded.check_sizes(window, attention));
     LATENTKV_TRY(common_.check_addresses(args, workspace));
+    LATENTKV_TRY(common_.check_agrees(window, args, scratch.common));
 
     LATENTKV_TRY(common_.set_up_tokens(args, scratch.common, stream));
     LATENTKV_TRY(make_queries(args, scratch, stream));
@@ -83,7 +85,17 @@ class SharedRowLayer {
     return project_output(args, scratch, stream);
   }
 
+  /// Checks every index of a call whose index arrays are in host memory, and that they agree.
+  /// `forward` does so itself on a CPU, but cannot on a GPU.
+  Status validate(const CacheView& cache, const LayerArgs& args) const {
+    LATENTKV_TRY(common_.validate(cache, args));
+    return has_history() && args.batch.num_sequences() > 0 ? history().check_tables(args)
+                                                           : Status();
+  }
+
  private:
+  using Tensors = std::shared_ptr<const detail::SharedRowTensors>;
+
   struct Scratch {
     detail::LayerCommon::Scratch common;
     detail::Rows query_latent;     ///< [tokens, 1, q_lora_rank]
@@ -98,7 +110,7 @@ class SharedRowLayer {
     detail::CompressedHistory::Scratch history;
   };
 
-  SharedRowLayer(detail::SharedRowTensors tensors, detail::LayerCommon common, Plan plan)
+  SharedRowLayer(Tensors tensors, detail::LayerCommon common, Plan plan)
       : tensors_(std::move(tensors)), common_(std::move(common)), plan_(std::move(plan)) {
     detail::Arena arena;
     partition(arena, 0);
@@ -114,8 +126,8 @@ class SharedRowLayer {
   const AttentionFields& fields() const { return config().fields(); }
   const AttentionDims& dims() const { return config().dims(); }
   int window_width() const { return window_width(config(), common_.options()); }
-  bool has_history() const { return tensors_.compressor.has_value(); }
-  detail::CompressedHistory history() const { return {tensors_, common_}; }
+  bool has_history() const { return tensors_->compressor.has_value(); }
+  detail::CompressedHistory history() const { return {*tensors_, common_}; }
 
   Scratch partition(detail::Arena& arena, int tokens) const {
     using detail::take_rows;
@@ -143,22 +155,6 @@ class SharedRowLayer {
     return scratch;
   }
 
-  Status check_window(const CacheView& window, const Batch& batch) const {
-    using namespace detail;
-    LATENTKV_TRY(common_.check_paged_rows(window, batch.page_table, batch));
-    if (common_.backend().is_device()) return {};
-    const Reach reach = Reach::of_window(fields().sliding_window);
-    for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
-      const int queries = count_queries(batch, sequence);
-      if (queries == 0) continue;
-      LATENTKV_TRY(check_entry("kv_lengths", batch.kv_lengths, sequence, queries, kMaxCount));
-      const int length = batch.kv_lengths[sequence];
-      LATENTKV_TRY(check_pages(batch.page_table, sequence,
-                               {reach.first_read(length - queries), length}, window));
-    }
-    return {};
-  }
-
   AttentionArgs attention_args(const LayerArgs& args, const Scratch& scratch) const {
     const std::size_t tokens = scratch.rows.tokens;
     const detail::SlotLists lists{{scratch.window_slots, tokens * window_width()},
@@ -167,7 +163,7 @@ class SharedRowLayer {
     AttentionArgs attention{
         .batch = args.batch, .mask = lists.as_mask(), .query = scratch.final_queries};
     attention.output = scratch.common.attention_output.output();
-    attention.sinks = tensors_.sinks.span();
+    attention.sinks = tensors_->sinks.span();
     if (has_history()) attention.extra = history().keys(args, scratch.history);
     return attention;
   }
@@ -183,15 +179,15 @@ class SharedRowLayer {
 
   Status make_queries(const LayerArgs& args, const Scratch& scratch, Stream stream) const {
     const detail::Projector projector = common_.projector(stream);
-    LATENTKV_TRY(projector.project(tensors_.q_a_proj, args.input, scratch.query_latent));
+    LATENTKV_TRY(projector.project(tensors_->q_a_proj, args.input, scratch.query_latent));
     TransformArgs transform = scratch.query_latent.in_place();
-    transform.norm = norm(tensors_.q_a_norm);
+    transform.norm = norm(tensors_->q_a_norm);
     LATENTKV_TRY(common_.backend().transform_rows(transform, stream));
     LATENTKV_TRY(
-        projector.project(tensors_.q_b_proj, scratch.query_latent.input(), scratch.queries));
+        projector.project(tensors_->q_b_proj, scratch.query_latent.input(), scratch.queries));
     transform = scratch.queries.in_place();
     transform.output = scratch.final_queries;
-    transform.norm = norm(tensors_.head_norm);
+    transform.norm = norm(tensors_->head_norm);
     transform.rotation = rotation(scratch.common.cos_sin);
     return common_.backend().transform_rows(transform, stream);
   }
@@ -200,10 +196,10 @@ class SharedRowLayer {
   Status update_window(const CacheView& window, const LayerArgs& args, const Scratch& scratch,
                        Stream stream) const {
     const int tokens = scratch.rows.tokens;
-    LATENTKV_TRY(common_.projector(stream).project(tensors_.kv_proj, args.input, scratch.rows));
-    LATENTKV_TRY(common_.cache_shared_rows(scratch.rows, tensors_.kv_norm, fields().latent_norm_eps,
-                                           rotation(scratch.common.cos_sin), window,
-                                           args.slots.first(tokens), stream));
+    LATENTKV_TRY(common_.projector(stream).project(tensors_->kv_proj, args.input, scratch.rows));
+    LATENTKV_TRY(common_.cache_shared_rows(
+        scratch.rows, tensors_->kv_norm, fields().latent_norm_eps, rotation(scratch.common.cos_sin),
+        window, args.slots.first(tokens), stream));
     return common_.operations(stream).list_slots({.batch = args.batch,
                                                   .cache = window,
                                                   .tokens = tokens,
@@ -226,17 +222,17 @@ class SharedRowLayer {
     const int groups = dims().o_groups;
     const int rank = dims().o_lora_rank;
     LATENTKV_TRY(projector.multiply(
-        {.weights = tensors_.o_a_proj.view().row_window(0, rank),
-         .input = InputView::dense(heads.data, DType::f32, groups, tensors_.o_a_proj.inputs()),
+        {.weights = tensors_->o_a_proj.view().row_window(0, rank),
+         .input = InputView::dense(heads.data, DType::f32, groups, tensors_->o_a_proj.inputs()),
          .output = scratch.group_outputs.output(),
          .tokens = heads.tokens,
          .heads = groups,
          .head_row_step = rank}));
     return projector.multiply(
-        tensors_.o_b_proj.product(scratch.group_outputs.input(), args.output, heads.tokens));
+        tensors_->o_b_proj.product(scratch.group_outputs.input(), args.output, heads.tokens));
   }
 
-  detail::SharedRowTensors tensors_;  ///< In the back end's memory.
+  Tensors tensors_;  ///< In the back end's memory.
   detail::LayerCommon common_;
   Plan plan_;
   std::size_t workspace_bytes_ = 0;

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "latentkv/detail/layer/placed_copies.hpp"
 #include "latentkv/detail/layer/placement.hpp"
 #include "latentkv/layer/weights.hpp"
 
@@ -126,10 +127,11 @@ class SharedRowWeights {
 
   SharedRowWeights(AttentionConfig config, detail::SharedRowTensors tensors)
       : config_(std::move(config)),
-        tensors_(std::make_shared<const detail::SharedRowTensors>(std::move(tensors))) {}
+        tensors_(std::make_shared<const detail::PlacedCopies<detail::SharedRowTensors>>(
+            std::move(tensors))) {}
 
   AttentionConfig config_;
-  std::shared_ptr<const detail::SharedRowTensors> tensors_;
+  std::shared_ptr<const detail::PlacedCopies<detail::SharedRowTensors>> tensors_;
 };
 
 }  // namespace latentkv

@@ -12,6 +12,7 @@
 
 #include "latentkv/config/attention_config.hpp"
 #include "latentkv/detail/layer/module_loader.hpp"
+#include "latentkv/detail/layer/placed_copies.hpp"
 #include "latentkv/layer/module_prefix.hpp"
 #include "latentkv/layer/runnable.hpp"
 #include "latentkv/layer/weight_options.hpp"
@@ -185,10 +186,11 @@ class MlaWeights {
 
   MlaWeights(AttentionConfig config, detail::MlaTensors tensors)
       : config_(std::move(config)),
-        tensors_(std::make_shared<const detail::MlaTensors>(std::move(tensors))) {}
+        tensors_(
+            std::make_shared<const detail::PlacedCopies<detail::MlaTensors>>(std::move(tensors))) {}
 
   AttentionConfig config_;
-  std::shared_ptr<const detail::MlaTensors> tensors_;
+  std::shared_ptr<const detail::PlacedCopies<detail::MlaTensors>> tensors_;
 };
 
 /// The weights of an MHA, GQA or MQA module, with the same contract as MlaWeights.
@@ -221,10 +223,11 @@ class GqaWeights {
 
   GqaWeights(AttentionConfig config, detail::GqaTensors tensors)
       : config_(std::move(config)),
-        tensors_(std::make_shared<const detail::GqaTensors>(std::move(tensors))) {}
+        tensors_(
+            std::make_shared<const detail::PlacedCopies<detail::GqaTensors>>(std::move(tensors))) {}
 
   AttentionConfig config_;
-  std::shared_ptr<const detail::GqaTensors> tensors_;
+  std::shared_ptr<const detail::PlacedCopies<detail::GqaTensors>> tensors_;
 };
 
 }  // namespace latentkv

@@ -49,7 +49,7 @@ struct Call {
 
   MaskKind mask;
   const KeyRange* ranges;
-  const std::uint64_t* tree;
+  const std::uint64_t* tree;  ///< A tree mask's bits, `MaskData::drafts`, or null.
 
   InputView query;
   InputView query_rope;
@@ -84,7 +84,7 @@ struct RowTile {
   KeyRange keys;
   int causal_end;  ///< The end of the first token's keys under the causal mask.
   /// The number of cached keys before the sequence's query tokens. Under a sparse mask, the number
-  /// of keys in the first cache.
+  /// of keys in the first cache. kMaxKvLength if draft bits do not apply to the sequence.
   int prefix;
 
   constexpr QueryRow row(int index, int kv_head, int group) const {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -16,6 +15,7 @@
 #include "gpu/attention/schedule_kernel.hpp"
 #include "gpu/device.hpp"
 #include "latentkv/detail/attention/check_indices.hpp"
+#include "latentkv/detail/attention/plan_number.hpp"
 #include "latentkv/detail/core/arena.hpp"
 
 namespace latentkv::detail::gpu {
@@ -130,6 +130,11 @@ class DeviceAttention final : public AttentionKernel {
     return {table.pages(), table.kind() == PageTableView::Kind::padded ? table.row_stride() : 1};
   }
 
+  std::span<const std::uint64_t> draft_bits(const MaskData& mask) const {
+    if (options_.mask == MaskKind::tree) return mask.tree;
+    return takes_drafts(options_.mask) ? mask.drafts : std::span<const std::uint64_t>();
+  }
+
   /// Arrays that the plan does not read stay null.
   Call describe(const CacheView& cache, const AttentionArgs& args) const {
     const bool is_sparse = options_.mask == MaskKind::sparse;
@@ -155,7 +160,7 @@ class DeviceAttention final : public AttentionKernel {
             .keys_per_entry = Divisor(keys_per_entry),
             .mask = options_.mask,
             .ranges = options_.mask == MaskKind::ranges ? args.mask.ranges.data() : nullptr,
-            .tree = options_.mask == MaskKind::tree ? args.mask.tree.data() : nullptr,
+            .tree = address_of(draft_bits(args.mask)),
             .query = args.query,
             .query_rope = shape_.rope_dim() > 0 ? args.query_rope : args.query,
             .output = args.output,
@@ -170,16 +175,10 @@ class DeviceAttention final : public AttentionKernel {
     for (const std::int64_t value : std::initializer_list<std::int64_t>{
              number_, call.sequences, static_cast<int>(call.table_kind), call.page_entries,
              call.keys_per_entry.value(), call.caches[0].entries_per_row,
-             call.caches[1].entries_per_row, mask_tokens}) {
+             call.caches[1].entries_per_row, mask_tokens, call.tree != nullptr}) {
       hash = (hash ^ value) * kPrime;
     }
     return hash;
-  }
-
-  /// Numbers the plans, because a new plan may be allocated at a destroyed plan's address.
-  static std::int64_t next_number() {
-    static std::atomic<std::int64_t> plans = 0;
-    return ++plans;
   }
 
   static std::size_t tokens_of(const SlotLists& lists) {
@@ -193,6 +192,7 @@ class DeviceAttention final : public AttentionKernel {
     std::size_t tokens = kMaxCount;
     if (options_.mask == MaskKind::ranges) tokens = mask.ranges.size();
     if (options_.mask == MaskKind::tree) tokens = mask.tree.size();
+    if (!draft_bits(mask).empty()) tokens = std::min(tokens, draft_bits(mask).size());
     if (options_.mask == MaskKind::sparse) tokens = tokens_of(SlotLists::first(args));
     if (args.extra) tokens = std::min(tokens, tokens_of(SlotLists::extra(args)));
     if (tokens > 0) return static_cast<int>(std::min<std::size_t>(tokens, kMaxCount));
@@ -224,7 +224,7 @@ class DeviceAttention final : public AttentionKernel {
          {"page_table.offsets", call.page_offsets},
          {is_sparse ? "mask.sparse_slots" : "page_table.pages", first.entries},
          {"mask.ranges", call.ranges},
-         {"mask.tree", call.tree},
+         {options_.mask == MaskKind::tree ? "mask.tree" : "mask.drafts", call.tree},
          {"mask.sparse_lengths", first.list_lengths},
          {"extra.slots", extra.entries},
          {"extra.lengths", extra.list_lengths},
@@ -267,7 +267,7 @@ class DeviceAttention final : public AttentionKernel {
   AttentionShape shape_;
   PlanOptions options_;
   MainKernel main_;
-  std::int64_t number_ = next_number();
+  std::int64_t number_ = next_plan_number();
 };
 
 }  // namespace latentkv::detail::gpu

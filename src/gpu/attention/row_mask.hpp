@@ -4,12 +4,13 @@
 #include <cstdint>
 
 #include "gpu/attention/call.hpp"
+#include "latentkv/detail/attention/drafts.hpp"
 
 namespace latentkv::detail::gpu {
 
 /// A padding row of the tile gets the mask of the tile's first token.
 struct alignas(kVecBytes) RowMask {
-  KeyRange range;        ///< Under a tree mask, the keys before the drafts.
+  KeyRange range;        ///< With draft bits, only keys before the drafts.
   std::uint64_t drafts;  ///< Bit j: whether the row also sees key `range.end + j`.
 
   template <class Gpu>
@@ -20,11 +21,18 @@ struct alignas(kVecBytes) RowMask {
 
   template <class Gpu>
   static LATENTKV_DEVICE RowMask of_token(const Call& call, const RowTile& tile, int token) {
-    if (call.mask == MaskKind::causal) return {{0, tile.causal_end + (token - tile.token)}, 0};
-    if (call.mask == MaskKind::tree) return {{0, tile.prefix}, Gpu::load(call.tree + token)};
-    if (call.mask != MaskKind::ranges) return {tile.keys, 0};
-    const KeyRange range = load_range<Gpu>(call.ranges + token);
-    return {{max(range.begin, 0), max(range.end, 0)}, 0};
+    const bool has_drafts = call.tree != nullptr && tile.prefix != kMaxKvLength;
+    if (call.mask != MaskKind::ranges) {
+      if (has_drafts) return {{0, tile.prefix}, Gpu::load(call.tree + token)};
+      if (call.mask == MaskKind::causal) return {{0, tile.causal_end + (token - tile.token)}, 0};
+      return {tile.keys, 0};
+    }
+    const KeyRange loaded = load_range<Gpu>(call.ranges + token);
+    const KeyRange range{max(loaded.begin, 0), min(max(loaded.end, 0), kMaxKvLength)};
+    if (!has_drafts) return {range, 0};
+    const std::uint64_t in_range = draft_bits_below(range.end - tile.prefix) &
+                                   ~draft_bits_below(min(range.begin, kMaxKvLength) - tile.prefix);
+    return {{range.begin, min(range.end, tile.prefix)}, Gpu::load(call.tree + token) & in_range};
   }
 
   /// Bit k says whether the row may see key `first_key + k`. The caller checks that the key exists.

@@ -222,7 +222,10 @@ struct ScheduleKernel {
                  .prefix = length - queries};
 
     const int tokens = ceil_div(tile.first_head + tile.rows, call.group_size);
-    if (call.mask == MaskKind::causal) {
+    const bool has_drafts =
+        call.tree != nullptr && (call.mask == MaskKind::tree || queries <= kMaxDraftTokens);
+    if (!has_drafts) tile.prefix = kMaxKvLength;
+    if (call.mask == MaskKind::causal && !has_drafts) {
       tile.keys.end = min(tile.keys.end, max(tile.causal_end + tokens - 1, 0));
     }
     if (call.mask == MaskKind::ranges)

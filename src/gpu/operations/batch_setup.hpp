@@ -51,7 +51,8 @@ Status set_up_tokens(const Device<Api>& device, const TokenSetup& setup, Stream 
   LATENTKV_TRY(device.check_accessible({{"query_offsets", address_of(setup.batch.query_offsets)},
                                         {"kv_lengths", address_of(setup.batch.kv_lengths)},
                                         {"positions", address_of(setup.positions)},
-                                        {"prompt_lengths", address_of(setup.prompt_lengths)}}));
+                                        {"prompt_lengths", address_of(setup.prompt_lengths)},
+                                        {"mask.drafts", setup.drafts}}));
   return launch_on_rows(device, TokenSetupKernel<typename Api::Gpu>{setup}, setup.tokens, stream);
 }
 

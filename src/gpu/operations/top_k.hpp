@@ -56,13 +56,22 @@ template <class Gpu>
 struct SelectingQuery {
   int token;
   int sequence;
-  int keys;
-  int candidates;
+  int candidates;  ///< The visible ones.
+  int end;         ///< One past the last visible candidate.
 
   static LATENTKV_DEVICE SelectingQuery of(const SelectionArgs& args, int token) {
-    const TokenLocation location = locate_token(args.batch, token);
-    const int keys = min(location.visible, args.shape.max_kv_length) / args.shape.tokens_per_key;
-    return {token, location.sequence, keys, keys / args.shape.pool};
+    const VisibleKeys keys = keys_of(args, token);
+    return {token, locate_token(args.batch, token).sequence, keys.count() / args.shape.pool,
+            keys.end() / args.shape.pool};
+  }
+
+  /// Recomputed at each use, to save registers.
+  static LATENTKV_DEVICE VisibleKeys keys_of(const SelectionArgs& args, int token) {
+    TokenLocation location = locate_token(args.batch, token);
+    location.visible = min(location.visible, args.shape.max_kv_length);
+    VisibleKeys keys = keys_of_token(args.batch, args.drafts, token, location);
+    keys.prefix /= args.shape.tokens_per_key;
+    return keys;
   }
 
   /// If not, the query selects all its candidates.
@@ -76,16 +85,19 @@ struct SelectingQuery {
     const SelectionShape& shape = args.shape;
     const int pooled = candidates * shape.pool;
     const int chosen = min(candidates, shape.top_candidates) * shape.pool;
-    const int tail = shape.selects_tail ? keys - pooled : 0;
+    const VisibleKeys keys = keys_of(args, token);
+    const int tail = shape.selects_tail ? keys.count() - pooled : 0;
     std::int32_t* const selection = args.selection + std::int64_t{token} * shape.width;
     for (int entry = Gpu::thread(); entry < shape.width; entry += threads) {
       std::int64_t slot = -1;
       if (entry < chosen + tail) {
-        int position = entry < chosen ? entry : pooled + entry - chosen;
+        int position = keys.key(entry < chosen ? entry : pooled + entry - chosen);
         if (entry < chosen && needs_top_k(shape)) {
           position = best[entry / shape.pool].index * shape.pool + entry % shape.pool;
         }
-        slot = slot_or_none(args.batch.page_table, args.keys, sequence, position);
+        if (keys.contains(position)) {
+          slot = slot_or_none(args.batch.page_table, args.keys, sequence, position);
+        }
       }
       selection[entry] = static_cast<std::int32_t>(slot);
     }
@@ -128,9 +140,9 @@ struct SelectionKernel {
     int length = 0;
     if (query.needs_top_k(args.shape)) {
       const int per_split =
-          max(round_up(ceil_div(query.candidates, splits), Tile::kSize), SelectionLists::kMinChunk);
+          max(round_up(ceil_div(query.end, splits), Tile::kSize), SelectionLists::kMinChunk);
       const std::int64_t begin = std::int64_t{item % splits} * per_split;
-      const auto end = static_cast<int>(min<std::int64_t>(begin + per_split, query.candidates));
+      const auto end = static_cast<int>(min<std::int64_t>(begin + per_split, query.end));
       best = choose(query, static_cast<int>(min<std::int64_t>(begin, end)), end, length);
     }
     Gpu::reload(*this).finish(item, query, best, length);
@@ -165,12 +177,16 @@ struct SelectionKernel {
     const Float4 scores = Tile::scores(args, Gpu::reload(query.token), Gpu::reload(query.sequence),
                                        first, count, shared().tile);
     if (Gpu::thread() % Tile::kHeadLanes != 0) return;
+    const VisibleKeys keys = Query::keys_of(Gpu::reload(args), query.token);
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Tile::kPerThread; ++index) {
       const int offset = Tile::first_candidate() + index;
       if (offset >= count) continue;
-      const bool is_forced = Gpu::reload(args).shape.is_forced(first + offset, query.candidates);
-      entries[offset] = {radix_key_of(is_forced ? kInfinity : scores[index]), first + offset};
+      const bool is_forced =
+          Gpu::reload(args).shape.is_forced(keys.ordinal(first + offset), query.candidates);
+      const float score = is_forced ? kInfinity : scores[index];
+      entries[offset] = {radix_key_of(keys.contains(first + offset) ? score : -kInfinity),
+                         first + offset};
     }
   }
 

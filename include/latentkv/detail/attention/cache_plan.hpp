@@ -68,7 +68,7 @@ class CachePlan {
     CachePlan plan;
     plan.groups[0].page_size = options.page_size;
     for (int layer = 0; layer < num_layers; ++layer) {
-      const std::size_t rows = plan.add_array("rows", layout, 0, 1, std::nullopt);
+      const std::size_t rows = plan.add_array("rows", layout, 0, 1, options.rope_layout);
       plan.modules.push_back({.rows = rows});
     }
     LATENTKV_TRY(plan.count_pages(options));
@@ -146,7 +146,8 @@ class CachePlan {
       LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(module.shape(), formats.rows));
       const std::size_t group =
           trims ? group_for({0, options.page_size, Reach::of_window(fields.sliding_window)}) : 0;
-      own.rows = add_array("rows", layout, group, 1, fields.rope.layout);
+      own.rows =
+          add_array("rows", layout, group, 1, options.rope_layout.value_or(fields.rope.layout));
     }
     if (fields.compress_ratio > 0) {
       LATENTKV_TRY(add_compressed(module, formats, own));

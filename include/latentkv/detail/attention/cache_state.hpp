@@ -66,14 +66,15 @@ struct CacheState {
   }
 
   Result<CacheStep> begin_step(std::span<const SequenceId> ids, std::span<const int> tokens,
-                               Stream stream) {
+                               std::span<const std::uint64_t> drafts, Stream stream) {
     LATENTKV_ASSIGN(std::vector<Extension> extensions, table.plan(ids, tokens));
+    LATENTKV_TRY(StepBuilder::check_drafts(drafts, tokens));
     end_step();
     LATENTKV_ASSIGN(PreparedGrowth growth, prepare(std::move(extensions)));
     LATENTKV_TRY(steps.reserve(*backend, table, growth.extensions));
     LATENTKV_TRY(grow(growth, stream));
     Result<CacheStep> step =
-        steps.build(*backend, table, arrays, growth.extensions, copier, stream);
+        steps.build(*backend, table, arrays, growth.extensions, drafts, copier, stream);
     if (!step.ok()) {
       take_back(growth.extensions);
       return step;

@@ -11,6 +11,7 @@
 #include "latentkv/config/attention_shape.hpp"
 #include "latentkv/core/status.hpp"
 #include "latentkv/detail/attention/check_arguments.hpp"
+#include "latentkv/detail/attention/drafts.hpp"
 #include "latentkv/detail/attention/slot_lists.hpp"
 
 namespace latentkv::detail {
@@ -145,18 +146,12 @@ inline Status check_slot_lists(std::string_view slots_name, std::string_view len
   return {};
 }
 
-/// Makes the checks that remain after `check_cache` and `check_batch_sizes`, which must have
-/// passed.
-inline Status check_indices(const AttentionShape& shape, const PlanOptions& options,
-                            const CacheView& cache, const AttentionArgs& args) {
+/// The query offsets have been checked.
+inline Status check_mask_and_pages(const PlanOptions& options, const CacheView& cache,
+                                   const AttentionArgs& args) {
   const Batch& batch = args.batch;
-  if (batch.num_sequences() == 0) return {};
-  LATENTKV_TRY(check_query_offsets(batch, options.max_query_tokens));
   const int begin = batch.query_offsets.front();
   const int end = batch.query_offsets.back();
-  if (begin == end) return {};
-  LATENTKV_TRY(check_query_views(shape, args, end - begin));
-
   const MaskData& mask = args.mask;
   if (options.mask == MaskKind::sparse) {
     LATENTKV_TRY(check_slot_lists("mask.sparse_slots", "mask.sparse_lengths",
@@ -169,10 +164,26 @@ inline Status check_indices(const AttentionShape& shape, const PlanOptions& opti
     LATENTKV_TRY(check_size("mask.ranges", mask.ranges.size(), end));
   }
   if (options.mask == MaskKind::tree) LATENTKV_TRY(check_size("mask.tree", mask.tree.size(), end));
+  if (takes_drafts(options.mask))
+    LATENTKV_TRY(check_optional("mask.drafts", mask.drafts.size(), end));
   for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
     LATENTKV_TRY(check_sequence(options, cache, args, sequence));
   }
   return {};
+}
+
+/// Makes the checks that remain after `check_cache` and `check_batch_sizes`, which must have
+/// passed.
+inline Status check_indices(const AttentionShape& shape, const PlanOptions& options,
+                            const CacheView& cache, const AttentionArgs& args) {
+  const Batch& batch = args.batch;
+  if (batch.num_sequences() == 0) return {};
+  LATENTKV_TRY(check_query_offsets(batch, options.max_query_tokens));
+  const int begin = batch.query_offsets.front();
+  const int end = batch.query_offsets.back();
+  if (begin == end) return {};
+  LATENTKV_TRY(check_query_views(shape, args, end - begin));
+  return check_mask_and_pages(options, cache, args);
 }
 
 }  // namespace latentkv::detail

@@ -60,6 +60,9 @@ inline Status check_norm(const RowNorm& norm) {
 inline Status check_rotation(const Rotation& rotation, std::int64_t tokens, int width) {
   LATENTKV_TRY(check_range("rotation.layout", static_cast<int>(rotation.layout), 0,
                            static_cast<int>(RopeLayout::half_split)));
+  if (rotation.deinterleave && rotation.layout != RopeLayout::interleaved) {
+    return invalid("rotation.deinterleave is set, but rotation.layout is not interleaved");
+  }
   if (rotation.layout == RopeLayout::none) {
     if (rotation.cos_sin.data == nullptr) return {};
     return invalid("rotation.cos_sin is given, but rotation.layout is none");
@@ -83,6 +86,9 @@ inline Status check_transform(const TransformArgs& args) {
   LATENTKV_TRY(check_range("tokens", args.tokens, 0, kMaxCount));
   LATENTKV_TRY(check_range("heads", args.heads, 1, kMaxHeads));
   LATENTKV_TRY(check_range("width", args.width, 1, kMaxKvLength));
+  if (args.rotation.deinterleave && args.tokens > 0 && args.output.data == args.input.data) {
+    return invalid("rotation.deinterleave is set, but output is the input's memory");
+  }
   if (args.tokens == 0) return {};
   LATENTKV_TRY(check_view("input", args.input));
   LATENTKV_TRY(check_output("output", args.output, args.tokens, args.heads, args.width));

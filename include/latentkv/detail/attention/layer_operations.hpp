@@ -32,6 +32,7 @@ struct TokenSetup {
   /// Optional, as `cos_sin`: the rotation to the position `lag` before the token's.
   float* lagging_cos_sin = nullptr;
   int lag = 0;
+  const std::uint64_t* drafts = nullptr;  ///< Optional, as `MaskData::drafts`.
 };
 
 /// On a device, a step has `tokens` rows whatever its offsets say. Padding clamps the offsets to
@@ -109,6 +110,8 @@ struct SelectionArgs {
   /// [tokens, width]: the slots of the top-k candidates and of the unfinished pool, in order of
   /// position, padded with -1.
   std::int32_t* selection = nullptr;
+  /// Optional, as `MaskData::drafts`. Only where a candidate is one token.
+  const std::uint64_t* drafts = nullptr;
 };
 
 /// Lists, for each token, the slots of the last rows that it sees. A sequence has a row for every

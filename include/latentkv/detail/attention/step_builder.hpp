@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 #include <vector>
 
 #include "latentkv/attention/step.hpp"
+#include "latentkv/detail/attention/check_step.hpp"
 #include "latentkv/detail/attention/uploaded_table.hpp"
 #include "latentkv/detail/core/arena.hpp"
 
@@ -20,6 +22,23 @@ class StepBuilder {
       tables_.emplace_back(group);
       has_arrays_.push_back(plan.page_bytes(group) > 0);
     }
+  }
+
+  /// `tokens` has been checked.
+  static Status check_drafts(std::span<const std::uint64_t> drafts, std::span<const int> tokens) {
+    if (drafts.empty()) return {};
+    const std::int64_t total = std::accumulate(tokens.begin(), tokens.end(), std::int64_t{0});
+    LATENTKV_TRY(check_range("the size of drafts", std::ssize(drafts), total, total));
+    std::size_t token = 0;
+    for (const int count : tokens) {
+      for (int index = 0; index < count; ++index, ++token) {
+        if (drafts[token] == 0) continue;
+        LATENTKV_TRY(
+            check_range("the new tokens of a sequence with drafts", count, 1, kMaxDraftTokens));
+        LATENTKV_TRY(check_draft_bits(drafts[token], token, index, count));
+      }
+    }
+    return {};
   }
 
   /// Makes the allocations for a step of these extensions, which have not been made yet.
@@ -42,7 +61,8 @@ class StepBuilder {
 
   /// The extensions have been made. Does not allocate.
   Result<CacheStep> build(const Backend& backend, SequenceTable& table, const CacheArrays& arrays,
-                          std::span<const Extension> extensions, RowCopier& copier, Stream stream) {
+                          std::span<const Extension> extensions,
+                          std::span<const std::uint64_t> drafts, RowCopier& copier, Stream stream) {
     for (std::size_t group = 0; group < groups_.size(); ++group) {
       if (!has_arrays_[group]) continue;
       LATENTKV_TRY(tables_[group].upload(backend, table, extensions, copier, stream));
@@ -52,6 +72,7 @@ class StepBuilder {
     Arena host_arena(host_);
     const Arrays host = partition(host_arena, std::ssize(extensions), tokens);
     fill(host, table, extensions, tokens);
+    if (!drafts.empty()) add_drafts(host, extensions, drafts);
     const std::span written(reinterpret_cast<const std::byte*>(host.query_offsets),
                             host_arena.bytes() - kCacheLineBytes);
     LATENTKV_TRY(backend.upload(written, memory_.span(), stream));
@@ -67,6 +88,7 @@ class StepBuilder {
     step.common_.batch.query_offsets = {placed.query_offsets, sequences + 1};
     step.common_.batch.kv_lengths = {placed.kv_lengths, sequences};
     step.common_.positions = {placed.positions, tokens};
+    step.common_.mask.drafts = {placed.drafts, drafts.size()};
     step.groups_ = groups_;
     step.modules_ = arrays.plan().modules;
     step.arrays_ = arrays.plan().arrays;
@@ -81,13 +103,16 @@ class StepBuilder {
     std::int32_t* starts;         ///< [groups, sequences]
     std::int32_t* positions;      ///< [tokens]
     std::int64_t* slots;          ///< [groups, tokens]
+    std::uint64_t* drafts;        ///< [tokens]
   };
 
   Arrays partition(Arena& arena, std::int64_t sequences, std::int64_t tokens) const {
-    return {arena.take<std::int32_t>(sequences + 1), arena.take<std::int32_t>(sequences),
+    return {arena.take<std::int32_t>(sequences + 1),
+            arena.take<std::int32_t>(sequences),
             arena.take<std::int32_t>(std::ssize(groups_) * sequences),
             arena.take<std::int32_t>(tokens),
-            arena.take<std::int64_t>(std::ssize(groups_) * tokens)};
+            arena.take<std::int64_t>(std::ssize(groups_) * tokens),
+            arena.take<std::uint64_t>(tokens)};
   }
 
   void fill(const Arrays& arrays, const SequenceTable& table, std::span<const Extension> extensions,
@@ -108,6 +133,20 @@ class StepBuilder {
       }
       arrays.kv_lengths[index] = growth.end;
       arrays.query_offsets[index + 1] = token;
+    }
+  }
+
+  static void add_drafts(const Arrays& arrays, std::span<const Extension> extensions,
+                         std::span<const std::uint64_t> drafts) {
+    std::size_t token = 0;
+    for (const Extension& extension : extensions) {
+      const Growth& growth = extension.growth;
+      for (int index = 0; index < growth.end - growth.begin; ++index, ++token) {
+        const std::uint64_t bits = drafts[token];
+        arrays.drafts[token] = bits == 0 ? draft_bits_below(index + 1) : bits;
+        if (bits != 0)
+          arrays.positions[token] = VisibleKeys{growth.begin, bits}.ordinal(growth.begin + index);
+      }
     }
   }
 

@@ -4,9 +4,6 @@
 // only if the node has a *checkpoint*: the window pages that the next step reads. Nodes and
 // checkpoints are evicted separately, the least recently used first, and only when their pages are
 // needed.
-//
-// A sequence that holds a node's page holds its ancestors' too. So below a cached page all are
-// cached, and evicting leaves can free every one of them.
 #pragma once
 
 #include <algorithm>
@@ -110,7 +107,7 @@ class PrefixCache {
     const PagePool& pool = table.groups()[group].pool();
     while (group == 0 && pool.free_pages() < needed) {
       Node& oldest = *order_.front();
-      if (oldest.children == 0 && !pool.is_used(oldest.page)) {
+      if (oldest.children == 0 && holds_idle_page(pool, oldest)) {
         evict(table, oldest);
       } else {
         order_.splice(order_.end(), order_, order_.begin());
@@ -173,6 +170,16 @@ class PrefixCache {
   using Path = std::vector<Node*>;
 
   static int page_size(const SequenceTable& table) { return table.groups()[0].page_size(); }
+
+  /// Whether the leaf or an ancestor has a page that no sequence holds. A fork can hold the leaf's
+  /// page and its own copy of an ancestor's, which only evicting the leaf lets go.
+  static bool holds_idle_page(const PagePool& pool, const Node& leaf) {
+    const Node* node = &leaf;
+    while (node != nullptr && pool.is_used(node->page)) {
+      node = node->parent;
+    }
+    return node != nullptr;
+  }
 
   Path find_path(const SequenceTable& table, Tokens tokens, std::uint64_t salt) const {
     const std::size_t size = page_size(table);

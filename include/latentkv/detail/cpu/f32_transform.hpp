@@ -19,7 +19,7 @@ inline bool inputs_are_f32(const TransformArgs& args) {
     return view.data == nullptr || view.dtype == DType::f32;
   };
   return is_f32(args.input) && is_f32(args.norm.weight) && is_f32(args.norm.bias) &&
-         is_f32(args.rotation.cos_sin) && is_f32(args.gate);
+         is_f32(args.rotation.cos_sin) && is_f32(args.gate) && !args.rotation.deinterleave;
 }
 
 inline void norm_f32(const RowNorm& norm, int width, float* row) {

@@ -176,7 +176,9 @@ class Tiling {
       return covering_range(
           args_.mask.ranges.subspan(tile.first_token, end_token - tile.first_token), length);
     }
-    if (mask_ != MaskKind::causal) return {0, length};
+    if (mask_ != MaskKind::causal || has_drafts(mask_, args_.mask, args_.batch, tile.sequence)) {
+      return {0, length};
+    }
     return {0, std::max(causal_end(args_.batch, tile.sequence, end_token - 1), 0)};
   }
 
@@ -187,28 +189,31 @@ class Tiling {
   int first_extra_key_;
 };
 
+/// The keys before the sequence's queries, and those of the queries' own that `bits` names.
+inline KeyBits keys_with_drafts(const Batch& batch, int sequence, KeyBits bits,
+                                std::int64_t tile_start) {
+  const std::int64_t first_draft =
+      std::int64_t{batch.kv_lengths[sequence]} - count_queries(batch, sequence) - tile_start;
+  if (first_draft >= kKeyBitsWidth) return ~KeyBits{0};
+  return first_draft < 0 ? bits >> -first_draft : keys_below(first_draft) | bits << first_draft;
+}
+
 /// The keys that the mask lets `token` see in the key tile that starts at position `tile_start`.
 /// The caller must leave out keys that do not exist.
 inline KeyBits visible_keys(MaskKind mask, const AttentionArgs& args, int sequence, int token,
                             std::int64_t tile_start) {
   const Batch& batch = args.batch;
-  switch (mask) {
-    case MaskKind::causal: return keys_below(causal_end(batch, sequence, token) - tile_start);
-    case MaskKind::ranges: {
-      const KeyRange range = args.mask.ranges[token];
-      return keys_between(range.begin - tile_start, range.end - tile_start);
-    }
-    case MaskKind::tree: {
-      const int drafts = batch.query_offsets[sequence + 1] - batch.query_offsets[sequence];
-      const std::int64_t first_draft = batch.kv_lengths[sequence] - drafts - tile_start;
-      if (first_draft >= kKeyBitsWidth) return ~KeyBits{0};
-      const KeyBits tree = args.mask.tree[token];
-      return first_draft < 0 ? tree >> -first_draft : keys_below(first_draft) | tree << first_draft;
-    }
-    case MaskKind::none:
-    case MaskKind::sparse: break;
+  KeyBits keys = ~KeyBits{0};
+  if (mask == MaskKind::tree) {
+    keys = keys_with_drafts(batch, sequence, args.mask.tree[token], tile_start);
+  } else if (has_drafts(mask, args.mask, batch, sequence)) {
+    keys = keys_with_drafts(batch, sequence, args.mask.drafts[token], tile_start);
+  } else if (mask == MaskKind::causal) {
+    keys = keys_below(causal_end(batch, sequence, token) - tile_start);
   }
-  return ~KeyBits{0};
+  if (mask != MaskKind::ranges) return keys;
+  const KeyRange range = args.mask.ranges[token];
+  return keys & keys_between(range.begin - tile_start, range.end - tile_start);
 }
 
 }  // namespace latentkv::detail

@@ -8,6 +8,7 @@
 #include "latentkv/attention/backend.hpp"
 #include "latentkv/core/executor.hpp"
 #include "latentkv/detail/attention/check_indices.hpp"
+#include "latentkv/detail/attention/plan_number.hpp"
 #include "latentkv/detail/core/arena.hpp"
 
 namespace latentkv::detail {
@@ -91,7 +92,9 @@ class HostKernel : public AttentionKernel {
     Fingerprint hash = kOffsetBasis;
     const auto mix = [&](Fingerprint value) { hash = (hash ^ value) * kPrime; };
     mix(reinterpret_cast<std::uintptr_t>(this));
+    mix(number_);
     mix(workers);
+    mix(takes_drafts(options_.mask) && !args.mask.drafts.empty());
     std::for_each(args.batch.query_offsets.begin(), args.batch.query_offsets.end(), mix);
     if (options_.mask == MaskKind::sparse) {
       for (const SlotLists& lists : {SlotLists::first(args), SlotLists::extra(args)}) {
@@ -113,6 +116,7 @@ class HostKernel : public AttentionKernel {
   AttentionShape shape_;
   PlanOptions options_;
   Executor executor_;
+  std::int64_t number_ = next_plan_number();
 };
 
 }  // namespace latentkv::detail

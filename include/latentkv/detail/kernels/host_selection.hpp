@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "latentkv/core/executor.hpp"
+#include "latentkv/detail/attention/check_indices.hpp"
 #include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/kernels/indexer_arithmetic.hpp"
 #include "latentkv/detail/kernels/online_average.hpp"
@@ -121,10 +122,13 @@ class HostSelection {
     });
   }
 
-  int visible_keys(int token) const {
-    return locate_token(args_.batch, token).visible / shape_.tokens_per_key;
+  VisibleKeys keys_of(int token) const {
+    VisibleKeys keys =
+        keys_of_token(args_.batch, args_.drafts, token, locate_token(args_.batch, token));
+    keys.prefix /= shape_.tokens_per_key;
+    return keys;
   }
-  int visible_candidates(int token) const { return visible_keys(token) / shape_.pool; }
+  int visible_candidates(int token) const { return keys_of(token).count() / shape_.pool; }
   /// A query with no more candidates than top-k selects them all, and needs no scores.
   bool needs_top_k(int token) const { return visible_candidates(token) > shape_.top_candidates; }
 
@@ -170,7 +174,11 @@ class HostSelection {
   }
 
   void scan(int worker, const Queries& queries, int split) const {
-    const std::int64_t candidates = visible_candidates(queries.end - 1);
+    const int length = args_.batch.kv_lengths[queries.sequence];
+    const std::int64_t candidates =
+        args_.drafts == nullptr || count_queries(args_.batch, queries.sequence) > kMaxDraftTokens
+            ? visible_candidates(queries.end - 1)
+            : length;
     const auto begin = static_cast<int>(candidates * split / splits_);
     const auto end = static_cast<int>(candidates * (split + 1) / splits_);
     PartAddress* addresses = memory_.addresses + worker * sizes_.chunk_keys * 2;
@@ -225,9 +233,10 @@ class HostSelection {
 
   void score(int worker, int token, int split, const float* rows, KeyRange chunk,
              std::span<const PartAddress> next) const {
-    const int visible = visible_candidates(token);
-    const int count = std::min(chunk.end, visible) - chunk.begin;
-    if (count <= 0) return;
+    const VisibleKeys keys = keys_of(token);
+    const int visible = keys.count() / shape_.pool;
+    const int count = std::min(chunk.end, keys.end() / shape_.pool) - chunk.begin;
+    if (count <= 0 || visible <= shape_.top_candidates) return;
     const float* const weights = memory_.queries + token * sizes_.query_floats;
     float* const scores =
         memory_.scores + worker * round_up<std::int64_t>(sizes_.chunk, kHeadGroup);
@@ -242,7 +251,9 @@ class HostSelection {
                             .next = next,
                             .next_bytes = args_.keys.layout.key_bytes()});
     for (int offset = 0; offset < count; ++offset) {
-      if (shape_.is_forced(chunk.begin + offset, visible)) scores[offset] = kInfinity;
+      const int candidate = chunk.begin + offset;
+      if (shape_.is_forced(keys.ordinal(candidate), visible)) scores[offset] = kInfinity;
+      if (!keys.contains(candidate)) scores[offset] = -kInfinity;
     }
     heap_of(token, split).offer(chunk.begin, {scores, static_cast<std::size_t>(count)});
   }
@@ -251,12 +262,13 @@ class HostSelection {
     const int sequence = locate_token(args_.batch, token).sequence;
     std::int32_t* next = args_.selection + std::int64_t{token} * shape_.width;
     std::int32_t* const end_of_list = next + shape_.width;
+    const VisibleKeys keys = keys_of(token);
     const auto add_positions = [&](int begin, int end) {
       for (int position = begin; position < end; ++position) {
-        *next++ = static_cast<std::int32_t>(slot(sequence, position));
+        if (keys.contains(position)) *next++ = static_cast<std::int32_t>(slot(sequence, position));
       }
     };
-    const int visible = visible_keys(token);
+    const int visible = keys.end();
     const int pooled = visible - visible % shape_.pool;
     if (needs_top_k(token)) {
       const TopKHeap top_k = heap_of(token, 0);

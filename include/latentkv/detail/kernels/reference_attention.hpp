@@ -29,6 +29,10 @@ inline std::int64_t visible_slot(MaskKind mask, const AttentionArgs& args, int p
   if (mask == MaskKind::tree) {
     visible = key < prefix || ((args.mask.tree[token] >> (key - prefix)) & 1U) != 0;
   }
+  if (key >= prefix && has_drafts(mask, args.mask, batch, sequence)) {
+    const bool is_in_range = visible || mask == MaskKind::causal;
+    visible = is_in_range && ((args.mask.drafts[token] >> (key - prefix)) & 1U) != 0;
+  }
   return visible ? batch.page_table.slot(sequence, key, page_size) : -1;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "latentkv/detail/attention/drafts.hpp"
 #include "latentkv/detail/attention/layer_operations.hpp"
 #include "latentkv/detail/core/host_device.hpp"
 
@@ -34,6 +35,23 @@ constexpr TokenLocation locate_token(const Batch& batch, int token) {
   return {low, length > later_queries ? length - later_queries : 0};
 }
 
+/// `drafts` may be null.
+constexpr VisibleKeys keys_of_token(const Batch& batch, const std::uint64_t* drafts, int token,
+                                    TokenLocation place) {
+  if (drafts == nullptr || place.visible == 0) return {place.visible};
+  const std::int32_t* const offsets = batch.query_offsets.data() + place.sequence;
+  const std::int64_t queries = std::int64_t{offsets[1]} - offsets[0];
+  if (queries > kMaxDraftTokens) return {place.visible};
+  const int prefix = place.visible - 1 - (token - offsets[0]);
+  return prefix < 0 ? VisibleKeys{}
+                    : VisibleKeys{prefix, drafts[token] & draft_bits_below(queries)};
+}
+
+/// The token's own key and the `width` - 1 visible ones before it, and any later ones that it sees.
+constexpr KeyRange sliding_window(const VisibleKeys& keys, int own_key, int width) {
+  return {keys.key(keys.ordinal(own_key) + 1 - width), keys.end()};
+}
+
 template <class ThreadGroup>
 LATENTKV_HOST_DEVICE void set_up_token(const ThreadGroup& group, const TokenSetup& setup,
                                        int token) {
@@ -63,7 +81,8 @@ LATENTKV_HOST_DEVICE void set_up_token(const ThreadGroup& group, const TokenSetu
         position_scale(setup.scaling_beta, setup.angles.short_context, position));
   }
   if (setup.sliding_window > 0) {
-    setup.windows[token] = {place.visible - setup.sliding_window, place.visible};
+    setup.windows[token] = sliding_window(keys_of_token(setup.batch, setup.drafts, token, place),
+                                          place.visible - 1, setup.sliding_window);
   }
 }
 

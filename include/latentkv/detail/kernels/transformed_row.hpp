@@ -65,13 +65,14 @@ class TransformedRow {
 
   LATENTKV_HOST_DEVICE float operator[](int column) const {
     // Device code inlines this many times, so it calls each of its steps as seldom as it can.
-    float value = normalised(column);
     const int offset = column - args_->rotation.first_column;
-    if (offset >= 0 && offset < 2 * pairs_) {
-      const bool is_second = is_interleaved() ? offset % 2 == 1 : offset >= pairs_;
-      const int index = is_interleaved() ? offset / 2 : offset - (is_second ? pairs_ : 0);
-      const float partner = normalised(is_second ? column - pair_gap() : column + pair_gap());
-      const Pair pair = rotated(index, is_second ? partner : value, is_second ? value : partner);
+    const bool is_rotated = offset >= 0 && offset < 2 * pairs_;
+    const bool is_second = writes_interleaved() ? offset % 2 == 1 : offset >= pairs_;
+    const int index = writes_interleaved() ? offset / 2 : offset - (is_second ? pairs_ : 0);
+    const int source = is_rotated ? pair_column(index) : column;
+    float value = normalised(source);
+    if (is_rotated) {
+      const Pair pair = rotated(index, value, normalised(source + pair_gap()));
       value = is_second ? pair.second : pair.first;
     }
     return scale_and_gate(value, column);
@@ -84,10 +85,11 @@ class TransformedRow {
       store_element(dtype, output, column, scale_and_gate(value, column));
     };
     for (int index = group.rank(); index < pairs_; index += group.size()) {
-      const int column = args_->rotation.first_column + (is_interleaved() ? 2 * index : index);
-      const Pair pair = rotated(index, normalised(column), normalised(column + pair_gap()));
+      const int source = pair_column(index);
+      const Pair pair = rotated(index, normalised(source), normalised(source + pair_gap()));
+      const int column = writes_interleaved() ? source : args_->rotation.first_column + index;
       put(column, pair.first);
-      put(column + pair_gap(), pair.second);
+      put(column + (writes_interleaved() ? 1 : pairs_), pair.second);
     }
     for (int index = group.rank(); index < args_->width - 2 * pairs_; index += group.size()) {
       const int column = index < args_->rotation.first_column ? index : index + 2 * pairs_;
@@ -110,6 +112,13 @@ class TransformedRow {
 
   LATENTKV_HOST_DEVICE bool is_interleaved() const {
     return args_->rotation.layout == RopeLayout::interleaved;
+  }
+  LATENTKV_HOST_DEVICE bool writes_interleaved() const {
+    return is_interleaved() && !args_->rotation.deinterleave;
+  }
+  /// The first input column of pair `index`.
+  LATENTKV_HOST_DEVICE int pair_column(int index) const {
+    return args_->rotation.first_column + (is_interleaved() ? 2 * index : index);
   }
   /// From a pair's first column to its second.
   LATENTKV_HOST_DEVICE int pair_gap() const { return is_interleaved() ? 1 : pairs_; }

@@ -72,11 +72,20 @@ class CompressedHistory {
                      .with_context("entries"));
     LATENTKV_TRY(
         common_.check_paged_rows(cache.state, cache.state_table, args.batch).with_context("state"));
-    if (common_.backend().is_device()) return {};
+    return common_.reads_indices() ? check_tables(args) : Status();
+  }
+
+  /// Reads the tables, which must be in host memory.
+  Status check_tables(const LayerArgs& args) const {
+    if (!args.compressed)
+      return invalid("compressed is absent, but the module compresses its history");
+    const CompressedCache& cache = *args.compressed;
+    LATENTKV_TRY(check_paged(cache.entries, cache.entry_table, args.batch).with_context("entries"));
+    LATENTKV_TRY(check_paged(cache.state, cache.state_table, args.batch).with_context("state"));
     const Reach reach = Reach::of_state(fields_);
     for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
       const int length = args.batch.kv_lengths[sequence];
-      const int cached = length - count_queries(args.batch, sequence);
+      const int cached = std::max(length - count_queries(args.batch, sequence), 0);
       if (cached == length) continue;
       LATENTKV_TRY(check_pages(cache.entry_table, sequence, {0, length / fields_.compress_ratio},
                                cache.entries)
@@ -171,6 +180,12 @@ class CompressedHistory {
   }
 
  private:
+  static Status check_paged(const CacheView& cache, const PageTableView& table,
+                            const Batch& batch) {
+    LATENTKV_TRY(check_cache(cache));
+    return check_page_table_size(table, batch.num_sequences());
+  }
+
   int list_width() const { return list_width(fields_, common_.options()); }
   SelectionShape selection_shape() const {
     return SelectionShape::over_entries(*fields_.indexer, common_.options());

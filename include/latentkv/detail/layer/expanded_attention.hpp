@@ -5,10 +5,12 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <span>
 #include <utility>
 
 #include "latentkv/attention/plan.hpp"
+#include "latentkv/detail/layer/batch_slices.hpp"
 #include "latentkv/detail/layer/workspace.hpp"
 
 namespace latentkv::detail {
@@ -141,23 +143,40 @@ class ExpandedAttention {
             .value = {scratch.expanded + plan_.shape().key_dim(), 0, row, head}};
   }
 
+  /// The tokens from the first to the last that sees one of `keys`.
+  static KeyRange tokens_that_see(KeyRange keys, std::span<const KeyRange> visible) {
+    const auto sees = [&](KeyRange range) {
+      return range.begin < keys.end && range.end > keys.begin;
+    };
+    const auto first = std::find_if(visible.begin(), visible.end(), sees);
+    const auto end = std::find_if(visible.rbegin(), std::make_reverse_iterator(first), sees).base();
+    return {static_cast<int>(first - visible.begin()), static_cast<int>(end - visible.begin())};
+  }
+
   /// The first chunk's state goes straight into the output. Sinks are passed only to the last call.
-  Status add_chunk(const AttentionArgs& args, KeyRange keys, KeyRange bounds,
-                   const Scratch& scratch, Stream stream) const {
-    const int queries = args.batch.query_offsets.back();
+  /// Those two calls take every query, and the others only the queries that see the chunk.
+  Status add_chunk(const AttentionArgs& all, KeyRange keys, KeyRange bounds, const Scratch& scratch,
+                   Stream stream) const {
+    const std::span<const float> sinks = keys.end == bounds.end ? all.sinks : all.sinks.first(0);
+    const bool is_first = keys.begin == bounds.begin;
+    KeyRange tokens{0, all.batch.query_offsets.back()};
+    if (!is_first && sinks.empty()) {
+      tokens = tokens_that_see(keys, {scratch.visible, static_cast<std::size_t>(tokens.end)});
+    }
+    const int queries = tokens.end - tokens.begin;
+    if (queries == 0) return {};
     for (int token = 0; token < queries; ++token) {
-      const KeyRange visible = scratch.visible[token];
+      const KeyRange visible = scratch.visible[tokens.begin + token];
       scratch.in_chunk[token] = {visible.begin - keys.begin, visible.end - keys.begin};
     }
+    const AttentionArgs args = from_token(all, tokens.begin);
+    const std::array<std::int32_t, 2> offsets = {0, queries};
     const std::int32_t length = keys.end - keys.begin;
     const std::int32_t first_slot = 0;
-    const std::span<const float> sinks = keys.end == bounds.end ? args.sinks : args.sinks.first(0);
-    const bool is_first = keys.begin == bounds.begin;
     const int width = plan_.shape().value_dim();
 
     AttentionArgs chunk = args;
-    chunk.batch.kv_lengths = {&length, 1};
-    chunk.batch.page_table = PageTableView::contiguous({&first_slot, 1});
+    chunk.batch = {offsets, {&length, 1}, PageTableView::contiguous({&first_slot, 1})};
     chunk.mask = {.ranges = {scratch.in_chunk, static_cast<std::size_t>(queries)}};
     chunk.sinks = is_first ? sinks : sinks.first(0);
     if (!is_first) {

@@ -66,7 +66,8 @@ class Indexer {
                                                    .queries = scratch.queries.data,
                                                    .head_weights = scratch.head_weights.data,
                                                    .pool_bias = weights_.pool_bias.data(),
-                                                   .selection = selection},
+                                                   .selection = selection,
+                                                   .drafts = LayerCommon::drafts(args)},
                                                   scratch.selection_workspace);
   }
 

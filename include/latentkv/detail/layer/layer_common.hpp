@@ -1,4 +1,4 @@
-// What MlaLayer and GqaLayer have in common: checks, RoPE, sliding windows, gate and output.
+// What the layers have in common: checks, RoPE, sliding windows, gate and output.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +8,12 @@
 #include <span>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "latentkv/attention/plan.hpp"
+#include "latentkv/detail/attention/check_step.hpp"
 #include "latentkv/detail/cache/part.hpp"
+#include "latentkv/detail/cache/reach.hpp"
 #include "latentkv/detail/layer/placement.hpp"
 #include "latentkv/detail/layer/private_operations.hpp"
 #include "latentkv/detail/layer/rows.hpp"
@@ -71,6 +74,17 @@ class LayerCommon {
     // For a shared row, as `cos_sin`; otherwise 0 wide.
     Rows inverse_cos_sin;
     Rows entry_cos_sin;  ///< For the first position of the entry that the token would complete.
+    std::int64_t* sorted_slots;  ///< [tokens]
+
+    /// For `count` tokens from `first`. The heads' outputs and gates hold only one slice at a time.
+    Scratch slice(int first, int count) const {
+      Scratch part = *this;
+      part.cos_sin = cos_sin.token_range(first, count);
+      part.attention_output.tokens = part.gate.tokens = count;
+      part.query_scales += first;
+      part.log_positions = log_positions.token_range(first, count);
+      return part;
+    }
   };
 
   /// `options` are the layer's; `attention_options` derives those of its attention.
@@ -111,6 +125,10 @@ class LayerCommon {
   }
 
   Scratch partition(Arena& arena, int tokens) const {
+    return partition(arena, tokens, options_.max_query_tokens);
+  }
+
+  Scratch partition(Arena& arena, int tokens, int slice_capacity) const {
     const AttentionDims& dims = config_.dims();
     const OutputGate gate = config_.fields().output_gate;
     int gate_width = 0;
@@ -119,22 +137,71 @@ class LayerCommon {
     const int capacity = options_.max_query_tokens;
     const bool has_entries = config_.fields().compress_ratio > 0;
     return {take_rows(arena, capacity, tokens, 1, rope_.width()),
-            take_rows(arena, capacity, tokens, dims.num_heads, dims.value_dim()),
-            take_rows(arena, capacity, tokens, dims.num_heads, gate_width),
+            take_rows(arena, slice_capacity, tokens, dims.num_heads, dims.value_dim()),
+            take_rows(arena, slice_capacity, tokens, dims.num_heads, gate_width),
             arena.take<KeyRange>(capacity),
             arena.take<float>(capacity),
             take_rows(arena, capacity, tokens, 1, scaled_heads() > 0 ? 1 : 0),
             arena.take<float>(std::int64_t{capacity} * scaled_heads()),
             take_rows(arena, capacity, tokens, 1, dims.shared_row ? rope_.width() : 0),
-            take_rows(arena, capacity, tokens, 1, has_entries ? rope_.width() : 0)};
+            take_rows(arena, capacity, tokens, 1, has_entries ? rope_.width() : 0),
+            arena.take<std::int64_t>(capacity)};
   }
 
   /// Checks everything except the pages and the mask, which attention checks. Returns the number of
   /// tokens.
   Result<int> check(const CacheView& cache, const LayerArgs& args) const {
+    return check(cache, args, reads_indices());
+  }
+
+  /// Whether host code can read a call's index arrays.
+  bool reads_indices() const { return !backend_->is_device(); }
+
+  static const std::uint64_t* drafts(const LayerArgs& args) {
+    return args.mask.drafts.empty() ? nullptr : args.mask.drafts.data();
+  }
+
+  /// The last check of a call, once the others have passed.
+  Status check_agrees(const CacheView& cache, const LayerArgs& args, const Scratch& scratch) const {
+    return reads_indices() ? check_step_agrees(options_.mask, cache, args, scratch.sorted_slots)
+                           : Status();
+  }
+
+  /// Checks a call whose index arrays are in host memory, whatever the back end.
+  Status validate(const CacheView& cache, const LayerArgs& args) const {
+    LATENTKV_ASSIGN(const int tokens, check(cache, args, /*on_host=*/true));
+    if (tokens == 0) return {};
+    if (config_.fields().sliding_window > 0) {
+      LATENTKV_TRY(check_window_pages(cache, args.batch));
+    } else {
+      const AttentionArgs attention{.batch = args.batch, .mask = args.mask};
+      LATENTKV_TRY(check_mask_and_pages(options_, cache, attention));
+    }
+    if (config_.fields().indexer && config_.fields().indexer->shared) {
+      const int width = SelectionShape::of(*config_.fields().indexer, options_).width;
+      LATENTKV_TRY(check_slot_lists("selection", "", {args.selection, width}, 0, tokens, cache));
+    }
+    std::vector<std::int64_t> sorted_slots(tokens);
+    return check_step_agrees(options_.mask, cache, args, sorted_slots.data());
+  }
+
+  /// Checks the pages that the step's sliding windows reach.
+  Status check_window_pages(const CacheView& cache, const Batch& batch) const {
+    const Reach reach = Reach::of_window(config_.fields().sliding_window);
+    for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
+      const int queries = count_queries(batch, sequence);
+      const int length = batch.kv_lengths[sequence];
+      if (queries == 0) continue;
+      LATENTKV_TRY(check_pages(batch.page_table, sequence,
+                               {reach.first_read(std::max(length - queries, 0)), length}, cache));
+    }
+    return {};
+  }
+
+  Result<int> check(const CacheView& cache, const LayerArgs& args, bool on_host) const {
     LATENTKV_TRY(check_batch_sizes(options_, {.batch = args.batch, .mask = args.mask}));
     if (args.batch.num_sequences() == 0) return 0;
-    LATENTKV_ASSIGN(const int tokens, count_tokens(args));
+    LATENTKV_ASSIGN(const int tokens, count_tokens(args, on_host));
     if (tokens > 0) {
       LATENTKV_TRY(check_view("input", args.input));
       LATENTKV_TRY(check_output("output", args.output, tokens, 1, config_.dims().hidden_size));
@@ -144,7 +211,8 @@ class LayerCommon {
         check_optional("prompt_lengths", args.prompt_lengths.size(), args.batch.num_sequences()));
     LATENTKV_TRY(check_size("slots", args.slots.size(), tokens));
     LATENTKV_TRY(check_cache(cache));
-    if (!backend_->is_device()) {
+    LATENTKV_TRY(check_drafts(args, tokens));
+    if (on_host) {
       LATENTKV_TRY(check_entries("positions", args.positions, 0, tokens, 0, kMaxCount));
       LATENTKV_TRY(check_slots("slots", args.slots.first(tokens), cache));
     }
@@ -198,7 +266,9 @@ class LayerCommon {
   /// The caller's mask, or the ranges of the module's sliding window.
   MaskData mask(const LayerArgs& args, const Scratch& scratch) const {
     if (config_.fields().sliding_window == 0) return args.mask;
-    return {.ranges = {scratch.windows, static_cast<std::size_t>(scratch.attention_output.tokens)}};
+    MaskData windows{.ranges = {scratch.windows, static_cast<std::size_t>(scratch.cos_sin.tokens)}};
+    windows.drafts = args.mask.drafts;
+    return windows;
   }
 
   /// Fills the scratch's cos/sin rows, windows and query scales.
@@ -230,7 +300,8 @@ class LayerCommon {
          .windows = scratch.windows,
          .inverse_cos_sin = data_or_null(scratch.inverse_cos_sin),
          .lagging_cos_sin = data_or_null(scratch.entry_cos_sin),
-         .lag = config_.fields().compress_ratio - 1});
+         .lag = config_.fields().compress_ratio - 1,
+         .drafts = drafts(args)});
   }
 
   Rotation rotation(const Scratch& scratch, int first_column = 0) const {
@@ -317,10 +388,23 @@ class LayerCommon {
     return values + dims.head_size() + std::int64_t{2} * dims.q_lora_rank;
   }
 
+  Status check_drafts(const LayerArgs& args, int tokens) const {
+    if (args.mask.drafts.empty()) return {};
+    const AttentionFields& fields = config_.fields();
+    if (!takes_drafts(options_.mask)) {
+      return invalid("mask.drafts is given, but the layer's mask is ", to_string(options_.mask));
+    }
+    if (fields.dims.shared_row || (fields.indexer && fields.indexer->pool_size > 0)) {
+      return unsupported("mask.drafts is given, but DeepSeek-V4's layers and indexers that pool ",
+                         "their keys take only chains of draft tokens, which need no mask");
+    }
+    return check_size("mask.drafts", args.mask.drafts.size(), tokens);
+  }
+
   /// A CPU back end checks the offsets and reads the token count from them. With a device back end
   /// the count is `positions.size()`.
-  Result<int> count_tokens(const LayerArgs& args) const {
-    if (backend_->is_device()) {
+  Result<int> count_tokens(const LayerArgs& args, bool on_host) const {
+    if (!on_host) {
       LATENTKV_TRY(check_range("the size of positions (the plan's max_query_tokens bounds it)",
                                std::ssize(args.positions), 0, options_.max_query_tokens));
       return static_cast<int>(args.positions.size());

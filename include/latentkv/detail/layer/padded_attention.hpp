@@ -26,17 +26,19 @@ struct PaddedAttention {
   }
 
   /// Checks a call whose views have `shape` and `tokens` rows. Index arrays are read only if they
-  /// are in host memory.
+  /// are in host memory. `max_tokens` may exceed the plan's capacity, for a call made in slices.
   Status check(const AttentionShape& shape, const CacheView& cache, const AttentionArgs& args,
-               int tokens) const {
+               int tokens, int max_tokens) const {
+    PlanOptions options = plan.options();
+    options.max_query_tokens = max_tokens;
     LATENTKV_TRY(check_sizes(cache, args));
     if (args.batch.num_sequences() == 0) return {};
     if (!backend.is_device()) {
-      LATENTKV_TRY(check_indices(shape, plan.options(), cache, args));
+      LATENTKV_TRY(check_indices(shape, options, cache, args));
       return check_range("tokens", tokens, args.batch.query_offsets.back(), kMaxCount);
     }
-    LATENTKV_TRY(check_range("tokens (the plan's max_query_tokens bounds it)", tokens, 0,
-                             plan.options().max_query_tokens));
+    LATENTKV_TRY(
+        check_range("tokens (the plan's max_query_tokens bounds it)", tokens, 0, max_tokens));
     if (tokens == 0) return {};
     LATENTKV_TRY(check_query_views(shape, args, tokens));
     LATENTKV_TRY(check_mask(args.mask, tokens));
@@ -72,6 +74,9 @@ struct PaddedAttention {
   }
 
   Status check_mask(const MaskData& mask, std::int64_t tokens) const {
+    if (takes_drafts(plan.options().mask) && !mask.drafts.empty()) {
+      LATENTKV_TRY(check_array("mask.drafts", mask.drafts, tokens));
+    }
     switch (plan.options().mask) {
       case MaskKind::ranges: return check_array("mask.ranges", mask.ranges, tokens);
       case MaskKind::tree: return check_array("mask.tree", mask.tree, tokens);

@@ -30,6 +30,11 @@ struct Rows {
     return {data + first, tokens, heads, count, token_stride, head_stride};
   }
 
+  /// Tokens [first, first + count).
+  Rows token_range(int first, int count) const {
+    return {at(first), count, heads, width, token_stride, head_stride};
+  }
+
   OutputView output() const { return {data, DType::f32, token_stride, head_stride}; }
   InputView input() const { return output(); }
 

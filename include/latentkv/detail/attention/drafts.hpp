@@ -1,0 +1,65 @@
+// What a query sees under a causal mask with draft bits, for the host and for GPUs.
+#pragma once
+
+#include <cstdint>
+
+#include "latentkv/attention/problem.hpp"
+
+namespace latentkv::detail {
+
+/// Bits [0, count) for any count.
+constexpr std::uint64_t draft_bits_below(std::int64_t count) {
+  if (count <= 0) return 0;
+  return count >= kMaxDraftTokens ? ~std::uint64_t{0} : (std::uint64_t{1} << count) - 1;
+}
+
+/// Device code has no std::popcount.
+constexpr int count_bits(std::uint64_t bits) {
+  int count = 0;
+  for (; bits != 0; bits &= bits - 1) {
+    ++count;
+  }
+  return count;
+}
+
+constexpr bool takes_drafts(MaskKind mask) {
+  return mask == MaskKind::causal || mask == MaskKind::ranges;
+}
+
+/// Whether `data.drafts` applies to the sequence.
+constexpr bool has_drafts(MaskKind mask, const MaskData& data, const Batch& batch, int sequence) {
+  return takes_drafts(mask) && !data.drafts.empty() &&
+         batch.query_offsets[sequence + 1] - batch.query_offsets[sequence] <= kMaxDraftTokens;
+}
+
+/// Keys [0, prefix), and key prefix + j for each bit j of `drafts`. A key's *ordinal* counts the
+/// visible keys before it, which in a tree is the position that it would have if accepted.
+struct VisibleKeys {
+  int prefix = 0;
+  std::uint64_t drafts = 0;
+
+  constexpr int count() const { return prefix + count_bits(drafts); }
+  /// One past the last key.
+  constexpr int end() const { return count() == 0 ? 0 : key(count() - 1) + 1; }
+
+  constexpr bool contains(int key) const {
+    return key < prefix ||
+           (drafts & ~draft_bits_below(key - prefix) & draft_bits_below(key - prefix + 1)) != 0;
+  }
+
+  constexpr int ordinal(int key) const {
+    return key < prefix ? key : prefix + count_bits(drafts & draft_bits_below(key - prefix));
+  }
+
+  /// `ordinal` is below `count()`, unless there are no drafts.
+  constexpr int key(int ordinal) const {
+    if (ordinal < prefix || drafts == 0) return ordinal;
+    std::uint64_t later = drafts;
+    for (int skipped = prefix; skipped < ordinal; ++skipped) {
+      later &= later - 1;
+    }
+    return prefix + count_bits(~later & (later - 1));
+  }
+};
+
+}  // namespace latentkv::detail
