@@ -991,7 +991,7 @@ latentkv_status latentkv_layer_validate(const latentkv_layer* layer,
 /** The rows of all a model's modules, and the sequences in them. Not thread-safe. */
 typedef struct latentkv_paged_cache latentkv_paged_cache;
 
-/** Give budget_bytes, max_tokens or both; the smaller cache wins. docs/cache.md has more. */
+/** Give budget_bytes, max_tokens or both; the smaller cache wins. docs/serving.md has more. */
 typedef struct latentkv_cache_options {
   size_t struct_size;
   int64_t budget_bytes;

@@ -1,4 +1,4 @@
-// A sequence's cached rows in host memory, apart from any cache. docs/cache.md specifies them.
+// A sequence's cached rows in host memory, apart from any cache. docs/serving.md specifies them.
 #pragma once
 
 #include <cstddef>

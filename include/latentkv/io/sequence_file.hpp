@@ -1,4 +1,5 @@
-// Saved sequences as safetensors files, or as such a file's bytes. docs/cache.md gives the format.
+// Saved sequences as safetensors files, or as such a file's bytes. docs/serving.md gives the
+// format.
 #pragma once
 
 #include <cstddef>
