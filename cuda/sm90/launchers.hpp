@@ -48,7 +48,9 @@ Result<MainKernel> prefer(const Device<Api>& device, DType type, MainKernel othe
   const int max_group_tokens = std::max(otherwise.max_group_tokens, 2 * Kernel::kRows);
   auto launch = [device, type, fallback = std::move(otherwise.launch)](
                     const Call& call, const Schedule& schedule, Stream stream) {
-    if (!is_aligned_for_wgmma(call, type)) return fallback(call, schedule, stream);
+    const bool has_ranged_drafts = call.ranges != nullptr && call.tree != nullptr;
+    if (has_ranged_drafts || !is_aligned_for_wgmma(call, type))
+      return fallback(call, schedule, stream);
     KernelArgs args{with_deferred_scales(call), schedule, Divisor(call.group_size)};
     // A scale that underflowed to 0 would turn a masked logit into NaN.
     args.call.logit_scale = std::max(args.call.logit_scale, std::numeric_limits<float>::min());

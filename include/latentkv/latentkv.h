@@ -974,6 +974,9 @@ typedef struct latentkv_layer_args {
   const int32_t* sparse_slots;
   int32_t sparse_width;
   int32_t reserved; /**< 0 */
+  /** Optional, host. The call is refused unless it points to the value `step`. */
+  const int64_t* open_step;
+  int64_t step;
 } latentkv_layer_args;
 
 /** Caches the new tokens and writes the output. On success nothing is allocated. */

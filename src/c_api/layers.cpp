@@ -112,6 +112,7 @@ Result<LayerCall> to_layer_call(const latentkv_layer& layer, const latentkv_laye
                                 Indices indices) {
   LATENTKV_ASSIGN(const latentkv_layer_args given, read_struct("args", caller));
   LATENTKV_TRY(check_reserved("args", given.reserved));
+  LATENTKV_TRY(detail::check_ticket({given.open_step, given.step}));
   LATENTKV_ASSIGN(const CacheView cache, to_cache("cache", given.cache));
   LATENTKV_ASSIGN(const latentkv_batch batch, read_struct("batch", given.batch));
   LayerArgs args;

@@ -92,6 +92,8 @@ latentkv_layer_args describe_step(const CacheView& rows, const LayerArgs& step,
                            .batch = &structs.batch,
                            .positions = step.positions.data(),
                            .slots = step.slots.data()};
+  args.open_step = step.ticket.open_step;
+  args.step = step.ticket.step;
   if (!step.mask.drafts.empty()) args.drafts = step.mask.drafts.data();
   if (step.index_cache) {
     structs.index_keys = describe(*step.index_cache);

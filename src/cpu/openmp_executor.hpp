@@ -14,14 +14,6 @@
 
 namespace latentkv::detail {
 
-/// A loop rather than one task a thread, as OpenMP may grant fewer threads than asked for.
-inline void run_on_openmp(void* /*pool*/, int count, Executor::Task task, const void* context) {
-#pragma omp parallel for num_threads(count) schedule(static, 1)
-  for (int worker = 0; worker < count; ++worker) {
-    task(context, worker);
-  }
-}
-
 /// GCC's runtime ends the process if it cannot start a thread, so as many are started here first.
 inline Status check_threads_can_start(int threads) {
   std::vector<pthread_t> started;
@@ -48,11 +40,30 @@ inline Status check_threads_can_start(int threads) {
                  ": ", std::strerror(error))};
 }
 
+/// The size of the OpenMP team that the calling thread is known to have.
+inline thread_local int team_size = 1;
+
+/// Each calling thread has its own team. One whose team cannot start does all the work itself.
+inline void run_on_openmp(void* /*pool*/, int count, Executor::Task task, const void* context) {
+  if (count != team_size) {
+    const int wanted = std::min(count, omp_get_thread_limit());
+    team_size = count < team_size || check_threads_can_start(wanted).ok() ? count : 1;
+  }
+  // A loop rather than one task a thread, as OpenMP may grant fewer threads than asked for.
+#pragma omp parallel for num_threads(team_size) schedule(static, 1)
+  for (int worker = 0; worker < count; ++worker) {
+    task(context, worker);
+  }
+}
+
 /// A child of fork() has none of its parent's threads, and GCC's runtime would wait for them for
 /// ever. So the forking thread ends its team first, and both processes start new ones when needed.
 inline Status end_team_before_forks() {
-  static const int error =
-      pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+  const auto end_team = [] {
+    omp_pause_resource_all(omp_pause_soft);
+    team_size = 1;
+  };
+  static const int error = pthread_atfork(end_team, nullptr, nullptr);
   if (error == 0) return {};
   return {StatusCode::out_of_memory, concat("pthread_atfork failed: ", std::strerror(error))};
 }
@@ -63,6 +74,7 @@ inline Result<Executor> openmp_executor(int threads) {
   const Executor executor{.workers = workers, .run = run_on_openmp};
   if (workers == 1) return executor;
   LATENTKV_TRY(check_threads_can_start(std::min(workers, omp_get_thread_limit())));
+  team_size = workers;
   // Starts the team now, so that the first call does not have to.
   for_each_worker(executor, workers, [](int /*worker*/) {});
   LATENTKV_TRY(end_team_before_forks());

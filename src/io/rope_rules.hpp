@@ -33,6 +33,7 @@ class RopeRules {
     }
     rules.read_theta();
     rules.read_rotary_dim();
+    if (fields.dims.shared_row) rules.check_rotated_fraction();
     if (rules.is_scaling_switched_off()) {
       reader.explain("rope_type", "the RoPE block is null (override)");
       reader.explain("cos_sin_scale", "no YaRN or LongRoPE");
@@ -82,6 +83,17 @@ class RopeRules {
     }
     // The shared row's scaling is for its compressed layers alone.
     return kind() == AttentionKind::shared_row && !is_compressed() ? "" : std::string(name);
+  }
+
+  /// transformers takes a shared row's rope width from its block.
+  void check_rotated_fraction() {
+    const std::string key = in_block("partial_rotary_factor");
+    const AttentionDims& dims = fields_.dims;
+    if (!reader_.has(key) ||
+        std::floor(dims.head_dim * reader_.number(key)) == dims.qk_rope_head_dim)
+      return;
+    reader_.reject(key, concat("qk_rope_head_dim / head_dim, which is ", dims.qk_rope_head_dim,
+                               " / ", dims.head_dim));
   }
 
   /// The path of a key of the block. Without a block, a path that no config has.
@@ -295,6 +307,11 @@ class RopeRules {
     if (kind() == AttentionKind::shared_row ||
         !reader_.flag(in_block("apply_yarn_scaling"), true)) {
       disable_mscale("this YaRN changes frequencies only");
+      if (block_.ends_with(".compress") && !reader_.has(in_block("attention_factor"))) {
+        reader_.warn(concat(block_, " has no attention_factor: leaving cos and sin unscaled as ",
+                            "DeepSeek's code does; transformers scales them by ",
+                            yarn_mscale(rope_.factor, 1)));
+      }
     } else if (mscale != 0 && rope_.mscale_all_dim != 0) {
       rope_.mscale = mscale;
       reader_.explain("cos_sin_scale", "m(mscale) / m(mscale_all_dim)");

@@ -298,7 +298,7 @@ TEST_CASE("C: a bad attention call is named, and writes nothing") {
   check({}, "kv_lengths is null", [](CProblem& bad) { bad.batch.kv_lengths = nullptr; });
   check({}, "pages is null", [](CProblem& bad) { bad.batch.pages = nullptr; });
   check({}, "row_stride is -3", [](CProblem& bad) { bad.batch.row_stride = -3; });
-  check({}, "paging is 3", [](CProblem& bad) { bad.batch.paging = 3; });
+  check({}, "paging is 4", [](CProblem& bad) { bad.batch.paging = 4; });
   check({}, "query.data is null", [](CProblem& bad) { bad.args.query.data = nullptr; });
   check({}, "output: dtype is 9", [](CProblem& bad) { bad.args.output.dtype = 9; });
   check({}, "pages[2] is 7", [](CProblem& bad) { bad.cache.num_pages = 7; });

@@ -81,7 +81,7 @@ TEST_CASE("C: unknown constants, reserved fields and contradictory shapes are re
   };
   const latentkv_shape mla = {0, LATENTKV_SHAPE_ABSORBED, 4, 0, 32, 8, 0, 0.5};
   const latentkv_plan_options f16 = {.cache_format = LATENTKV_CACHE_F16};
-  refused(create(mla, {}), "cache_format is 0, expected 1 to 8");
+  refused(create(mla, {}), "cache_format is 0, expected 1 to 12");
   refused(create(mla, {.cache_format = LATENTKV_CACHE_F16, .mask = 5}), "mask is 5");
   refused(create(mla, {.cache_format = LATENTKV_CACHE_F16, .precision = 2}), "precision is 2");
   refused(create(mla, {.cache_format = LATENTKV_CACHE_F16, .max_kv_length = -1}), "max_kv_length");

@@ -306,6 +306,8 @@ FIELD(layer_args, ranges, 168, 8);
 FIELD(layer_args, tree, 176, 8);
 FIELD(layer_args, sparse_slots, 184, 8);
 FIELD(layer_args, sparse_width, 192, 4);
+FIELD(layer_args, open_step, 200, 8);
+FIELD(layer_args, step, 208, 8);
 
 FIELD(cache_options, budget_bytes, 8, 8);
 FIELD(cache_options, max_tokens, 16, 8);

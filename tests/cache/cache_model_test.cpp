@@ -371,6 +371,21 @@ TEST_CASE("the prefix cache evicts the least recently used, and keeps salts apar
   CHECK(hit({3, 3, 9}) == 2);
 }
 
+TEST_CASE("regression: prefixes are evicted even where only windows take memory") {
+  CacheOptions options{.page_size = 1024, .budget_bytes = 1 << 24};
+  options.trim_windows = true;
+  const ModelArchConfig model =
+      must(ModelArchConfig::create({small_model(true, false).layers()[1]}));
+  PagedCache cache = must(PagedCache::create(must(cpu_backend({.threads = 1})), model, options));
+  for (int request = 0; request < 1100; ++request) {
+    const SequenceId id = cache.add_sequence();
+    must(cache.begin_step({&id, 1}, std::array{1024}));
+    must(cache.cache_prefix(id, Tokens(1024, request)));
+    must(cache.release(id));
+  }
+  CHECK(cache.stats().cached_pages == 1025);
+}
+
 TEST_CASE("regression: a failed allocation leaves a PageTable as it was") {
   int failures = 0;
   for (bool has_failed = true; has_failed; ++failures) {

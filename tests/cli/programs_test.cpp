@@ -24,7 +24,9 @@ TEST_CASE("bench counts operations and bytes as documented, and checks its resul
   CHECK(must(decode.get_double("rel_error")) > 0);
   CHECK(must(decode.get_double("rel_error")) < 1e-5);
   const std::string instruction_set(must(cpu_backend())->name().substr(4));
-  CHECK(must(decode.get_string("kernel")) == instruction_set + "-f32-512+64");
+  // AMX has no f32 kernel of its own.
+  CHECK(must(decode.get_string("kernel")) ==
+        (instruction_set == "amx" ? "avx512vnni" : instruction_set) + "-f32-512+64");
 
   const ConfigKeys prefill = bench("--heads 3 --prefill 100");
   CHECK(total(prefill, "gflops") == 3L * 100 * 101 * (192 + 128));

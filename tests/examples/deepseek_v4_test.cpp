@@ -122,6 +122,15 @@ TEST_CASE("V4's caches have the sizes of the peers' formats", "[data]") {
   CHECK(footprint("deepseek-v4-pro").bytes_per_token_beyond_windows() == 5511);
 }
 
+TEST_CASE("regression: RoPE blocks that transformers would read otherwise are flagged") {
+  const std::string folder = own("v4_three_kinds");
+  const std::string block = "--set rope_parameters.compress.";
+  check_has(attention_layer(folder, block + "attention_factor=null").err,
+            {"warning", "attention_factor"});
+  check_fails(attention_layer(folder, block + "partial_rotary_factor=0.2"), 1,
+              {"partial_rotary_factor"});
+}
+
 TEST_CASE("V4.1's layers are refused by name, and a whole V4 model too") {
   check_fails(attention_layer(fixture("converted/deepseek41.json"), "--dummy-weights --layer 2"), 1,
               {"DeepSeek-V4.1", "kv_source_layer_ids", "index_source_layer_ids"});

@@ -206,10 +206,105 @@ TEST_CASE("drafts that a layer cannot take are refused, and the step can be aban
     check_error(runner.step({id}, {3}, {3, 4, 5}, tree), {"only chains"});
     must(runner.cache.abandon_step());
     CHECK(runner.extend(id, {6}) == runner.alone({1, 2, 6}, 1));
+    must(runner.step({runner.cache.add_sequence()}, {3}, {3, 4, 5},
+                     std::vector<std::uint64_t>{0, 0b11, 0b111}));
     check_error(runner.step({id}, {2}, {3, 4}, tree), {"drafts is 3"});
     check_error(runner.step({id}, {2}, {3, 4}, std::span(tree).last(2)), {"drafts[1] is 5"});
     CHECK(must(runner.cache.length(id)) == 3);
   }
+}
+
+TEST_CASE("regression: a draft tree must be committed, and along one of its paths") {
+  ModelRunner runner(mixed_model(), {.page_size = 1});
+  PagedCache& cache = runner.cache;
+  const SequenceId id = cache.add_sequence();
+  runner.extend(id, {1, 2});
+  must(runner.step({id}, {4}, {3, 4, 5, 6}, std::vector<std::uint64_t>{0b1, 0b11, 0b101, 0b1101}));
+  check_error(cache.cache_prefix(id, Tokens{1, 2, 3, 4, 5}), {"commit_path"});
+  check_error(cache.truncate(id, 5), {"branches after 4"});
+  check_error(cache.fork(id), {"commit_path"});
+  check_error(cache.export_sequence(id), {"commit_path"});
+  check_error(runner.step({id}, {1}, {7}), {"commit_path"});
+  check_error(cache.commit_path(id, 4, std::vector{0, 1, 2}), {"accepted[2] is 2"});
+  check_error(cache.commit_path(id, 4, std::vector{0, 3}), {"accepted[1] is 3"});
+  check_error(cache.commit_path(id, 1, std::vector{0}), {"branches after 4"});
+  must(cache.commit_path(id, 3, std::vector{1, 2}));
+  CHECK(relative_error(runner.extend(id, {7}), runner.alone({1, 2, 3, 5, 6, 7}, 1)) <
+        kExactTolerance);
+
+  std::vector<std::uint64_t> wide(ModelRunner::kRollback + 2);
+  wide.back() = std::uint64_t{1} << (wide.size() - 1);
+  check_error(cache.begin_step({&id, 1}, std::vector{14}, wide), {"14 tokens", "max_rollback"});
+  must(cache.begin_step({&id, 1}, std::vector{14}));
+  check_error(cache.commit_path(id, 14, std::vector{0, 2, 3, 4}), {"max_rollback"});
+}
+
+TEST_CASE("regression: a layer refuses a step that has ended, or whose pages were given away") {
+  Harness harness(mla_fields());
+  PagedCache& cache = harness.cache;
+  Floats states = random_floats(std::size_t{5} * kHidden, 1);
+  const auto begin = [&](SequenceId id) {
+    return must(cache.begin_step({&id, 1}, std::vector{5}))
+        .args(0, hidden_view(states.data()), hidden_view(states.data()));
+  };
+  const SequenceId first = cache.add_sequence();
+  const SequenceId second = cache.add_sequence();
+  const LayerArgs earlier = begin(first);
+  const LayerArgs later = begin(second);
+  check_error(harness.forward(earlier), {"step that has ended"});
+  const SavedSequence saved = must(cache.export_sequence(first));
+  must(cache.import_sequence(saved));
+  must(cache.release(second));
+  must(harness.forward(later));
+  must(cache.import_sequence(saved));
+  check_error(harness.forward(later), {"step that has ended"});
+
+  const LayerArgs abandoned = begin(first);
+  must(cache.abandon_step());
+  check_error(harness.forward(abandoned), {"step that has ended"});
+  must(harness.forward(begin(first)));
+  check_error(cache.begin_step(std::vector{first, first}, std::vector{1, 1}), {"repeats"});
+  must(cache.abandon_step());
+  CHECK(must(cache.length(first)) == 10);
+}
+
+TEST_CASE("regression: a hit on an imported sequence makes no checkpoint of rows that it lacks") {
+  AttentionFields fields = v4_fields(0);
+  fields.sliding_window = 16;
+  ModelRunner runner(model_of({fields}), {.page_size = 8});
+  const Tokens tokens = random_ids(30, 1);
+  ModelRunner source(model_of({fields}));
+  const SequenceId original = source.cache.add_sequence();
+  source.extend(original, tokens);
+  must(runner.cache.cache_prefix(
+      must(runner.cache.import_sequence(must(source.cache.export_sequence(original)))), tokens));
+  const SequenceId hit = runner.cache.add_from_prefix(tokens);
+  REQUIRE(must(runner.cache.length(hit)) == 24);
+  must(runner.cache.cache_prefix(hit, std::span(tokens).first(24)));
+  CHECK(must(runner.cache.length(runner.cache.add_from_prefix(std::span(tokens).first(17)))) == 0);
+}
+
+TEST_CASE("regression: an f32 output in a bf16 input's memory is right in every slice") {
+  constexpr int kTokens = 5000;
+  AttentionFields fields = windowed(mla_fields());
+  fields.dims.q_lora_rank = 0;
+  const ModelArchConfig model = model_of({fields});
+  const MlaLayer layer = must(
+      MlaLayer::create(cpu(), must(MlaWeights::create(model.attentions()[0], DummyWeights(), "")),
+                       {.plan = {.max_query_tokens = kTokens}}));
+  PagedCache cache = must(PagedCache::create(cpu(), model, {.max_tokens = kTokens}));
+  const CacheStep step =
+      must(cache.begin_step(std::vector{cache.add_sequence()}, std::vector{kTokens}));
+  Floats shared = random_floats(std::size_t{kTokens} * kHidden, 1);
+  for (std::size_t index = 0; index < shared.size(); ++index) {
+    store_element(DType::bf16, shared.data(), static_cast<std::int64_t>(index), shared[index]);
+  }
+  const InputView input = InputView::dense(shared.data(), DType::bf16, 1, kHidden);
+  Floats apart(shared.size());
+  std::vector<std::byte> workspace(layer.workspace_bytes());
+  must(layer.forward(cache.views()[0], step.args(0, input, hidden_view(apart.data())), workspace));
+  must(layer.forward(cache.views()[0], step.args(0, input, hidden_view(shared.data())), workspace));
+  CHECK((shared == apart));
 }
 
 TEST_CASE("a step longer than a slice equals the same tokens in short steps") {
@@ -243,8 +338,14 @@ TEST_CASE("a step longer than a slice equals the same tokens in short steps") {
         {.batch_invariant = false, .max_tokens = 4000, .max_step_tokens = 2000, .form = form});
     std::vector<SequenceId> ids(counts.size());
     std::generate(ids.begin(), ids.end(), [&] { return runner.cache.add_sequence(); });
-    const std::vector<std::uint64_t> causal(form == MlaForm::absorbed ? all.size() : 0);
-    CHECK(relative_error(must(runner.step(ids, counts, all, causal)), expected) < kExactTolerance);
+    // One more sequence has a tree, so that the others' draft bits are read.
+    std::vector<std::uint64_t> drafts(all.size());
+    drafts.insert(drafts.end(), {0b01, 0b10});
+    if (form == MlaForm::expanded) drafts.clear();
+    ids.push_back(runner.cache.add_sequence());
+    const Floats found =
+        must(runner.step(ids, concatenated(counts, {2}), concatenated(all, {1, 2}), drafts));
+    CHECK(relative_error(rows(found, 0, all.size()), expected) < kExactTolerance);
   }
 }
 
@@ -296,6 +397,9 @@ void check_contradictions_are_refused(const AttentionFields& fields) {
   });
   check_refused("pages[1] is 999", [](Step& step) { step.pages.pages[1] = 999; });
   Step step = good;
+  step.pages.kv_lengths[1] = 0;  // A padding sequence.
+  step.slots[3] = -1;
+  must(harness.forward(step.args()));
   must(harness.layer.validate(harness.cache.views().front(), step.args()));
 }
 

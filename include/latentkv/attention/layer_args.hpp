@@ -21,6 +21,13 @@ struct CompressedCache {
   PageTableView state_table;
 };
 
+/// Lets a layer refuse the arguments of a PagedCache's step that has ended.
+struct StepTicket {
+  const std::int64_t* open_step =
+      nullptr;  ///< In the cache, in host memory. Null: nothing to check.
+  std::int64_t step = 0;
+};
+
 /// All memory is the caller's, and is in the layer's back end. Per-token arrays may be longer than
 /// the batch needs. On a device, where host code cannot read `query_offsets`, the step has
 /// `positions.size()` tokens. Tokens beyond the last offset are padding: give them slot -1, and
@@ -52,6 +59,7 @@ struct LayerArgs {
 
   /// For a module with compressed history. `batch`'s table and `slots` are then its window's.
   std::optional<CompressedCache> compressed;
+  StepTicket ticket;
 };
 
 }  // namespace latentkv

@@ -72,8 +72,9 @@ class PagedCache {
     return state_.commit_path(id, draft_tokens, accepted, stream);
   }
 
-  /// Ends the last step, gives `ids[i]` `tokens[i]` more tokens, and returns all that the layers
-  /// need in the back end's memory. Its cost follows the new tokens, and not the context.
+  /// Ends the last step, even if it fails. Gives `ids[i]` `tokens[i]` more tokens, and returns all
+  /// that the layers need in the back end's memory. Its cost follows the new tokens, and not the
+  /// context.
   ///
   /// `drafts` is optional, [the step's tokens], in host memory. Bit j says whether a token sees its
   /// sequence's new token j, and 0 means itself and all before it. A token's position is its depth.
@@ -112,6 +113,7 @@ class PagedCache {
     LATENTKV_ASSIGN(detail::Sequence* const sequence, state_.table.edit(id));
     LATENTKV_TRY(detail::check_range("the size of tokens (the sequence's length bounds it)",
                                      std::ssize(tokens), 0, sequence->length));
+    LATENTKV_TRY(sequence->check_plain(static_cast<int>(tokens.size())));
     state_.prefixes.insert(state_.table, *sequence, tokens, salt);
     sequence->is_in_step = false;
     return {};

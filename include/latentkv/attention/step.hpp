@@ -21,8 +21,8 @@ struct GroupIndices {
 
 }  // namespace detail
 
-/// Points into the cache, and is valid until its next `begin_step`. Tokens are numbered sequence
-/// after sequence.
+/// Points into the cache, and is valid until its next `begin_step`; after that, layers refuse it.
+/// Tokens are numbered sequence after sequence.
 class CacheStep {
  public:
   int tokens() const { return static_cast<int>(common_.positions.size()); }

@@ -46,7 +46,7 @@ inline Status check_head_dims(const AttentionDims& dims) {
       return invalid("o_groups is ", dims.o_groups, ", expected a divisor of num_attention_heads (",
                      dims.num_heads, ")");
     }
-    return check_range("qk_rope_head_dim", dims.qk_rope_head_dim, 0, dims.head_size() - 1);
+    return check_range("qk_rope_head_dim", dims.qk_rope_head_dim, 0, dims.head_size());
   }
   return check_range("rotary_dim", dims.rotary_dim, 0, dims.head_size());
 }

@@ -85,16 +85,9 @@ class MlaLayer {
       LATENTKV_TRY(indexer().select(args, scratch.query_latent.input(), scratch.common,
                                     scratch.indexer, selection(args, scratch).data(), stream));
     }
-    if (!common_.reads_indices())
-      return attend(cache, args, attention, {.end_token = tokens}, scratch, stream);
-    const Batch& batch = args.batch;
-    detail::BatchSlice slice;
-    while ((slice = slice.next(batch, batch.num_sequences(), slice_capacity())).tokens() > 0) {
-      AttentionArgs part = attention;
-      scratch.slice.narrow(part, attention_.mask(), slice);
-      LATENTKV_TRY(attend(cache, args, part, slice, scratch, stream));
-    }
-    return {};
+    return tokens <= slice_capacity()
+               ? attend(cache, args, attention, {.end_token = tokens}, scratch, stream)
+               : attend_in_slices(cache, args, attention, scratch, stream);
   }
 
   /// Checks every index of a call whose index arrays are in host memory, and that they agree.
@@ -116,6 +109,7 @@ class MlaLayer {
     detail::Rows latents;  ///< [tokens, 1, rank + rope]
     std::span<std::byte> attention;
     detail::SliceArrays slice;
+    detail::Rows input_copy;  ///< [tokens, 1, input width], if slices read the input.
     detail::Indexer::Scratch indexer;
     std::int32_t* selection;  ///< [tokens, selection_width]
   };
@@ -130,6 +124,10 @@ class MlaLayer {
   const AttentionFields& fields() const { return config().fields(); }
   const AttentionDims& dims() const { return config().dims(); }
   int slice_capacity() const { return attention_.max_query_tokens_; }
+  bool slices_read_input() const {
+    const bool has_slices = slice_capacity() < common_.options().max_query_tokens;
+    return has_slices && (!tensors_->q_a_proj || tensors_->output.gate);
+  }
   bool gates_from_query() const { return fields().output_gate == OutputGate::from_query; }
 
   detail::Indexer indexer() const { return {*fields().indexer, *tensors_->indexer, common_}; }
@@ -144,7 +142,9 @@ class MlaLayer {
                                       tensors_->query.outputs() / heads),
                     detail::take_rows(arena, capacity, tokens, 1, dims().head_size()),
                     detail::take_bytes(arena, attention_.workspace_bytes()),
-                    detail::SliceArrays::take(arena, common_.options().max_sequences)};
+                    detail::SliceArrays::take(arena, common_.options().max_sequences),
+                    detail::take_rows(arena, capacity, tokens, 1,
+                                      slices_read_input() ? fields().input_width() : 0)};
     if (tensors_->indexer) {
       scratch.indexer = indexer().partition(arena, tokens);
       scratch.selection = arena.take<std::int32_t>(std::int64_t{capacity} * selection_width());
@@ -231,6 +231,24 @@ class MlaLayer {
       LATENTKV_TRY(common_.apply_gate(common.attention_output, gate, stream));
     }
     return common_.project_output(tensors_->output, args, common, stream);
+  }
+
+  Status attend_in_slices(const CacheView& cache, LayerArgs args, const AttentionArgs& attention,
+                          const Scratch& scratch, Stream stream) const {
+    // An output with wider rows, in the input's memory, would overwrite the next slice's input.
+    if (slices_read_input()) {
+      TransformArgs copy = scratch.input_copy.in_place();
+      copy.input = std::exchange(args.input, scratch.input_copy.input());
+      LATENTKV_TRY(common_.backend().transform_rows(copy, stream));
+    }
+    const Batch& batch = args.batch;
+    detail::BatchSlice slice;
+    while ((slice = slice.next(batch, batch.num_sequences(), slice_capacity())).tokens() > 0) {
+      AttentionArgs part = attention;
+      scratch.slice.narrow(part, attention_.mask(), slice);
+      LATENTKV_TRY(attend(cache, args, part, slice, scratch, stream));
+    }
+    return {};
   }
 
   Status cache_latents(const CacheView& cache, const LayerArgs& args, const Scratch& scratch,

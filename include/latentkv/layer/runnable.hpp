@@ -28,6 +28,8 @@ inline std::vector<std::string> missing_for_shared_row(const AttentionFields& fi
       {!fields.query_head_norm, "DeepSeek-V4.1's queries without a norm on each head"},
       {compresses && !(compressor.has_gate && compressor.has_position_bias),
        "DeepSeek-V4.1's compressor without a gate or a position bias"},
+      {compresses && compressor.overlaps && !indexer,
+       "a sparse layer without an indexer (index_topk is 0)"},
       {compressor.source_distance > 0,
        "DeepSeek-V4.1's entries shared between layers (kv_source_layer_ids)"},
       {indexer && indexer->shared,

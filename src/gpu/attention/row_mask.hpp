@@ -16,23 +16,24 @@ struct alignas(kVecBytes) RowMask {
   template <class Gpu>
   static LATENTKV_DEVICE RowMask of(const Call& call, const RowTile& tile, int row) {
     const int token = row < tile.rows ? tile.row(row, 0, call.group_size).token : tile.token;
-    return of_token<Gpu>(call, tile, token);
+    const RowMask mask = of_token<Gpu>(call, tile, token);
+    if (call.mask != MaskKind::ranges || !has_drafts(call, tile)) return mask;
+    const KeyRange range{min(mask.range.begin, kMaxKvLength), min(mask.range.end, kMaxKvLength)};
+    const std::uint64_t in_range =
+        draft_bits_below(range.end - tile.prefix) & ~draft_bits_below(range.begin - tile.prefix);
+    return {{range.begin, min(range.end, tile.prefix)}, Gpu::load(call.tree + token) & in_range};
   }
 
+  /// Leaves out the draft bits of a ranges mask, for which Hopper's kernels have no registers.
   template <class Gpu>
   static LATENTKV_DEVICE RowMask of_token(const Call& call, const RowTile& tile, int token) {
-    const bool has_drafts = call.tree != nullptr && tile.prefix != kMaxKvLength;
-    if (call.mask != MaskKind::ranges) {
-      if (has_drafts) return {{0, tile.prefix}, Gpu::load(call.tree + token)};
-      if (call.mask == MaskKind::causal) return {{0, tile.causal_end + (token - tile.token)}, 0};
-      return {tile.keys, 0};
+    if (call.mask == MaskKind::ranges) {
+      const KeyRange range = load_range<Gpu>(call.ranges + token);
+      return {{max(range.begin, 0), max(range.end, 0)}, 0};
     }
-    const KeyRange loaded = load_range<Gpu>(call.ranges + token);
-    const KeyRange range{max(loaded.begin, 0), min(max(loaded.end, 0), kMaxKvLength)};
-    if (!has_drafts) return {range, 0};
-    const std::uint64_t in_range = draft_bits_below(range.end - tile.prefix) &
-                                   ~draft_bits_below(min(range.begin, kMaxKvLength) - tile.prefix);
-    return {{range.begin, min(range.end, tile.prefix)}, Gpu::load(call.tree + token) & in_range};
+    if (has_drafts(call, tile)) return {{0, tile.prefix}, Gpu::load(call.tree + token)};
+    if (call.mask == MaskKind::causal) return {{0, tile.causal_end + (token - tile.token)}, 0};
+    return {tile.keys, 0};
   }
 
   /// Bit k says whether the row may see key `first_key + k`. The caller checks that the key exists.
@@ -46,6 +47,10 @@ struct alignas(kVecBytes) RowMask {
 
  private:
   static constexpr int kBits = 32;
+
+  static constexpr bool has_drafts(const Call& call, const RowTile& tile) {
+    return call.tree != nullptr && tile.prefix != kMaxKvLength;
+  }
 
   static constexpr std::uint32_t low_bits(int count) {
     return count >= kBits ? ~0U : (1U << max(count, 0)) - 1;

@@ -1,8 +1,10 @@
 // All that a PagedCache holds, and the changes that touch several of its parts.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -67,9 +69,10 @@ struct CacheState {
 
   Result<CacheStep> begin_step(std::span<const SequenceId> ids, std::span<const int> tokens,
                                std::span<const std::uint64_t> drafts, Stream stream) {
+    end_step();
     LATENTKV_ASSIGN(std::vector<Extension> extensions, table.plan(ids, tokens));
     LATENTKV_TRY(StepBuilder::check_drafts(drafts, tokens));
-    end_step();
+    LATENTKV_TRY(check_tree_depths(extensions, drafts));
     LATENTKV_ASSIGN(PreparedGrowth growth, prepare(std::move(extensions)));
     LATENTKV_TRY(steps.reserve(*backend, table, growth.extensions));
     LATENTKV_TRY(grow(growth, stream));
@@ -81,7 +84,10 @@ struct CacheState {
     }
     open_step = std::move(growth.extensions);
     for (const Extension& extension : open_step) {
-      table.sequence_of(extension).is_in_step = true;
+      Sequence& sequence = table.sequence_of(extension);
+      sequence.is_in_step = true;
+      if (drafts.empty()) continue;
+      if (const auto tree = take_tree(extension, drafts)) sequence.tree = tree;
     }
     return step;
   }
@@ -92,6 +98,7 @@ struct CacheState {
         table.trim(*sequence);
     }
     open_step.clear();
+    steps.expire();
   }
 
   Status abandon_step() {
@@ -104,6 +111,7 @@ struct CacheState {
     }
     take_back(open_step);
     open_step.clear();
+    steps.expire();
     return {};
   }
 
@@ -128,12 +136,49 @@ struct CacheState {
   }
 
   void make_room(std::span<const std::int64_t> pages) {
+    const auto is_untouched = [&](const Extension& extension) {
+      const Sequence* const sequence = table.find_if_exists(extension.id);
+      return sequence != nullptr && sequence->is_in_step;
+    };
+    // A sequence that has changed since the step began may have given up pages that the step names.
+    const bool takes_pages = *std::max_element(pages.begin(), pages.end()) > 0;
+    if (takes_pages && !std::all_of(open_step.begin(), open_step.end(), is_untouched))
+      steps.expire();
     for (std::size_t group = 0; group < pages.size(); ++group) {
-      prefixes.make_room(table, group, pages[group]);
+      prefixes.make_room(table, group, std::max(pages[group], group == 0 ? min_free_pages() : 0));
     }
   }
 
  private:
+  /// If every module has a trimmed window, group 0's pages hold nothing and may never run out. The
+  /// prefixes that no sequence uses are then bounded here.
+  std::int64_t min_free_pages() const {
+    constexpr int kMaxIdleTokens = 1 << 20;
+    if (!table.has_windows() || arrays.plan().page_bytes(0) > 0) return 0;
+    const PageGroup& pages = table.groups()[0];
+    return pages.pool().num_pages() - pages.pool().used_pages() - pages.pages_for(kMaxIdleTokens);
+  }
+
+  /// Removes the extension's bits from the front of `drafts`.
+  static std::optional<OpenTree> take_tree(const Extension& extension,
+                                           std::span<const std::uint64_t>& drafts) {
+    const std::size_t tokens = extension.growth.end - extension.growth.begin;
+    return OpenTree::of(extension.growth.begin,
+                        std::exchange(drafts, drafts.subspan(tokens)).first(tokens));
+  }
+
+  /// Any path that keeps a tree's first token can be committed afterwards.
+  Status check_tree_depths(std::span<const Extension> extensions,
+                           std::span<const std::uint64_t> drafts) const {
+    for (std::size_t index = 0; index < extensions.size() && !drafts.empty(); ++index) {
+      const Growth& growth = extensions[index].growth;
+      if (!take_tree(extensions[index], drafts) || growth.min_length <= growth.begin + 1) continue;
+      return invalid("a draft tree has ", growth.end - growth.begin,
+                     " tokens, but max_rollback is ", table.max_rollback());
+    }
+    return {};
+  }
+
   /// Undoes the extensions. A page that was copied on write stays the sequence's own, because its
   /// other holder may have written into the original.
   void take_back(std::span<const Extension> extensions) {

@@ -12,12 +12,21 @@
 
 namespace latentkv::detail {
 
+inline Status check_ticket(const StepTicket& ticket) {
+  if (ticket.open_step == nullptr || *ticket.open_step == ticket.step) return {};
+  return invalid("these are the arguments of a step that has ended: a later step began, it was ",
+                 "abandoned, or pages that it names were given to another sequence");
+}
+
 /// Under a causal or tree mask, a sequence's queries are its last keys, so they must be cached
-/// where its pages have those keys.
+/// where its pages have those keys. A sequence that caches nothing may be padding.
 inline Status check_slots_match_pages(const CacheView& cache, const LayerArgs& args, int sequence) {
   const Batch& batch = args.batch;
   const int queries = count_queries(batch, sequence);
   const int length = batch.kv_lengths[sequence];
+  const std::span<const std::int64_t> slots =
+      args.slots.subspan(batch.query_offsets[sequence], queries);
+  if (std::count(slots.begin(), slots.end(), -1) == queries) return {};
   if (length < queries) {
     return invalid("kv_lengths[", sequence, "] is ", length, ", expected at least the sequence's ",
                    queries, " new tokens; was the batch taken before the append?");

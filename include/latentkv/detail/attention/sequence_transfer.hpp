@@ -23,6 +23,7 @@ class SequenceTransfer {
 
   Result<SavedSequence> save(SequenceId id) {
     LATENTKV_ASSIGN(const Sequence* const sequence, table_.find(id));
+    LATENTKV_TRY(sequence->check_plain(sequence->length));
     LATENTKV_TRY(allocate_staging(sequence->length));
     SavedSequence saved{sequence->length, sequence->min_length};
     for (std::size_t index = 0; index < arrays().size(); ++index) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -41,6 +42,9 @@ class StepBuilder {
     return {};
   }
 
+  /// Makes layers refuse the last step.
+  void expire() { ++*open_step_; }
+
   /// Makes the allocations for a step of these extensions, which have not been made yet.
   Status reserve(const Backend& backend, SequenceTable& table,
                  std::span<const Extension> extensions) {
@@ -72,7 +76,7 @@ class StepBuilder {
     Arena host_arena(host_);
     const Arrays host = partition(host_arena, std::ssize(extensions), tokens);
     fill(host, table, extensions, tokens);
-    if (!drafts.empty()) add_drafts(host, extensions, drafts);
+    const bool needs_mask = !drafts.empty() && add_drafts(host, extensions, drafts);
     const std::span written(reinterpret_cast<const std::byte*>(host.query_offsets),
                             host_arena.bytes() - kCacheLineBytes);
     LATENTKV_TRY(backend.upload(written, memory_.span(), stream));
@@ -88,7 +92,8 @@ class StepBuilder {
     step.common_.batch.query_offsets = {placed.query_offsets, sequences + 1};
     step.common_.batch.kv_lengths = {placed.kv_lengths, sequences};
     step.common_.positions = {placed.positions, tokens};
-    step.common_.mask.drafts = {placed.drafts, drafts.size()};
+    if (needs_mask) step.common_.mask.drafts = {placed.drafts, drafts.size()};
+    step.common_.ticket = {open_step_.get(), *open_step_};
     step.groups_ = groups_;
     step.modules_ = arrays.plan().modules;
     step.arrays_ = arrays.plan().arrays;
@@ -136,20 +141,26 @@ class StepBuilder {
     }
   }
 
-  static void add_drafts(const Arrays& arrays, std::span<const Extension> extensions,
+  /// Returns false if every token sees just what a causal mask would show it.
+  static bool add_drafts(const Arrays& arrays, std::span<const Extension> extensions,
                          std::span<const std::uint64_t> drafts) {
+    bool is_causal = true;
     std::size_t token = 0;
     for (const Extension& extension : extensions) {
       const Growth& growth = extension.growth;
       for (int index = 0; index < growth.end - growth.begin; ++index, ++token) {
         const std::uint64_t bits = drafts[token];
         arrays.drafts[token] = bits == 0 ? draft_bits_below(index + 1) : bits;
+        is_causal = is_causal && arrays.drafts[token] == draft_bits_below(index + 1);
         if (bits != 0)
           arrays.positions[token] = VisibleKeys{growth.begin, bits}.ordinal(growth.begin + index);
       }
     }
+    return !is_causal;
   }
 
+  /// On the heap, so that it stays put when the cache is moved.
+  std::unique_ptr<std::int64_t> open_step_ = std::make_unique<std::int64_t>(0);
   std::vector<GroupIndices> groups_;
   std::vector<UploadedTable> tables_;
   std::vector<bool> has_arrays_;  ///< Group 0 has none in a model whose layers all slide.

@@ -27,7 +27,10 @@ class DraftPath {
       min_index = accepted[index] + 1;
     }
     const DraftPath path(table, *sequence, sequence->length - draft_tokens, accepted);
-    LATENTKV_TRY(table.check_rollback(*sequence, path.length()));
+    if (sequence->tree) LATENTKV_TRY(sequence->tree->check_path(path.prefix_, accepted));
+    // The rows from the first one that moves are written again.
+    if (path.length() > 0)
+      LATENTKV_TRY(table.check_reach(*sequence, path.prefix_ + path.in_place_));
     return path;
   }
 
@@ -63,6 +66,8 @@ class DraftPath {
         copies[group].to.push_back(pages.slot(list, prefix_ + index));
       }
     }
+    if (prefix_ + in_place_ < sequence_.cached.length) sequence_.cached = {};
+    sequence_.tree.reset();
     table_.shrink(sequence_, length());
   }
 

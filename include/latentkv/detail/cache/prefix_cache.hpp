@@ -20,6 +20,28 @@
 
 namespace latentkv::detail {
 
+template <class TokenList>
+struct PrefixKey {
+  std::int64_t parent;  ///< Its number, or 0 at the root.
+  std::uint64_t salt;
+  TokenList tokens;
+};
+
+struct PrefixNode {
+  /// For each group, the pages up to the node's end that the next step reads. Group 0 has none.
+  using Checkpoint = std::vector<std::vector<std::int32_t>>;
+
+  std::int64_t number;
+  PrefixNode* parent;
+  std::int32_t page;
+  int children = 0;
+  std::int64_t last_use = 0;
+  const PrefixKey<std::vector<std::int32_t>>* key = nullptr;
+  Checkpoint checkpoint = {};  ///< Empty if it has none.
+  std::list<PrefixNode*>::iterator place = {};
+  std::list<PrefixNode*>::iterator checkpoint_place = {};
+};
+
 class PrefixCache {
  public:
   using Tokens = std::span<const std::int32_t>;
@@ -46,6 +68,7 @@ class PrefixCache {
       PageList& list = sequence.lists[group];
       list.first =
           table.groups()[group].pages_for(sequence.length) - static_cast<int>(window.size());
+      list.first_written = table.groups()[group].reach().first_read(sequence.length);
       list.pages.assign(list.first, kNoPage);
       list.pages.insert(list.pages.end(), window.begin(), window.end());
     }
@@ -66,20 +89,24 @@ class PrefixCache {
   }
 
   /// Caches the whole pages of `sequence` that `tokens` covers. Where a page is cached already, the
-  /// sequence takes that one for its own.
+  /// sequence takes that one for its own. The pages that it has given before are skipped.
   void insert(SequenceTable& table, Sequence& sequence, Tokens tokens, std::uint64_t salt) {
     const std::size_t size = page_size(table);
-    Path path = find_path(table, tokens, salt);
+    const CachedPrefix before = sequence.cached.salt == salt ? sequence.cached : CachedPrefix();
+    if (tokens.size() < before.length + size) return;
+    tokens = tokens.subspan(before.length);
+    const std::size_t first = before.length / size;
+    Path path = find_path(table, tokens, salt, before.last);
     const std::size_t known = path.size();
 
     // Everything is allocated apart, and spliced in once nothing can fail.
     Nodes new_nodes;
     std::list<Node*> new_order;
     for (std::size_t index = known; index < tokens.size() / size; ++index) {
-      Node* const parent = index == 0 ? nullptr : path.back();
+      Node* const parent = index == 0 ? before.last : path.back();
       const Tokens own = tokens.subspan(index * size, size);
       Key key{parent == nullptr ? 0 : parent->number, salt, {own.begin(), own.end()}};
-      Node added{next_number_++, parent, sequence.lists[0].pages[index]};
+      Node added{next_number_++, parent, sequence.lists[0].pages[first + index]};
       auto& [stored_key, node] = *new_nodes.emplace(std::move(key), std::move(added)).first;
       node.key = &stored_key;
       node.place = new_order.insert(new_order.end(), &node);
@@ -89,7 +116,8 @@ class PrefixCache {
     std::vector<Checkpoint> checkpoints;
     for (std::size_t index = 0; index < path.size() && table.has_windows(); ++index) {
       if (!path[index]->checkpoint.empty()) continue;
-      Checkpoint checkpoint = checkpoint_at(table, sequence, static_cast<int>((index + 1) * size));
+      Checkpoint checkpoint =
+          checkpoint_at(table, sequence, static_cast<int>((first + index + 1) * size));
       if (checkpoint.empty()) continue;
       checkpointed.push_back(path[index]);
       checkpoints.push_back(std::move(checkpoint));
@@ -97,9 +125,10 @@ class PrefixCache {
 
     nodes_.merge(new_nodes);
     order_.splice(order_.end(), new_order);
-    share_pages(table.groups()[0].pool(), sequence.lists[0], path, known);
+    share_pages(table.groups()[0].pool(), sequence.lists[0], first, path, known);
     add_checkpoints(table, checkpointed, checkpoints);
     touch(path);
+    sequence.cached = {path.back(), static_cast<int>((first + path.size()) * size), salt};
   }
 
   /// Evicts until `group` has `needed` free pages. It has that many free or cached.
@@ -126,21 +155,15 @@ class PrefixCache {
       drop_checkpoint(table, node);
       table.groups()[0].pool().release_for_prefix(node.page);
     }
+    table.forget_cached_prefixes();
     order_.clear();
     nodes_.clear();
   }
 
  private:
-  /// For each group, the pages up to a node's end that the next step reads. Group 0 has none.
-  using Checkpoint = std::vector<std::vector<std::int32_t>>;
-
-  template <class TokenList>
-  struct BasicKey {
-    std::int64_t parent;  ///< Its number, or 0 at the root.
-    std::uint64_t salt;
-    TokenList tokens;
-  };
-  using Key = BasicKey<std::vector<std::int32_t>>;
+  using Node = PrefixNode;
+  using Key = PrefixKey<std::vector<std::int32_t>>;
+  using Checkpoint = PrefixNode::Checkpoint;
 
   /// Compares the tokens themselves, so there is no hash to collide.
   struct KeyOrder {
@@ -153,17 +176,6 @@ class PrefixCache {
       }
       return std::ranges::lexicographical_compare(one.tokens, other.tokens);
     }
-  };
-
-  struct Node {
-    std::int64_t number;
-    Node* parent;
-    std::int32_t page;
-    int children = 0;
-    const Key* key = nullptr;
-    Checkpoint checkpoint = {};  ///< Empty if it has none.
-    std::list<Node*>::iterator place = {};
-    std::list<Node*>::iterator checkpoint_place = {};
   };
 
   using Nodes = std::map<Key, Node, KeyOrder>;
@@ -181,14 +193,17 @@ class PrefixCache {
     return node != nullptr;
   }
 
-  Path find_path(const SequenceTable& table, Tokens tokens, std::uint64_t salt) const {
+  /// The nodes for `tokens`, which follow those of `parent`.
+  Path find_path(const SequenceTable& table, Tokens tokens, std::uint64_t salt,
+                 const Node* parent = nullptr) const {
     const std::size_t size = page_size(table);
     Path path;
     for (; tokens.size() >= size; tokens = tokens.subspan(size)) {
       const auto found = nodes_.find(
-          BasicKey<Tokens>{path.empty() ? 0 : path.back()->number, salt, tokens.first(size)});
+          PrefixKey<Tokens>{parent == nullptr ? 0 : parent->number, salt, tokens.first(size)});
       if (found == nodes_.end()) break;
-      path.push_back(const_cast<Node*>(&found->second));
+      parent = &found->second;
+      path.push_back(const_cast<Node*>(parent));
     }
     return path;
   }
@@ -219,16 +234,18 @@ class PrefixCache {
   }
 
   /// The sequence takes the pages of the first `known` nodes, and the others take the sequence's.
-  static void share_pages(PagePool& pool, PageList& list, const Path& path, std::size_t known) {
+  /// The path starts at its page number `first`.
+  static void share_pages(PagePool& pool, PageList& list, std::size_t first, const Path& path,
+                          std::size_t known) {
     for (std::size_t index = 0; index < path.size(); ++index) {
       Node& node = *path[index];
       if (index >= known) {
         pool.retain_for_prefix(node.page);
         if (node.parent != nullptr) ++node.parent->children;
-      } else if (list.pages[index] != node.page) {
+      } else if (list.pages[first + index] != node.page) {
         pool.retain(node.page);
-        pool.release(list.pages[index]);
-        list.set(static_cast<int>(index), node.page);
+        pool.release(list.pages[first + index]);
+        list.set(static_cast<int>(first + index), node.page);
       }
     }
   }
@@ -251,7 +268,9 @@ class PrefixCache {
 
   /// Leaves each node before its parent in the order of eviction.
   void touch(const Path& path) {
+    ++uses_;
     for (auto node = path.rbegin(); node != path.rend(); ++node) {
+      (*node)->last_use = uses_;
       order_.splice(order_.end(), order_, (*node)->place);
     }
   }
@@ -274,7 +293,11 @@ class PrefixCache {
   void evict(SequenceTable& table, Node& leaf) {
     drop_checkpoint(table, leaf);
     table.groups()[0].pool().release_for_prefix(leaf.page);
-    if (leaf.parent != nullptr) --leaf.parent->children;
+    // A parent that has not been used since goes next, wherever it has been moved while it waited.
+    if (Node* const parent = leaf.parent;
+        parent != nullptr && --parent->children == 0 && parent->last_use <= leaf.last_use) {
+      order_.splice(order_.begin(), order_, parent->place);
+    }
     order_.erase(leaf.place);
     nodes_.erase(nodes_.find(*leaf.key));
   }
@@ -283,6 +306,7 @@ class PrefixCache {
   std::list<Node*> order_;  ///< The least recently used first.
   std::list<Node*> checkpoint_order_;
   std::int64_t next_number_ = 1;
+  std::int64_t uses_ = 0;
 };
 
 }  // namespace latentkv::detail

@@ -10,16 +10,28 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "latentkv/core/status.hpp"
+#include "latentkv/detail/cache/open_tree.hpp"
 #include "latentkv/detail/cache/page_group.hpp"
 
 namespace latentkv::detail {
 
 inline constexpr int kMaxIndex = std::numeric_limits<std::int32_t>::max();
+
+struct PrefixNode;
+
+/// The leading pages of a sequence that it has given to the prefix cache. It holds them all, so
+/// their nodes are not evicted.
+struct CachedPrefix {
+  PrefixNode* last = nullptr;
+  int length = 0;
+  std::uint64_t salt = 0;
+};
 
 struct Sequence {
   int length = 0;
@@ -28,6 +40,15 @@ struct Sequence {
   std::vector<PageList> lists;  ///< [groups]
   /// Whether nothing has happened to it since a step gave it tokens.
   bool is_in_step = false;
+  CachedPrefix cached = {};
+  std::optional<OpenTree> tree = {};
+
+  /// Fails if the first `tokens` tokens include more than one branch of a draft tree.
+  Status check_plain(int tokens) const {
+    if (!tree || tokens <= tree->plain_length) return {};
+    return invalid("the sequence ends in a draft tree, which branches after ", tree->plain_length,
+                   " tokens; call commit_path first");
+  }
 };
 
 /// One sequence's part of an append.
@@ -92,6 +113,7 @@ class SequenceTable {
 
   Result<SequenceId> fork(SequenceId id) {
     LATENTKV_ASSIGN(Sequence* const parent, edit(id));
+    LATENTKV_TRY(parent->check_plain(parent->length));
     Sequence child{parent->length, parent->min_length};
     for (const PageList& list : parent->lists) {
       child.lists.push_back(PageGroup::copy_of(list));
@@ -113,6 +135,7 @@ class SequenceTable {
     for (std::size_t index = 0; index < ids.size(); ++index) {
       LATENTKV_ASSIGN(const Sequence* const sequence, find(ids[index]));
       LATENTKV_TRY(check_range("tokens", tokens[index], 0, kMaxIndex - sequence->length));
+      if (tokens[index] > 0) LATENTKV_TRY(sequence->check_plain(sequence->length));
       const int end = sequence->length + tokens[index];
       const int min_length =
           has_windows() ? std::max(sequence->min_length, end - max_rollback_) : 0;
@@ -190,8 +213,8 @@ class SequenceTable {
     return *const_cast<Sequence*>(extension.sequence);
   }
 
-  Status check_rollback(const Sequence& sequence, int length) const {
-    if (length == 0 || length >= sequence.min_length) return {};
+  Status check_reach(const Sequence& sequence, int length) const {
+    if (length >= sequence.min_length) return {};
     return invalid("the sequence cannot go back to ", length, " tokens: its windows reach back to ",
                    sequence.min_length, " (max_rollback is ", max_rollback_, ")");
   }
@@ -199,7 +222,8 @@ class SequenceTable {
   Status truncate(SequenceId id, int length) {
     LATENTKV_ASSIGN(Sequence* const sequence, edit(id));
     LATENTKV_TRY(check_range("the truncated length", length, 0, sequence->length));
-    LATENTKV_TRY(check_rollback(*sequence, length));
+    LATENTKV_TRY(sequence->check_plain(length));
+    if (length > 0) LATENTKV_TRY(check_reach(*sequence, length));
     shrink(*sequence, length);
     return {};
   }
@@ -209,6 +233,8 @@ class SequenceTable {
       groups_[group].shrink(sequence.lists[group], length);
     }
     sequence.length = length;
+    if (length < sequence.cached.length) sequence.cached = {};
+    if (sequence.tree && length <= sequence.tree->plain_length) sequence.tree.reset();
     sequence.min_length = std::min(sequence.min_length, length);
     sequence.is_in_step = false;
   }
@@ -216,6 +242,12 @@ class SequenceTable {
   void trim(Sequence& sequence) {
     for (std::size_t group = 1; group < groups_.size(); ++group) {
       groups_[group].trim(sequence.lists[group], sequence.min_length);
+    }
+  }
+
+  void forget_cached_prefixes() {
+    for (auto& [id, sequence] : sequences_) {
+      sequence.cached = {};
     }
   }
 

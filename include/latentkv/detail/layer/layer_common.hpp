@@ -199,6 +199,7 @@ class LayerCommon {
   }
 
   Result<int> check(const CacheView& cache, const LayerArgs& args, bool on_host) const {
+    LATENTKV_TRY(check_ticket(args.ticket));
     LATENTKV_TRY(check_batch_sizes(options_, {.batch = args.batch, .mask = args.mask}));
     if (args.batch.num_sequences() == 0) return 0;
     LATENTKV_ASSIGN(const int tokens, count_tokens(args, on_host));
