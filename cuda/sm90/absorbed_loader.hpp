@@ -222,7 +222,7 @@ class AbsorbedLoader {
       if constexpr (kIsV4) {
         const Vec16B* const pair = code_targets(own, stage.latent, pass).spare;
         const std::ptrdiff_t panel = 2 * block + own.vec() / kPanelCodeVecs;
-        const std::ptrdiff_t first = (pending_ >> pass & 1U) * Storage::kLatentPanels;
+        const std::ptrdiff_t first = (pending_ >> pass & 1U) != 0 ? Storage::kLatentPanels : 0;
         scale =
             e8m0_to_float(Gpu::load(reinterpret_cast<const std::uint8_t*>(pair) + first + panel));
       }

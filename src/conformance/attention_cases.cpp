@@ -197,8 +197,7 @@ ProblemSpec draw_attention_case(std::uint64_t seed) {
   draw_memory_layout(random, spec);
   draw_sequences(random, spec);
   draw_sparse_options(random, spec);
-  // Random bits are not those of the same rows in other chunks, which invariance checks compare.
-  spec.drafts = detail::takes_drafts(spec.mask) && !spec.batch_invariant && random.one_in(3);
+  spec.drafts = detail::takes_drafts(spec.mask) && random.one_in(3);
   return spec;
 }
 
@@ -223,6 +222,7 @@ Status check_invariance(std::uint64_t seed, const BackendPtr& backend) {
   ProblemSpec alone = draw_attention_case(seed);
   Random random = Random::at({static_cast<std::int64_t>(seed), 1});
   alone.batch_invariant = true;
+  alone.drafts = false;  // Draft bits would name other keys in another chunking.
   alone.mask =
       random.pick({MaskKind::causal, MaskKind::causal, MaskKind::ranges, MaskKind::sparse});
   alone.sparse_width = random.between(1, 1500);

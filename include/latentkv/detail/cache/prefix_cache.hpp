@@ -269,9 +269,11 @@ class PrefixCache {
   /// Leaves each node before its parent in the order of eviction.
   void touch(const Path& path) {
     ++uses_;
-    for (auto node = path.rbegin(); node != path.rend(); ++node) {
-      (*node)->last_use = uses_;
-      order_.splice(order_.end(), order_, (*node)->place);
+    auto parent = order_.end();
+    for (Node* const node : path) {
+      node->last_use = uses_;
+      order_.splice(parent, order_, node->place);
+      parent = node->place;
     }
   }
 
