@@ -127,7 +127,7 @@ class CacheModel {
     if (choice == 2 || sequence.tokens.size() > kMaxLength) return release(id);
     if (choice == 3 && sequences_.size() < kMaxSequences) return fork(id);
     if (choice == 4) return truncate(id);
-    if (choice == 5) return swap(id);
+    if (choice == 5) return swap_out_and_in(id);
     if (choice < 9) {
       const auto cached =
           attempt([&] { return cache_.cache_prefix(id, sequence.tokens, sequence.salt); });
@@ -178,7 +178,7 @@ class CacheModel {
     sequence.min_length = std::min(sequence.min_length, length);
   }
 
-  void swap(SequenceId id) {
+  void swap_out_and_in(SequenceId id) {
     const auto saved = attempt([&] { return cache_.export_sequence(id); });
     if (!saved) return;
     const ModelSequence sequence = sequences_[id];

@@ -25,7 +25,7 @@ class RandomEngine {
         must(served_.cache.cache_prefix(id, tokens));
         if (draw(3) == 0) roll_back(id, tokens);
       }
-      if (draw(3) == 0) swap(any());
+      if (draw(3) == 0) swap_out_and_in(any());
       const SequenceId id = any();
       if (sequences_[id].size() > kMaxLength || draw(6) == 0) release(id);
       std::erase_if(sequences_, [&](const auto& entry) {
@@ -87,7 +87,7 @@ class RandomEngine {
     refused_rollbacks_ += status.ok() ? 0 : 1;
   }
 
-  void swap(SequenceId id) {
+  void swap_out_and_in(SequenceId id) {
     const SavedSequence saved = must(served_.cache.export_sequence(id));
     const Tokens tokens = sequences_[id];
     release(id);
