@@ -45,6 +45,7 @@ NARROW = {
     "index_topk": 16,
     "q_lora_rank": 24,
     "kv_lora_rank": 32,
+    "o_groups": 2,
 }
 FEED_FORWARD = re.compile(r"intermediate_size|ffn_hidden_size|ffn_dim")
 

@@ -181,8 +181,11 @@ def differences(report: Facts, measured: Facts) -> list[str]:
     kinds = [kind for kind in report["layer_kinds"] if kind["kind"] != "no_kv_cache"]
     found = []
     size = report["cache_bytes_per_token"]
-    # transformers caches indexer keys once they are pooled, and latentkv before.
-    if any(kind["indexer"] and kind["indexer"]["pool_size"] for kind in kinds):
+    if all(kind["kind"] == "shared_row" for kind in kinds):
+        # Only the windows have a row for each token, which transformers holds as key and as value.
+        size = 2 * (size - report["cache_bytes_per_token_beyond_windows"])
+    elif any(kind["indexer"] and kind["indexer"]["pool_size"] for kind in kinds):
+        # transformers caches indexer keys once they are pooled, and latentkv before.
         size -= report["indexer_cache_bytes_per_token"]
     if size != measured["bytes_per_token"]:
         found.append(f"{size} bytes, not {measured['bytes_per_token']}")
