@@ -97,7 +97,7 @@ class PagedCache {
   }
 
   /// The pages that no sequence holds. The prefix cache gives up its pages when they are needed.
-  int available_pages() const { return history().num_pages() - history().used_pages(); }
+  int available_pages() const { return history().available_pages(); }
 
   /// Starts a sequence with the longest cached prefix of `prompt`, in whole pages, but never with
   /// all of it. `length` says how much that was. Only prefixes cached with the same `salt` match.

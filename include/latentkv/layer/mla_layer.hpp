@@ -166,11 +166,7 @@ class MlaLayer {
     LATENTKV_TRY(check_index_cache(keys, layout, cache));
     LATENTKV_TRY(common_.check_paged_rows(cache, args.batch.page_table, args.batch));
     if (!common_.reads_indices()) return {};
-    const AttentionArgs causal{.batch = args.batch};
-    for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
-      LATENTKV_TRY(check_sequence(common_.options(), cache, causal, sequence));
-    }
-    return {};
+    return check_mask_and_pages(common_.options(), cache, {.batch = args.batch});
   }
 
   /// The caller's selection array if there is one, or else the workspace's.

@@ -89,8 +89,7 @@ class SharedRowLayer {
   /// `forward` does so itself on a CPU, but cannot on a GPU.
   Status validate(const CacheView& cache, const LayerArgs& args) const {
     LATENTKV_TRY(common_.validate(cache, args));
-    return has_history() && args.batch.num_sequences() > 0 ? history().check_tables(args)
-                                                           : Status();
+    return has_history() && args.batch.num_sequences() > 0 ? history().validate(args) : Status();
   }
 
  private:

@@ -118,8 +118,8 @@ struct CacheState {
   Status commit_path(SequenceId id, int draft_tokens, std::span<const int> accepted,
                      Stream stream) {
     LATENTKV_ASSIGN(const DraftPath path, DraftPath::create(table, id, draft_tokens, accepted));
-    for (const ModuleArrays& module : arrays.plan().modules) {
-      if (!module.entries || !path.moves_rows()) continue;
+    const auto has_entries = [](const ModuleArrays& module) { return module.entries.has_value(); };
+    if (path.moves_rows() && std::ranges::any_of(arrays.plan().modules, has_entries)) {
       return unsupported("accepted is not 0, 1, 2 and so on, but compressed history takes only ",
                          "chains of draft tokens");
     }
@@ -156,7 +156,7 @@ struct CacheState {
     constexpr int kMaxIdleTokens = 1 << 20;
     if (!table.has_windows() || arrays.plan().page_bytes(0) > 0) return 0;
     const PageGroup& pages = table.groups()[0];
-    return pages.pool().num_pages() - pages.pool().used_pages() - pages.pages_for(kMaxIdleTokens);
+    return pages.pool().available_pages() - pages.pages_for(kMaxIdleTokens);
   }
 
   /// Removes the extension's bits from the front of `drafts`.

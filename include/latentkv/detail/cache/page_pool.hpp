@@ -20,7 +20,9 @@ class PagePool {
   int num_pages() const { return num_pages_; }
   int used_pages() const { return used_; }
   int cached_pages() const { return cached_; }
-  int free_pages() const { return num_pages_ - used_ - cached_; }
+  /// Free, or cached and so free for the taking.
+  int available_pages() const { return num_pages_ - used_; }
+  int free_pages() const { return available_pages() - cached_; }
   /// No page beyond this count has been handed out.
   int peak_pages() const { return static_cast<int>(pages_.size()); }
   /// Pages that more than one sequence holds.

@@ -172,10 +172,10 @@ class SequenceTable {
     return demand;
   }
 
-  /// Fails unless the group has this many pages free, or cached and so free for the taking.
+  /// Fails unless the group has this many pages available.
   Status check_available(std::size_t group, std::int64_t needed) const {
     const PagePool& pool = groups_[group].pool();
-    const int available = pool.num_pages() - pool.used_pages();
+    const int available = pool.available_pages();
     if (needed <= available) return {};
     return {StatusCode::out_of_memory,
             concat("the cache is out of ", group == 0 ? "pages: " : "window pages: ", needed,

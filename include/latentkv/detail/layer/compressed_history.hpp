@@ -60,8 +60,7 @@ class CompressedHistory {
 
   /// Checks all that `update` and `list_entries` use, except the entries' layout.
   Status check(const LayerArgs& args, int tokens) const {
-    if (!args.compressed)
-      return invalid("compressed is absent, but the module compresses its history");
+    if (!args.compressed) return missing_cache();
     const CompressedCache& cache = *args.compressed;
     LATENTKV_TRY(check_layouts(args));
     if (fields_.indexer && !args.selection.empty()) {
@@ -75,28 +74,13 @@ class CompressedHistory {
     return common_.reads_indices() ? check_tables(args) : Status();
   }
 
-  /// Reads the tables, which must be in host memory.
-  Status check_tables(const LayerArgs& args) const {
-    if (!args.compressed)
-      return invalid("compressed is absent, but the module compresses its history");
+  /// Checks the tables of a call whose index arrays are in host memory, whatever the back end.
+  Status validate(const LayerArgs& args) const {
+    if (!args.compressed) return missing_cache();
     const CompressedCache& cache = *args.compressed;
     LATENTKV_TRY(check_paged(cache.entries, cache.entry_table, args.batch).with_context("entries"));
     LATENTKV_TRY(check_paged(cache.state, cache.state_table, args.batch).with_context("state"));
-    const Reach reach = Reach::of_state(fields_);
-    for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
-      const int length = args.batch.kv_lengths[sequence];
-      const int cached = std::max(length - count_queries(args.batch, sequence), 0);
-      if (cached == length) continue;
-      LATENTKV_TRY(check_pages(cache.entry_table, sequence, {0, length / fields_.compress_ratio},
-                               cache.entries)
-                       .with_context("entries"));
-      for (const int end : {cached, length}) {
-        LATENTKV_TRY(
-            check_pages(cache.state_table, sequence, {reach.first_read(end), end}, cache.state)
-                .with_context("state"));
-      }
-    }
-    return {};
+    return check_tables(args);
   }
 
   /// Where `list_entries` leaves each query's entries. `args` has been checked.
@@ -180,6 +164,30 @@ class CompressedHistory {
   }
 
  private:
+  static Status missing_cache() {
+    return invalid("compressed is absent, but the module compresses its history");
+  }
+
+  /// Reads the tables, whose sizes have been checked.
+  Status check_tables(const LayerArgs& args) const {
+    const CompressedCache& cache = *args.compressed;
+    const Reach reach = Reach::of_state(fields_);
+    for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
+      const int length = args.batch.kv_lengths[sequence];
+      const int cached = std::max(length - count_queries(args.batch, sequence), 0);
+      if (cached == length) continue;
+      LATENTKV_TRY(check_pages(cache.entry_table, sequence, {0, length / fields_.compress_ratio},
+                               cache.entries)
+                       .with_context("entries"));
+      for (const int end : {cached, length}) {
+        LATENTKV_TRY(
+            check_pages(cache.state_table, sequence, {reach.first_read(end), end}, cache.state)
+                .with_context("state"));
+      }
+    }
+    return {};
+  }
+
   static Status check_paged(const CacheView& cache, const PageTableView& table,
                             const Batch& batch) {
     LATENTKV_TRY(check_cache(cache));
