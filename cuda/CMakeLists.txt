@@ -42,7 +42,7 @@ add_library(
   instantiations/mma_head_dim256.cu
   instantiations/cache_operations.cu
   instantiations/layer_operations.cu
-  instantiations/plain_attention.cu)
+  instantiations/simt_attention.cu)
 latentkv_configure_cuda(latentkv_cuda)
 set_target_properties(latentkv_cuda PROPERTIES LINKER_LANGUAGE CXX)
 

@@ -9,7 +9,7 @@ add_library(
   instantiations/mma_head_dims.hip
   instantiations/cache_operations.hip
   instantiations/layer_operations.hip
-  instantiations/plain_attention.hip)
+  instantiations/simt_attention.hip)
 set_target_properties(latentkv_hip PROPERTIES HIP_ARCHITECTURES "${latentkv_hip_chips}"
                                               HIP_STANDARD 20 LINKER_LANGUAGE CXX)
 target_compile_definitions(latentkv_hip PRIVATE LATENTKV_HIP_ARCHITECTURES="${architecture_names}")

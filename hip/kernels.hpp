@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/attention/mma_launcher.hpp"
-#include "gpu/attention/plain_launcher.hpp"
+#include "gpu/attention/simt_launcher.hpp"
 
 namespace latentkv::detail::gpu {
 

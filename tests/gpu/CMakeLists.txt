@@ -13,7 +13,7 @@ add_library(
   emulator/cdna.cpp
   emulator/rdna3.cpp
   emulator/rdna4.cpp
-  emulator/plain.cpp
+  emulator/generic.cpp
   emulator/grid.cpp
   emulator/instructions.cpp
   emulator/memory.cpp

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "gpu/attention/call.hpp"
+#include "gpu/attention/params.hpp"
 
 namespace latentkv::detail::gpu {
 

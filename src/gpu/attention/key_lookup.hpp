@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/call.hpp"
+#include "gpu/attention/params.hpp"
 
 namespace latentkv::detail::gpu {
 

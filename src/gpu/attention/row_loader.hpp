@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #include "gpu/attention/cache_codecs.hpp"
-#include "gpu/attention/call.hpp"
+#include "gpu/attention/params.hpp"
 
 namespace latentkv::detail::gpu {
 

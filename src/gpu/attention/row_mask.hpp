@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gpu/attention/call.hpp"
+#include "gpu/attention/params.hpp"
 #include "latentkv/detail/attention/drafts.hpp"
 
 namespace latentkv::detail::gpu {

@@ -12,7 +12,7 @@
 
 #include <cstdint>
 
-#include "gpu/attention/call.hpp"
+#include "gpu/attention/params.hpp"
 
 namespace latentkv::detail::gpu {
 

@@ -3,7 +3,7 @@
 
 #include "gpu/operations/collectives.hpp"
 #include "gpu/operations/mma_matmul.hpp"
-#include "gpu/operations/plain_matmul.hpp"
+#include "gpu/operations/simt_matmul.hpp"
 #include "latentkv/detail/attention/check_operations.hpp"
 
 namespace latentkv::detail::gpu {

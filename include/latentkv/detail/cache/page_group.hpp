@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "latentkv/cache/sequences.hpp"
+#include "latentkv/detail/cache/lookback.hpp"
 #include "latentkv/detail/cache/page_pool.hpp"
-#include "latentkv/detail/cache/reach.hpp"
 #include "latentkv/detail/core/math.hpp"
 
 namespace latentkv::detail {

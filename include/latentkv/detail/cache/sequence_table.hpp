@@ -16,8 +16,8 @@
 #include <vector>
 
 #include "latentkv/core/status.hpp"
-#include "latentkv/detail/cache/open_tree.hpp"
 #include "latentkv/detail/cache/page_group.hpp"
+#include "latentkv/detail/cache/unverified_tree.hpp"
 
 namespace latentkv::detail {
 

@@ -8,7 +8,7 @@
 #include <span>
 
 #include "latentkv/cache/compressed_layouts.hpp"
-#include "latentkv/detail/cache/reach.hpp"
+#include "latentkv/detail/cache/lookback.hpp"
 #include "latentkv/detail/layer/layer_common.hpp"
 #include "latentkv/layer/shared_row_weights.hpp"
 

@@ -12,8 +12,8 @@
 
 #include "latentkv/attention/plan.hpp"
 #include "latentkv/detail/attention/check_step.hpp"
+#include "latentkv/detail/cache/lookback.hpp"
 #include "latentkv/detail/cache/part.hpp"
-#include "latentkv/detail/cache/reach.hpp"
 #include "latentkv/detail/layer/placement.hpp"
 #include "latentkv/detail/layer/private_operations.hpp"
 #include "latentkv/detail/layer/rows.hpp"

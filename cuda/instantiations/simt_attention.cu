@@ -1,8 +1,8 @@
 #include "gpu/attention/combine_kernel.hpp"
 #include "gpu/attention/invariant_combine_kernel.hpp"
-#include "gpu/attention/plain_kernel.hpp"
 #include "gpu/attention/schedule_kernel.hpp"
-#include "instantiate.hpp"
+#include "gpu/attention/simt_kernel.hpp"
+#include "instantiate.cuh"
 
 namespace latentkv::detail::gpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/attention/kernel_list.hpp"
-#include "gpu/attention/plain_kernel.hpp"
+#include "gpu/attention/simt_kernel.hpp"
 
 namespace latentkv::detail::gpu {
 
