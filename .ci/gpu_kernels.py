@@ -24,15 +24,15 @@ TOOLS = Path(__file__).resolve().parent.parent / "build-gpu-tools/conda/bin"
 @dataclass(frozen=True)
 class Chip:
     shared_bytes: int  # The max for one block.
-    family: int  # The value of `Family` in a kernel's name.
-    instructions: tuple[str, ...]  # That every tuned kernel must hold. Empty for a plain chip.
+    arch: int  # The value of `Arch` in a kernel's name.
+    instructions: tuple[str, ...]  # That every tuned kernel must hold. Empty for a generic chip.
 
 
 NVIDIA = ("HMMA", "LDSM", "LDGSTS")  # mma.sync, ldmatrix and cp.async, assembled.
 CDNA = Chip(64 * KIB, 1, ("v_mfma_f32_16x16x16",))
 RDNA3 = Chip(64 * KIB, 2, ("v_wmma_f32_16x16x16",))
 RDNA4 = Chip(64 * KIB, 3, ("v_wmma_f32_16x16x16",))
-PLAIN = Chip(64 * KIB, 4, ())
+GENERIC = Chip(64 * KIB, 4, ())
 CHIPS = {
     "sm_80": Chip(163 * KIB, 0, NVIDIA),
     "sm_86": Chip(99 * KIB, 0, NVIDIA),
@@ -43,7 +43,7 @@ CHIPS = {
     **dict.fromkeys(("gfx90a", "gfx942", "gfx950"), CDNA),
     **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151"), RDNA3),
     **dict.fromkeys(("gfx1200", "gfx1201"), RDNA4),
-    **dict.fromkeys(("gfx908", "gfx1030"), PLAIN),
+    **dict.fromkeys(("gfx908", "gfx1030"), GENERIC),
 }
 # Widths, rows, warp rows, slices, keys, stages, type and dynamic shared memory.
 TILING = re.compile(r"Widths<(\d+, \d+)>, (\d+), \d+, \d+, \d+, \d+>, \([\w:]+\)\d, (\d+)>")
@@ -114,13 +114,13 @@ def amd_kernels(objects: Path, architecture: str) -> list[Kernel]:
     for entry in notes.split("amdhsa.target:")[0].split("\n  - ")[1:]:
         symbol = re.findall(r"\.symbol:\s+(\w+)\.kd", entry)[0]
         name = demangled(symbol)
-        is_own = f"(Family){CHIPS[architecture].family}" in name
+        is_own = f"(Arch){CHIPS[architecture].arch}" in name
         if "s_trap" in bodies[symbol]:
             if is_own:
                 sys.exit(f"{architecture}: {name} was compiled as a trap")
             continue
         if not is_own:
-            sys.exit(f"{architecture}: {name} was compiled, but is another family's")
+            sys.exit(f"{architecture}: {name} was compiled, but is another architecture's")
         fields = ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
         spills = sum(number(rf"\.{field}:\s+(\d+)", entry) for field in fields)
         static = number(r"\.group_segment_fixed_size:\s+(\d+)", entry)
@@ -139,10 +139,10 @@ def check(architecture: str, kernels: list[Kernel]) -> tuple[str, list[str]]:
         for kernel in must_not_spill
         if kernel.spills > 0
     ]
-    if chip == PLAIN:
-        if not any(kernel.name.startswith("PlainKernel<") for kernel in kernels):
+    if chip == GENERIC:
+        if not any(kernel.name.startswith("SimtKernel<") for kernel in kernels):
             faults.append(f"{architecture}: no attention kernel was found")
-        return f"{architecture}: {len(kernels)} plain kernels", faults
+        return f"{architecture}: {len(kernels)} SIMT kernels", faults
     fitting = []
     for kernel in tuned:
         problems = [f"has no {name}" for name in chip.instructions if name not in kernel.code]

@@ -38,7 +38,7 @@ using Sm80KernelsAfter =
                MmaLauncher<typename Tilings::Latent512Rows16>,
                MmaLauncher<typename Tilings::HeadDim128Rows128, /*AboveRows=*/16>,
                MmaLauncher<typename Tilings::HeadDim128Rows16>,
-               MmaLauncher<typename Tilings::HeadDim256Rows32>, PlainLauncher>;
+               MmaLauncher<typename Tilings::HeadDim256Rows32>, SimtLauncher>;
 
 /// The list of a build without sm90/.
 template <class Gpu>

@@ -9,7 +9,7 @@
 namespace latentkv::detail::gpu {
 
 struct Nvidia {
-  static constexpr Family kFamily = Family::nvidia;
+  static constexpr Arch kArch = Arch::nvidia;
   static constexpr int kLanes = 32;
 
   static LATENTKV_DEVICE int thread() { return static_cast<int>(threadIdx.x); }

@@ -12,22 +12,23 @@
 namespace latentkv {
 namespace {
 
-using detail::gpu::Family;
+using detail::gpu::Arch;
 
 constexpr std::string_view kBuilt = LATENTKV_HIP_ARCHITECTURES;
 
-/// Opens the back end of the chip's family. Only the families of `kBuilt` are instantiated.
-template <Family Kind, Family... Others>
-Result<BackendPtr> open_family(int device, std::string_view chip) {
+/// Opens the back end of the chip's architecture. Only the architectures of `kBuilt` are
+/// instantiated.
+template <Arch Kind, Arch... Others>
+Result<BackendPtr> open_arch(int device, std::string_view chip) {
   using namespace detail::gpu;
-  if constexpr (has_family(kBuilt, Kind)) {
+  if constexpr (has_arch(kBuilt, Kind)) {
     // Some releases of HIP end the process when asked for a kernel that the binary lacks.
-    if (family_of(chip) == Kind && has_chip(kBuilt, chip)) {
+    if (arch_of(chip) == Kind && has_chip(kBuilt, chip)) {
       return DeviceBackend<HipApi<Kind>, HipKernels<Amd<Kind>>>::open(device);
     }
   }
   if constexpr (sizeof...(Others) > 0) {
-    return open_family<Others...>(device, chip);
+    return open_arch<Others...>(device, chip);
   } else {
     return detail::unsupported("hip device ", device, " is a ", chip,
                                ", expected one that this build has kernels for: ", kBuilt,
@@ -40,9 +41,9 @@ Result<BackendPtr> open_family(int device, std::string_view chip) {
 
 Result<BackendPtr> hip_backend(int device) {
   using namespace detail::gpu;
-  LATENTKV_ASSIGN(const auto found, Device<HipApi<Family::plain>>::open(device));
-  return open_family<Family::cdna, Family::rdna3, Family::rdna4, Family::plain>(
-      device, found.chip().architecture);
+  LATENTKV_ASSIGN(const auto found, Device<HipApi<Arch::generic>>::open(device));
+  return open_arch<Arch::cdna, Arch::rdna3, Arch::rdna4, Arch::generic>(device,
+                                                                        found.chip().architecture);
 }
 
 }  // namespace latentkv

@@ -25,16 +25,16 @@ constexpr bool has_chip(std::string_view targets, std::string_view chip) {
 
 /// Chips are named one by one, as a prefix does not tell the lane layout: gfx1170 lacks gfx1100's
 /// WMMA, and gfx1250 lacks gfx1200's.
-constexpr Family family_of(std::string_view chip) {
-  if (has_chip("gfx90a gfx942 gfx950", chip)) return Family::cdna;
+constexpr Arch arch_of(std::string_view chip) {
+  if (has_chip("gfx90a gfx942 gfx950", chip)) return Arch::cdna;
   if (has_chip("gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153", chip)) {
-    return Family::rdna3;
+    return Arch::rdna3;
   }
-  return has_chip("gfx1200 gfx1201", chip) ? Family::rdna4 : Family::plain;
+  return has_chip("gfx1200 gfx1201", chip) ? Arch::rdna4 : Arch::generic;
 }
 
-constexpr bool has_family(std::string_view targets, Family family) {
-  return any_chip(targets, [family](std::string_view chip) { return family_of(chip) == family; });
+constexpr bool has_arch(std::string_view targets, Arch arch) {
+  return any_chip(targets, [arch](std::string_view chip) { return arch_of(chip) == arch; });
 }
 
 }  // namespace latentkv::detail::gpu

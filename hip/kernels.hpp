@@ -8,12 +8,12 @@
 namespace latentkv::detail::gpu {
 
 /// Each tiling costs compile time for two types and every architecture.
-template <class Gpu, Family = Gpu::kFamily>
+template <class Gpu, Arch = Gpu::kArch>
 struct HipTilings;
 
 // clang-format off
 template <class Gpu>
-struct HipTilings<Gpu, Family::cdna> {
+struct HipTilings<Gpu, Arch::cdna> {
   //                                              rows  warp rows  slices  keys  stages
   using Latent256AnyRows  = Tiling<Gpu, Latent256,  32,        32,      4,   16,      1>;
   using Latent512FewRows  = Tiling<Gpu, Latent512,  16,        16,      4,   16,      1>;
@@ -25,7 +25,7 @@ struct HipTilings<Gpu, Family::cdna> {
 
 /// RDNA3's operands take twice the registers, so a warp has 16 rows.
 template <class Gpu>
-struct HipTilings<Gpu, Family::rdna3> {
+struct HipTilings<Gpu, Arch::rdna3> {
   using Latent256AnyRows  = Tiling<Gpu, Latent256,  32,        16,      4,   16,      1>;
   using Latent512FewRows  = Tiling<Gpu, Latent512,  16,        16,      4,   16,      1>;
   using Latent512ManyRows = Tiling<Gpu, Latent512,  32,        16,      4,   16,      1>;
@@ -37,10 +37,10 @@ struct HipTilings<Gpu, Family::rdna3> {
 
 /// RDNA4 has RDNA3's warp size and accumulators.
 template <class Gpu>
-struct HipTilings<Gpu, Family::rdna4> : HipTilings<Gpu, Family::rdna3> {};
+struct HipTilings<Gpu, Arch::rdna4> : HipTilings<Gpu, Arch::rdna3> {};
 
 /// Narrow widths come before wide ones, and within a width many rows before few.
-template <class Gpu, Family = Gpu::kFamily>
+template <class Gpu, Arch = Gpu::kArch>
 struct HipKernelList {
   using Tilings = HipTilings<Gpu>;
   using Type = KernelList<MmaLauncher<typename Tilings::Latent256AnyRows>,
@@ -48,12 +48,12 @@ struct HipKernelList {
                           MmaLauncher<typename Tilings::Latent512FewRows>,
                           MmaLauncher<typename Tilings::HeadDim128ManyRows, /*AboveRows=*/16>,
                           MmaLauncher<typename Tilings::HeadDim128FewRows>,
-                          MmaLauncher<typename Tilings::HeadDim256AnyRows>, PlainLauncher>;
+                          MmaLauncher<typename Tilings::HeadDim256AnyRows>, SimtLauncher>;
 };
 
 template <class Gpu>
-struct HipKernelList<Gpu, Family::plain> {
-  using Type = KernelList<PlainLauncher>;
+struct HipKernelList<Gpu, Arch::generic> {
+  using Type = KernelList<SimtLauncher>;
 };
 
 template <class Gpu>

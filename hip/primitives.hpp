@@ -15,15 +15,15 @@ namespace latentkv::detail::gpu {
 template <class T, int Count>
 using Native = T __attribute__((ext_vector_type(Count)));
 
-template <Family Kind>
+template <Arch Kind>
 struct Amd {
-  static constexpr Family kFamily = Kind;
-  /// A plain chip's wave may have 32 or 64 lanes. Each half of a wave of 64 then acts as a warp.
-  static constexpr int kLanes = Kind == Family::cdna ? 64 : 32;
+  static constexpr Arch kArch = Kind;
+  /// A generic chip's wave may have 32 or 64 lanes. Each half of a wave of 64 then acts as a warp.
+  static constexpr int kLanes = Kind == Arch::cdna ? 64 : 32;
 
-  /// Whether this pass of the compiler makes code for a chip of the family.
+  /// Whether this pass of the compiler makes code for a chip of the architecture.
 #ifdef __HIP_DEVICE_COMPILE__
-  static constexpr bool kIsCompiled = Kind == family_of(__amdgcn_processor__);
+  static constexpr bool kIsCompiled = Kind == arch_of(__amdgcn_processor__);
 #else
   static constexpr bool kIsCompiled = false;
 #endif
@@ -132,7 +132,7 @@ struct Amd {
 
  private:
   static LATENTKV_DEVICE int lane_in_wave() {
-    if constexpr (Kind == Family::plain) {
+    if constexpr (Kind == Arch::generic) {
       // Clang 17 and 18 lack the builtin for the wave size, and Clang 22 lacks the macro.
       return static_cast<int>(__builtin_amdgcn_workitem_id_x() % static_cast<unsigned>(warpSize));
     }
@@ -148,13 +148,13 @@ struct Amd {
 
   template <DType Type, class Elements, class Accumulator>
   static LATENTKV_DEVICE Accumulator instruction(Elements a, Elements b, Accumulator c) {
-    if constexpr (Kind == Family::cdna && Type == DType::f16) {
+    if constexpr (Kind == Arch::cdna && Type == DType::f16) {
       return __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, 0, 0, 0);
-    } else if constexpr (Kind == Family::cdna) {
+    } else if constexpr (Kind == Arch::cdna) {
       return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, 0, 0, 0);
-    } else if constexpr (Kind == Family::rdna4 && Type == DType::f16) {
+    } else if constexpr (Kind == Arch::rdna4 && Type == DType::f16) {
       return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c);
-    } else if constexpr (Kind == Family::rdna4) {
+    } else if constexpr (Kind == Arch::rdna4) {
       return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c);
     } else if constexpr (Type == DType::f16) {
       return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c);

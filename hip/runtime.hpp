@@ -16,7 +16,7 @@ namespace latentkv::detail::gpu {
 template <class Gpu, class Kernel>
 const void* entry_point();
 
-/// The runtime calls that do not depend on the chip family.
+/// The runtime calls that do not depend on the chip architecture.
 struct HipRuntime {
   static constexpr std::string_view kName = "hip";
   static constexpr int kOutOfMemory = hipErrorOutOfMemory;
@@ -80,7 +80,7 @@ struct HipRuntime {
   }
 };
 
-template <Family Kind>
+template <Arch Kind>
 struct HipApi : HipRuntime {
   using Gpu = Amd<Kind>;
 

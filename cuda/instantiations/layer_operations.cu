@@ -9,7 +9,7 @@
 namespace latentkv::detail::gpu {
 
 LATENTKV_INSTANTIATE(MmaMatmulKernel);
-LATENTKV_INSTANTIATE(PlainMatmulKernel);
+LATENTKV_INSTANTIATE(SimtMatmulKernel);
 LATENTKV_INSTANTIATE(MergeKernel);
 LATENTKV_INSTANTIATE(TransformKernel);
 LATENTKV_INSTANTIATE(TokenSetupKernel);

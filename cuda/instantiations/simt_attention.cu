@@ -7,7 +7,7 @@
 namespace latentkv::detail::gpu {
 
 LATENTKV_INSTANTIATE(ScheduleKernel);
-LATENTKV_INSTANTIATE(PlainKernel);
+LATENTKV_INSTANTIATE(SimtKernel);
 LATENTKV_INSTANTIATE(CombineKernel);
 LATENTKV_INSTANTIATE(InvariantCombineKernel);
 

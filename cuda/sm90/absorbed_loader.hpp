@@ -28,7 +28,7 @@ class AbsorbedLoader {
       copy_queries(args, header.tile, stage);
       first_key_ = header.first_key;
     } else {
-      copy_keys(args.call, next_cache(args.call), stage);
+      copy_keys(args.params, next_cache(args.params), stage);
       first_key_ += Storage::kRows;
       if (first_key_ >= header.end_key) {
         first_key_ = kQueries;
@@ -36,19 +36,19 @@ class AbsorbedLoader {
         return;
       }
     }
-    const KeyCache& cache = next_cache(args.call);
+    const KeyCache& cache = next_cache(args.params);
     const KeyLookup lookup = Gpu::load(&split.lookup);
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      entries_[pass] = lookup.entry<Gpu>(args.call, cache, first_key_ + copy().row(pass));
+      entries_[pass] = lookup.entry<Gpu>(args.params, cache, first_key_ + copy().row(pass));
     }
   }
 
   /// Completes the tile that was last started, in `stage`. Only FP8 key tiles need this.
-  LATENTKV_DEVICE void finish(const Call& call, int stage) {
+  LATENTKV_DEVICE void finish(const AttentionParams& params, int stage) {
     if constexpr (kIsFp8) {
       if (pending_ == 0) return;
-      if (first_key_ != kQueries) prefetch_next_tile(call, next_cache(call));
+      if (first_key_ != kQueries) prefetch_next_tile(params, next_cache(params));
       Gpu::template wait_copies<0>();
       LATENTKV_GPU_NO_UNROLL
       for (int pass = 0; pass < Copy::kPasses; ++pass) {
@@ -78,11 +78,13 @@ class AbsorbedLoader {
   static LATENTKV_DEVICE Storage& storage() { return Storage::get<Gpu>(); }
   static LATENTKV_DEVICE Copy copy() { return Copy(Storage::kQkThreads); }
   /// A shape without a rope part gets a rope panel of zeros.
-  static constexpr bool has_rope(const Call& call) { return call.part(rope_part).width > 0; }
+  static constexpr bool has_rope(const AttentionParams& params) {
+    return params.part(rope_part).width > 0;
+  }
 
   static LATENTKV_DEVICE void copy_queries(const KernelArgs& args, int tile_index, int stage) {
-    const Call& call = args.call;
-    const RowTile tile = load_record<Gpu>(args.schedule.tiles + tile_index);
+    const AttentionParams& params = args.params;
+    const QTile tile = load_record<Gpu>(args.schedule.tiles + tile_index);
     Stage& target = storage().stages[stage];
     LATENTKV_GPU_NO_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
@@ -90,33 +92,33 @@ class AbsorbedLoader {
       const bool exists = own.row(pass) < tile.rows;
       const QueryRow query = args.query_of(tile, own.row(pass), /*kv_head=*/0);
       own.template copy<Storage::kLatentPanels>(target.latent, pass,
-                                                query_address(call.query, query), exists);
-      own.template copy<1>(&target.rope, pass, query_address(call.query_rope, query),
-                           exists && has_rope(call));
+                                                query_address(params.query, query), exists);
+      own.template copy<1>(&target.rope, pass, query_address(params.query_rope, query),
+                           exists && has_rope(params));
     }
     arrive_after_copies<Gpu>(&storage().loaded[stage]);
   }
 
-  LATENTKV_DEVICE const KeyCache& next_cache(const Call& call) const {
-    return call.cache_at<Gpu>(first_key_);
+  LATENTKV_DEVICE const KeyCache& next_cache(const AttentionParams& params) const {
+    return params.cache_at<Gpu>(first_key_);
   }
 
-  LATENTKV_DEVICE KeyLocation locate(const Call& call, const KeyCache& cache, const Copy& own,
-                                     int pass) const {
-    return KeyLocation::of(call, cache, entries_[pass], first_key_ + own.row(pass));
+  LATENTKV_DEVICE KeyLocation locate(const AttentionParams& params, const KeyCache& cache,
+                                     const Copy& own, int pass) const {
+    return KeyLocation::of(params, cache, entries_[pass], first_key_ + own.row(pass));
   }
 
-  LATENTKV_DEVICE void copy_keys(const Call& call, const KeyCache& cache, int stage) {
+  LATENTKV_DEVICE void copy_keys(const AttentionParams& params, const KeyCache& cache, int stage) {
     const Copy own = copy();
     Stage& target = storage().stages[stage];
     std::uint32_t key_bits = 0;
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const KeyLocation key = locate(call, cache, own, pass);
+      const KeyLocation key = locate(params, cache, own, pass);
       if (key.exists()) key_bits |= own.key_bit(pass);
       copy_latent(own, target, pass, key.address(cache, key_part, 0), key.exists());
       copy_rope(own, target, pass, key.address(cache, rope_part, 0),
-                key.exists() && has_rope(call));
+                key.exists() && has_rope(params));
       if constexpr (kIsV4) copy_v4_scales(own, target, pass, cache, key);
     }
     own.store_key_bits(&storage().existing_keys[stage], Gpu::reduce_or(key_bits));
@@ -195,17 +197,18 @@ class AbsorbedLoader {
   }
 
   /// Only one FP8 tile is in flight at a time, so the next one is fetched into L2 meanwhile.
-  LATENTKV_DEVICE void prefetch_next_tile(const Call& call, const KeyCache& cache) const {
+  LATENTKV_DEVICE void prefetch_next_tile(const AttentionParams& params,
+                                          const KeyCache& cache) const {
     constexpr int kLineBytes = 128;
     constexpr int kLastByte = part_bytes(Format, Storage::kLatent) - 1;
     constexpr unsigned kLatentLanes = kLastByte / kLineBytes + 2;
     const Copy own = copy();
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const KeyLocation key = locate(call, cache, own, pass);
+      const KeyLocation key = locate(params, cache, own, pass);
       if (!key.exists() || own.vec() > kLatentLanes) continue;
       const int offset = min(static_cast<int>(own.vec()) * kLineBytes, kLastByte);
-      const int rope_end = max(part_bytes(rope_format(Format), call.part(rope_part).width), 1);
+      const int rope_end = max(part_bytes(rope_format(Format), params.part(rope_part).width), 1);
       const std::byte* const rest = kIsV4 ? key.row(cache, key_part, 0).scales
                                           : key.address(cache, rope_part, 0) + rope_end - 1;
       Gpu::prefetch(own.vec() < kLatentLanes ? key.address(cache, key_part, 0) + offset : rest);

@@ -16,7 +16,7 @@ class AbsorbedPv {
   LATENTKV_DEVICE void run() {
     LATENTKV_GPU_NO_UNROLL
     for (int stage = 0; stage < Storage::kStages; ++stage) {
-      loader_.finish(args_.call, max(stage - 1, 0));
+      loader_.finish(args_.params, max(stage - 1, 0));
       loader_.start(args_, stage);
     }
     for (; Gpu::broadcast(header().tile) >= 0; ++split_) {
@@ -41,7 +41,7 @@ class AbsorbedPv {
 
   LATENTKV_DEVICE void attend() {
     // The split's first stage holds its queries, which only QK reads.
-    loader_.finish(args_.call, pipe_.previous_stage());
+    loader_.finish(args_.params, pipe_.previous_stage());
     Gpu::mbarrier_wait(&storage().qk_done[pipe_.stage], pipe_.parity);
     refill_stage();
 
@@ -52,7 +52,7 @@ class AbsorbedPv {
       const unsigned quad = AccumulatorCoords<Gpu>().quad();
       rescale_rows<Gpu>(acc, Gpu::load(&storage().rescales[pipe_.stage][quad]));
       start_gemm_pv(acc);
-      loader_.finish(args_.call, pipe_.previous_stage());
+      loader_.finish(args_.params, pipe_.previous_stage());
       Gpu::template wgmma_wait<0>();
       Gpu::fence_registers(acc);
       // Both warpgroups must have read the stage before either overwrites it.
@@ -90,7 +90,7 @@ class AbsorbedPv {
     LATENTKV_GPU_UNROLL
     for (int half = 0; half < kThreadRows; ++half) {
       if (coords.row(half) >= split.tile.rows) continue;
-      const OutputRow output = output_row(args_.call, args_.schedule, split, coords.row(half));
+      const OutputRow output = output_row(args_.params, args_.schedule, split, coords.row(half));
       store_row<Gpu>(acc, half, scales[half], output, half_ * kColumns);
     }
   }

@@ -28,7 +28,7 @@ class AbsorbedQk {
     Gpu::store(&queued().header.end_key, split.end_key);
     Gpu::store(&queued().header.partial_row, static_cast<int>(split.partial_row));
     const QueuedSplit::Header header = Gpu::load(&queued().header);
-    const RowTile tile = load_record<Gpu>(args.schedule.tiles + Gpu::reload(header.tile));
+    const QTile tile = load_record<Gpu>(args.schedule.tiles + Gpu::reload(header.tile));
     Gpu::store(&queued().lookup, args.lookup_of(header.with(tile)));
     work.next();
     Gpu::store(&storage().next_work, work.position());
@@ -61,12 +61,12 @@ class AbsorbedQk {
   LATENTKV_DEVICE QueuedSplit::Header header() const {
     return Gpu::load(&storage().queued(split_).header);
   }
-  LATENTKV_DEVICE RowTile row_tile() const {
+  LATENTKV_DEVICE QTile row_tile() const {
     return load_record<Gpu>(args_.schedule.tiles + header().tile);
   }
 
   LATENTKV_DEVICE void attend() {
-    const Call& call = args_.call;
+    const AttentionParams& params = args_.params;
     const ThreadMask<Gpu> mask(args_, row_tile(), /*first_row=*/0);
     Queries queries;
     take_queries(queries);
@@ -80,7 +80,7 @@ class AbsorbedQk {
       const KeyBits<kRows> existing = Gpu::load(&storage().existing_keys[pipe_.stage]);
       mask.apply(
           args_, [&] { return row_tile(); }, /*first_row=*/0, first_key, existing, logits);
-      const Rescales rescales = softmax.advance(logits, call.logit_scale);
+      const Rescales rescales = softmax.advance(logits, params.logit_scale);
       store_probs(logits, rescales);
       first_key += kRows;
       // Loaded for each tile, as there is no register to keep it in.
@@ -90,7 +90,7 @@ class AbsorbedQk {
       pipe_.advance();
     }
 
-    const auto scales = softmax.epilogue(call, args_.schedule, header().with(row_tile()), 0);
+    const auto scales = softmax.epilogue(params, args_.schedule, header().with(row_tile()), 0);
     const Coords coords{};
     if (coords.leads_quad()) {
       Gpu::store(&storage().output_scales[split_ % 2][coords.quad()], scales);

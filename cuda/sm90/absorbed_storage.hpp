@@ -11,12 +11,12 @@ namespace latentkv::detail::gpu::sm90 {
 /// A KV split, as the QK warpgroup announces it to the block.
 struct QueuedSplit {
   struct alignas(kVecBytes) Header {
-    int tile;  ///< An index into the schedule's row tiles, or -1 after the block's last split.
+    int tile;  ///< An index into the schedule's Q tiles, or -1 after the block's last split.
     int first_key;
     int end_key;
     int partial_row;
 
-    LATENTKV_DEVICE KvSplit with(const RowTile& row_tile) const {
+    LATENTKV_DEVICE KvSplit with(const QTile& row_tile) const {
       return {row_tile, /*kv_head=*/0, first_key, end_key, partial_row};
     }
   };

@@ -9,13 +9,13 @@
 namespace latentkv::detail::gpu::sm90 {
 
 struct KernelArgs {
-  Call call;
+  AttentionParams params;
   Schedule schedule;
   Divisor group;  ///< Query heads for each KV head.
 
-  /// RowTile::row without a division, which would take many registers. A padding row gets the
+  /// QTile::row without a division, which would take many registers. A padding row gets the
   /// tile's first row.
-  constexpr QueryRow query_of(const RowTile& tile, int row, int kv_head) const {
+  constexpr QueryRow query_of(const QTile& tile, int row, int kv_head) const {
     const unsigned index = tile.first_head + (row < tile.rows ? row : 0);
     return {tile.token + static_cast<int>(group.quotient(index)),
             static_cast<int>(kv_head * group.value() + group.remainder(index))};
@@ -23,7 +23,7 @@ struct KernelArgs {
 
   /// The keys of a KV split. Those past its end do not exist.
   constexpr KeyLookup lookup_of(const KvSplit& split) const {
-    KeyLookup lookup = KeyLookup::of(call, split.tile);
+    KeyLookup lookup = KeyLookup::of(params, split.tile);
     lookup.keys.end = min(lookup.keys.end, split.end_key);
     return lookup;
   }

@@ -29,13 +29,13 @@ inline bool scales_are_paired(const KeyCache& cache) {
 }
 
 /// Whether cp.async can copy the call's rows, as `type`, and the epilogue can store pairs.
-inline bool is_aligned_for_wgmma(const Call& call, DType type) {
-  const OutputView& output = call.output;
+inline bool is_aligned_for_wgmma(const AttentionParams& params, DType type) {
+  const OutputView& output = params.output;
   const bool stores_pairs = is_aligned(output.data, 2 * dtype_bytes(output.dtype)) &&
                             (output.token_stride | output.head_stride) % 2 == 0;
-  return stores_pairs && rows_are_aligned(call.query, type) &&
-         rows_are_aligned(call.query_rope, type) && caches_are_alike_and_aligned(call) &&
-         scales_are_paired(call.caches[0]) && scales_are_paired(call.caches[1]);
+  return stores_pairs && rows_are_aligned(params.query, type) &&
+         rows_are_aligned(params.query_rope, type) && caches_are_alike_and_aligned(params) &&
+         scales_are_paired(params.caches[0]) && scales_are_paired(params.caches[1]);
 }
 
 /// Prepares `Kernel`, which computes in `type`, and returns a MainKernel that runs it where it can
@@ -47,13 +47,13 @@ Result<MainKernel> prefer(const Device<Api>& device, DType type, MainKernel othe
   // Lets two blocks share their keys even in MHA, where HBM could not feed each block its own.
   const int max_group_tokens = std::max(otherwise.max_group_tokens, 2 * Kernel::kRows);
   auto launch = [device, type, fallback = std::move(otherwise.launch)](
-                    const Call& call, const Schedule& schedule, Stream stream) {
-    const bool has_ranged_drafts = call.ranges != nullptr && call.tree != nullptr;
-    if (has_ranged_drafts || !is_aligned_for_wgmma(call, type))
-      return fallback(call, schedule, stream);
-    KernelArgs args{with_deferred_scales(call), schedule, Divisor(call.group_size)};
+                    const AttentionParams& params, const Schedule& schedule, Stream stream) {
+    const bool has_ranged_drafts = params.ranges != nullptr && params.tree != nullptr;
+    if (has_ranged_drafts || !is_aligned_for_wgmma(params, type))
+      return fallback(params, schedule, stream);
+    KernelArgs args{with_deferred_scales(params), schedule, Divisor(params.group_size)};
     // A scale that underflowed to 0 would turn a masked logit into NaN.
-    args.call.logit_scale = std::max(args.call.logit_scale, std::numeric_limits<float>::min());
+    args.params.logit_scale = std::max(args.params.logit_scale, std::numeric_limits<float>::min());
     return device.launch(Kernel{args}, schedule.blocks, kBytes, stream);
   };
   return MainKernel{Kernel::name(),    blocks,           Kernel::kRows,       Kernel::kKeys,

@@ -150,7 +150,7 @@ class PrefillConsumer {
 
     const auto load_tile = [&] { return split().tile; };
     progress.mask.apply(args_, load_tile, first_row(), first_key, existing, logits);
-    return progress.softmax.advance(logits, args_.call.logit_scale);
+    return progress.softmax.advance(logits, args_.params.logit_scale);
   }
 
   static LATENTKV_DEVICE void round_probs(const Logits& logits, Probs& probs) {
@@ -183,12 +183,12 @@ class PrefillConsumer {
 
   LATENTKV_DEVICE void epilogue(const KvSplit& split, const OnlineSoftmax<Gpu, Type>& softmax,
                                 const Accumulator& acc) const {
-    const auto scales = softmax.epilogue(args_.call, args_.schedule, split, first_row());
+    const auto scales = softmax.epilogue(args_.params, args_.schedule, split, first_row());
     LATENTKV_GPU_UNROLL
     for (int half = 0; half < kThreadRows; ++half) {
       const int row = first_row() + AccumulatorCoords<Gpu>().row(half);
       if (row >= split.tile.rows) continue;
-      const OutputRow output = output_row(args_.call, args_.schedule, split, row);
+      const OutputRow output = output_row(args_.params, args_.schedule, split, row);
       store_row<Gpu>(acc, half, scales[half], output, /*first_column=*/0);
     }
   }

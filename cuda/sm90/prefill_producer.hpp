@@ -16,7 +16,7 @@ class PrefillProducer {
   LATENTKV_DEVICE explicit PrefillProducer(const KernelArgs& args) : args_(args) {}
 
   LATENTKV_DEVICE void run() {
-    for (WorkIterator<Gpu> work(args_.schedule, args_.call.kv_heads); !work.done(); work.next()) {
+    for (WorkIterator<Gpu> work(args_.schedule, args_.params.kv_heads); !work.done(); work.next()) {
       const KvSplit split = work.split();
       load_queries(split);
       load_key_tiles(split);
@@ -38,8 +38,8 @@ class PrefillProducer {
 
   static LATENTKV_DEVICE auto& storage() { return Tiling::template storage<Gpu>(); }
   /// Only absorbed shapes can have an extra cache.
-  LATENTKV_DEVICE const KeyCache& cache() const { return args_.call.caches[0]; }
-  LATENTKV_DEVICE bool has_rope() const { return args_.call.part(rope_part).width > 0; }
+  LATENTKV_DEVICE const KeyCache& cache() const { return args_.params.caches[0]; }
+  LATENTKV_DEVICE bool has_rope() const { return args_.params.part(rope_part).width > 0; }
 
   /// Waits until the consumers have released the queries, and stores the next split's record.
   LATENTKV_DEVICE void announce(const KvSplit& split) const {
@@ -52,7 +52,7 @@ class PrefillProducer {
   }
 
   LATENTKV_DEVICE void load_queries(const KvSplit& split) {
-    const Call& call = args_.call;
+    const AttentionParams& params = args_.params;
     auto& shared = storage();
     announce(split);
     const QueryCopy own(0);
@@ -60,9 +60,9 @@ class PrefillProducer {
     for (int pass = 0; pass < QueryCopy::kPasses; ++pass) {
       const bool exists = own.row(pass) < split.tile.rows;
       const QueryRow query = args_.query_of(split.tile, own.row(pass), split.kv_head);
-      const std::uint16_t* const row = query_address(call.query, query);
+      const std::uint16_t* const row = query_address(params.query, query);
       const std::uint16_t* const last =
-          has_rope() ? query_address(call.query_rope, query) : row + kLastColumn;
+          has_rope() ? query_address(params.query_rope, query) : row + kLastColumn;
       own.template copy<kLastPanel>(shared.queries, pass, row, exists);
       own.template copy<1>(&shared.queries[kLastPanel], pass, last, exists);
     }
@@ -73,7 +73,7 @@ class PrefillProducer {
   /// Each lane locates one key of a tile, and shares its addresses with the lanes that copy it. A
   /// split without keys still has one key tile.
   LATENTKV_DEVICE void load_key_tiles(const KvSplit& split) {
-    const Call& call = args_.call;
+    const AttentionParams& params = args_.params;
     const KeyLookup lookup = args_.lookup_of(split);
     const KeyCopy own(0);
     const int own_pass = static_cast<int>(own.vec() % KeyCopy::kPasses);
@@ -81,7 +81,7 @@ class PrefillProducer {
     do {
       const int position = first_key + own.row(own_pass);
       const KeyLocation key =
-          KeyLocation::of(call, cache(), lookup.entry<Gpu>(call, cache(), position), position);
+          KeyLocation::of(params, cache(), lookup.entry<Gpu>(params, cache(), position), position);
       const std::uint32_t key_bits = Gpu::reduce_or(key.exists() ? own.key_bit(own_pass) : 0);
       load_keys(key, key_bits, split.kv_head);
       load_values(key, key_bits, split.kv_head);

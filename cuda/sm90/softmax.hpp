@@ -17,15 +17,15 @@ namespace latentkv::detail::gpu::sm90 {
 template <class Gpu>
 class ThreadMask {
  public:
-  /// `first_row` is the warpgroup's first row in the row tile.
-  LATENTKV_DEVICE ThreadMask(const KernelArgs& args, const RowTile& tile, int first_row) {
+  /// `first_row` is the warpgroup's first row in the Q tile.
+  LATENTKV_DEVICE ThreadMask(const KernelArgs& args, const QTile& tile, int first_row) {
     const KeyRange upper = of_row(args, tile, first_row, 0).range;
     const KeyRange lower = of_row(args, tile, first_row, 1).range;
     unmasked_ = {max(upper.begin, lower.begin), min(upper.end, lower.end)};
   }
 
   /// Sets the logits of keys that are masked or do not exist to -infinity. `load_tile()` returns
-  /// the row tile.
+  /// the Q tile.
   template <int Count, class LoadTile>
   LATENTKV_DEVICE void apply(const KernelArgs& args, const LoadTile& load_tile, int first_row,
                              int first_key, const KeyBits<2 * Count>& existing,
@@ -56,10 +56,10 @@ class ThreadMask {
  private:
   static constexpr int kWordKeys = 32;
 
-  static LATENTKV_DEVICE RowMask of_row(const KernelArgs& args, const RowTile& tile, int first_row,
+  static LATENTKV_DEVICE RowMask of_row(const KernelArgs& args, const QTile& tile, int first_row,
                                         int half) {
     const int row = first_row + AccumulatorCoords<Gpu>().row(half);
-    return RowMask::of_token<Gpu>(args.call, tile, args.query_of(tile, row, /*kv_head=*/0).token);
+    return RowMask::of_token<Gpu>(args.params, tile, args.query_of(tile, row, /*kv_head=*/0).token);
   }
 
   template <int Count>
@@ -130,15 +130,16 @@ class OnlineSoftmax {
   }
 
   /// Stores the rows' log-sum-exps, and returns the factors that turn their accumulators into
-  /// output. `first_row` is the warpgroup's first row in the row tile.
-  LATENTKV_DEVICE Vector<float, kThreadRows> epilogue(const Call& call, const Schedule& schedule,
+  /// output. `first_row` is the warpgroup's first row in the Q tile.
+  LATENTKV_DEVICE Vector<float, kThreadRows> epilogue(const AttentionParams& params,
+                                                      const Schedule& schedule,
                                                       const KvSplit& split, int first_row) const {
     Vector<float, kThreadRows> scales;
     LATENTKV_GPU_UNROLL
     for (int half = 0; half < kThreadRows; ++half) {
       const int row = first_row + AccumulatorCoords<Gpu>().row(half);
       const RowSoftmax<Gpu> softmax(row_max_[half], row_sum_[half]);
-      scales[half] = softmax.epilogue(call, schedule, split, row);
+      scales[half] = softmax.epilogue(params, schedule, split, row);
     }
     return scales;
   }

@@ -5,9 +5,9 @@
 
 namespace latentkv::detail::gpu {
 
-/// Each architecture's code object holds every family's kernels; those of other families are traps.
-/// The arguments are read in place, because taking the parameter's address would copy them to the
-/// thread's stack.
+/// Each architecture's code object holds every architecture's kernels; those of other architectures
+/// are traps. The arguments are read in place, because taking the parameter's address would copy
+/// them to the thread's stack.
 template <class Gpu, class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads)
     run_kernel([[maybe_unused]] const Kernel kernel) {
@@ -23,25 +23,25 @@ const void* entry_point() {
   return reinterpret_cast<const void*>(run_kernel<Gpu, Kernel>);
 }
 
-using Cdna = Amd<Family::cdna>;
-using Rdna3 = Amd<Family::rdna3>;
-using Rdna4 = Amd<Family::rdna4>;
-using PlainAmd = Amd<Family::plain>;
+using Cdna = Amd<Arch::cdna>;
+using Rdna3 = Amd<Arch::rdna3>;
+using Rdna4 = Amd<Arch::rdna4>;
+using GenericAmd = Amd<Arch::generic>;
 
 }  // namespace latentkv::detail::gpu
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 
-/// Instantiates `Kernel<Gpu>` for every family with matrix instructions.
+/// Instantiates `Kernel<Gpu>` for every architecture with matrix instructions.
 #define LATENTKV_INSTANTIATE_WITH_MMA(Kernel)               \
   template const void* entry_point<Cdna, Kernel<Cdna>>();   \
   template const void* entry_point<Rdna3, Kernel<Rdna3>>(); \
   template const void* entry_point<Rdna4, Kernel<Rdna4>>()
 
-/// Instantiates `Kernel<Gpu>` for every family.
+/// Instantiates `Kernel<Gpu>` for every architecture.
 #define LATENTKV_INSTANTIATE(Kernel)     \
   LATENTKV_INSTANTIATE_WITH_MMA(Kernel); \
-  template const void* entry_point<PlainAmd, Kernel<PlainAmd>>()
+  template const void* entry_point<GenericAmd, Kernel<GenericAmd>>()
 
 #define LATENTKV_INSTANTIATE_MMA_FOR(Gpu, tiling)                                               \
   template const void* entry_point<Gpu, MmaKernel<Gpu, HipTilings<Gpu>::tiling, DType::f16>>(); \

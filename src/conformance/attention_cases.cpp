@@ -155,7 +155,7 @@ Errors compare(const Outcome& found, const Outcome& expected) {
 
 Errors error_bounds(Precision precision, InputProfile profile) {
   if (precision == Precision::exact) return {.output = 1e-5, .lse = 1e-4};
-  const bool uneven = profile != InputProfile::plain && profile != InputProfile::dominant_key;
+  const bool uneven = profile != InputProfile::gaussian && profile != InputProfile::dominant_key;
   return uneven ? Errors{.output = 6e-3, .lse = 6e-2} : Errors{.output = 2e-3, .lse = 2e-2};
 }
 
@@ -189,10 +189,10 @@ ProblemSpec draw_attention_case(std::uint64_t seed) {
   spec.batch_invariant = random.one_in(4);
   spec.query_type = random.pick({DType::f32, DType::f16, DType::bf16});
   spec.sinks = random.one_in(3);
-  spec.profile = random.pick({InputProfile::plain, InputProfile::plain, InputProfile::plain,
-                              InputProfile::spread_norms, InputProfile::outlier_keys,
-                              InputProfile::outlier_both, InputProfile::large_rope,
-                              InputProfile::dominant_key});
+  spec.profile = random.pick({InputProfile::gaussian, InputProfile::gaussian,
+                              InputProfile::gaussian, InputProfile::spread_norms,
+                              InputProfile::outlier_keys, InputProfile::outlier_both,
+                              InputProfile::large_rope, InputProfile::dominant_key});
   spec.logit_stddev = random.pick({0.1F, 1.0F, 3.0F, 10.0F});
   draw_memory_layout(random, spec);
   draw_sequences(random, spec);

@@ -17,7 +17,7 @@ namespace latentkv::conformance {
 
 /// Input distributions that stress quantised arithmetic in different ways.
 enum class InputProfile {
-  plain,
+  gaussian,
   spread_norms,      ///< Key norms differ 100-fold.
   outlier_keys,      ///< Every 64th channel of the keys is 30 times larger.
   outlier_both,      ///< As `outlier_keys`, in the queries too.
@@ -68,7 +68,7 @@ struct ProblemSpec {
   DType query_rounding = DType::f32;  ///< Queries are rounded to this type first.
   int row_gap = 0;                    ///< Unused elements after each row of queries and outputs.
   bool sinks = false;
-  InputProfile profile = InputProfile::plain;
+  InputProfile profile = InputProfile::gaussian;
   float logit_stddev = 1.0F;
   std::uint64_t seed = 0;
   float sink_lead = 20.0F;  ///< In natural logits, for the `peaked` profile.

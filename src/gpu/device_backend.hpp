@@ -40,12 +40,12 @@ class DeviceBackend final : public Backend {
     const Status loaded =
         device.template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
                              ScalePlaneWriteKernel<Gpu>, GatherKernel<Gpu>, CopyKernel<Gpu>,
-                             MergeKernel<Gpu>, TransformKernel<Gpu>, PlainMatmulKernel<Gpu>,
+                             MergeKernel<Gpu>, TransformKernel<Gpu>, SimtMatmulKernel<Gpu>,
                              TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
                              MergeSelectionKernel<Gpu>, SlotListKernel<Gpu>, CompressKernel<Gpu>,
                              InvariantCombineKernel<Gpu>>();
     LATENTKV_TRY(loaded);
-    if constexpr (Gpu::kFamily != Family::plain) {
+    if constexpr (Gpu::kArch != Arch::generic) {
       LATENTKV_TRY(device.template load<MmaMatmulKernel<Gpu>>());
     }
     return BackendPtr(std::make_shared<DeviceBackend>(std::move(device)));

@@ -1,5 +1,5 @@
-// A 16 x 16 x 16 MMA on each family's matrix cores, behind one interface. Every lane of the warp
-// must make each call.
+// A 16 x 16 x 16 MMA on each architecture's matrix cores, behind one interface. Every lane of the
+// warp must make each call.
 //
 //   acc[row, column] += the sum over k of left[row, k] * right[column, k]
 //
@@ -25,12 +25,12 @@ struct Operand {
   std::uint32_t words[Words];
 };
 
-template <class Gpu, Family = Gpu::kFamily>
+template <class Gpu, Arch = Gpu::kArch>
 struct WarpMma;
 
 /// Two mma.m16n8k16, with operands from ldmatrix.x4.
 template <class Gpu>
-struct WarpMma<Gpu, Family::nvidia> {
+struct WarpMma<Gpu, Arch::nvidia> {
   static constexpr int kLaneRows = 2;
   static constexpr int kLaneColumns = 4;
   /// A lane's columns come in runs of this many adjacent ones.
@@ -136,7 +136,7 @@ struct AmdWarpMma {
 
 /// v_mfma_f32_16x16x16, on 64 lanes.
 template <class Gpu>
-struct WarpMma<Gpu, Family::cdna> : AmdWarpMma<Gpu, 4, 4> {
+struct WarpMma<Gpu, Arch::cdna> : AmdWarpMma<Gpu, 4, 4> {
   static constexpr int kAdjacentColumns = 2;
   static constexpr int column_at(int position) { return position; }
 };
@@ -144,7 +144,7 @@ struct WarpMma<Gpu, Family::cdna> : AmdWarpMma<Gpu, 4, 4> {
 /// v_wmma_f32_16x16x16, on 32 lanes. The upper 16 lanes repeat the operands of the lower 16, and
 /// receive the odd columns.
 template <class Gpu>
-struct WarpMma<Gpu, Family::rdna3> : AmdWarpMma<Gpu, 16, 8> {
+struct WarpMma<Gpu, Arch::rdna3> : AmdWarpMma<Gpu, 16, 8> {
   static constexpr int kAdjacentColumns = 1;
   static constexpr int column_at(int position) { return position % 8 * 2 + position / 8; }
 };
@@ -155,7 +155,7 @@ struct WarpMma<Gpu, Family::rdna3> : AmdWarpMma<Gpu, 16, 8> {
 /// 12-15. A sum over k is the same in any order that both operands share, so a lane takes eight
 /// consecutive k in one load.
 template <class Gpu>
-struct WarpMma<Gpu, Family::rdna4> : AmdWarpMma<Gpu, 8, 8> {
+struct WarpMma<Gpu, Arch::rdna4> : AmdWarpMma<Gpu, 8, 8> {
   static constexpr int kAdjacentColumns = 2;
   static constexpr int column_at(int position) { return position; }
 };

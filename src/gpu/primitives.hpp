@@ -1,7 +1,7 @@
 // The primitives that the GPU kernels are written over. A kernel is a template on a `Gpu`: a struct
 // of static functions that CUDA, HIP and the tests' emulator each supply.
 //
-//   kFamily, kLanes          The kind of matrix instruction, and the warp size: 32 or 64.
+//   kArch, kLanes          The kind of matrix instruction, and the warp size: 32 or 64.
 //   thread(), block()        threadIdx.x and blockIdx.x. blocks() is gridDim.x.
 //   shared_memory()          Dynamic shared memory, aligned to 16 bytes.
 //   barrier()                __syncthreads().
@@ -17,7 +17,7 @@
 //   pack<Type>(low, high)    Two floats, rounded to nearest even in f16 or bf16.
 //   f16_to_f32(bits)         Converts the f16 in the low 16 bits.
 //
-// A `Gpu` also has the instructions that its family's WarpMma needs (mma.hpp), and on NVIDIA:
+// A `Gpu` also has the instructions that its architecture's WarpMma needs (mma.hpp), and on NVIDIA:
 //
 //   copy_async(to, from, b)  cp.async of 16 bytes. If `b` is false it writes zeros, without a read.
 //   commit_copies()          cp.async.commit_group.
@@ -44,8 +44,8 @@
 
 namespace latentkv::detail::gpu {
 
-/// `plain` is any AMD chip whose matrix instructions, if it has any, the kernels do not use.
-enum class Family { nvidia, cdna, rdna3, rdna4, plain };
+/// `generic` is any AMD chip whose matrix instructions, if it has any, the kernels do not use.
+enum class Arch { nvidia, cdna, rdna3, rdna4, generic };
 
 /// Values that one instruction loads or stores.
 template <class T, int Count>

@@ -28,7 +28,7 @@ TEST_CASE("every kernel agrees with the reference on seeded random problems") {
 
 TEST_CASE("both precisions keep their bounds on hard inputs at logit stddev 10") {
   for (const InputProfile profile :
-       {InputProfile::plain, InputProfile::spread_norms, InputProfile::outlier_keys,
+       {InputProfile::gaussian, InputProfile::spread_norms, InputProfile::outlier_keys,
         InputProfile::outlier_both, InputProfile::outlier_balanced, InputProfile::large_rope,
         InputProfile::dominant_key}) {
     for (const Precision precision : {Precision::exact, Precision::fast}) {
@@ -74,8 +74,8 @@ TEST_CASE("both precisions keep their bounds over 128k tokens") {
     std::vector<std::byte> workspace(plan.workspace_bytes());
     must(plan.attend(problem->cache(), problem->prepare(), workspace));
     const conformance::Errors errors = conformance::compare(must(problem->outcome()), expected);
-    CHECK(errors.output <= conformance::error_bounds(precision, InputProfile::plain).output);
-    CHECK(errors.lse <= conformance::error_bounds(precision, InputProfile::plain).lse);
+    CHECK(errors.output <= conformance::error_bounds(precision, InputProfile::gaussian).output);
+    CHECK(errors.lse <= conformance::error_bounds(precision, InputProfile::gaussian).lse);
   }
 }
 

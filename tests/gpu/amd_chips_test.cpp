@@ -9,9 +9,9 @@
 namespace latentkv::testing {
 namespace {
 
-using detail::gpu::family_of;
+using detail::gpu::arch_of;
+using detail::gpu::has_arch;
 using detail::gpu::has_chip;
-using detail::gpu::has_family;
 
 #ifdef LATENTKV_SANITIZED
 constexpr int kCases = 6;
@@ -21,16 +21,16 @@ constexpr int kCases = 24;
 
 TEST_CASE("a chip gets matrix instructions only if its lane layout is known") {
   for (const char* chip : {"gfx90a", "gfx942", "gfx950"}) {
-    CHECK(family_of(chip) == Family::cdna);
+    CHECK(arch_of(chip) == Arch::cdna);
   }
   for (const char* chip : {"gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151"}) {
-    CHECK(family_of(chip) == Family::rdna3);
+    CHECK(arch_of(chip) == Arch::rdna3);
   }
   for (const char* chip : {"gfx1200", "gfx1201"}) {
-    CHECK(family_of(chip) == Family::rdna4);
+    CHECK(arch_of(chip) == Arch::rdna4);
   }
   for (const char* chip : {"gfx906", "gfx908", "gfx1030", "gfx1170", "gfx1250", "gfx110", ""}) {
-    CHECK(family_of(chip) == Family::plain);
+    CHECK(arch_of(chip) == Arch::generic);
   }
 }
 
@@ -42,13 +42,13 @@ TEST_CASE("a build's list of chips is matched by whole names") {
   for (const char* chip : {"gfx90", "gfx110", "gfx11000", "1201", "xnack-", "gfx1200", ""}) {
     CHECK_FALSE(has_chip(kBuilt, chip));
   }
-  CHECK(has_family(kBuilt, Family::cdna));
-  CHECK_FALSE(has_family(kBuilt, Family::plain));
+  CHECK(has_arch(kBuilt, Arch::cdna));
+  CHECK_FALSE(has_arch(kBuilt, Arch::generic));
 }
 
-TEST_CASE("a plain chip passes the conformance suite without a matrix instruction") {
+TEST_CASE("a generic chip passes the conformance suite without a matrix instruction") {
   const emulator::ScopedSettings scoped;
-  const BackendPtr backend = emulated(Family::plain);
+  const BackendPtr backend = emulated(Arch::generic);
   CHECK(kernel_for(backend, bf16_problem(latents(16), {{1, 40}})) == "plain-f32");
   must(conformance::run_suite(4000, kCases, std::array{backend}));
   emulator::GraphRunner graph_runner;
@@ -56,15 +56,15 @@ TEST_CASE("a plain chip passes the conformance suite without a matrix instructio
   CHECK(emulator::counts().matrix_instructions == 0);
 }
 
-TEST_CASE("a plain chip's operations agree with the reference where others use matrix cores") {
+TEST_CASE("a generic chip's operations agree with the reference where others use matrix cores") {
   // These seeds reach the MMA matmul on a chip that has one.
-  for (const Family family : {Family::rdna4, Family::plain}) {
+  for (const Arch arch : {Arch::rdna4, Arch::generic}) {
     const emulator::ScopedSettings scoped;
-    const BackendPtr backend = emulated(family);
+    const BackendPtr backend = emulated(arch);
     for (std::uint64_t seed = 0; seed < 20; ++seed) {
       must(conformance::check_operations(seed, backend));
     }
-    CHECK((emulator::counts().matrix_instructions > 0) == (family == Family::rdna4));
+    CHECK((emulator::counts().matrix_instructions > 0) == (arch == Arch::rdna4));
   }
 }
 

@@ -1,4 +1,4 @@
-// The shipped attention kernels against the reference, under each family's lane layout.
+// The shipped attention kernels against the reference, under each architecture's lane layout.
 #include <cstdint>
 #include <set>
 #include <vector>
@@ -20,7 +20,7 @@ constexpr int kSuiteCases = 12;
 constexpr int kSuiteCases = 56;
 #endif
 
-/// All but the plain kernel.
+/// All but the SIMT kernel.
 template <class... Launchers>
 constexpr std::size_t count_tilings(detail::gpu::KernelList<Launchers...> /*list*/) {
   return sizeof...(Launchers) - 1;
@@ -28,8 +28,8 @@ constexpr std::size_t count_tilings(detail::gpu::KernelList<Launchers...> /*list
 
 TEST_CASE("the conformance suite passes under each lane layout") {
   std::uint64_t first_seed = 2000;
-  for (const Family family : emulator::kFamilies) {
-    must(conformance::run_suite(first_seed, kSuiteCases, std::array{emulated(family)}));
+  for (const Arch arch : emulator::kArchs) {
+    must(conformance::run_suite(first_seed, kSuiteCases, std::array{emulated(arch)}));
     first_seed += kSuiteCases;
   }
 }
@@ -44,13 +44,12 @@ TEST_CASE("every tiling is chosen for some shape, and agrees with the reference 
       bf16_problem(must(AttentionShape::expanded(1, 128, 64, 128, 0.07)), {{140, 150}}),
       bf16_problem(must(AttentionShape::expanded(1, 192, 64, 256, 0.06)), {{40, 70}})};
   using emulator::EmulatedGpu;
-  const std::array tilings = {
-      count_tilings(detail::gpu::Sm80Kernels<EmulatedGpu<Family::nvidia>>{}),
-      count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::cdna>>{}),
-      count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::rdna3>>{}),
-      count_tilings(detail::gpu::HipKernels<EmulatedGpu<Family::rdna4>>{})};
-  for (const Family family : emulator::kFamilies) {
-    const BackendPtr backend = emulated(family);
+  const std::array tilings = {count_tilings(detail::gpu::Sm80Kernels<EmulatedGpu<Arch::nvidia>>{}),
+                              count_tilings(detail::gpu::HipKernels<EmulatedGpu<Arch::cdna>>{}),
+                              count_tilings(detail::gpu::HipKernels<EmulatedGpu<Arch::rdna3>>{}),
+                              count_tilings(detail::gpu::HipKernels<EmulatedGpu<Arch::rdna4>>{})};
+  for (const Arch arch : emulator::kArchs) {
+    const BackendPtr backend = emulated(arch);
     std::set<std::string> kernels;
     for (ProblemSpec spec : specs) {
       kernels.insert(kernel_for(backend, spec));
@@ -59,13 +58,13 @@ TEST_CASE("every tiling is chosen for some shape, and agrees with the reference 
       spec.query_type = DType::f16;
       must(check_on(backend, spec));
     }
-    CHECK(kernels.size() == tilings[static_cast<int>(family)]);
+    CHECK(kernels.size() == tilings[static_cast<int>(arch)]);
     CHECK(kernels.count("plain-f32") == 0);
   }
 }
 
 TEST_CASE("every format keeps its bound on hard inputs at logit stddev 10") {
-  const std::array profiles = {InputProfile::plain, InputProfile::spread_norms,
+  const std::array profiles = {InputProfile::gaussian, InputProfile::spread_norms,
                                InputProfile::outlier_balanced, InputProfile::large_rope,
                                InputProfile::dominant_key};
   std::size_t turn = 0;
@@ -76,7 +75,7 @@ TEST_CASE("every format keeps its bound on hard inputs at logit stddev 10") {
       spec.query_type = queries;
       spec.profile = profiles[turn % profiles.size()];
       spec.logit_stddev = 10;
-      must(check_on(emulated(emulator::kFamilies[turn++ % emulator::kFamilies.size()]), spec));
+      must(check_on(emulated(emulator::kArchs[turn++ % emulator::kArchs.size()]), spec));
     }
   }
 }
@@ -86,7 +85,7 @@ TEST_CASE("tiny f16 queries count on matrix cores that take subnormals as zero")
   spec.query_type = DType::f16;
   spec.profile = InputProfile::large_rope;
   spec.logit_stddev = 0.1F;
-  must(check_on(emulated(Family::cdna), spec));
+  must(check_on(emulated(Arch::cdna), spec));
 }
 
 TEST_CASE("work is divided correctly on chips of any size") {
@@ -99,7 +98,7 @@ TEST_CASE("work is divided correctly on chips of any size") {
   const ProblemSpec in_groups = bf16_problem(latents(96, 32, 0), {{1, 500}, {2, 40, 1}});
   for (const int multiprocessors : {1, 13}) {
     const BackendPtr backend =
-        must(emulator::open_backend(Family::nvidia, {"sm_90", multiprocessors, 227 << 10}));
+        must(emulator::open_backend(Arch::nvidia, {"sm_90", multiprocessors, 227 << 10}));
     must(check_on(backend, long_one));
     must(check_on(backend, in_groups));
     if (multiprocessors > 1) must(check_on(backend, many));
@@ -108,18 +107,18 @@ TEST_CASE("work is divided correctly on chips of any size") {
 
 TEST_CASE("a chip with 99 KiB of shared memory gets tiles that fit") {
   const ProblemSpec spec = bf16_problem(latents(128), {{1, 40}});
-  const BackendPtr small = must(emulator::open_backend(Family::nvidia, {"sm_89", 2, 99 << 10}));
+  const BackendPtr small = must(emulator::open_backend(Arch::nvidia, {"sm_89", 2, 99 << 10}));
   CHECK(kernel_for(small, spec) == "mma-512+64-32x16");
   must(check_on(small, spec));
-  CHECK(kernel_for(emulated(Family::nvidia), spec) == "mma-512+64-64x32");
+  CHECK(kernel_for(emulated(Arch::nvidia), spec) == "mma-512+64-64x32");
 }
 
 TEST_CASE("a captured call is replayed with other lengths") {
   emulator::GraphRunner graph_runner;
   std::uint64_t seed = 3000;
-  for (const Family family : emulator::kFamilies) {
+  for (const Arch arch : emulator::kArchs) {
     for (int round = 0; round < kSuiteCases / 12; ++round) {
-      must(conformance::check_replay(seed++, emulated(family), graph_runner));
+      must(conformance::check_replay(seed++, emulated(arch), graph_runner));
     }
   }
 }

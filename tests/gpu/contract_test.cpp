@@ -18,7 +18,7 @@ using emulator::ScopedSettings;
 /// A planned call on the emulator, whose index arrays can be overwritten.
 struct Call {
   explicit Call(const ProblemSpec& spec)
-      : backend(emulated(Family::nvidia)),
+      : backend(emulated(Arch::nvidia)),
         problem(must(conformance::Problem::create(spec))),
         plan(must(Plan::create(backend, spec.shape, problem->plan_options()))),
         workspace(must(backend->allocate(plan.workspace_bytes()))),
@@ -55,10 +55,10 @@ bool is_untouched(const conformance::Outcome& outcome) {
 }
 
 TEST_CASE("no device, or a wrong number, is a clear error") {
-  const emulator::DeviceProperties chip = emulator::small_chip(Family::cdna);
-  check_error(emulator::open_backend(Family::cdna, chip, 1), {"device is 1", "expected 0"});
+  const emulator::DeviceProperties chip = emulator::small_chip(Arch::cdna);
+  check_error(emulator::open_backend(Arch::cdna, chip, 1), {"device is 1", "expected 0"});
   const ScopedSettings scoped({.devices = 0});
-  check_error(emulator::open_backend(Family::cdna), {"no emulated device"});
+  check_error(emulator::open_backend(Arch::cdna), {"no emulated device"});
 }
 
 TEST_CASE("a failure of any call to the runtime is reported") {
@@ -67,7 +67,7 @@ TEST_CASE("a failure of any call to the runtime is reported") {
   const auto use_device = [&calls](int device) -> Status {
     LATENTKV_ASSIGN(
         const BackendPtr backend,
-        emulator::open_backend(Family::nvidia, emulator::small_chip(Family::nvidia), device));
+        emulator::open_backend(Arch::nvidia, emulator::small_chip(Arch::nvidia), device));
     const ProblemSpec spec = bf16_problem(latents(1, 16, 0), {{1, 1}});
     LATENTKV_ASSIGN(const auto problem, conformance::Problem::create(spec));
     LATENTKV_ASSIGN(const Plan plan, Plan::create(backend, spec.shape, problem->plan_options()));
@@ -91,7 +91,7 @@ TEST_CASE("a failure of any call to the runtime is reported") {
     check_error(use_device(1), {"an injected fault"});
     CHECK(emulator::runtime_state().context_stack.empty());
   }
-  CHECK(emulated(Family::nvidia)->allocate(std::size_t{1} << 40).status().code() ==
+  CHECK(emulated(Arch::nvidia)->allocate(std::size_t{1} << 40).status().code() ==
         StatusCode::out_of_memory);
 }
 

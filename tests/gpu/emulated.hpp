@@ -6,10 +6,10 @@
 
 namespace latentkv::testing {
 
-using emulator::Family;
+using emulator::Arch;
 
-inline BackendPtr emulated(Family family = Family::nvidia) {
-  return must(emulator::open_backend(family));
+inline BackendPtr emulated(Arch arch = Arch::nvidia) {
+  return must(emulator::open_backend(arch));
 }
 
 }  // namespace latentkv::testing

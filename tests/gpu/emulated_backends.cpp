@@ -13,20 +13,20 @@ namespace latentkv::cli {
 
 Result<std::vector<std::string>> gpu_instruction_sets(const std::string& name) {
   if (name != "cuda") return std::vector<std::string>();
-  return detail::gpu::instruction_sets_of(emulator::small_chip(emulator::Family::nvidia),
+  return detail::gpu::instruction_sets_of(emulator::small_chip(emulator::Arch::nvidia),
                                           /*has_sm90=*/true);
 }
 
 Result<BackendPtr> make_gpu_backend(const std::string& name, const std::string& instruction_set) {
-  using emulator::Family;
+  using emulator::Arch;
   if (name == "cuda") {
     LATENTKV_ASSIGN(const emulator::DeviceProperties chip,
-                    detail::gpu::choose_instruction_set(emulator::small_chip(Family::nvidia),
+                    detail::gpu::choose_instruction_set(emulator::small_chip(Arch::nvidia),
                                                         /*has_sm90=*/true, instruction_set));
-    return emulator::open_backend(Family::nvidia, chip);
+    return emulator::open_backend(Arch::nvidia, chip);
   }
   const char* const chip = std::getenv("EMULATE_AMD_CHIP");
-  return emulator::open_backend(chip == nullptr ? Family::cdna : detail::gpu::family_of(chip));
+  return emulator::open_backend(chip == nullptr ? Arch::cdna : detail::gpu::arch_of(chip));
 }
 
 Result<GraphRunnerPtr> make_graph_runner(const std::string& /*backend*/) {

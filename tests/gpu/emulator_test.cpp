@@ -10,7 +10,7 @@ namespace {
 using detail::gpu::Vec16B;
 using testing::check_error;
 using testing::must;
-using Gpu = EmulatedGpu<Family::nvidia>;
+using Gpu = EmulatedGpu<Arch::nvidia>;
 
 template <class Body>
 struct OneWarp {
@@ -21,8 +21,8 @@ struct OneWarp {
 };
 
 auto open_device() {
-  Runtime::install(small_chip(Family::nvidia));
-  return must(detail::gpu::Device<Api<Family::nvidia>>::open(0));
+  Runtime::install(small_chip(Arch::nvidia));
+  return must(detail::gpu::Device<Api<Arch::nvidia>>::open(0));
 }
 
 template <class Body>

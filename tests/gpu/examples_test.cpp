@@ -11,14 +11,14 @@ namespace {
 
 constexpr double kBf16Tolerance = 1e-2;
 
-/// Makes the programs that start from now on emulate `family`, and returns their option for it.
-std::string choose(Family family) {
-  if (family == Family::rdna3 || family == Family::rdna4) {
-    setenv("EMULATE_AMD_CHIP", family == Family::rdna3 ? "gfx1100" : "gfx1201", /*overwrite=*/1);
+/// Makes the programs that start from now on emulate `arch`, and returns their option for it.
+std::string choose(Arch arch) {
+  if (arch == Arch::rdna3 || arch == Arch::rdna4) {
+    setenv("EMULATE_AMD_CHIP", arch == Arch::rdna3 ? "gfx1100" : "gfx1201", /*overwrite=*/1);
   } else {
     unsetenv("EMULATE_AMD_CHIP");
   }
-  return family == Family::nvidia ? "--backend cuda " : "--backend hip ";
+  return arch == Arch::nvidia ? "--backend cuda " : "--backend hip ";
 }
 
 TEST_CASE("under the emulator attention_layer matches transformers for every family of models") {
@@ -26,13 +26,13 @@ TEST_CASE("under the emulator attention_layer matches transformers for every fam
   for (const auto& entry : std::filesystem::directory_iterator(own(""))) {
     const std::string folder = entry.path().string();
     const std::string name = entry.path().filename().string();
-    const Family family = emulator::kFamilies[name.size() % emulator::kFamilies.size()];
+    const Arch arch = emulator::kArchs[name.size() % emulator::kArchs.size()];
     // The long cases decode only their last tokens.
     const bool is_long = name == "glm5_pools" || name == "v32_long_selection";
     const char* split = is_long ? "--prefill 277 --chunk 200" : "--tp 2 --prefill 24 --chunk 9";
     if (name == "v4_three_kinds") split = "--tp 3 --prefill 40 --chunk 9";
-    CAPTURE(name, family);
-    CHECK(attention_error(folder, concat(choose(family), "--cache f32 --page-size 7 ", split)) <
+    CAPTURE(name, arch);
+    CHECK(attention_error(folder, concat(choose(arch), "--cache f32 --page-size 7 ", split)) <
           kAttentionTolerance);
     ++found;
   }
@@ -44,9 +44,9 @@ void check_weight_formats(const std::string& parent, std::size_t count, std::str
   const std::vector<std::string> folders = folders_in(parent);
   CHECK(folders.size() == count);
   for (std::size_t index = 0; index < folders.size(); ++index) {
-    const Family family = emulator::kFamilies[index % emulator::kFamilies.size()];
-    CAPTURE(folders[index], family);
-    CHECK(attention_error(folders[index], concat(choose(family), "--cache f32 --tp 2 ", split)) <
+    const Arch arch = emulator::kArchs[index % emulator::kArchs.size()];
+    CAPTURE(folders[index], arch);
+    CHECK(attention_error(folders[index], concat(choose(arch), "--cache f32 --tp 2 ", split)) <
           kAttentionTolerance);
   }
 }
@@ -62,41 +62,40 @@ TEST_CASE("under the emulator attention_layer matches the quantised reference ch
 }
 
 TEST_CASE("under the emulator tiny_deepseek gives transformers' logits and greedy tokens") {
-  check_generation(own("v3_fp8_indivisible_hidden"), choose(Family::nvidia));
-  check_generation(own("glm_shared_selection"), choose(Family::cdna));
+  check_generation(own("v3_fp8_indivisible_hidden"), choose(Arch::nvidia));
+  check_generation(own("glm_shared_selection"), choose(Arch::cdna));
 }
 
 TEST_CASE("under the emulator modules that share rows or selections match transformers") {
-  RecordedModules(emulated(Family::nvidia), own(kOwnRecordedModels[0])).check(2);
-  RecordedModules(emulated(Family::cdna), own(kOwnRecordedModels[1])).check(2);
+  RecordedModules(emulated(Arch::nvidia), own(kOwnRecordedModels[0])).check(2);
+  RecordedModules(emulated(Arch::cdna), own(kOwnRecordedModels[1])).check(2);
 }
 
 TEST_CASE("under the emulator every module of the newer families matches transformers", "[data]") {
   std::size_t index = 0;
   for (const char* name : kNewerFamilies) {
-    const Family family = emulator::kFamilies[index++ % emulator::kFamilies.size()];
-    CAPTURE(name, family);
-    RecordedModules(emulated(family), published(concat("newer-families/", name))).check(2);
+    const Arch arch = emulator::kArchs[index++ % emulator::kArchs.size()];
+    CAPTURE(name, arch);
+    RecordedModules(emulated(arch), published(concat("newer-families/", name))).check(2);
   }
 }
 
 TEST_CASE("under the emulator DeepSeek-V4's three kinds of layer match transformers") {
-  for (const Family family : emulator::kFamilies) {
-    CAPTURE(family);
-    RecordedModules(emulated(family), own("v4_three_kinds")).check(2);
+  for (const Arch arch : emulator::kArchs) {
+    CAPTURE(arch);
+    RecordedModules(emulated(arch), own("v4_three_kinds")).check(2);
   }
 }
 
 TEST_CASE("under the emulator every module of both DeepSeek-V4 checkpoints matches transformers",
           "[data]") {
-  RecordedModules(emulated(Family::cdna), published("deepseek-v4/deepseek_v4")).check(3);
-  RecordedModules(emulated(Family::nvidia), published("deepseek-v4/deepseek_v4_published"))
-      .check(2);
+  RecordedModules(emulated(Arch::cdna), published("deepseek-v4/deepseek_v4")).check(3);
+  RecordedModules(emulated(Arch::nvidia), published("deepseek-v4/deepseek_v4_published")).check(2);
 }
 
 TEST_CASE("on a GPU the examples compare with the reference, and refuse the expanded form") {
   const std::string folder = own("v3_fp8_indivisible_hidden");
-  const ConfigKeys report = json_of(attention_layer(folder, choose(Family::nvidia) + "--json"));
+  const ConfigKeys report = json_of(attention_layer(folder, choose(Arch::nvidia) + "--json"));
   const double error = must(report.get_double("rel_error"));
   CHECK((error > 0 && error < kBf16Tolerance));
   check_fails(attention_layer(folder, "--backend cuda --form expanded"), 1, {"expanded", "device"});
@@ -106,10 +105,10 @@ TEST_CASE(
     "under the emulator the real_geometry checkpoint's attention matches transformers within 1e-2 "
     "in bf16",
     "[data]") {
-  for (const Family family : emulator::kFamilies) {
-    CAPTURE(family);
+  for (const Arch arch : emulator::kArchs) {
+    CAPTURE(arch);
     CHECK(attention_error(published("checkpoints/real_geometry"),
-                          choose(family) + "--cache bf16 --prefill 40 --chunk 24 --page-size 16") <
+                          choose(arch) + "--cache bf16 --prefill 40 --chunk 24 --page-size 16") <
           kBf16Tolerance);
   }
 }

@@ -8,10 +8,10 @@ namespace latentkv::testing {
 
 /// An emulated H100 that uses wgmma.
 inline BackendPtr hopper(int multiprocessors = 4) {
-  emulator::DeviceProperties chip = emulator::small_chip(Family::nvidia);
+  emulator::DeviceProperties chip = emulator::small_chip(Arch::nvidia);
   chip.multiprocessors = multiprocessors;
   chip.uses_wgmma = true;
-  return must(emulator::open_backend(Family::nvidia, chip));
+  return must(emulator::open_backend(Arch::nvidia, chip));
 }
 
 inline AttentionShape expanded_heads(int heads) {

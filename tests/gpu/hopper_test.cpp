@@ -44,7 +44,7 @@ void draw_the_rest(conformance::Random& random, ProblemSpec& spec) {
   spec.sinks = random.one_in(3);
   spec.sparse_width = spec.mask == MaskKind::sparse ? random.between(1, 200) : 0;
   spec.profile =
-      random.pick({InputProfile::plain, InputProfile::spread_norms, InputProfile::outlier_both,
+      random.pick({InputProfile::gaussian, InputProfile::spread_norms, InputProfile::outlier_both,
                    InputProfile::large_rope, InputProfile::dominant_key});
   spec.logit_stddev = random.pick({0.1F, 1.0F, 10.0F});
   spec.seed = random.bits();
@@ -164,7 +164,7 @@ TEST_CASE("huge logits pick the largest key, and do not overflow the probabiliti
 
 TEST_CASE("the wgmma kernels are opt-in, and leave other plans to the MMA kernel") {
   const ProblemSpec decode = bf16_problem(latents(128), {{1, 40}});
-  CHECK(kernel_for(emulated(Family::nvidia), decode) == "mma-512+64-64x32");
+  CHECK(kernel_for(emulated(Arch::nvidia), decode) == "mma-512+64-64x32");
   const BackendPtr backend = hopper();
   CHECK(kernel_for(backend, decode) == "wgmma-512+64-64x64");
   CHECK(kernel_for(backend, bf16_problem(expanded_heads(1), {{99, 99}})) ==

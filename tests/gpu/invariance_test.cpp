@@ -22,10 +22,10 @@ constexpr int kSegmentKeys = 4096;
 constexpr int kLength = kSegmentKeys + 3 * 512 + 3;
 
 /// The emulator runs up to three blocks on a multiprocessor, and the pool has four slots a block.
-BackendPtr chip_of(int multiprocessors, Family family = Family::nvidia) {
-  emulator::DeviceProperties chip = emulator::small_chip(family);
+BackendPtr chip_of(int multiprocessors, Arch arch = Arch::nvidia) {
+  emulator::DeviceProperties chip = emulator::small_chip(arch);
   chip.multiprocessors = multiprocessors;
-  return must(emulator::open_backend(family, chip));
+  return must(emulator::open_backend(arch, chip));
 }
 
 ProblemSpec invariant_problem(const AttentionShape& shape, CacheFormat format, MaskKind mask,
@@ -56,19 +56,19 @@ std::vector<std::uint32_t> bits_of(const ProblemSpec& spec, const BackendPtr& ba
 
 /// Checks the only sequence of `alone` against the reference, and that its bits are the same in
 /// each way of dividing it. invariant_schedule_test.cpp shows that these chips divide it so.
-void check_divisions(const ProblemSpec& alone, Family family) {
+void check_divisions(const ProblemSpec& alone, Arch arch) {
   INFO(alone.text());
   const auto [queries, length, id] = alone.sequences.front();
-  must(check_on(chip_of(1, family), alone));
-  const auto in_segments = bits_of(alone, chip_of(1, family), 0, queries);
-  const auto in_splits = bits_of(alone, chip_of(13, family), 0, queries);
+  must(check_on(chip_of(1, arch), alone));
+  const auto in_segments = bits_of(alone, chip_of(1, arch), 0, queries);
+  const auto in_splits = bits_of(alone, chip_of(13, arch), 0, queries);
   CHECK(in_splits == in_segments);
 
   // With as many long sequences as blocks, each block takes one whole.
   ProblemSpec batched = alone;
   batched.sequences = {{1, length, 1}, {1, 0, 2}, {queries, length, id}, {1, length, 3}};
   batched.page_size = 24;
-  CHECK(bits_of(batched, chip_of(1, family), 2, queries) == in_segments);
+  CHECK(bits_of(batched, chip_of(1, arch), 2, queries) == in_segments);
 }
 
 ProblemSpec narrow_problem(CacheFormat format, MaskKind mask, int queries, int length) {
@@ -76,8 +76,8 @@ ProblemSpec narrow_problem(CacheFormat format, MaskKind mask, int queries, int l
 }
 
 TEST_CASE("a row has the same bits whole, in segments and in single splits") {
-  check_divisions(narrow_problem(CacheFormat::bf16, MaskKind::ranges, 3, kLength), Family::nvidia);
-  check_divisions(narrow_problem(CacheFormat::f32, MaskKind::causal, 6, kLength), Family::cdna);
+  check_divisions(narrow_problem(CacheFormat::bf16, MaskKind::ranges, 3, kLength), Arch::nvidia);
+  check_divisions(narrow_problem(CacheFormat::f32, MaskKind::causal, 6, kLength), Arch::cdna);
 }
 
 #ifndef LATENTKV_SANITIZED  // These would take minutes, and reach no other address.
@@ -89,12 +89,12 @@ TEST_CASE("selftest's check of the merge order passes") {
 
 TEST_CASE("the division of the splits changes no bit under the other masks, or in three segments") {
   check_divisions(narrow_problem(CacheFormat::bf16, MaskKind::causal, 6, 2 * kSegmentKeys + 3),
-                  Family::nvidia);
-  check_divisions(narrow_problem(CacheFormat::bf16, MaskKind::none, 1, kLength), Family::rdna3);
-  check_divisions(narrow_problem(CacheFormat::bf16, MaskKind::tree, 6, kLength), Family::nvidia);
+                  Arch::nvidia);
+  check_divisions(narrow_problem(CacheFormat::bf16, MaskKind::none, 1, kLength), Arch::rdna3);
+  check_divisions(narrow_problem(CacheFormat::bf16, MaskKind::tree, 6, kLength), Arch::nvidia);
   ProblemSpec sparse = narrow_problem(CacheFormat::bf16, MaskKind::sparse, 1, 300);
   sparse.sparse_width = kLength;
-  check_divisions(sparse, Family::cdna);
+  check_divisions(sparse, Arch::cdna);
 }
 
 TEST_CASE("a token has the same bits in decode as in a chunk whose other rows see more splits") {

@@ -16,7 +16,7 @@ namespace latentkv::testing {
 namespace {
 
 namespace gpu = detail::gpu;
-using Api = emulator::Api<Family::nvidia>;
+using Api = emulator::Api<Arch::nvidia>;
 using Keys = std::vector<std::int64_t>;
 
 constexpr int kMultiprocessors = 132;
@@ -46,7 +46,8 @@ Keys keys_of_blocks(int blocks, const std::vector<std::int32_t>& lengths,
   const auto device = must(gpu::Device<Api>::open(0));
   must(device.load<CountKernel>());
   const OnDevice keys(backend, Keys(blocks));
-  const auto launch = [&](const gpu::Call& /*call*/, const gpu::Schedule& schedule, Stream stream) {
+  const auto launch = [&](const gpu::AttentionParams& /*params*/, const gpu::Schedule& schedule,
+                          Stream stream) {
     return device.launch(CountKernel{schedule, keys.data()}, blocks, 0, stream);
   };
   const int batch = static_cast<int>(lengths.size());
@@ -63,9 +64,9 @@ Keys keys_of_blocks(int blocks, const std::vector<std::int32_t>& lengths,
   const auto problem = must(conformance::Problem::create(spec));
   conformance::PreparedCall call = must(problem->place(backend));
   const OnDevice kv_lengths(backend, lengths);
-  const OnDevice first_slots(backend, std::vector<std::int32_t>(batch));
+  const OnDevice first_buffers(backend, std::vector<std::int32_t>(batch));
   call.args.batch.kv_lengths = kv_lengths.span();
-  call.args.batch.page_table = PageTableView::contiguous(first_slots.span());
+  call.args.batch.page_table = PageTableView::contiguous(first_buffers.span());
   const Buffer workspace = must(backend->allocate(kernel->workspace_bytes()));
   must(kernel->run({call.cache, call.args, workspace.span()}, {}));
 

@@ -75,9 +75,9 @@ bool all_finite(const Floats& values) {
 }
 
 template <class Layer>
-void check_replays(const AttentionFields& fields, Family family) {
+void check_replays(const AttentionFields& fields, Arch arch) {
   constexpr int kCapacity = 20;
-  const BackendPtr backend = emulated(family);
+  const BackendPtr backend = emulated(arch);
   Harness<Layer> device(fields, {.backend = backend});
   Harness<Layer> host(fields, {.backend = reference_backend()});
   const std::vector on_device = add_sequences(device.cache);
@@ -105,13 +105,12 @@ void check_replays(const AttentionFields& fields, Family family) {
 }
 
 TEST_CASE("on a device a draft tree runs beside a long prefill") {
-  ModelRunner runner(mixed_model(),
-                     {.backend = emulated(Family::nvidia), .batch_invariant = false});
+  ModelRunner runner(mixed_model(), {.backend = emulated(Arch::nvidia), .batch_invariant = false});
   check_tree_beside_prefill(runner, 30);
 }
 
 TEST_CASE("on a device V4's sequences fork, roll back, and move to and from a CPU") {
-  ModelRunner device(v4_model(), {.backend = emulated(Family::cdna), .page_size = 2});
+  ModelRunner device(v4_model(), {.backend = emulated(Arch::cdna), .page_size = 2});
   ModelRunner host(v4_model());
   const Tokens prompt = random_ids(41, 1);
   const SequenceId on_host = host.cache.add_sequence();
@@ -139,7 +138,7 @@ TEST_CASE("an indexer splits one long sequence among blocks, and selects as the 
                    {.page_size = 64, .max_tokens = kContext + 64, .max_step_tokens = kContext});
   ModelRunner device(
       model,
-      {.backend = emulated(Family::nvidia), .max_tokens = kContext + 64, .max_step_tokens = 2});
+      {.backend = emulated(Arch::nvidia), .max_tokens = kContext + 64, .max_step_tokens = 2});
   const SequenceId id = host.cache.add_sequence();
   host.extend(id, random_ids(kContext, 1));
   const SequenceId moved = must(device.cache.import_sequence(must(host.cache.export_sequence(id))));
@@ -149,24 +148,24 @@ TEST_CASE("an indexer splits one long sequence among blocks, and selects as the 
 }
 
 TEST_CASE("layers made from the same weights share one copy on a device") {
-  const BackendPtr backend = emulated(Family::nvidia);
+  const BackendPtr backend = emulated(Arch::nvidia);
   const detail::PlacedCopies<detail::SharedArray<float>> weights(Floats(8, 1));
   auto first = must(weights.placed_on(backend));
   CHECK(first->data() != weights.on_host().data());
   CHECK(must(weights.placed_on(backend)) == first);
-  CHECK(must(weights.placed_on(emulated(Family::nvidia)))->data() != first->data());
+  CHECK(must(weights.placed_on(emulated(Arch::nvidia)))->data() != first->data());
   const std::weak_ptr watched = std::exchange(first, nullptr);
   CHECK(watched.expired());
 }
 
 TEST_CASE("a captured step is replayed with other lengths and with padding") {
-  check_replays<MlaLayer>(mla_fields(), Family::nvidia);
-  check_replays<MlaLayer>(windowed(mla_fields()), Family::cdna);
-  check_replays<MlaLayer>(sparse_fields(), Family::rdna3);
-  check_replays<MlaLayer>(sparse_fields(3), Family::cdna);
-  check_replays<MlaLayer>(learned_fields(), Family::nvidia);
-  check_replays<GqaLayer>(gqa_fields(), Family::rdna3);
-  check_replays<GqaLayer>(windowed(gqa_fields()), Family::nvidia);
+  check_replays<MlaLayer>(mla_fields(), Arch::nvidia);
+  check_replays<MlaLayer>(windowed(mla_fields()), Arch::cdna);
+  check_replays<MlaLayer>(sparse_fields(), Arch::rdna3);
+  check_replays<MlaLayer>(sparse_fields(3), Arch::cdna);
+  check_replays<MlaLayer>(learned_fields(), Arch::nvidia);
+  check_replays<GqaLayer>(gqa_fields(), Arch::rdna3);
+  check_replays<GqaLayer>(windowed(gqa_fields()), Arch::nvidia);
 }
 
 TEST_CASE("a device's indexer gives equal scores to the earlier keys") {
@@ -307,8 +306,8 @@ TEST_CASE("LatentAttention runs bf16 throughout, and gives zeros outside the bat
     return values;
   };
   const Floats expected = attend_on(reference_backend(), DType::f32);
-  for (const Family family : emulator::kFamilies) {
-    CHECK(relative_error(attend_on(emulated(family), DType::bf16), expected) < 1e-2);
+  for (const Arch arch : emulator::kArchs) {
+    CHECK(relative_error(attend_on(emulated(arch), DType::bf16), expected) < 1e-2);
   }
 }
 

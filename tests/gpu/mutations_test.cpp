@@ -12,7 +12,7 @@ using emulator::ScopedSettings;
 using emulator::Site;
 
 /// Together these reach every barrier: with direct and with converted rows, with queries in
-/// several rounds, in the plain kernel, with several KV splits to a block, and in a batch-invariant
+/// several rounds, in the SIMT kernel, with several KV splits to a block, and in a batch-invariant
 /// plan's merge.
 std::vector<ProblemSpec> problems() {
   ProblemSpec direct = bf16_problem(latents(32, 64, 16), {{1, 100}, {1, 20, 1}});
@@ -45,8 +45,8 @@ bool is_caught(const BackendPtr& backend, const ProblemSpec& spec,
 }
 
 TEST_CASE("removing any one barrier or copy wait is caught") {
-  for (const Family family : emulator::kFamilies) {
-    const BackendPtr backend = emulated(family);
+  for (const Arch arch : emulator::kArchs) {
+    const BackendPtr backend = emulated(arch);
     std::set<Site> all;
     std::set<Site> caught;
     std::size_t waits = 0;
@@ -63,7 +63,7 @@ TEST_CASE("removing any one barrier or copy wait is caught") {
       }
     }
     CHECK(all.size() >= 15);
-    CHECK((waits > 0) == (family == Family::nvidia));
+    CHECK((waits > 0) == (arch == Arch::nvidia));
     for (const Site site : all) {
       INFO(backend->name() << " without " << site.text());
       CHECK(caught.contains(site));
@@ -72,9 +72,9 @@ TEST_CASE("removing any one barrier or copy wait is caught") {
 }
 
 TEST_CASE("swapping two lanes of the MMA results is caught") {
-  for (const Family family : emulator::kFamilies) {
+  for (const Arch arch : emulator::kArchs) {
     for (const std::pair<int, int>& lanes : {std::pair(0, 1), {2, 18}, {27, 31}}) {
-      CHECK(is_caught(emulated(family), problems().front(), {.swapped_lanes = lanes}));
+      CHECK(is_caught(emulated(arch), problems().front(), {.swapped_lanes = lanes}));
     }
   }
 }

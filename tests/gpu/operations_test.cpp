@@ -34,9 +34,9 @@ OutputView rows_of(const OnDevice<float>& array, int width) {
 TEST_CASE("the operations agree with the reference under each lane layout") {
   constexpr int kCasesEach = 40;
   std::uint64_t seed = 0;
-  for (const Family family : emulator::kFamilies) {
+  for (const Arch arch : emulator::kArchs) {
     const emulator::ScopedSettings scoped;
-    const BackendPtr backend = emulated(family);
+    const BackendPtr backend = emulated(arch);
     for (int index = 0; index < kCasesEach; ++index) {
       must(conformance::check_operations(seed++, backend));
     }
@@ -100,8 +100,8 @@ TEST_CASE("a device stores the reference's bytes for extreme values in every for
     };
     CAPTURE(to_string(format));
     const auto expected = stored_by(reference_backend());
-    for (const Family family : {Family::nvidia, Family::cdna}) {
-      const bool same_bytes = stored_by(emulated(family)) == expected;
+    for (const Arch arch : {Arch::nvidia, Arch::cdna}) {
+      const bool same_bytes = stored_by(emulated(arch)) == expected;
       CHECK(same_bytes);
     }
   }

@@ -42,7 +42,7 @@ struct DecodeCall {
 };
 
 BackendPtr open_device(int device) {
-  return must(emulator::open_backend(Family::nvidia, emulator::small_chip(Family::nvidia), device));
+  return must(emulator::open_backend(Arch::nvidia, emulator::small_chip(Arch::nvidia), device));
 }
 
 TEST_CASE("a thread that never chose a device makes no context on device 0") {
@@ -189,7 +189,7 @@ void check_each_is_reached(detail::gpu::KernelList<Launchers...> /*list*/,
 template <class... Launchers>
 void check_fallbacks_are_reached(detail::gpu::KernelList<Launchers...> /*list*/,
                                  CacheFormat format) {
-  const DeviceProperties mma = emulator::small_chip(Family::nvidia);
+  const DeviceProperties mma = emulator::small_chip(Arch::nvidia);
   const DeviceProperties wgmma = must(choose_instruction_set(mma, true, "wgmma"));
   std::set<std::ptrdiff_t> needs_wgmma;
   std::set<std::ptrdiff_t> falls_back;
@@ -209,7 +209,7 @@ void check_fallbacks_are_reached(detail::gpu::KernelList<Launchers...> /*list*/,
 }
 
 TEST_CASE("selftest's fixed cases reach each wgmma launcher's fallback in both types") {
-  const detail::gpu::CudaKernels<emulator::EmulatedGpu<Family::nvidia>> list;
+  const detail::gpu::CudaKernels<emulator::EmulatedGpu<Arch::nvidia>> list;
   check_fallbacks_are_reached(list, CacheFormat::bf16);
   check_fallbacks_are_reached(list, CacheFormat::f16);
 }
@@ -217,13 +217,13 @@ TEST_CASE("selftest's fixed cases reach each wgmma launcher's fallback in both t
 TEST_CASE("selftest's fixed cases reach every kernel of each list") {
   using emulator::EmulatedGpu;
   using emulator::small_chip;
-  const DeviceProperties hopper = small_chip(Family::nvidia);
-  check_each_is_reached(detail::gpu::CudaKernels<EmulatedGpu<Family::nvidia>>{},
+  const DeviceProperties hopper = small_chip(Arch::nvidia);
+  check_each_is_reached(detail::gpu::CudaKernels<EmulatedGpu<Arch::nvidia>>{},
                         {hopper, must(choose_instruction_set(hopper, true, "wgmma"))});
-  check_each_is_reached(detail::gpu::HipKernels<EmulatedGpu<Family::cdna>>{},
-                        {small_chip(Family::cdna)});
-  check_each_is_reached(detail::gpu::HipKernels<EmulatedGpu<Family::rdna3>>{},
-                        {small_chip(Family::rdna3)});
+  check_each_is_reached(detail::gpu::HipKernels<EmulatedGpu<Arch::cdna>>{},
+                        {small_chip(Arch::cdna)});
+  check_each_is_reached(detail::gpu::HipKernels<EmulatedGpu<Arch::rdna3>>{},
+                        {small_chip(Arch::rdna3)});
 }
 
 }  // namespace

@@ -54,7 +54,7 @@ double traffic_ratio(const BackendPtr& backend, int heads, int batch, int length
 
 TEST_CASE("16 heads, batch 64 and 4096 tokens: near the minimum traffic, and no bank conflict") {
   const ScopedSettings scoped({.counts_accesses = true});
-  const BackendPtr h100 = must(emulator::open_backend(Family::nvidia, {"sm_90", 132, 227 << 10}));
+  const BackendPtr h100 = must(emulator::open_backend(Arch::nvidia, {"sm_90", 132, 227 << 10}));
   const double ratio = traffic_ratio(h100, 16, 64, 4096);
   std::printf("traffic %.4f times the minimum; %.0f bank conflicts in %.0f shared instructions\n",
               ratio, static_cast<double>(counts().bank_conflicts),
@@ -77,7 +77,7 @@ TEST_CASE("the other NVIDIA tilings, and FP8 rows, have no bank conflict either"
         bf16_problem(must(AttentionShape::grouped(4, 1, 256, 256, 0.06)), {{1, 100}}),
         bf16_problem(must(AttentionShape::expanded(1, 128, 64, 128, 0.07)), {{128, 128}}), fp8}) {
     const ScopedSettings scoped({.counts_accesses = true});
-    must(check_on(emulated(Family::nvidia), spec));
+    must(check_on(emulated(Arch::nvidia), spec));
     INFO(spec.text());
     CHECK(counts().matrix_instructions > 0);
     CHECK(counts().bank_conflicts == 0);

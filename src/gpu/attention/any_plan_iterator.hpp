@@ -30,28 +30,28 @@ class AnyPlanIterator : private WorkIterator<Gpu> {
     const int end_tile = first_tile + plan.key_tiles(item.tile.keys);
     return {item.tile, kv_head(), max(split_ * kSplitTiles, first_tile) * plan.tile_keys,
             min((split_ + 1) * kSplitTiles, end_tile) * plan.tile_keys,
-            item.slots.chunk_splits == 1 ? item.slots.row(plan, split_ - item.splits.begin)
-                                         : block_slot_row<Gpu>(plan, split_slot)};
+            item.buffers.chunk_splits == 1 ? item.buffers.row(plan, split_ - item.splits.begin)
+                                           : block_buffer_row<Gpu>(plan, split_buffer)};
   }
 
   /// All the block's `Threads` threads call this.
   template <int Threads>
-  LATENTKV_DEVICE void merge(const Call& call) const {
+  LATENTKV_DEVICE void merge(const AttentionParams& params) const {
     const Schedule& plan = schedule();
     if (!plan.batch_invariant) return;
     const Item item = load_item();
-    if (item.slots.chunk_splits == 1) return;
-    const bool is_whole = item.slots.chunk_splits == 0;
+    if (item.buffers.chunk_splits == 1) return;
+    const bool is_whole = item.buffers.chunk_splits == 0;
     const int segment = split_ / kSegmentSplits - item.splits.begin / kSegmentSplits;
     const bool is_last = split_ + 1 == item.splits.end;
     const bool updates_total = is_whole && (is_last || (split_ + 1) % kSegmentSplits == 0);
     SplitMerger<Gpu, Threads>{
-        .call = call,
+        .params = params,
         .schedule = plan,
         .tile = item.tile,
         .kv_head = kv_head(),
-        .segment_row =
-            is_whole ? block_slot_row<Gpu>(plan, segment_slot) : item.slots.row(plan, segment),
+        .segment_row = is_whole ? block_buffer_row<Gpu>(plan, segment_buffer)
+                                : item.buffers.row(plan, segment),
         .continues_segment = split_ > item.splits.begin && split_ % kSegmentSplits != 0,
         .updates_total = updates_total,
         .continues_total = updates_total && segment > 0,
@@ -62,8 +62,8 @@ class AnyPlanIterator : private WorkIterator<Gpu> {
     if (!schedule().batch_invariant) return Base::next();
     const Item item = load_item();
     // A chunked item is longer than a group's range, so a block starts at most one.
-    if (item.slots.chunk_splits > 0 && split_ == item.splits.begin) {
-      record({tile_index(item.header), kv_head(), item.splits.chunks(item.slots.chunk_splits),
+    if (item.buffers.chunk_splits > 0 && split_ == item.splits.begin) {
+      record({tile_index(item.header), kv_head(), item.splits.chunks(item.buffers.chunk_splits),
               item.header.group_blocks});
     }
     if (++split_ < own_splits(item).end) return;
@@ -79,27 +79,27 @@ class AnyPlanIterator : private WorkIterator<Gpu> {
   using Base::schedule;
   using Base::tile_index;
 
-  /// This block's row tile of the current work item.
+  /// This block's Q tile of the current work item.
   struct Item {
     ScheduleHeader header;
-    RowTile tile;
+    QTile tile;
     SplitRange splits;
-    PoolSlots slots;
+    PoolBuffers buffers;
   };
 
   LATENTKV_DEVICE Item load_item() const {
     const Schedule& plan = schedule();
     const ScheduleHeader header = load_record<Gpu>(plan.header);
-    const RowTile tile = load_record<Gpu>(plan.tiles + tile_index(header));
+    const QTile tile = load_record<Gpu>(plan.tiles + tile_index(header));
     return {header, tile, SplitRange::of(plan, tile.keys),
-            PoolSlots::of<Gpu>(plan, header, tile_index(header), kv_head())};
+            PoolBuffers::of<Gpu>(plan, header, tile_index(header), kv_head())};
   }
 
   /// The splits of the chunks that start in this group's range. A whole tile is one chunk.
   LATENTKV_DEVICE SplitRange own_splits(const Item& item) const {
     const std::int64_t item_begin = extent(item.header).begin;
     const int first_tile = schedule().first_key_tile(item.tile.keys);
-    const int chunk_splits = item.slots.chunk_splits;
+    const int chunk_splits = item.buffers.chunk_splits;
     const auto first_split_from = [&](std::int64_t work) {
       const std::int64_t offset = work - item_begin;
       if (offset <= 0) return item.splits.begin;

@@ -1,5 +1,5 @@
 // All that the MMA kernels know of the cache formats: how to load 16 bytes of a row at any
-// alignment, and how to dequantise them. The plain kernel uses the scalar codecs instead.
+// alignment, and how to dequantise them. The SIMT kernel uses the scalar codecs instead.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 
 namespace latentkv::detail::gpu {
 
-/// Which of the codecs below reads a format. A format with none runs on the plain kernel.
+/// Which of the codecs below reads a format. A format with none runs on the SIMT kernel.
 enum class Codec { none, half, fp8, q8, q16, scale_plane };
 
 constexpr Codec codec_of(CacheFormat format) {

@@ -1,4 +1,4 @@
-// The last launch of a call: merges the partial outputs of row tiles that were split over keys.
+// The last launch of a call: merges the partial outputs of Q tiles that were split over keys.
 #pragma once
 
 #include <cstdint>
@@ -15,31 +15,31 @@ struct CombineKernel {
   static constexpr int kSplitsPerIter = 8;
   static constexpr int kThreadColumns = 4;
 
-  Call call;
+  AttentionParams params;
   Schedule schedule;
 
   LATENTKV_DEVICE void operator()() const {
     const SplitTile split_tile = load_record<Gpu>(schedule.split_tiles + owner());
     if (split_tile.num_splits == 0) return;
-    const RowTile tile = load_record<Gpu>(schedule.tiles + split_tile.tile);
+    const QTile tile = load_record<Gpu>(schedule.tiles + split_tile.tile);
     if (row() >= tile.rows) return;
 
-    const QueryRow query = tile.row(row(), split_tile.kv_head, call.group_size);
+    const QueryRow query = tile.row(row(), split_tile.kv_head, params.group_size);
     const LseSum lses = reduce_lses(split_tile);
     const bool is_empty = lses.sum == 0;
     const float lse = is_empty ? -kInfinity : lses.max_lse + Gpu::log2(lses.sum);
-    const float sink_factor = row_epilogue<Gpu>(call, query, lse, Gpu::thread() == 0);
+    const float sink_factor = row_epilogue<Gpu>(params, query, lse, Gpu::thread() == 0);
     const float factor = is_empty ? 0 : sink_factor / lses.sum;
-    void* const output = call.output.at(query.token, query.head);
+    void* const output = params.output.at(query.token, query.head);
 
-    for (int first = Gpu::thread(); first < call.value_dim; first += kThreads * kThreadColumns) {
+    for (int first = Gpu::thread(); first < params.value_dim; first += kThreads * kThreadColumns) {
       float acc[kThreadColumns] = {};
       add_splits(split_tile, lses.max_lse, first, acc);
       LATENTKV_GPU_UNROLL
       for (int index = 0; index < kThreadColumns; ++index) {
         const int column = first + index * kThreads;
-        if (column >= call.value_dim) break;
-        store_float<Gpu>(call.output.dtype, output, column, acc[index] * factor);
+        if (column >= params.value_dim) break;
+        store_float<Gpu>(params.output.dtype, output, column, acc[index] * factor);
       }
     }
   }
@@ -91,11 +91,11 @@ struct CombineKernel {
     if (split >= split_tile.num_splits) return partial;
     partial.lse = lse_of(split_tile, split);
     const float* const values =
-        schedule.partial_outputs + partial_row(split_tile, split) * call.value_dim;
+        schedule.partial_outputs + partial_row(split_tile, split) * params.value_dim;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kThreadColumns; ++index) {
       const int column = first_column + index * kThreads;
-      if (column < call.value_dim) partial.values[index] = Gpu::load(values + column);
+      if (column < params.value_dim) partial.values[index] = Gpu::load(values + column);
     }
     return partial;
   }

@@ -48,7 +48,7 @@ class DeviceAttention final : public AttentionKernel {
   int num_phases() const override { return 1; }
   DType query_type() const override { return main_.query_type; }
 
-  Status run_phase(const AttentionCall& /*call*/, int /*phase*/, int /*worker*/,
+  Status run_phase(const AttentionCall& /*params*/, int /*phase*/, int /*worker*/,
                    int /*workers*/) const override {
     return unsupported("run_phase is for host threads; on a GPU call attend with a stream");
   }
@@ -56,18 +56,20 @@ class DeviceAttention final : public AttentionKernel {
   Status run(const AttentionCall& request, Stream stream) const override {
     if (request.args.batch.num_sequences() == 0) return {};
     LATENTKV_ASSIGN(const int tokens, mask_tokens(request.args));
-    const Call call = describe(request.cache, request.args);
-    LATENTKV_TRY(check(request, call));
+    const AttentionParams params = describe(request.cache, request.args);
+    LATENTKV_TRY(check(request, params));
     Arena arena(request.workspace);
     Schedule schedule = partition(arena);
-    schedule.fingerprint = fingerprint(call, tokens);
-    if (!request.args.reuse_schedule) LATENTKV_TRY(write_schedule(call, schedule, tokens, stream));
-    LATENTKV_TRY(main_.launch(call, schedule, stream));
+    schedule.fingerprint = fingerprint(params, tokens);
+    if (!request.args.reuse_schedule)
+      LATENTKV_TRY(write_schedule(params, schedule, tokens, stream));
+    LATENTKV_TRY(main_.launch(params, schedule, stream));
     const int combined_rows = main_.blocks * main_.tile_rows;
     if (schedule.batch_invariant) {
-      return device_.launch(InvariantCombineKernel<Gpu>{call, schedule}, combined_rows, 0, stream);
+      return device_.launch(InvariantCombineKernel<Gpu>{params, schedule}, combined_rows, 0,
+                            stream);
     }
-    return device_.launch(CombineKernel<Gpu>{call, schedule}, combined_rows, 0, stream);
+    return device_.launch(CombineKernel<Gpu>{params, schedule}, combined_rows, 0, stream);
   }
 
  private:
@@ -82,9 +84,9 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   Schedule partition(Arena& arena) const {
-    const std::int64_t slots_per_block =
-        options_.batch_invariant ? kBlockSlots + kPoolSlotsPerBlock : 2;
-    const std::int64_t partial_rows = slots_per_block * main_.blocks * main_.tile_rows;
+    const std::int64_t buffers_per_block =
+        options_.batch_invariant ? kBlockBuffers + kPoolBuffersPerBlock : 2;
+    const std::int64_t partial_rows = buffers_per_block * main_.blocks * main_.tile_rows;
     return {.fingerprint = 0,
             .blocks = main_.blocks,
             .tile_rows = main_.tile_rows,
@@ -92,7 +94,7 @@ class DeviceAttention final : public AttentionKernel {
             .batch_invariant = options_.batch_invariant,
             .header = arena.take<ScheduleHeader>(1),
             .first_tiles = arena.take<std::int64_t>(options_.max_sequences + 1),
-            .tiles = arena.take<RowTile>(max_tiles()),
+            .tiles = arena.take<QTile>(max_tiles()),
             .item_starts = arena.take<std::int64_t>(max_tiles() + 1),
             .padded_starts = arena.take<std::int64_t>(main_.blocks + 1),
             .split_tiles = arena.take<SplitTile>(main_.blocks),
@@ -104,7 +106,7 @@ class DeviceAttention final : public AttentionKernel {
   InvariantArrays invariant_arrays(Arena& arena, std::int64_t partial_rows) const {
     if (!options_.batch_invariant) return {};
     return {.chunk_splits = arena.take<int>(1),
-            .first_slots = arena.take<std::int64_t>(max_tiles() + 1),
+            .first_buffers = arena.take<std::int64_t>(max_tiles() + 1),
             .partial_sums = arena.take<float>(partial_rows),
             .row_scales = arena.take<RowScales>(std::int64_t{main_.blocks} * main_.tile_rows)};
   }
@@ -136,7 +138,7 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   /// Arrays that the plan does not read stay null.
-  Call describe(const CacheView& cache, const AttentionArgs& args) const {
+  AttentionParams describe(const CacheView& cache, const AttentionArgs& args) const {
     const bool is_sparse = options_.mask == MaskKind::sparse;
     const PageTableView table = is_sparse ? PageTableView() : args.batch.page_table;
     int keys_per_entry = is_sparse ? 1 : cache.page_size;
@@ -169,13 +171,13 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   /// FNV-1a of the plan and of every size that a schedule's indices are checked against.
-  std::uint64_t fingerprint(const Call& call, int mask_tokens) const {
+  std::uint64_t fingerprint(const AttentionParams& params, int mask_tokens) const {
     constexpr std::uint64_t kPrime = 0x100000001B3;
     std::uint64_t hash = reinterpret_cast<std::uintptr_t>(this);
     for (const std::int64_t value : std::initializer_list<std::int64_t>{
-             number_, call.sequences, static_cast<int>(call.table_kind), call.page_entries,
-             call.keys_per_entry.value(), call.caches[0].entries_per_row,
-             call.caches[1].entries_per_row, mask_tokens, call.tree != nullptr}) {
+             number_, params.sequences, static_cast<int>(params.table_kind), params.page_entries,
+             params.keys_per_entry.value(), params.caches[0].entries_per_row,
+             params.caches[1].entries_per_row, mask_tokens, params.tree != nullptr}) {
       hash = (hash ^ value) * kPrime;
     }
     return hash;
@@ -208,31 +210,31 @@ class DeviceAttention final : public AttentionKernel {
                                      {"cache.scales", cache.parts[key_part].scales.data}});
   }
 
-  Status check(const AttentionCall& request, const Call& call) const {
+  Status check(const AttentionCall& request, const AttentionParams& params) const {
     // Only the device knows the token count. Checking two tokens catches a stride left at 0.
-    const int tokens = std::min({call.sequences, options_.max_query_tokens, 2});
+    const int tokens = std::min({params.sequences, options_.max_query_tokens, 2});
     LATENTKV_TRY(check_query_views(shape_, request.args, tokens));
-    const KeyCache& first = call.caches[0];
-    const KeyCache& extra = call.caches[1];
+    const KeyCache& first = params.caches[0];
+    const KeyCache& extra = params.caches[1];
     LATENTKV_TRY(check_planes(first));
     LATENTKV_TRY(check_planes(extra).with_context("extra"));
     const bool is_sparse = options_.mask == MaskKind::sparse;
     return device_.check_accessible(
         {{"workspace", request.workspace.data()},
-         {"query_offsets", call.query_offsets},
-         {"kv_lengths", call.kv_lengths},
-         {"page_table.offsets", call.page_offsets},
+         {"query_offsets", params.query_offsets},
+         {"kv_lengths", params.kv_lengths},
+         {"page_table.offsets", params.page_offsets},
          {is_sparse ? "mask.sparse_slots" : "page_table.pages", first.entries},
-         {"mask.ranges", call.ranges},
-         {options_.mask == MaskKind::tree ? "mask.tree" : "mask.drafts", call.tree},
+         {"mask.ranges", params.ranges},
+         {options_.mask == MaskKind::tree ? "mask.tree" : "mask.drafts", params.tree},
          {"mask.sparse_lengths", first.list_lengths},
          {"extra.slots", extra.entries},
          {"extra.lengths", extra.list_lengths},
-         {"query", call.query.data},
-         {"query_rope", call.query_rope.data},
-         {"output", call.output.data},
-         {"lse", call.lse.data},
-         {"sinks", call.sinks}});
+         {"query", params.query.data},
+         {"query_rope", params.query_rope.data},
+         {"output", params.output.data},
+         {"lse", params.lse.data},
+         {"sinks", params.sinks}});
   }
 
   /// The allowed sizes of a block group, as a bit set. A size must span few tokens, and leave few
@@ -249,11 +251,11 @@ class DeviceAttention final : public AttentionKernel {
     return sizes;
   }
 
-  Status write_schedule(const Call& call, const Schedule& schedule, int tokens,
+  Status write_schedule(const AttentionParams& params, const Schedule& schedule, int tokens,
                         Stream stream) const {
     constexpr int kMinSplitKeys = 128;
     const ScheduleKernel<Gpu> kernel{
-        .call = call,
+        .params = params,
         .schedule = schedule,
         .max_query_tokens = options_.max_query_tokens,
         .max_kv_length = options_.max_kv_length,

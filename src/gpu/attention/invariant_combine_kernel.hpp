@@ -1,4 +1,4 @@
-// The last launch of a batch-invariant call: merges the chunks of each chunked row tile,
+// The last launch of a batch-invariant call: merges the chunks of each chunked Q tile,
 // in the order in which SplitMerger merges those of the others.
 #pragma once
 
@@ -15,31 +15,31 @@ struct InvariantCombineKernel {
   static constexpr int kThreads = 128;
   static constexpr int kThreadColumns = 4;
 
-  Call call;
+  AttentionParams params;
   Schedule schedule;
 
   LATENTKV_DEVICE void operator()() const {
     const SplitTile split_tile =
         load_record<Gpu>(schedule.split_tiles + Gpu::block() / schedule.tile_rows);
     if (split_tile.num_splits == 0) return;
-    const RowTile tile = load_record<Gpu>(schedule.tiles + split_tile.tile);
+    const QTile tile = load_record<Gpu>(schedule.tiles + split_tile.tile);
     if (row() >= tile.rows) return;
 
-    const PoolSlots slots = PoolSlots::of<Gpu>(schedule, load_record<Gpu>(schedule.header),
-                                               split_tile.tile, split_tile.kv_head);
+    const PoolBuffers buffers = PoolBuffers::of<Gpu>(schedule, load_record<Gpu>(schedule.header),
+                                                     split_tile.tile, split_tile.kv_head);
     const int first_split = SplitRange::of(schedule, tile.keys).begin;
-    const QueryRow query = tile.row(row(), split_tile.kv_head, call.group_size);
-    void* const output = call.output.at(query.token, query.head);
-    for (int first = Gpu::thread(); first < call.value_dim; first += kThreads * kThreadColumns) {
-      const Partial total = slots.chunk_splits == 1
-                                ? merge_splits(slots, split_tile.num_splits, first_split, first)
-                                : merge_segments(slots, split_tile.num_splits, first);
-      const float factor = merged_row_epilogue<Gpu>(call, query, total.state, first == 0);
+    const QueryRow query = tile.row(row(), split_tile.kv_head, params.group_size);
+    void* const output = params.output.at(query.token, query.head);
+    for (int first = Gpu::thread(); first < params.value_dim; first += kThreads * kThreadColumns) {
+      const Partial total = buffers.chunk_splits == 1
+                                ? merge_splits(buffers, split_tile.num_splits, first_split, first)
+                                : merge_segments(buffers, split_tile.num_splits, first);
+      const float factor = merged_row_epilogue<Gpu>(params, query, total.state, first == 0);
       LATENTKV_GPU_UNROLL
       for (int index = 0; index < kThreadColumns; ++index) {
         const int column = first + index * kThreads;
-        if (column >= call.value_dim) break;
-        store_float<Gpu>(call.output.dtype, output, column, total.values[index] * factor);
+        if (column >= params.value_dim) break;
+        store_float<Gpu>(params.output.dtype, output, column, total.values[index] * factor);
       }
     }
   }
@@ -62,31 +62,31 @@ struct InvariantCombineKernel {
   LATENTKV_DEVICE int row() const { return Gpu::block() % schedule.tile_rows; }
 
   /// An index outside the tile's `chunks` gives an empty chunk.
-  LATENTKV_DEVICE Partial load_chunk(PoolSlots slots, int chunks, int chunk,
+  LATENTKV_DEVICE Partial load_chunk(PoolBuffers buffers, int chunks, int chunk,
                                      int first_column) const {
     Partial partial;
     if (chunk < 0 || chunk >= chunks) return partial;
-    const std::int64_t partial_row = slots.row(schedule, chunk) + row();
+    const std::int64_t partial_row = buffers.row(schedule, chunk) + row();
     partial.state = MergeState::of_split(Gpu::load(schedule.partial_lses + partial_row));
-    if (slots.chunk_splits > 1) {
+    if (buffers.chunk_splits > 1) {
       partial.state.sum = Gpu::load(schedule.invariant.partial_sums + partial_row);
     }
-    const float* const values = schedule.partial_outputs + partial_row * call.value_dim;
+    const float* const values = schedule.partial_outputs + partial_row * params.value_dim;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kThreadColumns; ++index) {
       const int column = first_column + index * kThreads;
-      if (column < call.value_dim) partial.values[index] = Gpu::load(values + column);
+      if (column < params.value_dim) partial.values[index] = Gpu::load(values + column);
     }
     return partial;
   }
 
   /// Merges `kSegmentSplits` chunks into `partial`, with all their loads in flight at once.
-  LATENTKV_DEVICE void merge_chunks(PoolSlots slots, int chunks, int first_chunk, int first_column,
-                                    Partial& partial) const {
+  LATENTKV_DEVICE void merge_chunks(PoolBuffers buffers, int chunks, int first_chunk,
+                                    int first_column, Partial& partial) const {
     Partial loaded[kSegmentSplits];
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kSegmentSplits; ++index) {
-      loaded[index] = load_chunk(slots, chunks, first_chunk + index, first_column);
+      loaded[index] = load_chunk(buffers, chunks, first_chunk + index, first_column);
     }
     LATENTKV_GPU_UNROLL
     for (const Partial& chunk : loaded) {
@@ -94,21 +94,22 @@ struct InvariantCombineKernel {
     }
   }
 
-  LATENTKV_DEVICE Partial merge_splits(PoolSlots slots, int splits, int first_split,
+  LATENTKV_DEVICE Partial merge_splits(PoolBuffers buffers, int splits, int first_split,
                                        int first_column) const {
     Partial total;
     for (int first = -(first_split % kSegmentSplits); first < splits; first += kSegmentSplits) {
       Partial segment;
-      merge_chunks(slots, splits, first, first_column, segment);
+      merge_chunks(buffers, splits, first, first_column, segment);
       total.merge(segment);
     }
     return total;
   }
 
-  LATENTKV_DEVICE Partial merge_segments(PoolSlots slots, int segments, int first_column) const {
+  LATENTKV_DEVICE Partial merge_segments(PoolBuffers buffers, int segments,
+                                         int first_column) const {
     Partial total;
     for (int first = 0; first < segments; first += kSegmentSplits) {
-      merge_chunks(slots, segments, first, first_column, total);
+      merge_chunks(buffers, segments, first, first_column, total);
     }
     return total;
   }

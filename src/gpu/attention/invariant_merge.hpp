@@ -50,15 +50,15 @@ LATENTKV_DEVICE MergeScales merge_into(MergeState& state, MergeState later) {
 /// For a row whose splits are all merged. Returns the factor that turns its values into output, the
 /// attention sink included. The thread with `stores` also writes the log-sum-exp.
 template <class Gpu>
-LATENTKV_DEVICE float merged_row_epilogue(const Call& call, QueryRow query, MergeState total,
-                                          bool stores) {
-  if (stores && call.lse.data != nullptr) {
+LATENTKV_DEVICE float merged_row_epilogue(const AttentionParams& params, QueryRow query,
+                                          MergeState total, bool stores) {
+  if (stores && params.lse.data != nullptr) {
     const float lse = total.is_empty() ? -kInfinity : total.max_lse + Gpu::log2(total.sum);
-    Gpu::store(static_cast<float*>(call.lse.at(query.token, query.head)), lse * kLn2);
+    Gpu::store(static_cast<float*>(params.lse.at(query.token, query.head)), lse * kLn2);
   }
   if (total.is_empty()) return 0;
-  if (call.sinks == nullptr) return 1 / total.sum;
-  const float sink = Gpu::load(call.sinks + query.head);
+  if (params.sinks == nullptr) return 1 / total.sum;
+  const float sink = Gpu::load(params.sinks + query.head);
   return 1 / (total.sum + Gpu::exp2(fmaf(sink, kLog2E, -total.max_lse)));
 }
 

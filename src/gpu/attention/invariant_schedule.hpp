@@ -7,7 +7,7 @@
 //
 // Work items are laid end to end as in schedule.hpp. An item that is short beside `work_per_group`
 // goes whole to the group in whose range it starts, whose blocks merge as they go. A longer item is
-// cut into chunks, each of which goes to the group in whose range it starts and gets a slot in a
+// cut into chunks, each of which goes to the group in whose range it starts and gets a buffer in a
 // pool of partial outputs, for the combine kernel to merge. A call's chunks are single splits
 // if the pool holds that many, and otherwise segments.
 #pragma once
@@ -22,16 +22,16 @@ namespace latentkv::detail::gpu {
 inline constexpr int kSplitTiles = 32;
 inline constexpr int kSegmentSplits = 8;
 
-/// A slot holds one partial output of a row tile. Each block has these three for its own use.
-enum BlockSlot { split_slot, segment_slot, total_slot };
-inline constexpr int kBlockSlots = 3;
-/// The pool follows the blocks' own slots.
-inline constexpr int kPoolSlotsPerBlock = 4;
+/// A buffer holds one partial output of a Q tile. Each block has these three for its own use.
+enum BlockBuffer { split_buffer, segment_buffer, total_buffer };
+inline constexpr int kBlockBuffers = 3;
+/// The pool follows the blocks' own buffers.
+inline constexpr int kPoolBuffersPerBlock = 4;
 
-/// The first row of one of this block's own slots.
+/// The first row of one of this block's own buffers.
 template <class Gpu>
-LATENTKV_DEVICE std::int64_t block_slot_row(const Schedule& schedule, BlockSlot slot) {
-  return (std::int64_t{Gpu::reload(Gpu::block())} * kBlockSlots + slot) * schedule.tile_rows;
+LATENTKV_DEVICE std::int64_t block_buffer_row(const Schedule& schedule, BlockBuffer buffer) {
+  return (std::int64_t{Gpu::reload(Gpu::block())} * kBlockBuffers + buffer) * schedule.tile_rows;
 }
 
 /// The indices [begin, end) of KV splits, counted from key 0.
@@ -51,23 +51,24 @@ struct SplitRange {
   }
 };
 
-/// The pool slots of one row tile and KV head: one for each chunk, in order.
-struct PoolSlots {
+/// The pool buffers of one Q tile and KV head: one for each chunk, in order.
+struct PoolBuffers {
   std::int64_t first;  ///< Counted from the start of the partial outputs.
   int chunk_splits;    ///< KV splits in a chunk. 0 if the tile is not chunked.
 
   template <class Gpu>
-  static LATENTKV_DEVICE PoolSlots of(const Schedule& schedule, const ScheduleHeader& header,
-                                      int tile, int kv_head) {
-    const std::int64_t* const first_slots = schedule.invariant.first_slots;
+  static LATENTKV_DEVICE PoolBuffers of(const Schedule& schedule, const ScheduleHeader& header,
+                                        int tile, int kv_head) {
+    const std::int64_t* const first_buffers = schedule.invariant.first_buffers;
     const int item = tile / header.group_blocks;
-    const std::int64_t earlier = Gpu::load(first_slots + item);
-    const std::int64_t slots = Gpu::load(first_slots + item + 1) - earlier;
-    const std::int64_t head_slots = Gpu::load(first_slots + header.items);
+    const std::int64_t earlier = Gpu::load(first_buffers + item);
+    const std::int64_t buffers = Gpu::load(first_buffers + item + 1) - earlier;
+    const std::int64_t head_buffers = Gpu::load(first_buffers + header.items);
     const int chunk_splits = Gpu::load(schedule.invariant.chunk_splits);
-    const std::int64_t in_pool =
-        (kv_head * head_slots + earlier) * header.group_blocks + tile % header.group_blocks * slots;
-    return {std::int64_t{schedule.blocks} * kBlockSlots + in_pool, slots > 0 ? chunk_splits : 0};
+    const std::int64_t in_pool = (kv_head * head_buffers + earlier) * header.group_blocks +
+                                 tile % header.group_blocks * buffers;
+    return {std::int64_t{schedule.blocks} * kBlockBuffers + in_pool,
+            buffers > 0 ? chunk_splits : 0};
   }
 
   constexpr std::int64_t row(const Schedule& schedule, int chunk) const {

@@ -26,9 +26,9 @@ struct KernelRequest {
 struct MainKernel {
   std::string name;
   int blocks;     ///< The grid size: as many blocks as the chip runs at once.
-  int tile_rows;  ///< Query rows in a row tile.
+  int tile_rows;  ///< Query rows in a Q tile.
   int tile_keys;  ///< Keys in a key tile.
-  std::function<Status(const Call&, const Schedule&, Stream)> launch;
+  std::function<Status(const AttentionParams&, const Schedule&, Stream)> launch;
   /// The query tokens that a block group may span. Under a causal mask a group's first blocks idle
   /// while its last ones finish their longer key ranges.
   int max_group_tokens = 64;

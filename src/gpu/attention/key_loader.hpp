@@ -17,15 +17,15 @@ template <class Gpu, class Tiling, DType Type>
 class KeyLoader {
  public:
   /// No thread may still be reading the key tiles. A barrier must precede the first `next`.
-  LATENTKV_DEVICE KeyLoader(const Call& call, const KvSplit& split, bool direct)
-      : call_(call),
+  LATENTKV_DEVICE KeyLoader(const AttentionParams& params, const KvSplit& split, bool direct)
+      : params_(params),
         direct_(direct),
         kv_head_(split.kv_head),
         position_(split.first_key + Row().index()) {
-    KeyLookup lookup = KeyLookup::of(call, split.tile);
+    KeyLookup lookup = KeyLookup::of(params, split.tile);
     lookup.keys.end = min(lookup.keys.end, split.end_key);
     if (Gpu::reload(Gpu::thread()) == 0) Gpu::store(&Tiling::shared().lookup, lookup);
-    entry_ = lookup.entry<Gpu>(call, next_cache(), position_);
+    entry_ = lookup.entry<Gpu>(params, next_cache(), position_);
     if (!direct) return;
     if constexpr (kMultistage) {
       LATENTKV_GPU_NO_UNROLL
@@ -66,15 +66,15 @@ class KeyLoader {
 
   /// The cache of the next tile to load.
   LATENTKV_DEVICE const KeyCache& next_cache() const {
-    return Gpu::reload(call_).template cache_at<Gpu>(position_);
+    return Gpu::reload(params_).template cache_at<Gpu>(position_);
   }
 
   /// Returns the location in `cache` of this thread's key in the next tile to load, and looks up
   /// the one after.
   LATENTKV_DEVICE KeyLocation take_key(const KeyLookup& lookup, const KeyCache& cache) {
-    const KeyLocation location = KeyLocation::of(call_, cache, entry_, position_);
+    const KeyLocation location = KeyLocation::of(params_, cache, entry_, position_);
     position_ += Tiling::kKeys;
-    entry_ = lookup.entry<Gpu>(call_, next_cache(), position_);
+    entry_ = lookup.entry<Gpu>(params_, next_cache(), position_);
     return location;
   }
 
@@ -100,7 +100,7 @@ class KeyLoader {
     const int first_key = position_ / Tiling::kKeys * Tiling::kKeys;
     if (first_key < lookup.keys.end) {
       const typename Row::Sources sources = take_sources(lookup);
-      Row().copy_async(call_, sources, Tiling::tile(stage));
+      Row().copy_async(params_, sources, Tiling::tile(stage));
       set_key_exists(stage, sources.exist);
     }
     Gpu::commit_copies();
@@ -116,7 +116,7 @@ class KeyLoader {
 
   LATENTKV_DEVICE void start_loads(const KeyLookup& lookup) {
     const typename Row::Sources sources = take_sources(lookup);
-    Row().template load<Tiling::kParts>(call_, sources, vecs_);
+    Row().template load<Tiling::kParts>(params_, sources, vecs_);
     key_exists_ = sources.exist;
   }
 
@@ -134,7 +134,7 @@ class KeyLoader {
 
   LATENTKV_DEVICE void prefetch(const KeyCache& cache) const {
     constexpr int kLineBytes = 128;
-    const KeyLocation location = KeyLocation::of(call_, cache, entry_, position_);
+    const KeyLocation location = KeyLocation::of(params_, cache, entry_, position_);
     const std::byte* const scales = location.row(cache, key_part, 0).scales;
     if (scales != nullptr && Row().lane() == 0) Gpu::prefetch(scales);
     LATENTKV_GPU_NO_UNROLL
@@ -148,7 +148,7 @@ class KeyLoader {
     }
   }
 
-  const Call& call_;
+  const AttentionParams& params_;
   bool direct_;
   int kv_head_;
   int position_;

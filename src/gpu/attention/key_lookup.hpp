@@ -13,10 +13,10 @@ struct KeyLocation {
   int token;
 
   /// `entry` is what KeyLookup::entry returned for `position`.
-  static constexpr KeyLocation of(const Call& call, const KeyCache& cache, int entry,
+  static constexpr KeyLocation of(const AttentionParams& params, const KeyCache& cache, int entry,
                                   int position) {
-    const bool is_sparse = call.mask == MaskKind::sparse;
-    const bool is_paged = !is_sparse && call.table_kind != PageTableView::Kind::contiguous;
+    const bool is_sparse = params.mask == MaskKind::sparse;
+    const bool is_paged = !is_sparse && params.table_kind != PageTableView::Kind::contiguous;
     const unsigned offset = (is_paged ? 0U : entry) + (is_sparse ? 0U : position);
     const unsigned page = is_paged ? entry : cache.page_size.quotient(offset);
     const bool exists = entry >= 0 && page < static_cast<unsigned>(cache.num_pages);
@@ -45,17 +45,19 @@ struct alignas(kVecBytes) KeyLookup {
   int first_cache_end;  ///< No key lies between this position and the extra cache's first.
   KeyRange keys;
 
-  static constexpr KeyLookup of(const Call& call, const RowTile& tile) {
-    return {tile.table_row, call.mask == MaskKind::sparse ? tile.prefix : tile.keys.end, tile.keys};
+  static constexpr KeyLookup of(const AttentionParams& params, const QTile& tile) {
+    return {tile.table_row, params.mask == MaskKind::sparse ? tile.prefix : tile.keys.end,
+            tile.keys};
   }
 
   /// The key's page, its slot under a sparse mask, or the first slot of a contiguous sequence.
   template <class Gpu>
-  LATENTKV_DEVICE int entry(const Call& call, const KeyCache& cache, int position) const {
+  LATENTKV_DEVICE int entry(const AttentionParams& params, const KeyCache& cache,
+                            int position) const {
     const bool is_padding = cache.first_key == 0 && position >= first_cache_end;
     if (position < keys.begin || position >= keys.end || is_padding) return -1;
     return Gpu::load(cache.entries + std::int64_t{row} * cache.entries_per_row +
-                     call.keys_per_entry.quotient(position - cache.first_key));
+                     params.keys_per_entry.quotient(position - cache.first_key));
   }
 };
 

@@ -28,14 +28,14 @@ template <class Gpu, class Tiling, DType Type, int SharedBytes = Tiling::kMaxSha
 struct MmaKernel {
   static constexpr int kThreads = Tiling::kThreads;
 
-  Call call;
+  AttentionParams params;
   Schedule schedule;
   /// Whether the cache's rows, and the queries, are of `Type` and aligned to 16 bytes.
   bool direct_keys;
   bool direct_queries;
 
   LATENTKV_DEVICE void operator()() const {
-    for (AnyPlanIterator<Gpu> work(schedule, call.kv_heads); !work.done(); work.next()) {
+    for (AnyPlanIterator<Gpu> work(schedule, params.kv_heads); !work.done(); work.next()) {
       LATENTKV_GPU_NO_UNROLL
       for (int first = 0; first < Tiling::kTileRows; first += Tiling::kRows) {
         if (first > 0 && first >= work.split().tile.rows) break;
@@ -43,7 +43,7 @@ struct MmaKernel {
         Gpu::reload(*this).attend(sub_tile(work.split(), first), acc);
         Gpu::reload(*this).epilogue(sub_tile(work.split(), first), acc);
       }
-      work.template merge<kThreads>(Gpu::reload(call));
+      work.template merge<kThreads>(Gpu::reload(params));
     }
   }
 
@@ -62,7 +62,7 @@ struct MmaKernel {
   static constexpr int kRowsPerIter = kThreads / kLanesPerRow;
   // gfx90a's matrix cores flush f16 subnormals to zero. So in f16, P is scaled by 2^14, which also
   // keeps small probabilities precise on other chips. On CDNA each query row is scaled up too.
-  static constexpr bool kScalesQueries = Type == DType::f16 && Gpu::kFamily == Family::cdna;
+  static constexpr bool kScalesQueries = Type == DType::f16 && Gpu::kArch == Arch::cdna;
   static constexpr float kMaxOffset = Type == DType::f16 ? 14 : 0;
 
   using Queries = typename Mma::Fragment[kRowBlocks][kQkBlocks];
@@ -70,8 +70,8 @@ struct MmaKernel {
   /// The part of `split` that has up to kRows rows from `first_row` on.
   LATENTKV_DEVICE KvSplit sub_tile(KvSplit split, int first_row) const {
     if constexpr (Tiling::kTileRows > Tiling::kRows) {
-      RowTile& tile = split.tile;
-      const QueryRow first = tile.row(first_row, /*kv_head=*/0, call.group_size);
+      QTile& tile = split.tile;
+      const QueryRow first = tile.row(first_row, /*kv_head=*/0, params.group_size);
       tile.causal_end += first.token - tile.token;
       tile.token = first.token;
       tile.first_head = first.head;
@@ -82,7 +82,7 @@ struct MmaKernel {
   }
 
   LATENTKV_DEVICE void attend(const KvSplit& split, Accumulator& acc) const {
-    Loader loader(call, split, direct_keys);
+    Loader loader(params, split, direct_keys);
     start_rows(split.tile);
     Queries queries = {};
     load_queries(split, Tiling::tile(loader.spare_stage()), queries);
@@ -112,11 +112,12 @@ struct MmaKernel {
     }
   }
 
-  LATENTKV_DEVICE void start_rows(const RowTile& tile) const {
+  LATENTKV_DEVICE void start_rows(const QTile& tile) const {
     auto& shared = Tiling::shared();
     for_softmax_rows([&](const Coords& coords, int row) {
       Gpu::store(&shared.softmaxes[row][coords.row_lane()], RowSoftmax<Gpu>());
-      if (coords.row_lane() == 0) Gpu::store(&shared.masks[row], RowMask::of<Gpu>(call, tile, row));
+      if (coords.row_lane() == 0)
+        Gpu::store(&shared.masks[row], RowMask::of<Gpu>(params, tile, row));
     });
   }
 
@@ -151,29 +152,29 @@ struct MmaKernel {
 
   LATENTKV_DEVICE void stage_query(const KvSplit& split, int row, std::uint16_t* tile) const {
     const bool exists = row < split.tile.rows;
-    const QueryRow query = split.tile.row(exists ? row : 0, split.kv_head, call.group_size);
+    const QueryRow query = split.tile.row(exists ? row : 0, split.kv_head, params.group_size);
     const auto source = [&](const InputView& view) {
       return static_cast<const std::byte*>(view.at(query.token, query.head));
     };
-    const typename Row::Sources sources{{source(call.query), source(call.query_rope), nullptr},
+    const typename Row::Sources sources{{source(params.query), source(params.query_rope), nullptr},
                                         exists};
     if (direct_queries) {
       typename Row::Vecs vecs;
-      Row().template load<2>(call, sources, vecs);
+      Row().template load<2>(params, sources, vecs);
       return Row().template store<2>(vecs, tile);
     }
     LATENTKV_GPU_NO_UNROLL
     for (int part = key_part; part <= rope_part; ++part) {
       const bool is_key = part == key_part;
-      Row().convert_query(is_key ? call.query.dtype : call.query_rope.dtype,
+      Row().convert_query(is_key ? params.query.dtype : params.query_rope.dtype,
                           is_key ? sources.rows[key_part] : sources.rows[rope_part], part,
-                          exists ? call.part(part).width : 0, tile);
+                          exists ? params.part(part).width : 0, tile);
     }
   }
 
   LATENTKV_DEVICE void gemm_qk(const Queries& queries, const std::uint16_t* tile) const {
     const Coords coords{};
-    const int key_tiles = has_residual(call.part(key_part).format) ? 2 : 1;
+    const int key_tiles = has_residual(params.part(key_part).format) ? 2 : 1;
     LATENTKV_GPU_UNROLL
     for (int key_block = 0; key_block < kKeyBlocks; ++key_block) {
       typename Mma::Accumulator logits[kRowBlocks] = {};
@@ -233,7 +234,7 @@ struct MmaKernel {
       }
     }
 
-    float scale = call.logit_scale;
+    float scale = params.logit_scale;
     if constexpr (kScalesQueries) scale *= Gpu::load(&shared.query_scales[row]);
     const std::uint32_t visible = Gpu::load(&shared.masks[row]).visible_keys(first_key);
     LATENTKV_GPU_UNROLL
@@ -257,11 +258,11 @@ struct MmaKernel {
     auto& shared = Tiling::shared();
     for_softmax_rows([&](const Coords& coords, int row) {
       const RowSoftmax<Gpu> softmax = Gpu::load(&shared.softmaxes[row][coords.row_lane()]);
-      const float factor = softmax.epilogue(call, schedule, split, row);
+      const float factor = softmax.epilogue(params, schedule, split, row);
       if (coords.row_lane() == 0) Gpu::store(&shared.output_scales[row], factor);
     });
     Gpu::barrier();
-    acc.store(call, schedule, split);
+    acc.store(params, schedule, split);
   }
 };
 

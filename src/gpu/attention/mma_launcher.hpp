@@ -12,9 +12,9 @@
 
 namespace latentkv::detail::gpu {
 
-constexpr std::string_view instruction_name(Family family) {
-  if (family == Family::nvidia) return "mma";
-  return family == Family::cdna ? "mfma" : "wmma";
+constexpr std::string_view instruction_name(Arch arch) {
+  if (arch == Arch::nvidia) return "mma";
+  return arch == Arch::cdna ? "mfma" : "wmma";
 }
 
 inline bool rows_are_aligned(const CachePart& part) {
@@ -25,9 +25,9 @@ inline bool rows_are_aligned(const CachePart& part) {
 }
 
 /// Whether both caches have the same format, and every part's rows start on a vector.
-inline bool caches_are_alike_and_aligned(const Call& call) {
-  for (const KeyCache& cache : call.caches) {
-    if (cache.parts[key_part].format != call.part(key_part).format) return false;
+inline bool caches_are_alike_and_aligned(const AttentionParams& params) {
+  for (const KeyCache& cache : params.caches) {
+    if (cache.parts[key_part].format != params.part(key_part).format) return false;
     for (const CachePart& part : cache.parts) {
       if (!rows_are_aligned(part)) return false;
     }
@@ -41,12 +41,12 @@ inline bool rows_are_aligned(const InputView& view, DType type) {
 }
 
 /// Moves a per-cache scale into the logits and the epilogue, for a kernel that multiplies codes.
-inline Call with_deferred_scales(Call call) {
-  if (!defers_scale(call.part(key_part).format)) return call;
-  const Part values = call.part(value_part).width > 0 ? value_part : key_part;
-  call.logit_scale *= call.part(key_part).fp8_scale;
-  call.output_scale = call.part(values).fp8_scale;
-  return call;
+inline AttentionParams with_deferred_scales(AttentionParams params) {
+  if (!defers_scale(params.part(key_part).format)) return params;
+  const Part values = params.part(value_part).width > 0 ? value_part : key_part;
+  params.logit_scale *= params.part(key_part).fp8_scale;
+  params.output_scale = params.part(values).fp8_scale;
+  return params;
 }
 
 /// How many query rows share a KV head in an average sequence of a full call. A batch-invariant
@@ -88,21 +88,22 @@ class MmaLauncher {
                     device.template prepare<F16Kernel>(Tiling::kMaxSharedBytes, bytes));
     LATENTKV_ASSIGN(const int bf16_blocks,
                     device.template prepare<Bf16Kernel>(Tiling::kMaxSharedBytes, bytes));
-    const auto launch = [device, bytes](const Call& call, const Schedule& schedule, Stream stream) {
-      return compute_type(call.part(key_part).format, call.query.dtype) == DType::f16
-                 ? launch_as<DType::f16>(device, call, schedule, bytes, stream)
-                 : launch_as<DType::bf16>(device, call, schedule, bytes, stream);
+    const auto launch = [device, bytes](const AttentionParams& params, const Schedule& schedule,
+                                        Stream stream) {
+      return compute_type(params.part(key_part).format, params.query.dtype) == DType::f16
+                 ? launch_as<DType::f16>(device, params, schedule, bytes, stream)
+                 : launch_as<DType::bf16>(device, params, schedule, bytes, stream);
     };
-    MainKernel main{name(Api::Gpu::kFamily), std::min(f16_blocks, bf16_blocks), kTileRows,
+    MainKernel main{name(Api::Gpu::kArch), std::min(f16_blocks, bf16_blocks), kTileRows,
                     Tiling::kKeys, launch};
     main.query_type = compute_type(request.options.cache_format, DType::f32);
     return main;
   }
 
  private:
-  static std::string name(Family family) {
+  static std::string name(Arch arch) {
     const std::string values = Tiling::kStoredValue > 0 ? concat("/", Tiling::kStoredValue) : "";
-    return concat(instruction_name(family), "-", Tiling::kKey, "+", Tiling::kRope, values, "-",
+    return concat(instruction_name(arch), "-", Tiling::kKey, "+", Tiling::kRope, values, "-",
                   Tiling::kRows, "x", Tiling::kKeys);
   }
 
@@ -113,13 +114,13 @@ class MmaLauncher {
   }
 
   template <DType Type, class Api>
-  static Status launch_as(const Device<Api>& device, const Call& call, const Schedule& schedule,
-                          int shared_bytes, Stream stream) {
-    const bool direct_keys =
-        codec_of(call.part(key_part).format) == Codec::half && caches_are_alike_and_aligned(call);
+  static Status launch_as(const Device<Api>& device, const AttentionParams& params,
+                          const Schedule& schedule, int shared_bytes, Stream stream) {
+    const bool direct_keys = codec_of(params.part(key_part).format) == Codec::half &&
+                             caches_are_alike_and_aligned(params);
     const bool direct_queries =
-        rows_are_aligned(call.query, Type) && rows_are_aligned(call.query_rope, Type);
-    const MmaKernel<typename Api::Gpu, Tiling, Type> kernel{with_deferred_scales(call), schedule,
+        rows_are_aligned(params.query, Type) && rows_are_aligned(params.query_rope, Type);
+    const MmaKernel<typename Api::Gpu, Tiling, Type> kernel{with_deferred_scales(params), schedule,
                                                             direct_keys, direct_queries};
     return device.launch(kernel, schedule.blocks, shared_bytes, stream);
   }

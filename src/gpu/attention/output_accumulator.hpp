@@ -83,14 +83,14 @@ class OutputAccumulator {
   }
 
   /// The epilogue: stores each row times its output scale.
-  LATENTKV_DEVICE void store(const Call& call, const Schedule& schedule,
+  LATENTKV_DEVICE void store(const AttentionParams& params, const Schedule& schedule,
                              const KvSplit& split) const {
     // Not unrolled: a copy of the stores for each row would double the kernel's code.
     LATENTKV_GPU_NO_UNROLL
     for (int index = 0; index < kRowBlocks * Mma::kLaneRows; ++index) {
       const int row = Coords().acc_row(index / Mma::kLaneRows, index % Mma::kLaneRows);
       if (row < split.tile.rows)
-        store_row(call, output_row(call, schedule, split, row), row, pick_row(index));
+        store_row(params, output_row(params, schedule, split, row), row, pick_row(index));
     }
   }
 
@@ -123,7 +123,7 @@ class OutputAccumulator {
     return row;
   }
 
-  static LATENTKV_DEVICE void store_row(const Call& call, OutputRow output, int row,
+  static LATENTKV_DEVICE void store_row(const AttentionParams& params, OutputRow output, int row,
                                         const RowValues& acc) {
     const Coords coords{};
     const bool is_paired = is_aligned(output.data, 2 * dtype_bytes(output.type));
@@ -131,7 +131,7 @@ class OutputAccumulator {
     LATENTKV_GPU_UNROLL
     for (int value = 0; value < kValueBlocks; ++value) {
       const int first_column = (coords.slice() * kValueBlocks + value) * kMmaSize;
-      if (first_column >= call.value_dim) continue;
+      if (first_column >= params.value_dim) continue;
       LATENTKV_GPU_UNROLL
       for (int first = 0; first < Mma::kLaneColumns; first += Mma::kAdjacentColumns) {
         const float* const adjacent = &acc.at[value][first];

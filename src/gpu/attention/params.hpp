@@ -28,7 +28,7 @@ struct KeyCache {
   const std::int32_t* list_lengths;  ///< Of the sparse lists, or null.
 };
 
-struct Call {
+struct AttentionParams {
   /// The extra cache's keys are numbered after the first cache's. Without an extra cache, the
   /// second repeats the first, with no entries and a `first_key` that no key reaches.
   KeyCache caches[2];
@@ -74,7 +74,7 @@ struct QueryRow {
 
 /// A Q tile: query rows of one sequence that one block attends together. Rows run over the heads
 /// that share a KV head, then over tokens. Under a sparse mask a tile has only one token.
-struct RowTile {
+struct QTile {
   int table_row;   ///< The sequence; in a compressed page table, its first entry; if sparse, the
                    ///< token.
   int token;       ///< The first row's token.

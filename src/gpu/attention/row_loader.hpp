@@ -35,18 +35,19 @@ class RowLoader {
 
   // For aligned rows that are already of `Type`.
 
-  LATENTKV_DEVICE void copy_async(const Call& call, const Sources& sources,
+  LATENTKV_DEVICE void copy_async(const AttentionParams& params, const Sources& sources,
                                   std::uint16_t* tile) const {
     for_each_vec<Tiling::kParts>([&](int part, int /*pass*/, int column) {
       Gpu::copy_async(target(tile, part, column), source(sources, part, column),
-                      is_stored(call, sources, part, column));
+                      is_stored(params, sources, part, column));
     });
   }
 
   template <int Parts>
-  LATENTKV_DEVICE void load(const Call& call, const Sources& sources, Vecs& vecs) const {
+  LATENTKV_DEVICE void load(const AttentionParams& params, const Sources& sources,
+                            Vecs& vecs) const {
     for_each_vec<Parts>([&](int part, int pass, int column) {
-      vecs.at[part][pass] = is_stored(call, sources, part, column)
+      vecs.at[part][pass] = is_stored(params, sources, part, column)
                                 ? Gpu::load(source(sources, part, column))
                                 : Vec16B{};
     });
@@ -128,9 +129,9 @@ class RowLoader {
     }
   }
 
-  static LATENTKV_DEVICE bool is_stored(const Call& call, const Sources& sources, int part,
-                                        int column) {
-    return sources.exist && column < call.part(part).width;
+  static LATENTKV_DEVICE bool is_stored(const AttentionParams& params, const Sources& sources,
+                                        int part, int column) {
+    return sources.exist && column < params.part(part).width;
   }
 
   /// A part that the row lacks has the key's address, so this never offsets a null pointer.

@@ -14,25 +14,26 @@ struct alignas(kVecBytes) RowMask {
   std::uint64_t drafts;  ///< Bit j: whether the row also sees key `range.end + j`.
 
   template <class Gpu>
-  static LATENTKV_DEVICE RowMask of(const Call& call, const RowTile& tile, int row) {
-    const int token = row < tile.rows ? tile.row(row, 0, call.group_size).token : tile.token;
-    const RowMask mask = of_token<Gpu>(call, tile, token);
-    if (call.mask != MaskKind::ranges || !has_drafts(call, tile)) return mask;
+  static LATENTKV_DEVICE RowMask of(const AttentionParams& params, const QTile& tile, int row) {
+    const int token = row < tile.rows ? tile.row(row, 0, params.group_size).token : tile.token;
+    const RowMask mask = of_token<Gpu>(params, tile, token);
+    if (params.mask != MaskKind::ranges || !has_drafts(params, tile)) return mask;
     const KeyRange range{min(mask.range.begin, kMaxKvLength), min(mask.range.end, kMaxKvLength)};
     const std::uint64_t in_range =
         draft_bits_below(range.end - tile.prefix) & ~draft_bits_below(range.begin - tile.prefix);
-    return {{range.begin, min(range.end, tile.prefix)}, Gpu::load(call.tree + token) & in_range};
+    return {{range.begin, min(range.end, tile.prefix)}, Gpu::load(params.tree + token) & in_range};
   }
 
   /// Leaves out the draft bits of a ranges mask, for which Hopper's kernels have no registers.
   template <class Gpu>
-  static LATENTKV_DEVICE RowMask of_token(const Call& call, const RowTile& tile, int token) {
-    if (call.mask == MaskKind::ranges) {
-      const KeyRange range = load_range<Gpu>(call.ranges + token);
+  static LATENTKV_DEVICE RowMask of_token(const AttentionParams& params, const QTile& tile,
+                                          int token) {
+    if (params.mask == MaskKind::ranges) {
+      const KeyRange range = load_range<Gpu>(params.ranges + token);
       return {{max(range.begin, 0), max(range.end, 0)}, 0};
     }
-    if (has_drafts(call, tile)) return {{0, tile.prefix}, Gpu::load(call.tree + token)};
-    if (call.mask == MaskKind::causal) return {{0, tile.causal_end + (token - tile.token)}, 0};
+    if (has_drafts(params, tile)) return {{0, tile.prefix}, Gpu::load(params.tree + token)};
+    if (params.mask == MaskKind::causal) return {{0, tile.causal_end + (token - tile.token)}, 0};
     return {tile.keys, 0};
   }
 
@@ -48,8 +49,8 @@ struct alignas(kVecBytes) RowMask {
  private:
   static constexpr int kBits = 32;
 
-  static constexpr bool has_drafts(const Call& call, const RowTile& tile) {
-    return call.tree != nullptr && tile.prefix != kMaxKvLength;
+  static constexpr bool has_drafts(const AttentionParams& params, const QTile& tile) {
+    return params.tree != nullptr && tile.prefix != kMaxKvLength;
   }
 
   static constexpr std::uint32_t low_bits(int count) {

@@ -1,8 +1,8 @@
 // The split-KV schedule: how a call's work is divided among a fixed number of persistent blocks.
 //
-// Blocks run in block groups. The blocks of a group take neighbouring row tiles over the same keys
+// Blocks run in block groups. The blocks of a group take neighbouring Q tiles over the same keys
 // at the same time, so that the keys are fetched once and then hit in L2. A work item is one
-// group's row tiles for one KV head. Its cost is its number of key tiles plus a fixed overhead.
+// group's Q tiles for one KV head. Its cost is its number of key tiles plus a fixed overhead.
 //
 // As in Stream-K, the work items are laid end to end and each group takes an equal length,
 // `work_per_group`. Only a group's first and last items can be shared with other groups, so each
@@ -27,7 +27,7 @@ struct ScheduleHeader {
   std::int64_t work_per_group;
 };
 
-/// A row tile whose first KV split is this block's. The blocks at the same index in the following
+/// A Q tile whose first KV split is this block's. The blocks at the same index in the following
 /// groups have its other splits.
 struct SplitTile {
   int tile;
@@ -41,8 +41,8 @@ struct RowScales;
 /// The arrays that only a batch-invariant plan has.
 struct InvariantArrays {
   int* chunk_splits;  ///< The KV splits in a chunk of a chunked work item.
-  /// [items + 1] Prefix sums of the pool slots that each row tile of a work item has.
-  std::int64_t* first_slots;
+  /// [items + 1] Prefix sums of the pool buffers that each Q tile of a work item has.
+  std::int64_t* first_buffers;
   float* partial_sums;    ///< MergeState::sum for each of `partial_lses`.
   RowScales* row_scales;  ///< [blocks, tile_rows]
 };
@@ -53,11 +53,11 @@ struct Schedule {
   int blocks;
   int tile_rows;
   int tile_keys;
-  bool batch_invariant;  ///< If true, the partial outputs are slots (invariant_schedule.hpp).
+  bool batch_invariant;  ///< If true, the partial outputs are buffers (invariant_schedule.hpp).
 
   ScheduleHeader* header;
   std::int64_t* first_tiles;  ///< [sequences + 1]
-  RowTile* tiles;
+  QTile* tiles;
   std::int64_t* item_starts;    ///< [items + 1]
   std::int64_t* padded_starts;  ///< [blocks + 1], used while the schedule is made.
   SplitTile* split_tiles;       ///< [blocks]
@@ -77,13 +77,13 @@ struct Schedule {
   }
 };
 
-/// The keys of one row tile that one block attends to.
+/// The keys of one Q tile that one block attends to.
 struct KvSplit {
-  RowTile tile;
+  QTile tile;
   int kv_head;
   int first_key;             ///< A multiple of `tile_keys`.
   int end_key;               ///< A multiple of `tile_keys`.
-  std::int64_t partial_row;  ///< -1 if the split has all the row tile's keys.
+  std::int64_t partial_row;  ///< -1 if the split has all the Q tile's keys.
 };
 
 /// All that a WorkIterator holds, for a kernel that keeps it in shared memory.
@@ -117,10 +117,10 @@ class WorkIterator {
   LATENTKV_DEVICE KvSplit split() const {
     const Schedule& plan = schedule();
     const ScheduleHeader header = load_record<Gpu>(plan.header);
-    const RowTile tile = load_record<Gpu>(plan.tiles + tile_index(header));
+    const QTile tile = load_record<Gpu>(plan.tiles + tile_index(header));
     const Extent item = extent(header);
     const bool whole = item.begin >= 0 && item.end <= header.work_per_group;
-    // This row tile may have fewer key tiles than the longest in its group.
+    // This Q tile may have fewer key tiles than the longest in its group.
     const auto key_at = [&](std::int64_t work) {
       const std::int64_t offset = max<std::int64_t>(work - item.begin - kWorkItemOverhead, 0);
       const auto own_tile = static_cast<int>(min<std::int64_t>(offset, plan.key_tiles(tile.keys)));
@@ -132,7 +132,7 @@ class WorkIterator {
             whole ? -1 : plan.partial_row(Gpu::reload(Gpu::block()), item.begin >= 0)};
   }
 
-  /// The index of the current split's row tile in the schedule's `tiles`.
+  /// The index of the current split's Q tile in the schedule's `tiles`.
   LATENTKV_DEVICE int tile_index() const { return tile_index(load_record<Gpu>(schedule().header)); }
 
   LATENTKV_DEVICE void next() {

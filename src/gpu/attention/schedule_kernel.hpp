@@ -19,7 +19,7 @@ struct ScheduleKernel {
     std::uint32_t allowed_groups[kThreads];
   };
 
-  Call call;
+  AttentionParams params;
   Schedule schedule;
   int max_query_tokens;
   int max_kv_length;
@@ -36,7 +36,7 @@ struct ScheduleKernel {
         return write_item(item, header.group_blocks);
       });
       const std::int64_t share =
-          ceil_div(header.head_cost * call.kv_heads, schedule.blocks / header.group_blocks);
+          ceil_div(header.head_cost * params.kv_heads, schedule.blocks / header.group_blocks);
       if (schedule.batch_invariant) {
         header.work_per_group = choose_chunks(header, share);
       } else {
@@ -80,19 +80,20 @@ struct ScheduleKernel {
     return total;
   }
 
-  /// Returns the number of row tiles. Sets `group_blocks` to the largest allowed size that divides
+  /// Returns the number of Q tiles. Sets `group_blocks` to the largest allowed size that divides
   /// every sequence's tile count, or to 0 if the query offsets are bad.
   LATENTKV_DEVICE std::int64_t count_tiles(int& group_blocks) const {
     std::uint32_t* const own_sizes = &shared().allowed_groups[Gpu::thread()];
     Gpu::store(own_sizes, allowed_groups);
-    const std::int64_t total = prefix_sums(schedule.first_tiles, call.sequences, [&](int sequence) {
-      const int queries = checked_queries(sequence);
-      const std::int64_t tiles = tiles_of(max(queries, 0));
-      Gpu::store(own_sizes, queries < 0 ? 0U : Gpu::load(own_sizes) & divisors(tiles));
-      return tiles;
-    });
+    const std::int64_t total =
+        prefix_sums(schedule.first_tiles, params.sequences, [&](int sequence) {
+          const int queries = checked_queries(sequence);
+          const std::int64_t tiles = tiles_of(max(queries, 0));
+          Gpu::store(own_sizes, queries < 0 ? 0U : Gpu::load(own_sizes) & divisors(tiles));
+          return tiles;
+        });
     std::uint32_t sizes = allowed_groups;
-    for (int thread = 0; thread < min(call.sequences, kThreads); ++thread) {
+    for (int thread = 0; thread < min(params.sequences, kThreads); ++thread) {
       sizes &= Gpu::load(&shared().allowed_groups[thread]);
     }
     for (int size = 1; size <= kMaxGroupBlocks; ++size) {
@@ -104,17 +105,17 @@ struct ScheduleKernel {
   /// The sequence's query count. Negative if its offsets decrease, or exceed the plan's capacity or
   /// the mask's data.
   LATENTKV_DEVICE int checked_queries(int sequence) const {
-    const std::int64_t first = Gpu::load(call.query_offsets);
-    const int begin = Gpu::load(call.query_offsets + sequence);
-    const int end = Gpu::load(call.query_offsets + sequence + 1);
+    const std::int64_t first = Gpu::load(params.query_offsets);
+    const int begin = Gpu::load(params.query_offsets + sequence);
+    const int end = Gpu::load(params.query_offsets + sequence + 1);
     if (begin < 0 || end < begin || end > mask_tokens || end - first > max_query_tokens) return -1;
     return end - begin;
   }
 
   LATENTKV_DEVICE std::int64_t tiles_of(std::int64_t queries) const {
-    if (call.mask == MaskKind::sparse)
-      return queries * ceil_div(call.group_size, schedule.tile_rows);
-    return ceil_div(queries * call.group_size, schedule.tile_rows);
+    if (params.mask == MaskKind::sparse)
+      return queries * ceil_div(params.group_size, schedule.tile_rows);
+    return ceil_div(queries * params.group_size, schedule.tile_rows);
   }
 
   static LATENTKV_DEVICE std::uint32_t divisors(std::int64_t count) {
@@ -130,13 +131,13 @@ struct ScheduleKernel {
   LATENTKV_DEVICE void align_items(ScheduleHeader& header) const {
     constexpr int kSlack = 16;
     const int groups = schedule.blocks / header.group_blocks;
-    if (header.items > groups / call.kv_heads) return;
+    if (header.items > groups / params.kv_heads) return;
     const std::int64_t work_per_group = header.work_per_group + header.work_per_group / kSlack;
     const std::int64_t head_cost = prefix_sums(schedule.padded_starts, header.items, [&](int item) {
       const std::int64_t* const start = schedule.item_starts + item;
       return round_up(Gpu::load(start + 1) - Gpu::load(start), work_per_group);
     });
-    if (head_cost * call.kv_heads > groups * work_per_group) return;
+    if (head_cost * params.kv_heads > groups * work_per_group) return;
     for (int item = Gpu::thread(); item <= header.items; item += kThreads) {
       Gpu::store(schedule.item_starts + item, Gpu::load(schedule.padded_starts + item));
     }
@@ -148,7 +149,7 @@ struct ScheduleKernel {
   /// per group. If the pool cannot hold all the items that exceed it, only the longest are chunked.
   LATENTKV_DEVICE std::int64_t choose_chunks(const ScheduleHeader& header,
                                              std::int64_t share) const {
-    const std::int64_t pool_slots = std::int64_t{schedule.blocks} * kPoolSlotsPerBlock;
+    const std::int64_t pool_buffers = std::int64_t{schedule.blocks} * kPoolBuffersPerBlock;
     for (int attempt = 0;; ++attempt) {
       const int chunk_splits = attempt % 2 == 0 ? 1 : kSegmentSplits;
       const int chunk_tiles = chunk_splits * kSplitTiles;
@@ -156,28 +157,28 @@ struct ScheduleKernel {
       // all fall on the same few multiprocessors.
       const std::int64_t work_per_group = max<std::int64_t>(share, chunk_tiles);
       const std::int64_t max_whole_tiles = work_per_group << (attempt / 2);
-      const std::int64_t slots =
-          prefix_sums(schedule.invariant.first_slots, header.items, [&](int item) {
+      const std::int64_t buffers =
+          prefix_sums(schedule.invariant.first_buffers, header.items, [&](int item) {
             const std::int64_t* const start = schedule.item_starts + item;
             const std::int64_t tiles = Gpu::load(start + 1) - Gpu::load(start) - kWorkItemOverhead;
             // A tile's keys may start inside a chunk, and so reach into one more.
             return tiles > max_whole_tiles ? ceil_div(tiles, chunk_tiles) + 1 : 0;
           });
-      if (slots * call.kv_heads * header.group_blocks > pool_slots) continue;
+      if (buffers * params.kv_heads * header.group_blocks > pool_buffers) continue;
       if (Gpu::thread() == 0) Gpu::store(schedule.invariant.chunk_splits, chunk_splits);
-      return slots > 0 ? work_per_group : share;
+      return buffers > 0 ? work_per_group : share;
     }
   }
 
-  /// Writes a work item's row tiles, and returns its cost.
+  /// Writes a work item's Q tiles, and returns its cost.
   LATENTKV_DEVICE std::int64_t write_item(int item, int group_blocks) const {
     const int first = item * group_blocks;
     const int sequence =
-        WorkIterator<Gpu>::find_interval(schedule.first_tiles, call.sequences, first);
+        WorkIterator<Gpu>::find_interval(schedule.first_tiles, params.sequences, first);
     const auto earlier = static_cast<int>(Gpu::load(schedule.first_tiles + sequence));
     int key_tiles = 0;
     for (int index = first; index < first + group_blocks; ++index) {
-      const RowTile tile = call.mask == MaskKind::sparse ? sparse_tile(sequence, index - earlier)
+      const QTile tile = params.mask == MaskKind::sparse ? sparse_tile(sequence, index - earlier)
                                                          : dense_tile(sequence, index - earlier);
       store_record<Gpu>(schedule.tiles + index, tile);
       key_tiles = max(key_tiles, schedule.key_tiles(tile.keys));
@@ -185,17 +186,17 @@ struct ScheduleKernel {
     return key_tiles + kWorkItemOverhead;
   }
 
-  LATENTKV_DEVICE RowTile sparse_tile(int sequence, int index) const {
-    const int tiles_per_token = ceil_div(call.group_size, schedule.tile_rows);
+  LATENTKV_DEVICE QTile sparse_tile(int sequence, int index) const {
+    const int tiles_per_token = ceil_div(params.group_size, schedule.tile_rows);
     const int first_head = index % tiles_per_token * schedule.tile_rows;
-    const int token = Gpu::load(call.query_offsets + sequence) + index / tiles_per_token;
-    const int first_keys = list_length(call.caches[0], token);
-    const int extra_keys = list_length(call.caches[1], token);
+    const int token = Gpu::load(params.query_offsets + sequence) + index / tiles_per_token;
+    const int first_keys = list_length(params.caches[0], token);
+    const int extra_keys = list_length(params.caches[1], token);
     return {.table_row = token,
             .token = token,
             .first_head = first_head,
-            .rows = min(schedule.tile_rows, call.group_size - first_head),
-            .keys = {0, extra_keys > 0 ? call.caches[1].first_key + extra_keys : first_keys},
+            .rows = min(schedule.tile_rows, params.group_size - first_head),
+            .keys = {0, extra_keys > 0 ? params.caches[1].first_key + extra_keys : first_keys},
             .causal_end = 0,
             .prefix = first_keys};
   }
@@ -205,59 +206,59 @@ struct ScheduleKernel {
     return min(max(Gpu::load(cache.list_lengths + token), 0), cache.entries_per_row);
   }
 
-  LATENTKV_DEVICE RowTile dense_tile(int sequence, int index) const {
-    const int first_token = Gpu::load(call.query_offsets + sequence);
-    const int queries = Gpu::load(call.query_offsets + sequence + 1) - first_token;
-    const int length = min(max(Gpu::load(call.kv_lengths + sequence), 0), max_kv_length);
+  LATENTKV_DEVICE QTile dense_tile(int sequence, int index) const {
+    const int first_token = Gpu::load(params.query_offsets + sequence);
+    const int queries = Gpu::load(params.query_offsets + sequence + 1) - first_token;
+    const int length = min(max(Gpu::load(params.kv_lengths + sequence), 0), max_kv_length);
     const std::int64_t first_row = std::int64_t{index} * schedule.tile_rows;
-    const auto query = static_cast<int>(first_row / call.group_size);
-    const std::int64_t rows_left = std::int64_t{queries} * call.group_size - first_row;
+    const auto query = static_cast<int>(first_row / params.group_size);
+    const std::int64_t rows_left = std::int64_t{queries} * params.group_size - first_row;
     const TableRow table = table_row(sequence, length);
-    RowTile tile{.table_row = table.row,
-                 .token = first_token + query,
-                 .first_head = static_cast<int>(first_row % call.group_size),
-                 .rows = static_cast<int>(min<std::int64_t>(schedule.tile_rows, rows_left)),
-                 .keys = {0, table.keys},
-                 .causal_end = length - queries + query + 1,
-                 .prefix = length - queries};
+    QTile tile{.table_row = table.row,
+               .token = first_token + query,
+               .first_head = static_cast<int>(first_row % params.group_size),
+               .rows = static_cast<int>(min<std::int64_t>(schedule.tile_rows, rows_left)),
+               .keys = {0, table.keys},
+               .causal_end = length - queries + query + 1,
+               .prefix = length - queries};
 
-    const int tokens = ceil_div(tile.first_head + tile.rows, call.group_size);
+    const int tokens = ceil_div(tile.first_head + tile.rows, params.group_size);
     const bool has_drafts =
-        call.tree != nullptr && (call.mask == MaskKind::tree || queries <= kMaxDraftTokens);
+        params.tree != nullptr && (params.mask == MaskKind::tree || queries <= kMaxDraftTokens);
     if (!has_drafts) tile.prefix = kMaxKvLength;
-    if (call.mask == MaskKind::causal && !has_drafts) {
+    if (params.mask == MaskKind::causal && !has_drafts) {
       tile.keys.end = min(tile.keys.end, max(tile.causal_end + tokens - 1, 0));
     }
-    if (call.mask == MaskKind::ranges)
+    if (params.mask == MaskKind::ranges)
       tile.keys = union_of_ranges(tile.token, tokens, tile.keys.end);
     return tile;
   }
 
   struct TableRow {
-    int row;   ///< See RowTile::table_row.
+    int row;   ///< See QTile::table_row.
     int keys;  ///< The sequence's length, cut to what the page table covers.
   };
 
   LATENTKV_DEVICE TableRow table_row(int sequence, int length) const {
-    if (call.table_kind == PageTableView::Kind::contiguous) return {sequence, length};
+    if (params.table_kind == PageTableView::Kind::contiguous) return {sequence, length};
     int row = sequence;
-    std::int64_t entries = call.caches[0].entries_per_row;
-    if (call.table_kind != PageTableView::Kind::padded) {
-      row = Gpu::load(call.page_offsets + sequence);
-      const std::int64_t end = call.table_kind == PageTableView::Kind::compressed
-                                   ? Gpu::load(call.page_offsets + sequence + 1)
-                                   : call.page_entries;
-      entries = min(end, call.page_entries) - row;
+    std::int64_t entries = params.caches[0].entries_per_row;
+    if (params.table_kind != PageTableView::Kind::padded) {
+      row = Gpu::load(params.page_offsets + sequence);
+      const std::int64_t end = params.table_kind == PageTableView::Kind::compressed
+                                   ? Gpu::load(params.page_offsets + sequence + 1)
+                                   : params.page_entries;
+      entries = min(end, params.page_entries) - row;
       if (row < 0 || entries <= 0) return {0, 0};
     }
     return {row,
-            static_cast<int>(min<std::int64_t>(entries * call.keys_per_entry.value(), length))};
+            static_cast<int>(min<std::int64_t>(entries * params.keys_per_entry.value(), length))};
   }
 
   LATENTKV_DEVICE KeyRange union_of_ranges(int first_token, int tokens, int length) const {
     KeyRange all{length, 0};
     for (int token = first_token; token < first_token + tokens; ++token) {
-      const KeyRange range = load_range<Gpu>(call.ranges + token);
+      const KeyRange range = load_range<Gpu>(params.ranges + token);
       const KeyRange seen{max(range.begin, 0), min(range.end, length)};
       if (seen.begin < seen.end) all = {min(all.begin, seen.begin), max(all.end, seen.end)};
     }

@@ -15,32 +15,32 @@ namespace latentkv::detail::gpu {
 /// For QK, each thread computes one logit of the 16 x 16 tile. For PV, it accumulates a few columns
 /// of all rows. Values wider than the block covers take several passes over the keys.
 template <class Gpu>
-struct PlainKernel {
+struct SimtKernel {
   static constexpr int kRows = 16;
   static constexpr int kKeys = 16;
   static constexpr int kThreads = kRows * kKeys;
-  static constexpr int kChunk = 128;  ///< Columns of Q and K that are converted at once.
+  static constexpr int kTileK = 128;  ///< Columns of Q and K that are converted at once.
   static constexpr int kThreadColumns = 2;
 
   struct Shared {
-    float queries[kRows][kChunk + 1];  // The odd length spreads the rows over the banks.
-    float keys[kKeys][kChunk + 1];
+    float queries[kRows][kTileK + 1];  // The odd length spreads the rows over the banks.
+    float keys[kKeys][kTileK + 1];
     float probs[kRows][kKeys];  ///< Holds the logits before the softmax.
     float rescales[kRows];
     float output_scales[kRows];
     KeyLocation locations[kKeys];
   };
 
-  Call call;
+  AttentionParams params;
   Schedule schedule;
 
   LATENTKV_DEVICE void operator()() const {
-    for (AnyPlanIterator<Gpu> work(schedule, call.kv_heads); !work.done(); work.next()) {
+    for (AnyPlanIterator<Gpu> work(schedule, params.kv_heads); !work.done(); work.next()) {
       const KvSplit split = work.split();
-      for (int first = 0; first < call.value_dim; first += kThreads * kThreadColumns) {
+      for (int first = 0; first < params.value_dim; first += kThreads * kThreadColumns) {
         Gpu::reload(*this).attend(split, first + Gpu::thread());
       }
-      work.template merge<kThreads>(Gpu::reload(call));
+      work.template merge<kThreads>(Gpu::reload(params));
     }
   }
 
@@ -56,16 +56,16 @@ struct PlainKernel {
   static LATENTKV_DEVICE int softmax_row() { return Gpu::thread() / kLanesPerRow; }
 
   LATENTKV_DEVICE void attend(const KvSplit& split, int first_column) const {
-    const KeyLookup lookup = KeyLookup::of(call, split.tile);
+    const KeyLookup lookup = KeyLookup::of(params, split.tile);
     RowSoftmax<Gpu> softmax;
-    const RowMask mask = RowMask::of<Gpu>(call, split.tile, softmax_row());
+    const RowMask mask = RowMask::of<Gpu>(params, split.tile, softmax_row());
     Accumulator acc = {};
     for (int first_key = split.first_key; first_key < split.end_key; first_key += kKeys) {
       if (Gpu::reload(Gpu::thread()) < kKeys) {
         const KeyCache& cache = Gpu::reload(*this).cache_at(first_key);
         const int position = first_key + Gpu::thread();
         shared().locations[Gpu::thread()] =
-            KeyLocation::of(call, cache, lookup.entry<Gpu>(call, cache, position), position);
+            KeyLocation::of(params, cache, lookup.entry<Gpu>(params, cache, position), position);
       }
       const float logit = Gpu::reload(*this).gemm_qk(split, first_key);
       shared().probs[Gpu::thread() / kKeys][Gpu::thread() % kKeys] = logit;
@@ -78,7 +78,7 @@ struct PlainKernel {
     Gpu::reload(*this).epilogue(split, softmax, first_column, acc);
   }
 
-  LATENTKV_DEVICE const KeyCache& cache_at(int key) const { return call.cache_at<Gpu>(key); }
+  LATENTKV_DEVICE const KeyCache& cache_at(int key) const { return params.cache_at<Gpu>(key); }
 
   static LATENTKV_DEVICE float dequantise(const CachePart& stored, PartAddress row, int column) {
     if (row.codes == nullptr) return 0;
@@ -92,8 +92,8 @@ struct PlainKernel {
     float logit = 0;
     LATENTKV_GPU_NO_UNROLL
     for (int part = key_part; part <= rope_part; ++part) {
-      for (int first = 0; first < call.part(part).width; first += kChunk) {
-        const int columns = min(kChunk, call.part(part).width - first);
+      for (int first = 0; first < params.part(part).width; first += kTileK) {
+        const int columns = min(kTileK, params.part(part).width - first);
         Gpu::barrier();
         dequantise_chunk(split, Gpu::reload(*this).cache_at(first_key), part, first, columns);
         Gpu::barrier();
@@ -109,8 +109,8 @@ struct PlainKernel {
     static_assert(kRows == kKeys);
     const int index = Gpu::thread() / kKeys;
     const PartAddress key = shared().locations[index].row(cache, part, split.kv_head);
-    const InputView& queries = part == key_part ? call.query : call.query_rope;
-    const QueryRow query = split.tile.row(index, split.kv_head, call.group_size);
+    const InputView& queries = part == key_part ? params.query : params.query_rope;
+    const QueryRow query = split.tile.row(index, split.kv_head, params.group_size);
     for (int column = Gpu::thread() % kKeys; column < columns; column += kKeys) {
       shared().keys[index][column] = dequantise(cache.parts[part], key, first + column);
       if (index >= split.tile.rows) continue;
@@ -142,7 +142,7 @@ struct PlainKernel {
     for (int index = 0; index < kLaneKeys; ++index) {
       const int key = first + index;
       const bool is_seen = (visible >> key & 1U) != 0 && shared().locations[key].exists();
-      logits[index] = is_seen ? row[key] * call.logit_scale : -kInfinity;
+      logits[index] = is_seen ? row[key] * params.logit_scale : -kInfinity;
     }
     const float rescale = softmax.advance(logits, /*max_offset=*/0);
     LATENTKV_GPU_UNROLL
@@ -155,11 +155,11 @@ struct PlainKernel {
   LATENTKV_DEVICE void gemm_pv(const KvSplit& split, int first_key, int first_column,
                                Accumulator& acc) const {
     const KeyCache& cache = cache_at(first_key);
-    const int part = call.part(value_part).width > 0 ? value_part : key_part;
+    const int part = params.part(value_part).width > 0 ? value_part : key_part;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kThreadColumns; ++index) {
       const int column = first_column + index * kThreads;
-      if (column >= call.value_dim) continue;
+      if (column >= params.value_dim) continue;
       // Each tile has its own accumulator, so that small terms are not lost beside a large one.
       float tile_acc[kRows] = {};
       LATENTKV_GPU_NO_UNROLL
@@ -181,7 +181,7 @@ struct PlainKernel {
   LATENTKV_DEVICE void epilogue(const KvSplit& split, const RowSoftmax<Gpu>& softmax,
                                 int first_column, const Accumulator& acc) const {
     if (has_softmax()) {
-      const float factor = softmax.epilogue(call, schedule, split, softmax_row());
+      const float factor = softmax.epilogue(params, schedule, split, softmax_row());
       if (Gpu::thread() % kLanesPerRow == 0) shared().output_scales[softmax_row()] = factor;
     }
     Gpu::barrier();
@@ -189,11 +189,11 @@ struct PlainKernel {
     for (int row = 0; row < kRows; ++row) {
       const int reloaded_row = Gpu::reload(row);
       if (reloaded_row >= split.tile.rows) continue;
-      const OutputRow output = output_row(call, schedule, split, reloaded_row);
+      const OutputRow output = output_row(params, schedule, split, reloaded_row);
       LATENTKV_GPU_UNROLL
       for (int index = 0; index < kThreadColumns; ++index) {
         const int column = first_column + index * kThreads;
-        if (column >= call.value_dim) continue;
+        if (column >= params.value_dim) continue;
         store_float<Gpu>(output.type, output.data, column,
                          acc[row][index] * shared().output_scales[row]);
       }

@@ -16,24 +16,25 @@ struct OutputRow {
 };
 
 /// Where a row is stored: in the caller's output, or in the block's partial output.
-LATENTKV_DEVICE OutputRow output_row(const Call& call, const Schedule& schedule,
+LATENTKV_DEVICE OutputRow output_row(const AttentionParams& params, const Schedule& schedule,
                                      const KvSplit& split, int row) {
   if (split.partial_row >= 0) {
-    return {schedule.partial_outputs + (split.partial_row + row) * call.value_dim, DType::f32};
+    return {schedule.partial_outputs + (split.partial_row + row) * params.value_dim, DType::f32};
   }
-  const QueryRow query = split.tile.row(row, split.kv_head, call.group_size);
-  return {call.output.at(query.token, query.head), call.output.dtype};
+  const QueryRow query = split.tile.row(row, split.kv_head, params.group_size);
+  return {params.output.at(query.token, query.head), params.output.dtype};
 }
 
 /// For a row that has seen all its keys. Returns the factor by which the attention sink scales the
 /// output. The thread with `stores` also writes the log-sum-exp.
 template <class Gpu>
-LATENTKV_DEVICE float row_epilogue(const Call& call, QueryRow query, float lse, bool stores) {
-  if (stores && call.lse.data != nullptr) {
-    Gpu::store(static_cast<float*>(call.lse.at(query.token, query.head)), lse * kLn2);
+LATENTKV_DEVICE float row_epilogue(const AttentionParams& params, QueryRow query, float lse,
+                                   bool stores) {
+  if (stores && params.lse.data != nullptr) {
+    Gpu::store(static_cast<float*>(params.lse.at(query.token, query.head)), lse * kLn2);
   }
-  if (call.sinks == nullptr || lse == -kInfinity) return 1;
-  return 1 / (1 + Gpu::exp2(Gpu::load(call.sinks + query.head) * kLog2E - lse));
+  if (params.sinks == nullptr || lse == -kInfinity) return 1;
+  return 1 / (1 + Gpu::exp2(Gpu::load(params.sinks + query.head) * kLog2E - lse));
 }
 
 /// Each of a row's `kLanesPerRow` lanes holds one. Whole warps must call `advance` and `epilogue`.
@@ -69,16 +70,17 @@ class alignas(8) RowSoftmax {
   }
 
   /// Stores the row's log-sum-exp, and returns the factor that turns its accumulator into output.
-  LATENTKV_DEVICE float epilogue(const Call& call, const Schedule& schedule, const KvSplit& split,
-                                 int row) const {
+  LATENTKV_DEVICE float epilogue(const AttentionParams& params, const Schedule& schedule,
+                                 const KvSplit& split, int row) const {
     const float row_sum = warp_reduce_sum<Gpu, kLanesPerRow>(row_sum_);
     if (row >= split.tile.rows) return 0;
     const float lse = row_sum == 0 ? -kInfinity : row_max_ + Gpu::log2(row_sum);
-    const float factor = row_sum == 0 ? 0 : call.output_scale / row_sum;
+    const float factor = row_sum == 0 ? 0 : params.output_scale / row_sum;
     const bool stores = Gpu::reload(Gpu::thread()) % kLanesPerRow == 0;
     if (split.partial_row < 0) {
-      return factor * row_epilogue<Gpu>(call, split.tile.row(row, split.kv_head, call.group_size),
-                                        lse, stores);
+      return factor * row_epilogue<Gpu>(params,
+                                        split.tile.row(row, split.kv_head, params.group_size), lse,
+                                        stores);
     }
     if (stores) Gpu::store(schedule.partial_lses + split.partial_row + row, lse);
     return factor;

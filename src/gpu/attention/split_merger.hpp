@@ -12,18 +12,18 @@ namespace latentkv::detail::gpu {
 
 template <class Gpu, int Threads>
 struct SplitMerger {
-  const Call& call;
+  const AttentionParams& params;
   const Schedule& schedule;
-  RowTile tile;
+  QTile tile;
   int kv_head;
-  std::int64_t segment_row;  ///< The first row of the segment's slot.
-  bool continues_segment;    ///< Whether the segment's slot holds earlier splits.
+  std::int64_t segment_row;  ///< The first row of the segment's buffer.
+  bool continues_segment;    ///< Whether the segment's buffer holds earlier splits.
   bool updates_total;        ///< Whether the split ends a segment of a tile that is not chunked.
-  bool continues_total;      ///< Whether it does, and the total's slot holds earlier segments.
+  bool continues_total;      ///< Whether it does, and the total's buffer holds earlier segments.
   bool writes_output;        ///< Whether it does, and the segment is the tile's last.
 
-  /// The split is in the block's `split_slot`. Its epilogue must have a barrier between the stores
-  /// of its log-sum-exps and those of its values.
+  /// The split is in the block's `split_buffer`. Its epilogue must have a barrier between the
+  /// stores of its log-sum-exps and those of its values.
   LATENTKV_DEVICE void operator()() const {
     const int thread = Gpu::reload(Gpu::thread());
     LATENTKV_GPU_NO_UNROLL
@@ -35,7 +35,7 @@ struct SplitMerger {
     for (int row = thread / Gpu::kLanes; row < tile.rows; row += Threads / Gpu::kLanes) {
       const RowScales scales = load_record<Gpu>(scales_of(row));
       LATENTKV_GPU_NO_UNROLL
-      for (int first = thread % Gpu::kLanes; first < call.value_dim;
+      for (int first = thread % Gpu::kLanes; first < params.value_dim;
            first += Gpu::kLanes * kLaneColumns) {
         merge_values(row, first, scales);
       }
@@ -43,11 +43,11 @@ struct SplitMerger {
   }
 
  private:
-  static constexpr int kLaneColumns = 8;  ///< Loads in flight from each slot.
+  static constexpr int kLaneColumns = 8;  ///< Loads in flight from each buffer.
   using Values = float[kLaneColumns];
 
-  LATENTKV_DEVICE std::int64_t own_row(BlockSlot slot, int row) const {
-    return block_slot_row<Gpu>(schedule, slot) + row;
+  LATENTKV_DEVICE std::int64_t own_row(BlockBuffer buffer, int row) const {
+    return block_buffer_row<Gpu>(schedule, buffer) + row;
   }
 
   LATENTKV_DEVICE RowScales* scales_of(int row) const {
@@ -66,16 +66,16 @@ struct SplitMerger {
   }
 
   LATENTKV_DEVICE RowScales merge_states(int row) const {
-    const float lse = Gpu::load(schedule.partial_lses + own_row(split_slot, row));
+    const float lse = Gpu::load(schedule.partial_lses + own_row(split_buffer, row));
     MergeState segment = continues_segment ? load_state(segment_row + row) : MergeState{};
-    MergeState total = continues_total ? load_state(own_row(total_slot, row)) : MergeState{};
+    MergeState total = continues_total ? load_state(own_row(total_buffer, row)) : MergeState{};
     RowScales scales{.segment = merge_into<Gpu>(segment, MergeState::of_split(lse))};
     scales.total = merge_into<Gpu>(total, segment);
     if (writes_output) {
       scales.output =
-          merged_row_epilogue<Gpu>(call, tile.row(row, kv_head, call.group_size), total, true);
+          merged_row_epilogue<Gpu>(params, tile.row(row, kv_head, params.group_size), total, true);
     } else if (updates_total) {
-      store_state(own_row(total_slot, row), total);
+      store_state(own_row(total_buffer, row), total);
     } else {
       store_state(segment_row + row, segment);
     }
@@ -83,14 +83,14 @@ struct SplitMerger {
   }
 
   LATENTKV_DEVICE float* values_of(std::int64_t partial_row) const {
-    return schedule.partial_outputs + partial_row * call.value_dim;
+    return schedule.partial_outputs + partial_row * params.value_dim;
   }
 
   LATENTKV_DEVICE void load_values(std::int64_t partial_row, int first, Values& values) const {
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kLaneColumns; ++index) {
       const int column = Gpu::reload(first) + index * Gpu::kLanes;
-      if (column < call.value_dim) values[index] = Gpu::load(values_of(partial_row) + column);
+      if (column < params.value_dim) values[index] = Gpu::load(values_of(partial_row) + column);
     }
   }
 
@@ -98,21 +98,21 @@ struct SplitMerger {
     Values split = {};
     Values segment = {};
     Values total = {};
-    load_values(own_row(split_slot, row), first, split);
+    load_values(own_row(split_buffer, row), first, split);
     if (continues_segment) load_values(segment_row + row, first, segment);
-    if (continues_total) load_values(own_row(total_slot, row), first, total);
+    if (continues_total) load_values(own_row(total_buffer, row), first, total);
 
     DType type = DType::f32;
-    void* target = values_of(updates_total ? own_row(total_slot, row) : segment_row + row);
+    void* target = values_of(updates_total ? own_row(total_buffer, row) : segment_row + row);
     if (writes_output) {
-      const QueryRow query = tile.row(row, kv_head, call.group_size);
-      type = call.output.dtype;
-      target = call.output.at(query.token, query.head);
+      const QueryRow query = tile.row(row, kv_head, params.group_size);
+      type = params.output.dtype;
+      target = params.output.at(query.token, query.head);
     }
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kLaneColumns; ++index) {
       const int column = first + index * Gpu::kLanes;
-      if (column >= call.value_dim) break;
+      if (column >= params.value_dim) break;
       float value = scales.segment.apply(segment[index], split[index]);
       if (updates_total) value = scales.total.apply(total[index], value);
       if (writes_output) value *= scales.output;

@@ -34,7 +34,7 @@ struct Tiling : PartWidths {
   using PartWidths::kStoredValue;
 
   static constexpr int kRows = Rows;
-  static constexpr int kTileRows = Rows;      ///< Of the schedule's row tiles. See SubTiled.
+  static constexpr int kTileRows = Rows;      ///< Of the schedule's Q tiles. See SubTiled.
   static constexpr int kWarpRows = WarpRows;  ///< Rows of Q and O in one warp's registers.
   static constexpr int kSlices = Slices;      ///< Warps that share rows and divide the columns.
   static constexpr int kKeys = Keys;          ///< Keys in a key tile.
@@ -95,7 +95,7 @@ struct Tiling : PartWidths {
   static_assert(Keys <= 32 && kLanesPerKey >= 8 && Rows % Keys == 0);
 };
 
-/// `Base` on a schedule whose row tiles have `TileRows` rows, which it takes in several sub-tiles.
+/// `Base` on a schedule whose Q tiles have `TileRows` rows, which it takes in several sub-tiles.
 /// This lets it stand in for a kernel with larger tiles.
 template <class Base, int TileRows>
 struct SubTiled : Base {

@@ -1,4 +1,4 @@
-// Backend::multiply on a GPU. The family and the types alone choose the kernel.
+// Backend::multiply on a GPU. The architecture and the types alone choose the kernel.
 #pragma once
 
 #include "gpu/operations/collectives.hpp"
@@ -24,11 +24,11 @@ Status multiply(const Device<Api>& device, const ProductArgs& args, Stream strea
                                         {"input", args.input.data},
                                         {"output", args.output.data},
                                         {"bias", address_of(args.bias)}}));
-  if constexpr (Gpu::kFamily != Family::plain) {
+  if constexpr (Gpu::kArch != Arch::generic) {
     using OnMatrixCores = MmaMatmulKernel<Gpu>;
     if (OnMatrixCores::supports(args)) return launch_matmul<OnMatrixCores>(device, args, stream);
   }
-  return launch_matmul<PlainMatmulKernel<Gpu>>(device, args, stream);
+  return launch_matmul<SimtMatmulKernel<Gpu>>(device, args, stream);
 }
 
 }  // namespace latentkv::detail::gpu

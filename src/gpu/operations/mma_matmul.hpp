@@ -17,7 +17,7 @@ template <class Gpu>
 LATENTKV_DEVICE void copy_vec(const void* source, int count, std::uint16_t* target) {
   if (count >= kVecValues && is_aligned(source, kVecBytes)) {
     Vec16B* const vec = reinterpret_cast<Vec16B*>(target);
-    if constexpr (Gpu::kFamily == Family::nvidia) {
+    if constexpr (Gpu::kArch == Arch::nvidia) {
       Gpu::copy_async(vec, static_cast<const Vec16B*>(source), /*wanted=*/true);
     } else {
       Gpu::store(vec, Gpu::load(static_cast<const Vec16B*>(source)));
@@ -66,7 +66,7 @@ struct MmaMatmulKernel {
       for (int step = 0; step < ceil_div(args.input_width(), kDepth); ++step) {
         stage_weights(tile, step * kDepth, shared);
         stage_inputs(tile, step * kDepth, shared);
-        if constexpr (Gpu::kFamily == Family::nvidia) {
+        if constexpr (Gpu::kArch == Arch::nvidia) {
           Gpu::commit_copies();
           Gpu::template wait_copies<0>();
         }

@@ -80,7 +80,7 @@ LATENTKV_DEVICE void stage_vec(const WeightView& matrix, int row, int col, float
 }
 
 template <class Gpu>
-struct PlainMatmulKernel {
+struct SimtMatmulKernel {
   static constexpr int kThreads = 256;
   static constexpr int kTokens = 16;
   static constexpr int kColumns = 32;

@@ -1,7 +1,7 @@
 // An indexer's exact top-k on a GPU, in memory that does not grow with the context.
 //
 // A block takes one split of one query's candidates: with few queries, there are enough splits to
-// fill the chip. It appends a chunk of scored candidates to its list, reduces the list to the top
+// fill the chip. It appends a round of scored candidates to its list, reduces the list to the top
 // k, and repeats. Further launches merge the splits' lists, as a tree. Lists stay sorted by
 // position.
 #pragma once
@@ -21,12 +21,12 @@ namespace latentkv::detail::gpu {
 /// The workspace of a selection.
 struct SelectionLists {
   static constexpr int kMaxBlocks = 512;
-  static constexpr int kMinChunk = 256;
+  static constexpr int kMinRoundSize = 256;
   /// The lists that one block merges. Two rounds merge all blocks' lists.
   static constexpr int kFanIn = 24;
 
   int blocks;
-  int chunk;  ///< Candidates that are scored between two reductions.
+  int round_size;  ///< Candidates that are scored between two reductions.
   std::int64_t capacity;
   KeyedCandidate* lists;       ///< [blocks, 2, capacity]: ping-pong lists.
   KeyedCandidate* results[2];  ///< [tokens, splits, top_candidates], before and after a merge.
@@ -34,16 +34,16 @@ struct SelectionLists {
   /// The most splits that a query's candidates are worth.
   static constexpr int max_splits(const SelectionShape& shape) {
     const int candidates = shape.max_kv_length / shape.tokens_per_key / shape.pool;
-    return max(candidates / kMinChunk, 1);
+    return max(candidates / kMinRoundSize, 1);
   }
 
   static SelectionLists take(const SelectionShape& shape, Arena& arena) {
-    const int chunk = max(shape.top_candidates, kMinChunk);
-    const std::int64_t capacity = std::int64_t{shape.top_candidates} + chunk;
+    const int round_size = max(shape.top_candidates, kMinRoundSize);
+    const std::int64_t capacity = std::int64_t{shape.top_candidates} + round_size;
     const std::int64_t blocks =
         min<std::int64_t>(std::int64_t{shape.max_query_tokens} * max_splits(shape), kMaxBlocks);
     return {static_cast<int>(blocks),
-            chunk,
+            round_size,
             capacity,
             arena.take<KeyedCandidate>(2 * capacity * blocks),
             {arena.take<KeyedCandidate>(blocks * shape.top_candidates),
@@ -140,7 +140,7 @@ struct SelectionKernel {
     int length = 0;
     if (query.needs_top_k(args.shape)) {
       const int per_split =
-          max(round_up(ceil_div(query.end, splits), Tile::kSize), SelectionLists::kMinChunk);
+          max(round_up(ceil_div(query.end, splits), Tile::kSize), SelectionLists::kMinRoundSize);
       const std::int64_t begin = std::int64_t{item % splits} * per_split;
       const auto end = static_cast<int>(min<std::int64_t>(begin + per_split, query.end));
       best = choose(query, static_cast<int>(min<std::int64_t>(begin, end)), end, length);
@@ -154,7 +154,7 @@ struct SelectionKernel {
     KeyedCandidate* list = memory.lists + 2 * memory.capacity * Gpu::block();
     KeyedCandidate* spare = list + memory.capacity;
     for (int first = begin, count = 0; first < end; first += count) {
-      count = min(Gpu::reload(*this).memory.chunk, end - first);
+      count = min(Gpu::reload(*this).memory.round_size, end - first);
       for (int offset = 0; offset < count; offset += Tile::kSize) {
         append(query, first + offset, min(Tile::kSize, count - offset), list + length + offset);
       }

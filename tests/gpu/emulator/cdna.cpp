@@ -5,8 +5,8 @@
 namespace latentkv::emulator {
 
 Result<BackendPtr> open_cdna(int device) {
-  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Family::cdna>>;
-  return detail::gpu::DeviceBackend<Api<Family::cdna>, Kernels>::open(device);
+  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Arch::cdna>>;
+  return detail::gpu::DeviceBackend<Api<Arch::cdna>, Kernels>::open(device);
 }
 
 }  // namespace latentkv::emulator

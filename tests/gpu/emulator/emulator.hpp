@@ -22,12 +22,11 @@
 
 namespace latentkv::emulator {
 
+using detail::gpu::Arch;
 using detail::gpu::DeviceProperties;
-using detail::gpu::Family;
 
-/// The families with matrix instructions.
-inline constexpr std::array kFamilies = {Family::nvidia, Family::cdna, Family::rdna3,
-                                         Family::rdna4};
+/// The architectures with matrix instructions.
+inline constexpr std::array kArchs = {Arch::nvidia, Arch::cdna, Arch::rdna3, Arch::rdna4};
 
 /// A line of a kernel's source.
 struct Site {
@@ -92,13 +91,13 @@ class ScopedSettings {
   ~ScopedSettings() { settings() = {}; }
 };
 
-/// A chip of the family with few multiprocessors, which still splits a short sequence.
-DeviceProperties small_chip(Family family);
+/// A chip of the architecture with few multiprocessors, which still splits a short sequence.
+DeviceProperties small_chip(Arch arch);
 
 /// The shipped back end, named such as "emulated-gfx90a".
-Result<BackendPtr> open_backend(Family family, const DeviceProperties& chip, int device = 0);
-inline Result<BackendPtr> open_backend(Family family) {
-  return open_backend(family, small_chip(family));
+Result<BackendPtr> open_backend(Arch arch, const DeviceProperties& chip, int device = 0);
+inline Result<BackendPtr> open_backend(Arch arch) {
+  return open_backend(arch, small_chip(arch));
 }
 
 }  // namespace latentkv::emulator

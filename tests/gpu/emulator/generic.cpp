@@ -4,9 +4,9 @@
 
 namespace latentkv::emulator {
 
-Result<BackendPtr> open_plain(int device) {
-  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Family::plain>>;
-  return detail::gpu::DeviceBackend<Api<Family::plain>, Kernels>::open(device);
+Result<BackendPtr> open_generic(int device) {
+  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Arch::generic>>;
+  return detail::gpu::DeviceBackend<Api<Arch::generic>, Kernels>::open(device);
 }
 
 }  // namespace latentkv::emulator

@@ -12,14 +12,14 @@
 
 namespace latentkv::emulator {
 
-template <Family Kind>
+template <Arch Kind>
 struct EmulatedGpu {
   template <int Words>
   using Operand = detail::gpu::Operand<Words>;
   using Float4 = detail::gpu::Float4;
 
-  static constexpr Family kFamily = Kind;
-  static constexpr int kLanes = Kind == Family::cdna ? 64 : 32;
+  static constexpr Arch kArch = Kind;
+  static constexpr int kLanes = Kind == Arch::cdna ? 64 : 32;
 
   static int thread() { return grid::thread(); }
   static int block() { return grid::block(); }
@@ -98,8 +98,8 @@ struct EmulatedGpu {
   static void multiply_add(const Operand<Words>& a, const Operand<Words>& b, float (&c)[Count],
                            Site site = Site::here()) {
     MmaOperands operands{Type, a.words, b.words, c, site};
-    const auto wmma = Kind == Family::rdna4 ? run_rdna4_wmma : run_wmma;
-    grid::run_collective(Kind == Family::cdna ? run_mfma : wmma, &operands, site);
+    const auto wmma = Kind == Arch::rdna4 ? run_rdna4_wmma : run_wmma;
+    grid::run_collective(Kind == Arch::cdna ? run_mfma : wmma, &operands, site);
   }
 };
 

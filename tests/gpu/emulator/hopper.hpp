@@ -15,7 +15,7 @@
 
 namespace latentkv::emulator {
 
-struct EmulatedHopper : EmulatedGpu<Family::nvidia> {
+struct EmulatedHopper : EmulatedGpu<Arch::nvidia> {
   static std::uint32_t shared_offset(const void* address, Site site = Site::here()) {
     return sm90::shared_offset(address, site) + sm90::kSharedBase;
   }

@@ -6,8 +6,8 @@
 namespace latentkv::emulator {
 
 Result<BackendPtr> open_nvidia(int device) {
-  using Kernels = detail::gpu::CudaKernels<EmulatedGpu<Family::nvidia>>;
-  return detail::gpu::DeviceBackend<Api<Family::nvidia>, Kernels>::open(device);
+  using Kernels = detail::gpu::CudaKernels<EmulatedGpu<Arch::nvidia>>;
+  return detail::gpu::DeviceBackend<Api<Arch::nvidia>, Kernels>::open(device);
 }
 
 }  // namespace latentkv::emulator

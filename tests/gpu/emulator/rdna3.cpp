@@ -5,8 +5,8 @@
 namespace latentkv::emulator {
 
 Result<BackendPtr> open_rdna3(int device) {
-  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Family::rdna3>>;
-  return detail::gpu::DeviceBackend<Api<Family::rdna3>, Kernels>::open(device);
+  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Arch::rdna3>>;
+  return detail::gpu::DeviceBackend<Api<Arch::rdna3>, Kernels>::open(device);
 }
 
 }  // namespace latentkv::emulator

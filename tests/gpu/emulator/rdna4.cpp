@@ -5,8 +5,8 @@
 namespace latentkv::emulator {
 
 Result<BackendPtr> open_rdna4(int device) {
-  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Family::rdna4>>;
-  return detail::gpu::DeviceBackend<Api<Family::rdna4>, Kernels>::open(device);
+  using Kernels = detail::gpu::HipKernels<EmulatedGpu<Arch::rdna4>>;
+  return detail::gpu::DeviceBackend<Api<Arch::rdna4>, Kernels>::open(device);
 }
 
 }  // namespace latentkv::emulator

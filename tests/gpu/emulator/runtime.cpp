@@ -64,19 +64,19 @@ RuntimeState& runtime_state() {
   return *state;
 }
 
-DeviceProperties small_chip(Family family) {
-  if (family == Family::nvidia) return {"sm_90", 4, 227 << 10};
-  if (family == Family::rdna4) return {"gfx1201", 4, 64 << 10};
-  if (family == Family::plain) return {"gfx1030", 4, 64 << 10};
-  return {family == Family::cdna ? "gfx90a" : "gfx1100", 4, 64 << 10};
+DeviceProperties small_chip(Arch arch) {
+  if (arch == Arch::nvidia) return {"sm_90", 4, 227 << 10};
+  if (arch == Arch::rdna4) return {"gfx1201", 4, 64 << 10};
+  if (arch == Arch::generic) return {"gfx1030", 4, 64 << 10};
+  return {arch == Arch::cdna ? "gfx90a" : "gfx1100", 4, 64 << 10};
 }
 
-Result<BackendPtr> open_backend(Family family, const DeviceProperties& chip, int device) {
+Result<BackendPtr> open_backend(Arch arch, const DeviceProperties& chip, int device) {
   Runtime::install(chip);
-  if (family == Family::nvidia) return open_nvidia(device);
-  if (family == Family::rdna4) return open_rdna4(device);
-  if (family == Family::plain) return open_plain(device);
-  return family == Family::cdna ? open_cdna(device) : open_rdna3(device);
+  if (arch == Arch::nvidia) return open_nvidia(device);
+  if (arch == Arch::rdna4) return open_rdna4(device);
+  if (arch == Arch::generic) return open_generic(device);
+  return arch == Arch::cdna ? open_cdna(device) : open_rdna3(device);
 }
 
 void Graph::begin() {

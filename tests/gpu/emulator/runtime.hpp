@@ -87,16 +87,16 @@ struct Runtime {
 
 struct EmulatedHopper;  // Files that run Hopper's kernels include hopper.hpp.
 
-/// The types that only some families' `Api` has.
-template <Family Kind>
+/// The types that only some architectures' `Api` has.
+template <Arch Kind>
 struct FamilyTypes {};
 
 template <>
-struct FamilyTypes<Family::nvidia> {
+struct FamilyTypes<Arch::nvidia> {
   using HopperGpu = EmulatedHopper;
 };
 
-template <Family Kind>
+template <Arch Kind>
 struct Api : Runtime, FamilyTypes<Kind> {
   using Gpu = EmulatedGpu<Kind>;
   static constexpr std::string_view kName = "emulated";
@@ -127,11 +127,11 @@ struct Api : Runtime, FamilyTypes<Kind> {
   static inline int shared_limit = kNotLoaded;
 };
 
-/// Each is defined in a file of its own, which holds that family's kernels.
+/// Each is defined in a file of its own, which holds that architecture's kernels.
 Result<BackendPtr> open_nvidia(int device);
 Result<BackendPtr> open_cdna(int device);
 Result<BackendPtr> open_rdna3(int device);
 Result<BackendPtr> open_rdna4(int device);
-Result<BackendPtr> open_plain(int device);
+Result<BackendPtr> open_generic(int device);
 
 }  // namespace latentkv::emulator

@@ -1,7 +1,7 @@
 // An indexer's top-k selection on the host, in memory that does not grow with the context.
 //
 // A work item is a range of query tokens and one split of their candidates. It dequantises each
-// chunk of candidates once, scores it for all those tokens, and adds the scores to a heap for each
+// tile of candidates once, scores it for all those tokens, and adds the scores to a heap for each
 // token and split. The splits' heaps are then merged.
 #pragma once
 
@@ -56,20 +56,20 @@ class HostSelection {
   }
 
  private:
-  static constexpr int kChunkKeys = 96;
+  static constexpr int kTileKeys = 96;
   /// Workers take items in turn, which evens out sequences of different lengths.
   static constexpr int kItemsPerWorker = 4;
 
   struct Sizes {
     explicit Sizes(const SelectionShape& shape)
-        : chunk(round_up(ceil_div(kChunkKeys, shape.pool), kCandidateMultiple)),
-          chunk_keys(std::int64_t{chunk} * shape.pool),
+        : tile(round_up(ceil_div(kTileKeys, shape.pool), kCandidateMultiple)),
+          tile_keys(std::int64_t{tile} * shape.pool),
           row_stride(round_up(shape.row_width(), kKeyRowMultiple)),
           padded_heads(round_up(shape.heads, kHeadGroup)),
           query_floats(padded_heads * (shape.head_dim + 1)) {}
 
-    int chunk;  ///< Candidates that are scored at once.
-    std::int64_t chunk_keys;
+    int tile;  ///< Candidates that are scored at once.
+    std::int64_t tile_keys;
     std::int64_t row_stride;
     std::int64_t padded_heads;
     std::int64_t query_floats;  ///< A token's head weights, and then its packed queries.
@@ -78,9 +78,9 @@ class HostSelection {
   struct Memory {
     float* queries;          ///< [tokens, query_floats]
     ScoredKey* heaps;        ///< [tokens, splits, top_candidates]
-    float* rows;             ///< [workers, chunk_keys, row_stride]
-    float* scores;           ///< [workers, padded chunk]
-    PartAddress* addresses;  ///< [workers, 2, chunk_keys]: of this chunk's keys and the next one's.
+    float* rows;             ///< [workers, tile_keys, row_stride]
+    float* scores;           ///< [workers, padded tile]
+    PartAddress* addresses;  ///< [workers, 2, tile_keys]: of this tile's keys and the next one's.
   };
 
   /// Query tokens [first, end) of one sequence.
@@ -95,9 +95,9 @@ class HostSelection {
     const std::int64_t heaps = std::max(shape.max_query_tokens, kItemsPerWorker * workers);
     return {arena.take<float>(shape.max_query_tokens * sizes.query_floats),
             arena.take<ScoredKey>(heaps * shape.top_candidates),
-            arena.take<float>(workers * sizes.chunk_keys * sizes.row_stride),
-            arena.take<float>(workers * round_up<std::int64_t>(sizes.chunk, kHeadGroup)),
-            arena.take<PartAddress>(workers * sizes.chunk_keys * 2)};
+            arena.take<float>(workers * sizes.tile_keys * sizes.row_stride),
+            arena.take<float>(workers * round_up<std::int64_t>(sizes.tile, kHeadGroup)),
+            arena.take<PartAddress>(workers * sizes.tile_keys * 2)};
   }
 
   int count_workers() const {
@@ -181,17 +181,17 @@ class HostSelection {
             : length;
     const auto begin = static_cast<int>(candidates * split / splits_);
     const auto end = static_cast<int>(candidates * (split + 1) / splits_);
-    PartAddress* addresses = memory_.addresses + worker * sizes_.chunk_keys * 2;
-    PartAddress* spare = addresses + sizes_.chunk_keys;
-    float* const rows = memory_.rows + worker * sizes_.chunk_keys * sizes_.row_stride;
+    PartAddress* addresses = memory_.addresses + worker * sizes_.tile_keys * 2;
+    PartAddress* spare = addresses + sizes_.tile_keys;
+    float* const rows = memory_.rows + worker * sizes_.tile_keys * sizes_.row_stride;
 
-    std::span<const PartAddress> next = locate_chunk(queries.sequence, begin, end, addresses);
-    for (int first = begin; first < end; first += sizes_.chunk) {
+    std::span<const PartAddress> next = locate_tile(queries.sequence, begin, end, addresses);
+    for (int first = begin; first < end; first += sizes_.tile) {
       arithmetic_.load_keys(CachePart::key(args_.keys), next, rows, sizes_.row_stride);
-      const int count = std::min(sizes_.chunk, end - first);
+      const int count = std::min(sizes_.tile, end - first);
       if (shape_.has_pool_logits) pool_keys(rows, count);
       std::swap(addresses, spare);
-      next = locate_chunk(queries.sequence, first + count, end, addresses);
+      next = locate_tile(queries.sequence, first + count, end, addresses);
       for (int token = queries.first; token < queries.end; ++token) {
         const bool prefetches = token == queries.end - 1;
         score(worker, token, split, rows, {first, first + count},
@@ -200,12 +200,12 @@ class HostSelection {
     }
   }
 
-  /// Finds the keys of the chunk of candidates that starts at `first`, and stops at `end`.
-  std::span<const PartAddress> locate_chunk(int sequence, int first, int end,
-                                            PartAddress* addresses) const {
+  /// Finds the keys of the tile of candidates that starts at `first`, and stops at `end`.
+  std::span<const PartAddress> locate_tile(int sequence, int first, int end,
+                                           PartAddress* addresses) const {
     const CachePart part = CachePart::key(args_.keys);
     const int page_size = args_.keys.page_size;
-    const int keys = std::min(sizes_.chunk, end - first) * shape_.pool;
+    const int keys = std::min(sizes_.tile, end - first) * shape_.pool;
     for (int key = 0; key < keys;) {
       const std::int64_t first_slot = slot(sequence, first * shape_.pool + key);
       const std::int64_t page = first_slot / page_size;
@@ -231,15 +231,14 @@ class HostSelection {
     }
   }
 
-  void score(int worker, int token, int split, const float* rows, KeyRange chunk,
+  void score(int worker, int token, int split, const float* rows, KeyRange tile,
              std::span<const PartAddress> next) const {
     const VisibleKeys keys = keys_of(token);
     const int visible = keys.count() / shape_.pool;
-    const int count = std::min(chunk.end, keys.end() / shape_.pool) - chunk.begin;
+    const int count = std::min(tile.end, keys.end() / shape_.pool) - tile.begin;
     if (count <= 0 || visible <= shape_.top_candidates) return;
     const float* const weights = memory_.queries + token * sizes_.query_floats;
-    float* const scores =
-        memory_.scores + worker * round_up<std::int64_t>(sizes_.chunk, kHeadGroup);
+    float* const scores = memory_.scores + worker * round_up<std::int64_t>(sizes_.tile, kHeadGroup);
     arithmetic_.score_keys({.queries = weights + sizes_.padded_heads,
                             .head_weights = weights,
                             .heads = shape_.heads,
@@ -251,11 +250,11 @@ class HostSelection {
                             .next = next,
                             .next_bytes = args_.keys.layout.key_bytes()});
     for (int offset = 0; offset < count; ++offset) {
-      const int candidate = chunk.begin + offset;
+      const int candidate = tile.begin + offset;
       if (shape_.is_forced(keys.ordinal(candidate), visible)) scores[offset] = kInfinity;
       if (!keys.contains(candidate)) scores[offset] = -kInfinity;
     }
-    heap_of(token, split).offer(chunk.begin, {scores, static_cast<std::size_t>(count)});
+    heap_of(token, split).offer(tile.begin, {scores, static_cast<std::size_t>(count)});
   }
 
   void write_selection(int token) const {

@@ -10,11 +10,11 @@ namespace latentkv::detail {
 
 /// Queries are packed [head groups, head_dim, kHeadGroup], and padded with heads of zeros.
 inline constexpr int kHeadGroup = 16;
-/// Rows of dequantised keys are padded to this many floats, and chunks to this many candidates.
+/// Rows of dequantised keys are padded to this many floats, and tiles to this many candidates.
 inline constexpr int kKeyRowMultiple = 32;
 inline constexpr int kCandidateMultiple = 12;
 
-/// One query against a chunk of candidates.
+/// One query against a tile of candidates.
 struct ScoreArgs {
   const float* queries;       ///< Packed.
   const float* head_weights;  ///< [heads], padded with zeros as the queries are.
