@@ -5,9 +5,9 @@
 
 namespace latentkv::detail::gpu {
 
-/// Each architecture's code object holds every architecture's kernels; those of other architectures
-/// are traps. The arguments are read in place, because taking the parameter's address would copy
-/// them to the thread's stack.
+/// Each chip's code object holds the kernels of every Arch; those of other architectures are traps.
+/// The arguments are read in place, because taking the parameter's address would copy them to the
+/// thread's stack.
 template <class Gpu, class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads)
     run_kernel([[maybe_unused]] const Kernel kernel) {

@@ -91,9 +91,9 @@ class PagedCache {
   /// the options' `max_sequences` and `max_step_tokens`.
   Result<std::int64_t> pages_needed(std::span<const SequenceId> ids,
                                     std::span<const int> tokens) const {
-    LATENTKV_ASSIGN(const std::vector<detail::Extension> extensions,
+    LATENTKV_ASSIGN(const std::vector<detail::SequenceAppend> appends,
                     state_.table.plan(ids, tokens));
-    return state_.table.demand(extensions, 0).pages;
+    return state_.table.demand(appends, 0).pages;
   }
 
   /// The pages that no sequence holds. The prefix cache gives up its pages when they are needed.
@@ -113,7 +113,7 @@ class PagedCache {
     LATENTKV_ASSIGN(detail::Sequence* const sequence, state_.table.edit(id));
     LATENTKV_TRY(detail::check_range("the size of tokens (the sequence's length bounds it)",
                                      std::ssize(tokens), 0, sequence->length));
-    LATENTKV_TRY(sequence->check_plain(static_cast<int>(tokens.size())));
+    LATENTKV_TRY(sequence->check_unbranched(static_cast<int>(tokens.size())));
     state_.prefixes.insert(state_.table, *sequence, tokens, salt);
     sequence->is_in_step = false;
     return {};
@@ -141,12 +141,12 @@ class PagedCache {
   Result<std::vector<std::int64_t>> append(std::span<const SequenceId> ids,
                                            std::span<const int> tokens, Stream stream = {}) {
     LATENTKV_TRY(check_one_table());
-    LATENTKV_ASSIGN(std::vector<detail::Extension> extensions, state_.table.plan(ids, tokens));
-    LATENTKV_ASSIGN(auto growth, state_.prepare(std::move(extensions)));
+    LATENTKV_ASSIGN(std::vector<detail::SequenceAppend> appends, state_.table.plan(ids, tokens));
+    LATENTKV_ASSIGN(auto prepared, state_.prepare(std::move(appends)));
     std::vector<std::int64_t> slots;
-    slots.reserve(detail::count_tokens(growth.extensions));
-    LATENTKV_TRY(state_.grow(growth, stream));
-    state_.table.add_slots(growth.extensions, 0, slots);
+    slots.reserve(detail::count_tokens(prepared.appends));
+    LATENTKV_TRY(state_.grow(prepared, stream));
+    state_.table.add_slots(prepared.appends, 0, slots);
     return slots;
   }
 

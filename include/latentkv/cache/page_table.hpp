@@ -55,14 +55,14 @@ class PageTable {
 
   /// Makes room for `tokens[i]` more tokens in `ids[i]`: in every sequence, or on failure in none.
   Result<Appended> append(std::span<const SequenceId> ids, std::span<const int> tokens) {
-    LATENTKV_ASSIGN(const std::vector<detail::Extension> extensions, table_.plan(ids, tokens));
-    const detail::SequenceTable::Demand demand = table_.demand(extensions, 0);
+    LATENTKV_ASSIGN(const std::vector<detail::SequenceAppend> appends, table_.plan(ids, tokens));
+    const detail::SequenceTable::Demand demand = table_.demand(appends, 0);
     LATENTKV_TRY(table_.check_available(0, demand.pages));
     Appended appended;
-    appended.slots.reserve(detail::count_tokens(extensions));
-    table_.reserve(extensions, 0, demand, appended.copies);
-    table_.grow(extensions, {&appended.copies, 1});
-    table_.add_slots(extensions, 0, appended.slots);
+    appended.slots.reserve(detail::count_tokens(appends));
+    table_.reserve(appends, 0, demand, appended.copies);
+    table_.grow(appends, {&appended.copies, 1});
+    table_.add_slots(appends, 0, appended.slots);
     return appended;
   }
 

@@ -119,7 +119,7 @@ class CachePlan {
   /// Modules with the same reach share a group.
   std::size_t group_for(const PageGroupSpec& spec) {
     for (std::size_t group = 1; group < groups.size(); ++group) {
-      if (groups[group].reach == spec.reach &&
+      if (groups[group].lookback == spec.lookback &&
           groups[group].checkpoint_period == spec.checkpoint_period) {
         return group;
       }
@@ -145,7 +145,7 @@ class CachePlan {
     } else {
       LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(module.shape(), formats.rows));
       const std::size_t group =
-          trims ? group_for({0, options.page_size, Reach::of_window(fields.sliding_window)}) : 0;
+          trims ? group_for({0, options.page_size, Lookback::of_window(fields.sliding_window)}) : 0;
       own.rows =
           add_array("rows", layout, group, 1, options.rope_layout.value_or(fields.rope.layout));
     }
@@ -173,7 +173,7 @@ class CachePlan {
     if (!layouts.state) return {};
     const int period = groups[0].page_size;
     const std::size_t group =
-        group_for({0, std::gcd(period, kStatePageSize), Reach::of_state(fields), period});
+        group_for({0, std::gcd(period, kStatePageSize), Lookback::of_state(fields), period});
     own.state = add_array("state", *layouts.state, group, 1, RopeLayout::none);
     return {};
   }
@@ -183,14 +183,14 @@ class CachePlan {
     const std::int64_t size = group.page_size;
     const std::int64_t sequences = options.max_sequences;
     const std::int64_t kept_tokens =
-        std::int64_t{group.reach.lookback} + group.reach.period - 1 + options.max_rollback;
+        std::int64_t{group.lookback.tokens} + group.lookback.period - 1 + options.max_rollback;
     const std::int64_t kept = sequences * (ceil_div(kept_tokens, size) + 1);
     std::int64_t added = options.max_step_tokens / size + sequences;
     if (group.checkpoint_period > 0) {
       const std::int64_t checkpoints =
           options.max_step_tokens / group.checkpoint_period + sequences;
-      added =
-          std::min(added, kept + checkpoints * ceil_div<std::int64_t>(group.reach.lookback, size));
+      added = std::min(added,
+                       kept + checkpoints * ceil_div<std::int64_t>(group.lookback.tokens, size));
     }
     // A short cache needs no more than all its tokens, for each of the sequences that may share
     // them.

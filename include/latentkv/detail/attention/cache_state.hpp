@@ -24,7 +24,7 @@ struct CacheState {
   SequenceTable table;
   StepBuilder steps;
   PrefixCache prefixes = {};
-  std::vector<Extension> open_step = {};  ///< Its sequences may have been released since.
+  std::vector<SequenceAppend> open_step = {};  ///< Its sequences may have been released since.
 
   static Result<CacheState> create(BackendPtr backend, Result<CachePlan> plan,
                                    const CacheOptions& options) {
@@ -37,32 +37,32 @@ struct CacheState {
   }
 
   /// An append that has been checked and allocated for.
-  struct PreparedGrowth {
-    std::vector<Extension> extensions;
+  struct PreparedAppend {
+    std::vector<SequenceAppend> appends;
     std::vector<std::int64_t> pages;  ///< [groups]
     std::vector<SlotCopies> copies;   ///< [groups]
   };
 
-  Result<PreparedGrowth> prepare(std::vector<Extension> extensions) {
+  Result<PreparedAppend> prepare(std::vector<SequenceAppend> appends) {
     const std::size_t groups = table.groups().size();
-    PreparedGrowth growth{std::move(extensions), std::vector<std::int64_t>(groups),
-                          std::vector<SlotCopies>(groups)};
+    PreparedAppend prepared{std::move(appends), std::vector<std::int64_t>(groups),
+                            std::vector<SlotCopies>(groups)};
     for (std::size_t group = 0; group < groups; ++group) {
-      const SequenceTable::Demand demand = table.demand(growth.extensions, group);
+      const SequenceTable::Demand demand = table.demand(prepared.appends, group);
       LATENTKV_TRY(table.check_available(group, demand.pages));
-      growth.pages[group] = demand.pages;
-      table.reserve(growth.extensions, group, demand, growth.copies[group]);
+      prepared.pages[group] = demand.pages;
+      table.reserve(prepared.appends, group, demand, prepared.copies[group]);
     }
-    return growth;
+    return prepared;
   }
 
-  Status grow(PreparedGrowth& growth, Stream stream) {
-    make_room(growth.pages);
-    table.grow(growth.extensions, growth.copies);
-    Status status = arrays.apply(growth.copies, copier, stream);
+  Status grow(PreparedAppend& prepared, Stream stream) {
+    make_room(prepared.pages);
+    table.grow(prepared.appends, prepared.copies);
+    Status status = arrays.apply(prepared.copies, copier, stream);
     if (!status.ok()) {
-      take_back(growth.extensions);
-      share_again(growth);
+      take_back(prepared.appends);
+      share_again(prepared);
     }
     return status;
   }
@@ -70,24 +70,24 @@ struct CacheState {
   Result<CacheStep> begin_step(std::span<const SequenceId> ids, std::span<const int> tokens,
                                std::span<const std::uint64_t> drafts, Stream stream) {
     end_step();
-    LATENTKV_ASSIGN(std::vector<Extension> extensions, table.plan(ids, tokens));
+    LATENTKV_ASSIGN(std::vector<SequenceAppend> appends, table.plan(ids, tokens));
     LATENTKV_TRY(StepBuilder::check_drafts(drafts, tokens));
-    LATENTKV_TRY(check_tree_depths(extensions, drafts));
-    LATENTKV_ASSIGN(PreparedGrowth growth, prepare(std::move(extensions)));
-    LATENTKV_TRY(steps.reserve(*backend, table, growth.extensions));
-    LATENTKV_TRY(grow(growth, stream));
+    LATENTKV_TRY(check_tree_depths(appends, drafts));
+    LATENTKV_ASSIGN(PreparedAppend prepared, prepare(std::move(appends)));
+    LATENTKV_TRY(steps.reserve(*backend, table, prepared.appends));
+    LATENTKV_TRY(grow(prepared, stream));
     Result<CacheStep> step =
-        steps.build(*backend, table, arrays, growth.extensions, drafts, copier, stream);
+        steps.build(*backend, table, arrays, prepared.appends, drafts, copier, stream);
     if (!step.ok()) {
-      take_back(growth.extensions);
+      take_back(prepared.appends);
       return step;
     }
-    open_step = std::move(growth.extensions);
-    for (const Extension& extension : open_step) {
-      Sequence& sequence = table.sequence_of(extension);
+    open_step = std::move(prepared.appends);
+    for (const SequenceAppend& append : open_step) {
+      Sequence& sequence = table.sequence_of(append);
       sequence.is_in_step = true;
       if (drafts.empty()) continue;
-      if (const auto tree = take_tree(extension, drafts)) sequence.tree = tree;
+      if (const auto tree = take_tree(append, drafts)) sequence.tree = tree;
     }
     return step;
   }
@@ -102,11 +102,11 @@ struct CacheState {
   }
 
   Status abandon_step() {
-    for (const Extension& extension : open_step) {
-      const Sequence* const sequence = table.find_if_exists(extension.id);
+    for (const SequenceAppend& append : open_step) {
+      const Sequence* const sequence = table.find_if_exists(append.id);
       if (sequence == nullptr || sequence->is_in_step) continue;
       return invalid("the step cannot be abandoned: sequence ",
-                     static_cast<std::int64_t>(extension.id),
+                     static_cast<std::int64_t>(append.id),
                      " has since been cut, extended, forked or cached");
     }
     take_back(open_step);
@@ -136,8 +136,8 @@ struct CacheState {
   }
 
   void make_room(std::span<const std::int64_t> pages) {
-    const auto is_untouched = [&](const Extension& extension) {
-      const Sequence* const sequence = table.find_if_exists(extension.id);
+    const auto is_untouched = [&](const SequenceAppend& append) {
+      const Sequence* const sequence = table.find_if_exists(append.id);
       return sequence != nullptr && sequence->is_in_step;
     };
     // A sequence that has changed since the step began may have given up pages that the step names.
@@ -160,47 +160,47 @@ struct CacheState {
   }
 
   /// Removes the extension's bits from the front of `drafts`.
-  static std::optional<OpenTree> take_tree(const Extension& extension,
-                                           std::span<const std::uint64_t>& drafts) {
-    const std::size_t tokens = extension.growth.end - extension.growth.begin;
-    return OpenTree::of(extension.growth.begin,
-                        std::exchange(drafts, drafts.subspan(tokens)).first(tokens));
+  static std::optional<UnverifiedTree> take_tree(const SequenceAppend& append,
+                                                 std::span<const std::uint64_t>& drafts) {
+    const std::size_t tokens = append.range.end - append.range.begin;
+    return UnverifiedTree::of(append.range.begin,
+                              std::exchange(drafts, drafts.subspan(tokens)).first(tokens));
   }
 
   /// Any path that keeps a tree's first token can be committed afterwards.
-  Status check_tree_depths(std::span<const Extension> extensions,
+  Status check_tree_depths(std::span<const SequenceAppend> appends,
                            std::span<const std::uint64_t> drafts) const {
-    for (std::size_t index = 0; index < extensions.size() && !drafts.empty(); ++index) {
-      const Growth& growth = extensions[index].growth;
-      if (!take_tree(extensions[index], drafts) || growth.min_length <= growth.begin + 1) continue;
-      return invalid("a draft tree has ", growth.end - growth.begin,
-                     " tokens, but max_rollback is ", table.max_rollback());
+    for (std::size_t index = 0; index < appends.size() && !drafts.empty(); ++index) {
+      const AppendRange& range = appends[index].range;
+      if (!take_tree(appends[index], drafts) || range.min_length <= range.begin + 1) continue;
+      return invalid("a draft tree has ", range.end - range.begin, " tokens, but max_rollback is ",
+                     table.max_rollback());
     }
     return {};
   }
 
   /// Undoes the extensions. A page that was copied on write stays the sequence's own, because its
   /// other holder may have written into the original.
-  void take_back(std::span<const Extension> extensions) {
-    for (const Extension& extension : extensions) {
-      Sequence* const sequence = table.find_if_exists(extension.id);
+  void take_back(std::span<const SequenceAppend> appends) {
+    for (const SequenceAppend& append : appends) {
+      Sequence* const sequence = table.find_if_exists(append.id);
       if (sequence == nullptr) continue;
-      table.shrink(*sequence, extension.growth.begin);
-      sequence->min_length = extension.old_min_length;
+      table.shrink(*sequence, append.range.begin);
+      sequence->min_length = append.old_min_length;
     }
   }
 
   /// Goes back to the originals of the pages whose copies failed.
-  void share_again(const PreparedGrowth& growth) {
-    for (std::size_t group = 0; group < growth.copies.size(); ++group) {
+  void share_again(const PreparedAppend& prepared) {
+    for (std::size_t group = 0; group < prepared.copies.size(); ++group) {
       PageGroup& pages = table.groups()[group];
-      const SlotCopies& copies = growth.copies[group];
+      const SlotCopies& copies = prepared.copies[group];
       std::size_t pair = 0;
-      for (const Extension& extension : growth.extensions) {
-        PageList& list = table.sequence_of(extension).lists[group];
-        const int filled = extension.growth.begin % pages.page_size();
+      for (const SequenceAppend& append : prepared.appends) {
+        PageList& list = table.sequence_of(append).lists[group];
+        const int filled = append.range.begin % pages.page_size();
         if (filled == 0 || pair == copies.to.size()) continue;
-        if (copies.to[pair] != pages.slot(list, extension.growth.begin - filled)) continue;
+        if (copies.to[pair] != pages.slot(list, append.range.begin - filled)) continue;
         const auto original = static_cast<std::int32_t>(copies.from[pair] / pages.page_size());
         pages.pool().retain(original);
         pages.pool().release(list.pages.back());

@@ -23,7 +23,7 @@ class SequenceTransfer {
 
   Result<SavedSequence> save(SequenceId id) {
     LATENTKV_ASSIGN(const Sequence* const sequence, table_.find(id));
-    LATENTKV_TRY(sequence->check_plain(sequence->length));
+    LATENTKV_TRY(sequence->check_unbranched(sequence->length));
     LATENTKV_TRY(allocate_staging(sequence->length));
     SavedSequence saved{sequence->length, sequence->min_length};
     for (std::size_t index = 0; index < arrays().size(); ++index) {
@@ -77,7 +77,7 @@ class SequenceTransfer {
 
   /// The first token whose rows a later step can read.
   int first_position(std::size_t group, const Sequence& sequence) const {
-    return table_.groups()[group].reach().first_read(sequence.min_length);
+    return table_.groups()[group].lookback().first_read(sequence.min_length);
   }
 
   static std::int64_t count_rows(const ArraySpec& array, const Sequence& sequence,

@@ -47,42 +47,42 @@ class StepBuilder {
 
   /// Makes the allocations for a step of these extensions, which have not been made yet.
   Status reserve(const Backend& backend, SequenceTable& table,
-                 std::span<const Extension> extensions) {
-    const std::int64_t tokens = count_tokens(extensions);
+                 std::span<const SequenceAppend> appends) {
+    const std::int64_t tokens = count_tokens(appends);
     LATENTKV_TRY(check_range("the step's token count", tokens, 0, kMaxKvLength));
     Arena arena;
-    partition(arena, std::ssize(extensions), tokens);
+    partition(arena, std::ssize(appends), tokens);
     if (arena.bytes() > memory_.size) {
       const std::size_t bytes = std::max(arena.bytes(), 2 * memory_.size);
       host_.resize(bytes);
       LATENTKV_ASSIGN(memory_, backend.allocate(bytes));
     }
     for (std::size_t group = 0; group < groups_.size(); ++group) {
-      if (has_arrays_[group]) LATENTKV_TRY(tables_[group].reserve(backend, table, extensions));
+      if (has_arrays_[group]) LATENTKV_TRY(tables_[group].reserve(backend, table, appends));
     }
     return {};
   }
 
   /// The extensions have been made. Does not allocate.
   Result<CacheStep> build(const Backend& backend, SequenceTable& table, const CacheArrays& arrays,
-                          std::span<const Extension> extensions,
+                          std::span<const SequenceAppend> appends,
                           std::span<const std::uint64_t> drafts, RowCopier& copier, Stream stream) {
     for (std::size_t group = 0; group < groups_.size(); ++group) {
       if (!has_arrays_[group]) continue;
-      LATENTKV_TRY(tables_[group].upload(backend, table, extensions, copier, stream));
+      LATENTKV_TRY(tables_[group].upload(backend, table, appends, copier, stream));
     }
-    const std::size_t sequences = extensions.size();
-    const std::size_t tokens = count_tokens(extensions);
+    const std::size_t sequences = appends.size();
+    const std::size_t tokens = count_tokens(appends);
     Arena host_arena(host_);
-    const Arrays host = partition(host_arena, std::ssize(extensions), tokens);
-    fill(host, table, extensions, tokens);
-    const bool needs_mask = !drafts.empty() && add_drafts(host, extensions, drafts);
+    const Arrays host = partition(host_arena, std::ssize(appends), tokens);
+    fill(host, table, appends, tokens);
+    const bool needs_mask = !drafts.empty() && add_drafts(host, appends, drafts);
     const std::span written(reinterpret_cast<const std::byte*>(host.query_offsets),
                             host_arena.bytes() - kCacheLineBytes);
     LATENTKV_TRY(backend.upload(written, memory_.span(), stream));
 
     Arena arena(memory_.span());
-    const Arrays placed = partition(arena, std::ssize(extensions), tokens);
+    const Arrays placed = partition(arena, std::ssize(appends), tokens);
     for (std::size_t group = 0; group < groups_.size(); ++group) {
       groups_[group] = {PageTableView::indirect(tables_[group].entries(),
                                                 {placed.starts + group * sequences, sequences}),
@@ -120,40 +120,40 @@ class StepBuilder {
             arena.take<std::uint64_t>(tokens)};
   }
 
-  void fill(const Arrays& arrays, const SequenceTable& table, std::span<const Extension> extensions,
-            std::size_t tokens) const {
+  void fill(const Arrays& arrays, const SequenceTable& table,
+            std::span<const SequenceAppend> appends, std::size_t tokens) const {
     int token = 0;
     arrays.query_offsets[0] = 0;
-    for (std::size_t index = 0; index < extensions.size(); ++index) {
-      const Growth& growth = extensions[index].growth;
-      const std::vector<PageList>& lists = extensions[index].sequence->lists;
-      for (int position = growth.begin; position < growth.end; ++position, ++token) {
+    for (std::size_t index = 0; index < appends.size(); ++index) {
+      const AppendRange& range = appends[index].range;
+      const std::vector<PageList>& lists = appends[index].sequence->lists;
+      for (int position = range.begin; position < range.end; ++position, ++token) {
         arrays.positions[token] = position;
         for (std::size_t group = 0; group < lists.size(); ++group) {
           arrays.slots[group * tokens + token] = table.groups()[group].slot(lists[group], position);
         }
       }
       for (std::size_t group = 0; group < lists.size(); ++group) {
-        arrays.starts[group * extensions.size() + index] = lists[group].uploaded.start;
+        arrays.starts[group * appends.size() + index] = lists[group].uploaded.start;
       }
-      arrays.kv_lengths[index] = growth.end;
+      arrays.kv_lengths[index] = range.end;
       arrays.query_offsets[index + 1] = token;
     }
   }
 
   /// Returns false if every token sees just what a causal mask would show it.
-  static bool add_drafts(const Arrays& arrays, std::span<const Extension> extensions,
+  static bool add_drafts(const Arrays& arrays, std::span<const SequenceAppend> appends,
                          std::span<const std::uint64_t> drafts) {
     bool is_causal = true;
     std::size_t token = 0;
-    for (const Extension& extension : extensions) {
-      const Growth& growth = extension.growth;
-      for (int index = 0; index < growth.end - growth.begin; ++index, ++token) {
+    for (const SequenceAppend& append : appends) {
+      const AppendRange& range = append.range;
+      for (int index = 0; index < range.end - range.begin; ++index, ++token) {
         const std::uint64_t bits = drafts[token];
         arrays.drafts[token] = bits == 0 ? draft_bits_below(index + 1) : bits;
         is_causal = is_causal && arrays.drafts[token] == draft_bits_below(index + 1);
         if (bits != 0)
-          arrays.positions[token] = VisibleKeys{growth.begin, bits}.ordinal(growth.begin + index);
+          arrays.positions[token] = VisibleKeys{range.begin, bits}.ordinal(range.begin + index);
       }
     }
     return !is_causal;

@@ -26,23 +26,23 @@ class UploadedTable {
 
   /// Makes room for the rows as they will be after the extensions. `upload` then does not allocate.
   Status reserve(const Backend& backend, SequenceTable& table,
-                 std::span<const Extension> extensions) {
+                 std::span<const SequenceAppend> appends) {
     const PageGroup& pages = table.groups()[group_];
     std::int64_t moved = 0;
     std::int64_t all = 0;
-    for (const Extension& extension : extensions) {
-      const int size = pages.pages_for(extension.growth.end);
+    for (const SequenceAppend& append : appends) {
+      const int size = pages.pages_for(append.range.end);
       all += capacity_for(size);
-      if (!fits(extension.sequence->lists[group_].uploaded, size)) moved += capacity_for(size);
+      if (!fits(append.sequence->lists[group_].uploaded, size)) moved += capacity_for(size);
     }
     if (changes_.size == 0) {
       changed_pages_.reserve(RowCopier::kMaxPairs);
       LATENTKV_ASSIGN(changes_, backend.allocate(RowCopier::kMaxPairs * sizeof(std::int32_t)));
     }
     if (used_ + moved > std::ssize(entries())) LATENTKV_TRY(start_epoch(backend, table, all));
-    for (const Extension& extension : extensions) {
-      UploadedRow& row = table.sequence_of(extension).lists[group_].uploaded;
-      const int size = pages.pages_for(extension.growth.end);
+    for (const SequenceAppend& append : appends) {
+      UploadedRow& row = table.sequence_of(append).lists[group_].uploaded;
+      const int size = pages.pages_for(append.range.end);
       if (fits(row, size)) continue;
       row = {epoch_, static_cast<std::int32_t>(used_), static_cast<int>(capacity_for(size)), 0};
       used_ += row.capacity;
@@ -51,13 +51,13 @@ class UploadedTable {
   }
 
   /// Long runs of entries are uploaded in place. Short ones are uploaded together, and scattered.
-  Status upload(const Backend& backend, SequenceTable& table, std::span<const Extension> extensions,
-                RowCopier& copier, Stream stream) {
+  Status upload(const Backend& backend, SequenceTable& table,
+                std::span<const SequenceAppend> appends, RowCopier& copier, Stream stream) {
     constexpr int kMinRun = 64;
     copier.clear();
     changed_pages_.clear();
-    for (const Extension& extension : extensions) {
-      const PageList& list = extension.sequence->lists[group_];
+    for (const SequenceAppend& append : appends) {
+      const PageList& list = append.sequence->lists[group_];
       const int first = std::max(list.uploaded.valid, list.first);
       const std::span<const std::int32_t> changed = std::span(list.pages).subspan(first);
       std::int64_t entry = std::int64_t{list.uploaded.start} + first;
@@ -73,8 +73,8 @@ class UploadedTable {
       }
     }
     LATENTKV_TRY(scatter(backend, copier, stream));
-    for (const Extension& extension : extensions) {
-      PageList& list = table.sequence_of(extension).lists[group_];
+    for (const SequenceAppend& append : appends) {
+      PageList& list = table.sequence_of(append).lists[group_];
       list.uploaded.valid = static_cast<int>(list.pages.size());
     }
     return {};

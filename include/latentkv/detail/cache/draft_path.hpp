@@ -30,7 +30,7 @@ class DraftPath {
     if (sequence->tree) LATENTKV_TRY(sequence->tree->check_path(path.prefix_, accepted));
     // The rows from the first one that moves are written again.
     if (path.length() > 0)
-      LATENTKV_TRY(table.check_reach(*sequence, path.prefix_ + path.in_place_));
+      LATENTKV_TRY(table.check_lookback(*sequence, path.prefix_ + path.in_place_));
     return path;
   }
 

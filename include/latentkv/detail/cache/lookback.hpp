@@ -7,17 +7,17 @@
 
 namespace latentkv::detail {
 
-/// A step reads `lookback` tokens before the last multiple of `period`. The default reads all.
-struct Reach {
+/// A step reads `tokens` tokens before the last multiple of `period`. The default reads all.
+struct Lookback {
   int period = 0;
-  int lookback = 0;
+  int tokens = 0;
 
-  static constexpr Reach of_window(int window) {
-    return window > 0 ? Reach{1, window - 1} : Reach{};
+  static constexpr Lookback of_window(int window) {
+    return window > 0 ? Lookback{1, window - 1} : Lookback{};
   }
 
   /// A compressor reads the tokens of its unfinished entry and, with overlap, of the one before.
-  static Reach of_state(const AttentionFields& fields) {
+  static Lookback of_state(const AttentionFields& fields) {
     return {fields.compress_ratio, fields.compressor.overlaps ? fields.compress_ratio : 0};
   }
 
@@ -25,10 +25,10 @@ struct Reach {
 
   /// The first position that the step after `length` tokens reads.
   constexpr int first_read(int length) const {
-    return is_bounded() ? std::max(length / period * period - lookback, 0) : 0;
+    return is_bounded() ? std::max(length / period * period - tokens, 0) : 0;
   }
 
-  constexpr bool operator==(const Reach&) const = default;
+  constexpr bool operator==(const Lookback&) const = default;
 };
 
 }  // namespace latentkv::detail

@@ -38,16 +38,16 @@ struct PageList {
 struct PageGroupSpec {
   int num_pages = 0;
   int page_size = 0;
-  Reach reach;
+  Lookback lookback;
   /// 0 if a step reads its own tokens from the pages. Otherwise it does not, so they get pages only
   /// if a later step could read them: after a rollback, or after a prefix that ends at a multiple
   /// of this many tokens.
   int checkpoint_period = 0;
 };
 
-/// A sequence's growth from `begin` to `end` tokens, after which it can be cut back to
+/// An append from `begin` to `end` tokens, after which it can be cut back to
 /// `min_length`.
-struct Growth {
+struct AppendRange {
   int begin;
   int end;
   int min_length;
@@ -58,7 +58,7 @@ class PageGroup {
   explicit PageGroup(const PageGroupSpec& spec) : spec_(spec), pool_(spec.num_pages) {}
 
   int page_size() const { return spec_.page_size; }
-  const Reach& reach() const { return spec_.reach; }
+  const Lookback& lookback() const { return spec_.lookback; }
   PagePool& pool() { return pool_; }
   const PagePool& pool() const { return pool_; }
   int pages_for(int length) const { return ceil_div(length, page_size()); }
@@ -69,33 +69,33 @@ class PageGroup {
     return page == kNoPage ? -1 : page * page_size() + position % page_size();
   }
 
-  /// The partly filled page that the growth writes into, or kNoPage.
-  std::int32_t written_page(const PageList& list, const Growth& growth) const {
-    const bool writes = growth.end > growth.begin && growth.begin % page_size() != 0;
+  /// The partly filled page that the append writes into, or kNoPage.
+  std::int32_t written_page(const PageList& list, const AppendRange& range) const {
+    const bool writes = range.end > range.begin && range.begin % page_size() != 0;
     return writes ? list.pages.back() : kNoPage;
   }
 
   /// The pages that `grow` takes, apart from a copy of the `written_page`.
-  std::int64_t count_new_pages(const PageList& list, const Growth& growth) const {
-    if (growth.end == growth.begin) return 0;
-    const int first = first_missing(list, growth);
-    if (spec_.checkpoint_period == 0) return pages_for(growth.end) - first;
+  std::int64_t count_new_pages(const PageList& list, const AppendRange& range) const {
+    if (range.end == range.begin) return 0;
+    const int first = first_missing(list, range);
+    if (spec_.checkpoint_period == 0) return pages_for(range.end) - first;
     std::int64_t count = 0;
-    for (int index = first; index < pages_for(growth.end); ++index) {
-      count += is_wanted(index, growth) ? 1 : 0;
+    for (int index = first; index < pages_for(range.end); ++index) {
+      count += is_wanted(index, range) ? 1 : 0;
     }
     return count;
   }
 
-  void grow(PageList& list, const Growth& growth, SlotCopies& copies) {
-    if (growth.end == growth.begin) return;
-    if (written_page(list, growth) != kNoPage) {
-      copy_on_write(list, growth.begin / page_size(), growth.begin, copies);
+  void grow(PageList& list, const AppendRange& range, SlotCopies& copies) {
+    if (range.end == range.begin) return;
+    if (written_page(list, range) != kNoPage) {
+      copy_on_write(list, range.begin / page_size(), range.begin, copies);
     }
-    const int first = first_missing(list, growth);
-    list.pages.resize(pages_for(growth.end), kNoPage);
+    const int first = first_missing(list, range);
+    list.pages.resize(pages_for(range.end), kNoPage);
     for (int index = first; index < std::ssize(list.pages); ++index) {
-      list.set(index, is_wanted(index, growth) ? pool_.take() : kNoPage);
+      list.set(index, is_wanted(index, range) ? pool_.take() : kNoPage);
     }
   }
 
@@ -128,7 +128,7 @@ class PageGroup {
   /// Releases the pages that no step reads once a sequence has at least `min_length` tokens. No
   /// kernel looks at their uploaded entries again.
   void trim(PageList& list, int min_length) {
-    for (; list.first < reach().first_read(min_length) / page_size(); ++list.first) {
+    for (; list.first < lookback().first_read(min_length) / page_size(); ++list.first) {
       pool_.release(list.pages[list.first]);
       list.pages[list.first] = kNoPage;
     }
@@ -146,16 +146,16 @@ class PageGroup {
   }
 
  private:
-  int first_missing(const PageList& list, const Growth& growth) const {
-    return growth.begin / page_size() + (written_page(list, growth) == kNoPage ? 0 : 1);
+  int first_missing(const PageList& list, const AppendRange& range) const {
+    return range.begin / page_size() + (written_page(list, range) == kNoPage ? 0 : 1);
   }
 
-  bool is_wanted(int index, const Growth& growth) const {
+  bool is_wanted(int index, const AppendRange& range) const {
     const std::int64_t period = spec_.checkpoint_period;
     const std::int64_t end = (std::int64_t{index} + 1) * page_size();
-    if (period == 0 || end > reach().first_read(growth.min_length)) return true;
+    if (period == 0 || end > lookback().first_read(range.min_length)) return true;
     const std::int64_t checkpoint = round_up(end, period);
-    return checkpoint <= growth.end && end > reach().first_read(static_cast<int>(checkpoint));
+    return checkpoint <= range.end && end > lookback().first_read(static_cast<int>(checkpoint));
   }
 
   PageGroupSpec spec_;

@@ -68,7 +68,7 @@ class PrefixCache {
       PageList& list = sequence.lists[group];
       list.first =
           table.groups()[group].pages_for(sequence.length) - static_cast<int>(window.size());
-      list.first_written = table.groups()[group].reach().first_read(sequence.length);
+      list.first_written = table.groups()[group].lookback().first_read(sequence.length);
       list.pages.assign(list.first, kNoPage);
       list.pages.insert(list.pages.end(), window.begin(), window.end());
     }
@@ -223,7 +223,7 @@ class PrefixCache {
     for (std::size_t group = 1; group < sequence.lists.size(); ++group) {
       const PageGroup& pages = table.groups()[group];
       const PageList& list = sequence.lists[group];
-      const int first = pages.reach().first_read(length);
+      const int first = pages.lookback().first_read(length);
       if (first < length && first < list.first_written) return {};
       const auto begin = list.pages.begin() + first / pages.page_size();
       const auto end = list.pages.begin() + length / pages.page_size();

@@ -41,20 +41,20 @@ struct Sequence {
   /// Whether nothing has happened to it since a step gave it tokens.
   bool is_in_step = false;
   CachedPrefix cached = {};
-  std::optional<OpenTree> tree = {};
+  std::optional<UnverifiedTree> tree = {};
 
   /// Fails if the first `tokens` tokens include more than one branch of a draft tree.
-  Status check_plain(int tokens) const {
-    if (!tree || tokens <= tree->plain_length) return {};
-    return invalid("the sequence ends in a draft tree, which branches after ", tree->plain_length,
-                   " tokens; call commit_path first");
+  Status check_unbranched(int tokens) const {
+    if (!tree || tokens <= tree->branch_position) return {};
+    return invalid("the sequence ends in a draft tree, which branches after ",
+                   tree->branch_position, " tokens; call commit_path first");
   }
 };
 
 /// One sequence's part of an append.
-struct Extension {
+struct SequenceAppend {
   SequenceId id;
-  Growth growth;
+  AppendRange range;
   int old_min_length;
   const Sequence* sequence;
 };
@@ -113,7 +113,7 @@ class SequenceTable {
 
   Result<SequenceId> fork(SequenceId id) {
     LATENTKV_ASSIGN(Sequence* const parent, edit(id));
-    LATENTKV_TRY(parent->check_plain(parent->length));
+    LATENTKV_TRY(parent->check_unbranched(parent->length));
     Sequence child{parent->length, parent->min_length};
     for (const PageList& list : parent->lists) {
       child.lists.push_back(PageGroup::copy_of(list));
@@ -125,25 +125,25 @@ class SequenceTable {
   }
 
   /// Checks an append's arguments, and describes it.
-  Result<std::vector<Extension>> plan(std::span<const SequenceId> ids,
-                                      std::span<const int> tokens) const {
+  Result<std::vector<SequenceAppend>> plan(std::span<const SequenceId> ids,
+                                           std::span<const int> tokens) const {
     if (ids.size() != tokens.size()) {
       return invalid("tokens has ", tokens.size(), " entries, expected ", ids.size());
     }
-    std::vector<Extension> extensions;
-    extensions.reserve(ids.size());
+    std::vector<SequenceAppend> appends;
+    appends.reserve(ids.size());
     for (std::size_t index = 0; index < ids.size(); ++index) {
       LATENTKV_ASSIGN(const Sequence* const sequence, find(ids[index]));
       LATENTKV_TRY(check_range("tokens", tokens[index], 0, kMaxIndex - sequence->length));
-      if (tokens[index] > 0) LATENTKV_TRY(sequence->check_plain(sequence->length));
+      if (tokens[index] > 0) LATENTKV_TRY(sequence->check_unbranched(sequence->length));
       const int end = sequence->length + tokens[index];
       const int min_length =
           has_windows() ? std::max(sequence->min_length, end - max_rollback_) : 0;
-      extensions.push_back(
+      appends.push_back(
           {ids[index], {sequence->length, end, min_length}, sequence->min_length, sequence});
     }
     LATENTKV_TRY(check_distinct(ids));
-    return extensions;
+    return appends;
   }
 
   struct Demand {
@@ -151,14 +151,14 @@ class SequenceTable {
     std::int64_t copied_pages = 0;  ///< Those of `pages` that start as a copy.
   };
 
-  Demand demand(std::span<const Extension> extensions, std::size_t group) const {
+  Demand demand(std::span<const SequenceAppend> appends, std::size_t group) const {
     const PageGroup& pages = groups_[group];
     Demand demand;
     std::vector<std::int32_t> shared;
-    for (const Extension& extension : extensions) {
-      const PageList& list = extension.sequence->lists[group];
-      demand.pages += pages.count_new_pages(list, extension.growth);
-      const std::int32_t written = pages.written_page(list, extension.growth);
+    for (const SequenceAppend& append : appends) {
+      const PageList& list = append.sequence->lists[group];
+      demand.pages += pages.count_new_pages(list, append.range);
+      const std::int32_t written = pages.written_page(list, append.range);
       if (written != kNoPage && pages.pool().holders(written) > 1) shared.push_back(written);
     }
     // Once all its other holders have copied a page, the last one writes in place.
@@ -184,36 +184,36 @@ class SequenceTable {
   }
 
   /// Makes the allocations that `grow` needs in one group.
-  void reserve(std::span<const Extension> extensions, std::size_t group, const Demand& demand,
+  void reserve(std::span<const SequenceAppend> appends, std::size_t group, const Demand& demand,
                SlotCopies& copies) {
     PageGroup& pages = groups_[group];
     pages.pool().reserve(demand.pages);
     copies.from.reserve(demand.copied_pages * pages.page_size());
     copies.to.reserve(demand.copied_pages * pages.page_size());
-    for (const Extension& extension : extensions) {
-      reserve_for(sequence_of(extension).lists[group].pages, pages.pages_for(extension.growth.end));
+    for (const SequenceAppend& append : appends) {
+      reserve_for(sequence_of(append).lists[group].pages, pages.pages_for(append.range.end));
     }
   }
 
   /// `copies` is [groups]. Each group has been reserved, and has the pages free.
-  void grow(std::span<const Extension> extensions, std::span<SlotCopies> copies) {
-    for (const Extension& extension : extensions) {
-      Sequence& sequence = sequence_of(extension);
+  void grow(std::span<const SequenceAppend> appends, std::span<SlotCopies> copies) {
+    for (const SequenceAppend& append : appends) {
+      Sequence& sequence = sequence_of(append);
       for (std::size_t group = 0; group < groups_.size(); ++group) {
-        groups_[group].grow(sequence.lists[group], extension.growth, copies[group]);
+        groups_[group].grow(sequence.lists[group], append.range, copies[group]);
       }
-      sequence.length = extension.growth.end;
-      sequence.min_length = extension.growth.min_length;
+      sequence.length = append.range.end;
+      sequence.min_length = append.range.min_length;
       sequence.is_in_step = false;
     }
   }
 
   /// The table must not have changed since the extension was planned, except by `grow`.
-  Sequence& sequence_of(const Extension& extension) {
-    return *const_cast<Sequence*>(extension.sequence);
+  Sequence& sequence_of(const SequenceAppend& append) {
+    return *const_cast<Sequence*>(append.sequence);
   }
 
-  Status check_reach(const Sequence& sequence, int length) const {
+  Status check_lookback(const Sequence& sequence, int length) const {
     if (length >= sequence.min_length) return {};
     return invalid("the sequence cannot go back to ", length, " tokens: its windows reach back to ",
                    sequence.min_length, " (max_rollback is ", max_rollback_, ")");
@@ -222,8 +222,8 @@ class SequenceTable {
   Status truncate(SequenceId id, int length) {
     LATENTKV_ASSIGN(Sequence* const sequence, edit(id));
     LATENTKV_TRY(check_range("the truncated length", length, 0, sequence->length));
-    LATENTKV_TRY(sequence->check_plain(length));
-    if (length > 0) LATENTKV_TRY(check_reach(*sequence, length));
+    LATENTKV_TRY(sequence->check_unbranched(length));
+    if (length > 0) LATENTKV_TRY(check_lookback(*sequence, length));
     shrink(*sequence, length);
     return {};
   }
@@ -234,7 +234,7 @@ class SequenceTable {
     }
     sequence.length = length;
     if (length < sequence.cached.length) sequence.cached = {};
-    if (sequence.tree && length <= sequence.tree->plain_length) sequence.tree.reset();
+    if (sequence.tree && length <= sequence.tree->branch_position) sequence.tree.reset();
     sequence.min_length = std::min(sequence.min_length, length);
     sequence.is_in_step = false;
   }
@@ -272,11 +272,11 @@ class SequenceTable {
   }
 
   /// Appends the slots in `group` of the extensions' new tokens.
-  void add_slots(std::span<const Extension> extensions, std::size_t group,
+  void add_slots(std::span<const SequenceAppend> appends, std::size_t group,
                  std::vector<std::int64_t>& slots) const {
-    for (const Extension& extension : extensions) {
-      for (int position = extension.growth.begin; position < extension.growth.end; ++position) {
-        slots.push_back(groups_[group].slot(extension.sequence->lists[group], position));
+    for (const SequenceAppend& append : appends) {
+      for (int position = append.range.begin; position < append.range.end; ++position) {
+        slots.push_back(groups_[group].slot(append.sequence->lists[group], position));
       }
     }
   }
@@ -298,10 +298,10 @@ class SequenceTable {
   std::int64_t next_id_ = 0;
 };
 
-inline std::int64_t count_tokens(std::span<const Extension> extensions) {
+inline std::int64_t count_tokens(std::span<const SequenceAppend> appends) {
   std::int64_t tokens = 0;
-  for (const Extension& extension : extensions) {
-    tokens += extension.growth.end - extension.growth.begin;
+  for (const SequenceAppend& append : appends) {
+    tokens += append.range.end - append.range.begin;
   }
   return tokens;
 }

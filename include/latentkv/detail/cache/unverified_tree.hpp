@@ -11,31 +11,31 @@
 
 namespace latentkv::detail {
 
-struct OpenTree {
-  int begin = 0;         ///< The position of the step's first token.
-  int plain_length = 0;  ///< Up to here every token saw all before it, as in any sequence.
+struct UnverifiedTree {
+  int begin = 0;            ///< The position of the step's first token.
+  int branch_position = 0;  ///< Up to here every token saw all before it, as in any sequence.
   /// For each of the step's tokens, the earlier ones of them that it saw.
   std::array<std::uint64_t, 64> ancestors = {};
 
   /// From one sequence's checked draft bits. Absent if no token misses an earlier one.
-  static std::optional<OpenTree> of(int begin, std::span<const std::uint64_t> bits) {
-    OpenTree tree{begin, -1};
+  static std::optional<UnverifiedTree> of(int begin, std::span<const std::uint64_t> bits) {
+    UnverifiedTree tree{begin, -1};
     for (std::size_t index = 0; index < bits.size() && index < tree.ancestors.size(); ++index) {
       const std::uint64_t earlier = (std::uint64_t{1} << index) - 1;
       tree.ancestors[index] = bits[index] == 0 ? earlier : bits[index] & earlier;
-      if (tree.plain_length < 0 && tree.ancestors[index] != earlier) {
-        tree.plain_length = begin + static_cast<int>(index);
+      if (tree.branch_position < 0 && tree.ancestors[index] != earlier) {
+        tree.branch_position = begin + static_cast<int>(index);
       }
     }
-    return tree.plain_length < 0 ? std::nullopt : std::optional(tree);
+    return tree.branch_position < 0 ? std::nullopt : std::optional(tree);
   }
 
   /// Each token that stays must have seen exactly the earlier ones that stay. `accepted` counts
   /// from position `prefix`, and rises.
   Status check_path(int prefix, std::span<const int> accepted) const {
-    if (prefix > plain_length) {
+    if (prefix > branch_position) {
       return invalid("draft_tokens leaves ", prefix, " tokens, but the draft tree branches after ",
-                     plain_length);
+                     branch_position);
     }
     std::uint64_t kept = prefix > begin ? (std::uint64_t{1} << (prefix - begin)) - 1 : 0;
     for (std::size_t index = 0; index < accepted.size(); ++index) {

@@ -64,7 +64,7 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
       transpose_probs(probs.words + first, keys, prob_tiles(first));
     }
 
-    const std::ptrdiff_t columns = std::ptrdiff_t{widths_.value} * kChunk;
+    const std::ptrdiff_t columns = std::ptrdiff_t{widths_.value} * kVec2Lanes;
     ByteProducts products[2];
     ByteProducts* stored = &products[0];
     ByteProducts* free = &products[1];
@@ -163,8 +163,8 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
                                 ByteProducts& rope_products, LogitBlock& previous,
                                 Prefetcher& prefetcher) const {
     const Word* const queries = queries_ + first_row * depth();
-    const auto key_steps = static_cast<int>(key_depth() / kChunk);
-    const auto steps = static_cast<int>(depth() / kChunk);
+    const auto key_steps = static_cast<int>(key_depth() / kVec2Lanes);
+    const auto steps = static_cast<int>(depth() / kVec2Lanes);
     const int keys_per_step = ceil_div(kAmxRows, key_steps);
     ByteProducts* finished = &key_products;
     for (int step = key_steps; step < steps; ++step) {

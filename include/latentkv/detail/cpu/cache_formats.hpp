@@ -19,7 +19,7 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-static_assert(kQ8BlockValues % kChunk == 0, "a chunk must not straddle two scales");
+static_assert(kQ8BlockValues % kVec2Lanes == 0, "a chunk must not straddle two scales");
 
 /// Describes a plain array of f32, f16 or bf16 as a row in the cache format of the same type.
 inline StoredRow array_row(const void* data, DType type, int width) {
@@ -44,7 +44,7 @@ LATENTKV_INLINE void dequantise_q8_0(const StoredRow& row, Writer& writer) {
   for (int begin = 0; begin < row.width; begin += kQ8BlockValues, block += kQ8BlockBytes) {
     const F32 scale = splat_f16(read_unaligned<std::uint16_t>(block));
     LATENTKV_UNROLL
-    for (int column = 0; column < kQ8BlockValues; column += kChunk) {
+    for (int column = 0; column < kQ8BlockValues; column += kVec2Lanes) {
       writer.write(load_i8(block + kQ8ScaleBytes + column) * scale);
     }
   }
@@ -53,7 +53,7 @@ LATENTKV_INLINE void dequantise_q8_0(const StoredRow& row, Writer& writer) {
 template <class Writer>
 LATENTKV_INLINE void dequantise_q16(const StoredRow& row, Writer& writer) {
   const F32 scale = splat(read_unaligned<float>(row.data));
-  for (std::ptrdiff_t column = 0; column < row.width; column += kChunk) {
+  for (std::ptrdiff_t column = 0; column < row.width; column += kVec2Lanes) {
     writer.write(load_i16(row.data + kQ16ScaleBytes + 2 * column) * scale);
   }
 }
@@ -95,21 +95,21 @@ LATENTKV_INLINE void dequantise_nvfp4(const StoredRow& row, Writer& writer) {
     for (int pair = 0; pair < count / 2; ++pair) {
       halves[pair] = kE2m1PairsAsF16[read_unaligned<std::uint8_t>(row.data, begin / 2 + pair)];
     }
-    for (int column = 0; column < count; column += kChunk) {
-      const Chunk codes = load_f16(reinterpret_cast<const std::byte*>(halves + column / 2));
-      writer.write(Chunk{codes.low * splat(scale_at(begin + column)),
-                         codes.high * splat(scale_at(begin + column + kLanes))});
+    for (int column = 0; column < count; column += kVec2Lanes) {
+      const Vec2 codes = load_f16(reinterpret_cast<const std::byte*>(halves + column / 2));
+      writer.write(Vec2{codes.low * splat(scale_at(begin + column)),
+                        codes.high * splat(scale_at(begin + column + kLanes))});
     }
   }
 }
 
-/// Dequantises the row to f32 and passes it to `writer.write` chunk by chunk. The last chunk is
+/// Dequantises the row to f32 and passes it to `writer.write` a Vec2 at a time. The last Vec2 is
 /// padded with zeros.
 template <class Writer>
 LATENTKV_INLINE void dequantise_row(const StoredRow& row, Writer& writer) {
   if (row.data == nullptr) {
-    for (int column = 0; column < row.width; column += kChunk) {
-      writer.write(Chunk{splat(0.0F), splat(0.0F)});
+    for (int column = 0; column < row.width; column += kVec2Lanes) {
+      writer.write(Vec2{splat(0.0F), splat(0.0F)});
     }
     return;
   }
@@ -137,17 +137,17 @@ LATENTKV_INLINE void dequantise_row(const StoredRow& row, Writer& writer) {
   }
 }
 
-/// Dequantises the row into whole chunks that start `chunk_stride` floats apart.
-inline void dequantise_chunks(const StoredRow& row, float* chunks, std::ptrdiff_t chunk_stride) {
+/// Dequantises the row into whole Vec2s that start `vec2_stride` floats apart.
+inline void dequantise_vec2s(const StoredRow& row, float* vec2s, std::ptrdiff_t vec2_stride) {
   struct StridedWriter {
     float* next;
     std::ptrdiff_t stride;
 
-    LATENTKV_INLINE void write(const Chunk& chunk) {
-      store(next, chunk);
+    LATENTKV_INLINE void write(const Vec2& vec2) {
+      store(next, vec2);
       next += stride;
     }
-  } writer{chunks, chunk_stride};
+  } writer{vec2s, vec2_stride};
   dequantise_row(row, writer);
 }
 
@@ -157,8 +157,8 @@ inline void dequantise_chunks(const StoredRow& row, float* chunks, std::ptrdiff_
 struct GenericReader : FloatReader<DType::f32> {
   static GenericReader open(const StoredRow& row, float* buffer) {
     if (row.data == nullptr) return {{{}, 0}};
-    dequantise_chunks(row, buffer, kChunk);
-    return {{decltype(blocks)::at(buffer), ceil_div(row.width, kChunk)}};
+    dequantise_vec2s(row, buffer, kVec2Lanes);
+    return {{decltype(blocks)::at(buffer), ceil_div(row.width, kVec2Lanes)}};
   }
 };
 
@@ -174,11 +174,11 @@ template <DType Type, Fp8Scaling Scaling>
 struct Fp8Reader {
   static constexpr bool kPrequantised = false;
   static constexpr bool kSquaresPerLane = true;
-  static constexpr std::size_t kBlockChunks = kFp8BlockValues / kChunk;
+  static constexpr std::size_t kBlockVec2s = kFp8BlockValues / kVec2Lanes;
 
   FloatReader<DType::f16> halves;
   float* scales;
-  int chunks;
+  int vec2s;
   F32 lane_squares;
 
   LATENTKV_INLINE static Fp8Reader open(const StoredRow row, float* buffer) {
@@ -187,51 +187,51 @@ struct Fp8Reader {
       std::fill_n(scales, ceil_div(row.width, kFp8BlockValues), 0.0F);
       return {{{}, 0}, scales, 0, splat(0.0F)};
     }
-    const std::size_t chunks = stored_chunks(row);
+    const std::size_t vec2s = stored_vec2s(row);
     const std::byte* const stored_scales = row.data + fp8_block_scales_offset(row.width);
     F32 acc = splat(0.0F);
-    for (int block = 0; block * kBlockChunks < chunks; ++block) {
+    for (int block = 0; block * kBlockVec2s < vec2s; ++block) {
       const float scale = Scaling == Fp8Scaling::per_block
                               ? read_unaligned<float>(stored_scales, block)
                               : row.fp8_scale;
       const F32 factor = splat(scales[block] = scale * ElementLoader<Type>::kLoadScale);
-      const F32 squares = convert_block(row.data, block * kBlockChunks,
-                                        std::min((block + 1) * kBlockChunks, chunks), buffer);
+      const F32 squares = convert_block(row.data, block * kBlockVec2s,
+                                        std::min((block + 1) * kBlockVec2s, vec2s), buffer);
       acc = multiply_add(squares * factor, factor, acc);
     }
-    return {.halves = {decltype(halves.blocks)::at(buffer), stored_chunks(row)},
+    return {.halves = {decltype(halves.blocks)::at(buffer), stored_vec2s(row)},
             .scales = scales,
-            .chunks = stored_chunks(row),
+            .vec2s = stored_vec2s(row),
             .lane_squares = acc};
   }
 
-  /// Converts chunks [begin, end) to f16 in `buffer`, and returns the per-lane sums of their
+  /// Converts Vec2s [begin, end) to f16 in `buffer`, and returns the per-lane sums of their
   /// squares.
   LATENTKV_INLINE static F32 convert_block(const std::byte* data, std::size_t begin,
                                            std::size_t end, float* buffer) {
-    Chunk squares{splat(0.0F), splat(0.0F)};
-    for (std::size_t chunk = begin; chunk < end; ++chunk) {
+    Vec2 squares{splat(0.0F), splat(0.0F)};
+    for (std::size_t vec2 = begin; vec2 < end; ++vec2) {
       const auto converted = Type == DType::fp8_e4m3
-                                 ? e4m3_over_256_as_f16(data + chunk * kChunk)
-                                 : e4m3fnuz_over_128_as_f16(data + chunk * kChunk);
-      store(reinterpret_cast<std::int32_t*>(buffer + chunk * kLanes), I32(converted));
+                                 ? e4m3_over_256_as_f16(data + vec2 * kVec2Lanes)
+                                 : e4m3fnuz_over_128_as_f16(data + vec2 * kVec2Lanes);
+      store(reinterpret_cast<std::int32_t*>(buffer + vec2 * kLanes), I32(converted));
       squares = add_squares(convert_f16(converted), squares);
     }
     return squares.low + squares.high;
   }
 
-  LATENTKV_INLINE F32 scale(std::size_t chunk) const { return splat(scales[chunk / kBlockChunks]); }
-  LATENTKV_INLINE Chunk operator[](std::size_t chunk) const { return halves[chunk] * scale(chunk); }
+  LATENTKV_INLINE F32 scale(std::size_t vec2) const { return splat(scales[vec2 / kBlockVec2s]); }
+  LATENTKV_INLINE Vec2 operator[](std::size_t vec2) const { return halves[vec2] * scale(vec2); }
   LATENTKV_INLINE F32 sum_squares() const { return lane_squares; }
 
   void set_inv_scale(float inv_scale) const {
-    for (int block = 0; block * kBlockChunks < static_cast<std::size_t>(chunks); ++block) {
+    for (int block = 0; block * kBlockVec2s < static_cast<std::size_t>(vec2s); ++block) {
       scales[block] *= inv_scale;
     }
   }
 
-  LATENTKV_INLINE Chunk quants(std::size_t chunk) const {
-    return quantise(halves[chunk], scale(chunk));
+  LATENTKV_INLINE Vec2 quants(std::size_t vec2) const {
+    return quantise(halves[vec2], scale(vec2));
   }
 };
 
@@ -240,11 +240,11 @@ struct Fp8Reader {
 struct Q8Reader {
   static constexpr bool kPrequantised = false;
   static constexpr bool kSquaresPerLane = false;
-  static constexpr std::size_t kBlockChunks = kQ8BlockValues / kChunk;
+  static constexpr std::size_t kBlockVec2s = kQ8BlockValues / kVec2Lanes;
 
   BlockArray<kQ8BlockBytes> blocks;
   float* scales;
-  int chunks;
+  int vec2s;
   F32 lane_squares;
 
   LATENTKV_INLINE static Q8Reader open(const StoredRow& row, float* buffer) {
@@ -257,27 +257,25 @@ struct Q8Reader {
       acc = multiply_add(to_f32(sum_squares_32_i8(blocks[block] + kQ8ScaleBytes)), scale * scale,
                          acc);
     }
-    return {blocks, buffer, stored_chunks(row), acc};
+    return {blocks, buffer, stored_vec2s(row), acc};
   }
 
-  LATENTKV_INLINE F32 scale(std::size_t chunk) const { return splat(scales[chunk / kBlockChunks]); }
-  LATENTKV_INLINE Chunk load_int8(std::size_t chunk) const {
-    return load_i8(blocks[chunk / kBlockChunks] + kQ8ScaleBytes + chunk % kBlockChunks * kChunk);
+  LATENTKV_INLINE F32 scale(std::size_t vec2) const { return splat(scales[vec2 / kBlockVec2s]); }
+  LATENTKV_INLINE Vec2 load_int8(std::size_t vec2) const {
+    return load_i8(blocks[vec2 / kBlockVec2s] + kQ8ScaleBytes + vec2 % kBlockVec2s * kVec2Lanes);
   }
 
-  LATENTKV_INLINE Chunk operator[](std::size_t chunk) const {
-    return load_int8(chunk) * scale(chunk);
-  }
+  LATENTKV_INLINE Vec2 operator[](std::size_t vec2) const { return load_int8(vec2) * scale(vec2); }
   LATENTKV_INLINE F32 sum_squares() const { return lane_squares; }
 
   void set_inv_scale(float inv_scale) const {
-    for (std::size_t block = 0; block < chunks / kBlockChunks; ++block) {
+    for (std::size_t block = 0; block < vec2s / kBlockVec2s; ++block) {
       scales[block] *= inv_scale;
     }
   }
 
-  LATENTKV_INLINE Chunk quants(std::size_t chunk) const {
-    return quantise(load_int8(chunk), scale(chunk));
+  LATENTKV_INLINE Vec2 quants(std::size_t vec2) const {
+    return quantise(load_int8(vec2), scale(vec2));
   }
 };
 
@@ -285,7 +283,7 @@ struct Q8Reader {
 struct Q16Reader {
   static constexpr bool kPrequantised = true;
 
-  BlockArray<kChunk * sizeof(std::int16_t)> blocks;
+  BlockArray<kVec2Lanes * sizeof(std::int16_t)> blocks;
   float scale;
 
   static Q16Reader open(const StoredRow& row, float* /*buffer*/) {
@@ -294,10 +292,10 @@ struct Q16Reader {
   }
 
   void set_inv_scale(float /*inv_scale*/) const {}
-  LATENTKV_INLINE Chunk quants(std::size_t chunk) const { return load_i16_bits(blocks[chunk]); }
+  LATENTKV_INLINE Vec2 quants(std::size_t vec2) const { return load_i16_bits(blocks[vec2]); }
 };
 
-/// Calls visit(Int16Readers<...>{}) with the readers of `format`, for rows of whole chunks. The
+/// Calls visit(Int16Readers<...>{}) with the readers of `format`, for rows of whole Vec2s. The
 /// rope reader is the one for rope_format(format).
 template <class Visit>
 LATENTKV_INLINE void with_int16_readers(CacheFormat format, const Visit& visit) {

@@ -38,7 +38,7 @@ struct DotPart {
   PartRows current;
   PartRows next;          ///< What to prefetch meanwhile: rows of the same size.
   std::ptrdiff_t offset;  ///< Of the KV head, in bytes.
-  int chunks;
+  int vec2s;
 };
 
 /// Goes with each load of `Bytes` bytes. The fewest rows also fetch their next columns, or the next
@@ -54,13 +54,13 @@ LATENTKV_INLINE void prefetch_with_load(const std::byte* current, const std::byt
 }
 
 /// acc[k][r] += the elementwise product of one part of Keys keys and of Rows queries, which are
-/// [chunks, Rows, kChunk]. Prefetches NextRows of the next rows, `next_stride` apart from
+/// [vec2s, Rows, kVec2Lanes]. Prefetches NextRows of the next rows, `next_stride` apart from
 /// `first_next`.
 template <class Loader, int NextRows, int Keys, int Rows>
 LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, int first_next,
                                      int next_stride, const float* queries,
                                      RegisterTile<float, Keys, Rows>& tile) {
-  constexpr std::ptrdiff_t kChunkBytes = kChunk * Loader::kBytes;
+  constexpr std::ptrdiff_t kVec2Bytes = kVec2Lanes * Loader::kBytes;
   const std::byte* rows[Keys];
   const std::byte* next_rows[NextRows];
   LATENTKV_UNROLL
@@ -68,7 +68,7 @@ LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, int fir
     rows[key] = part.current[first_key + key] + part.offset;
     if (key < NextRows) next_rows[key] = part.next[first_next + key * next_stride] + part.offset;
   }
-  for (std::ptrdiff_t offset = 0; offset < part.chunks * kChunkBytes; offset += kChunkBytes) {
+  for (std::ptrdiff_t offset = 0; offset < part.vec2s * kVec2Bytes; offset += kVec2Bytes) {
     LATENTKV_UNROLL
     for (std::ptrdiff_t half = 0; half < 2; ++half) {
       // Without this barrier GCC converts both halves at once, and spills accumulators.
@@ -77,21 +77,21 @@ LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, int fir
       LATENTKV_UNROLL
       for (int key = 0; key < Keys; ++key) {
         if (half == 0 && key < NextRows) {
-          prefetch_with_load<Rows, kChunkBytes>(rows[key] + offset, next_rows[key] + offset);
+          prefetch_with_load<Rows, kVec2Bytes>(rows[key] + offset, next_rows[key] + offset);
         }
-        const Chunk chunk = Loader::load(rows[key] + offset);
-        keys[key] = half == 0 ? chunk.low : chunk.high;
+        const Vec2 vec2 = Loader::load(rows[key] + offset);
+        keys[key] = half == 0 ? vec2.low : vec2.high;
       }
       LATENTKV_UNROLL
       for (std::ptrdiff_t row = 0; row < Rows; ++row) {
-        const F32 query = in_register(load(queries + row * kChunk + half * kLanes));
+        const F32 query = in_register(load(queries + row * kVec2Lanes + half * kLanes));
         LATENTKV_UNROLL
         for (int key = 0; key < Keys; ++key) {
           tile.acc[key][row] = multiply_add(keys[key], query, tile.acc[key][row]);
         }
       }
     }
-    queries += std::ptrdiff_t{Rows} * kChunk;
+    queries += std::ptrdiff_t{Rows} * kVec2Lanes;
   }
 }
 
@@ -125,7 +125,7 @@ struct DotQkArgs {
   DotPart key;
   DotPart rope;
   KeyRange keys;         ///< Begins and ends on a multiple of kGroupKeys.
-  const float* queries;  ///< [key and rope chunks, rows, kChunk]
+  const float* queries;  ///< [key and rope vec2s, rows, kVec2Lanes]
   float* logits;         ///< [keys, kRowsStride]
 };
 
@@ -145,12 +145,13 @@ template <class Loader, int Rows, int NextRows = dot_tile_keys(Rows)>
 [[gnu::noinline]] void dot_qk(const DotQkArgs args, const NextKeys next) {
   constexpr int kKeys = dot_tile_keys(Rows);
   static_assert(kGroupKeys % kKeys == 0);
-  const float* const rope_queries = args.queries + std::ptrdiff_t{args.key.chunks} * Rows * kChunk;
+  const float* const rope_queries =
+      args.queries + std::ptrdiff_t{args.key.vec2s} * Rows * kVec2Lanes;
   int first = next.first;
   for (int key = args.keys.begin; key < args.keys.end; key += kKeys, first += next.tile_stride) {
     RegisterTile<float, kKeys, Rows> tile;
     accumulate_dots<Loader, NextRows>(args.key, key, first, next.stride, args.queries, tile);
-    if (args.rope.chunks > 0) {
+    if (args.rope.vec2s > 0) {
       accumulate_dots<Loader, NextRows>(args.rope, key, first, next.stride, rope_queries, tile);
     }
     store_dots(tile, args.logits + key * kRowsStride);
@@ -181,10 +182,10 @@ LATENTKV_INLINE void dot_pv_tile(const DotPvArgs& args, std::ptrdiff_t first_vec
     F32 vectors[Vectors];
     LATENTKV_UNROLL
     for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
-      // Loaders read whole chunks, and the last one must not reach beyond the tile's columns.
+      // Loaders read whole Vec2s, and the last one must not reach beyond the tile's columns.
       const std::ptrdiff_t first = std::min<std::ptrdiff_t>(vector / 2 * 2, Vectors - 2);
-      const Chunk chunk = Loader::load(data + first * kVectorBytes);
-      vectors[vector] = vector == first ? chunk.low : chunk.high;
+      const Vec2 vec2 = Loader::load(data + first * kVectorBytes);
+      vectors[vector] = vector == first ? vec2.low : vec2.high;
     }
     tile.add(args.probs + key * kRowsStride, 1, vectors);
   } while (++key < args.keys.end);
@@ -205,9 +206,9 @@ struct SamePlacePrefetch {
 /// PV for Rows rows.
 template <class Loader, int Rows>
 [[gnu::noinline]] void dot_pv(const DotPvArgs args) {
-  // Few rows take several chunks at once, to have enough accumulators to hide the FMA latency.
+  // Few rows take several Vec2s at once, to have enough accumulators to hide the FMA latency.
   constexpr int kVectors = 2 * std::min(kMaxDotRows / Rows, kRegisters / 8);
-  const int vectors = 2 * args.values.chunks;
+  const int vectors = 2 * args.values.vec2s;
   int vector = 0;
   for (; vector + kVectors <= vectors; vector += kVectors) {
     dot_pv_tile<Loader, Rows, kVectors>(args, vector,
@@ -235,10 +236,10 @@ struct OneRowPrefetch {
 template <class Loader>
 [[gnu::noinline]] void dot_pv_latents(const DotPvArgs args, int blocks, const DotPart rope,
                                       KeyRange next_keys) {
-  constexpr int kChunkBytes = kChunk * Loader::kBytes;
-  const int row_bytes = args.values.chunks * kChunkBytes;
+  constexpr int kVec2Bytes = kVec2Lanes * Loader::kBytes;
+  const int row_bytes = args.values.vec2s * kVec2Bytes;
   const int step = (row_bytes - 1) / std::max(args.keys.end - args.keys.begin - 1, 1);
-  const int vectors = 2 * args.values.chunks;
+  const int vectors = 2 * args.values.vec2s;
   int next = next_keys.begin;
   for (int vector = 0, width = 0; vector < vectors; vector += width) {
     // One or two narrower tiles make up the rest.
@@ -248,7 +249,7 @@ template <class Loader>
       OneRowPrefetch prefetch{args.values.current[args.keys.begin], 0};
       if (next < next_keys.end) {
         prefetch = {args.values.next[next], step};
-        prefetch_bytes(rope.next[next], rope.chunks * kChunkBytes);
+        prefetch_bytes(rope.next[next], rope.vec2s * kVec2Bytes);
       }
       width == 2 ? dot_pv_tile<Loader, kMaxDotRows, 2>(block, vector, prefetch)
                  : dot_pv_tile<Loader, kMaxDotRows, kFullTileWidth>(block, vector, prefetch);
@@ -258,7 +259,7 @@ template <class Loader>
   }
   for (; next < next_keys.end; ++next) {
     prefetch_bytes(args.values.next[next], row_bytes);
-    prefetch_bytes(rope.next[next], rope.chunks * kChunkBytes);
+    prefetch_bytes(rope.next[next], rope.vec2s * kVec2Bytes);
   }
 }
 

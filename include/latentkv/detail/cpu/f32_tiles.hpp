@@ -15,32 +15,32 @@ inline namespace LATENTKV_ISA {
 inline constexpr int kPanelScalars = 6;
 inline constexpr int kPanelVectors = kRegisters / 8;
 
-/// Floats between the chunks of packed keys and values, which are [chunks, kTileKeys, kChunk].
-inline constexpr std::ptrdiff_t kPackedChunkStride = std::ptrdiff_t{kTileKeys + 1} * kChunk;
+/// Floats between the Vec2s of packed keys and values, which are [vec2s, kTileKeys, kVec2Lanes].
+inline constexpr std::ptrdiff_t kPackedVec2Stride = std::ptrdiff_t{kTileKeys + 1} * kVec2Lanes;
 
 /// QK accumulates this many columns at a time. A single accumulator over the whole depth would
 /// round hundreds of times at the magnitude of the final logit, and its panel would not fit in L1.
 inline constexpr int kQkColumns = 96;
-inline constexpr int kQkChunks = kQkColumns / kChunk;
+inline constexpr int kQkVec2s = kQkColumns / kVec2Lanes;
 /// Floats in one segment of kLanes queries, which is [kQkColumns, kLanes].
 inline constexpr std::ptrdiff_t kQuerySegmentSize = std::ptrdiff_t{kQkColumns} * kLanes;
 
-/// Multiplies `chunks` > 0 chunks of Keys packed keys by one segment of Vectors * kLanes queries.
+/// Multiplies at least one Vec2 of `Keys` packed keys by one segment of Vectors * kLanes queries.
 /// The first segment sets the logits, and the others add to them.
 template <int Keys, int Vectors>
-LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int chunks, bool is_first,
+LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int vec2s, bool is_first,
                                  float* logits) {
   constexpr int kUnroll = 4;
   RegisterTile<float, Keys, Vectors> tile;
   do {
-    for (const float* column = keys; column != keys + kChunk; column += kUnroll) {
+    for (const float* column = keys; column != keys + kVec2Lanes; column += kUnroll) {
       LATENTKV_UNROLL
       for (int step = 0; step < kUnroll; ++step, queries += kLanes) {
-        tile.add(column + step, kChunk, queries, kQuerySegmentSize);
+        tile.add(column + step, kVec2Lanes, queries, kQuerySegmentSize);
       }
     }
-    keys += kPackedChunkStride;
-  } while (--chunks > 0);
+    keys += kPackedVec2Stride;
+  } while (--vec2s > 0);
   LATENTKV_UNROLL
   for (std::ptrdiff_t key = 0; key < Keys; ++key) {
     LATENTKV_UNROLL
@@ -53,10 +53,10 @@ LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int ch
 
 /// The operands of QK for one segment of one panel of rows.
 struct QkPanel {
-  const float* keys;     ///< [chunks, kTileKeys, kChunk]
+  const float* keys;     ///< [vec2s, kTileKeys, kVec2Lanes]
   const float* queries;  ///< [vectors, kQkColumns, kLanes]
   float* logits;         ///< [kTileKeys, kRowsStride]
-  int chunks;
+  int vec2s;
   bool is_first;
 };
 
@@ -67,26 +67,26 @@ template <int Vectors>
   for (int key = 0; key < kTileKeys; key += kKeys) {
     if ((visible & keys_between(key, key + kKeys)) == 0) continue;
     prefetcher.tick();
-    f32_qk_tile<kKeys, Vectors>(panel.keys + std::ptrdiff_t{key} * kChunk, panel.queries,
-                                panel.chunks, panel.is_first, panel.logits + key * kRowsStride);
+    f32_qk_tile<kKeys, Vectors>(panel.keys + std::ptrdiff_t{key} * kVec2Lanes, panel.queries,
+                                panel.vec2s, panel.is_first, panel.logits + key * kRowsStride);
   }
 }
 
-/// Adds probs [keys, kRowsStride] times Chunks chunks of the packed values to Rows accumulators.
+/// Adds probs [keys, kRowsStride] times `Vec2s` Vec2s of packed values to Rows accumulators.
 /// `keys` is even and positive.
-template <int Rows, int Chunks>
+template <int Rows, int Vec2s>
 [[gnu::noinline]] void f32_pv_tile(const float* probs, const float* values, int keys, float* acc,
                                    std::ptrdiff_t acc_stride) {
-  constexpr int kVectors = 2 * Chunks;
+  constexpr int kVectors = 2 * Vec2s;
   RegisterTile<float, Rows, kVectors> tile;
-  const float* const end = values + std::ptrdiff_t{keys} * kChunk;
+  const float* const end = values + std::ptrdiff_t{keys} * kVec2Lanes;
   do {
     LATENTKV_UNROLL
-    for (int step = 0; step < 2; ++step, probs += kRowsStride, values += kChunk) {
+    for (int step = 0; step < 2; ++step, probs += kRowsStride, values += kVec2Lanes) {
       F32 vectors[kVectors];
       LATENTKV_UNROLL
       for (std::ptrdiff_t vector = 0; vector < kVectors; ++vector) {
-        vectors[vector] = load(values + vector / 2 * kPackedChunkStride + vector % 2 * kLanes);
+        vectors[vector] = load(values + vector / 2 * kPackedVec2Stride + vector % 2 * kLanes);
       }
       tile.add(probs, 1, vectors);
     }

@@ -24,9 +24,10 @@ class FewRowGemms {
   static bool reads_in_place(const AttentionShape& shape, CacheFormat format) {
     const bool is_float =
         format == CacheFormat::f32 || format == CacheFormat::f16 || format == CacheFormat::bf16;
-    const bool whole_chunks = shape.key_dim() % kChunk == 0 && shape.rope_dim() % kChunk == 0 &&
-                              shape.value_dim() % kChunk == 0;
-    return kConvertsCheaply && is_float && whole_chunks;
+    const bool whole_vec2s = shape.key_dim() % kVec2Lanes == 0 &&
+                             shape.rope_dim() % kVec2Lanes == 0 &&
+                             shape.value_dim() % kVec2Lanes == 0;
+    return kConvertsCheaply && is_float && whole_vec2s;
   }
 
   FewRowGemms(const AttentionShape& shape, CacheFormat format, int max_rows, const Tile& tile,
@@ -48,7 +49,7 @@ class FewRowGemms {
     if (kHasFewFillBuffers && aliased_) return kTileKeys;
     const int min_keys = kHasFewFillBuffers && head_rows_ >= 4 ? 2 * kGroupKeys : kGroupKeys;
     constexpr std::ptrdiff_t kElementsPerRow = 8 << 10;
-    const std::ptrdiff_t key_elements = depth() + (aliased_ ? 0 : widths_.value * kChunk);
+    const std::ptrdiff_t key_elements = depth() + (aliased_ ? 0 : widths_.value * kVec2Lanes);
     const std::ptrdiff_t keys = kElementsPerRow * head_rows_ / (key_elements * kv_heads_);
     return std::clamp(static_cast<int>(keys) / kGroupKeys * kGroupKeys, min_keys, kTileKeys);
   }
@@ -61,8 +62,8 @@ class FewRowGemms {
       for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int first_row) {
         constexpr int kRows = decltype(count)::kValue;
         float* query = queries_ + first_row * depth();
-        for (int row = first_row; row < first_row + kRows; ++row, query += kChunk) {
-          load_f32_query(shape, call.args, tile, row, query, std::ptrdiff_t{kRows} * kChunk);
+        for (int row = first_row; row < first_row + kRows; ++row, query += kVec2Lanes) {
+          load_f32_query(shape, call.args, tile, row, query, std::ptrdiff_t{kRows} * kVec2Lanes);
         }
       });
     }
@@ -132,10 +133,10 @@ class FewRowGemms {
     StoredKey next_copy[kTileKeys];
   };
 
-  std::ptrdiff_t key_width() const { return std::ptrdiff_t{widths_.key} * kChunk; }
-  std::ptrdiff_t depth() const { return key_width() + std::ptrdiff_t{widths_.rope} * kChunk; }
+  std::ptrdiff_t key_width() const { return std::ptrdiff_t{widths_.key} * kVec2Lanes; }
+  std::ptrdiff_t depth() const { return key_width() + std::ptrdiff_t{widths_.rope} * kVec2Lanes; }
   std::ptrdiff_t buffer_stride() const {
-    return std::max(depth(), std::ptrdiff_t{widths_.value} * kChunk) + kLineFloats;
+    return std::max(depth(), std::ptrdiff_t{widths_.value} * kVec2Lanes) + kLineFloats;
   }
 
   template <class Visit>
@@ -235,8 +236,8 @@ class FewRowGemms {
       const RowParts parts =
           RowParts::of_key(step.cache, step.key_tile.keys[key].of_head(step.cache, head));
       float* const row = buffer_ + key * buffer_stride();
-      dequantise_chunks(parts.key, row, kChunk);
-      if (widths_.rope > 0) dequantise_chunks(parts.rope, row + key_width(), kChunk);
+      dequantise_vec2s(parts.key, row, kVec2Lanes);
+      if (widths_.rope > 0) dequantise_vec2s(parts.rope, row + key_width(), kVec2Lanes);
     }
   }
 
@@ -245,7 +246,7 @@ class FewRowGemms {
       step.prefetcher.tick();
       const RowParts parts =
           RowParts::of_key(step.cache, step.key_tile.keys[key].of_head(step.cache, head));
-      dequantise_chunks(parts.value, buffer_ + key * buffer_stride(), kChunk);
+      dequantise_vec2s(parts.value, buffer_ + key * buffer_stride(), kVec2Lanes);
     }
   }
 
@@ -255,7 +256,7 @@ class FewRowGemms {
   int kv_heads_;
   int head_rows_;  ///< Query rows for each KV head.
   float* logits_;
-  float* queries_;  ///< For each block of rows, [key and rope chunks, rows, kChunk].
+  float* queries_;  ///< For each block of rows, [key and rope vec2s, rows, kVec2Lanes].
   float* buffer_;   ///< [kGroupKeys, buffer_stride]: one KV head's keys, or its values.
   Rows* rows_;
 };

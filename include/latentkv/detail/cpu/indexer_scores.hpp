@@ -13,7 +13,7 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-static_assert(kHeadGroup % kLanes == 0 && kKeyRowMultiple % kChunk == 0);
+static_assert(kHeadGroup % kLanes == 0 && kKeyRowMultiple % kVec2Lanes == 0);
 
 /// Adds Vectors * kLanes heads from `first_head` to the scores of Keys candidates from `first`.
 template <int Keys, int Vectors>

@@ -32,8 +32,8 @@ class Int16GemmsBase {
         queries_(arena.take<Word>(max_rows * depth())),
         query_rows_(arena.take<Word>(kLanes * depth())),
         scales_(arena.take<QueryScales>(1)),
-        key_tile_{{arena.take<Word>(depth() / kLanes * Layout::kKeyChunkStride),
-                   arena.take<Word>(widths_.value * Layout::kValueChunkStride),
+        key_tile_{{arena.take<Word>(depth() / kLanes * Layout::kKeyVec2Stride),
+                   arena.take<Word>(widths_.value * Layout::kValueVec2Stride),
                    arena.take<KeyScales>(1),
                    arena.take<float>(Layout::kBatchKeys * buffer_width())}} {}
 
@@ -80,7 +80,7 @@ class Int16GemmsBase {
   }
 
   bool many_rows_will_fail(const SoftmaxState& state, int rows) const {
-    return probs_->many_rows_will_fail(state, rows, widths_.value * kChunk);
+    return probs_->many_rows_will_fail(state, rows, widths_.value * kVec2Lanes);
   }
 
   static bool is_accurate(const AttentionShape& shape, const SoftmaxState& state, int row) {
@@ -94,17 +94,17 @@ class Int16GemmsBase {
     float query_rope[kMaxTileRows];
   };
 
-  /// Words in the key part of a query or key. A chunk makes kLanes words.
+  /// Words in the key part of a query or key. A Vec2 makes kLanes words.
   std::ptrdiff_t key_depth() const {
-    return std::ptrdiff_t{Layout::padded_chunks(widths_.key)} * kLanes;
+    return std::ptrdiff_t{Layout::padded_vec2s(widths_.key)} * kLanes;
   }
   /// Words in a whole query or key.
   std::ptrdiff_t depth() const {
-    return key_depth() + std::ptrdiff_t{Layout::padded_chunks(widths_.rope)} * kLanes;
+    return key_depth() + std::ptrdiff_t{Layout::padded_vec2s(widths_.rope)} * kLanes;
   }
   bool in_halves() const { return accumulates_in_halves(widths_.key); }
   std::ptrdiff_t buffer_width() const {
-    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kChunk;
+    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kVec2Lanes;
   }
 
   Widths widths_;

@@ -50,7 +50,7 @@ struct NoiseModel {
   float value_variance;  ///< The expected squared norm of a value's rounding error, in codes.
 
   NoiseModel(const AttentionShape& shape, const RowLayout& layout) {
-    const bool in_halves = accumulates_in_halves(ceil_div(shape.key_dim(), kChunk));
+    const bool in_halves = accumulates_in_halves(ceil_div(shape.key_dim(), kVec2Lanes));
     const float query_norm = max_code_norm(in_halves);
     const float key_norm = max_code_norm(in_halves && scales_halves(layout));
     const float natural_stddev = std::sqrt(kRoundingVariance) * std::numbers::ln2_v<float>;
@@ -134,9 +134,9 @@ constexpr float max_correlated_error(const AttentionShape& shape) {
 
 inline float accumulator_norm(const SoftmaxState& state, int row, int value_dim) {
   const float* const acc = state.acc + row * state.stride;
-  Chunk squares{splat(0.0F), splat(0.0F)};
-  for (int column = 0; column < value_dim; column += kChunk) {
-    squares = add_squares(load_chunk(acc + column), squares);
+  Vec2 squares{splat(0.0F), splat(0.0F)};
+  for (int column = 0; column < value_dim; column += kVec2Lanes) {
+    squares = add_squares(load_vec2(acc + column), squares);
   }
   return std::sqrt(reduce_add(squares.low + squares.high));
 }

@@ -26,14 +26,15 @@ class Int16Gemms : public Int16GemmsBase<Widths, PairLayout> {
   Int16Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
       : Base(shape, max_rows, arena) {}
 
-  /// Packs each group of keys, and multiplies it by up to kChunk rows at a time while it is in L1.
+  /// Packs each group of keys, and multiplies it by up to kVec2Lanes rows at a time while it is in
+  /// L1.
   void qk(const KeyTileStep& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
     for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
       Base::pack_group(step, key);
       const KeyBits group = keys_between(key, key + kGroupKeys);
-      for (int row = 0; row < step.tile.rows; row += kChunk) {
-        if ((step.mask.any(row, kChunk) & group) == 0) continue;
+      for (int row = 0; row < step.tile.rows; row += kVec2Lanes) {
+        if ((step.mask.any(row, kVec2Lanes) & group) == 0) continue;
         if (step.tile.rows - row <= kLanes) {
           qk_tile<kGroupKeys, 1>(key, row, step.prefetcher);
           continue;
@@ -68,23 +69,23 @@ class Int16Gemms : public Int16GemmsBase<Widths, PairLayout> {
     if (widths_.rope > 0) qk_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row);
   }
 
-  /// Accumulates words [FirstWord, EndWord) of each chunk of one part. The first call sets the
+  /// Accumulates words [FirstWord, EndWord) of each Vec2 of one part. The first call sets the
   /// logits, and the others add to them.
   template <int Keys, int Vectors, bool IsRope, int FirstWord, int EndWord>
   LATENTKV_INLINE void qk_part(std::ptrdiff_t first_key, std::ptrdiff_t first_row) const {
     constexpr bool kAccumulates = IsRope || FirstWord > 0;
-    constexpr std::ptrdiff_t kQueryChunkStride = std::ptrdiff_t{kLanes} * kLanes;
-    const std::ptrdiff_t first_chunk = IsRope ? widths_.key : 0;
-    const Word* query = queries_ + first_row * depth() + first_chunk * kQueryChunkStride;
-    const Word* keys = key_tile_.key_words(first_key, first_chunk);
+    constexpr std::ptrdiff_t kQueryVec2Stride = std::ptrdiff_t{kLanes} * kLanes;
+    const std::ptrdiff_t first_vec2 = IsRope ? widths_.key : 0;
+    const Word* query = queries_ + first_row * depth() + first_vec2 * kQueryVec2Stride;
+    const Word* keys = key_tile_.key_words(first_key, first_vec2);
     RegisterTile<Word, Keys, Vectors> tile;
-    for (int chunk = 0; chunk < (IsRope ? widths_.rope : widths_.key); ++chunk) {
+    for (int vec2 = 0; vec2 < (IsRope ? widths_.rope : widths_.key); ++vec2) {
       LATENTKV_UNROLL_SOME
       for (std::ptrdiff_t word = FirstWord; word < EndWord; ++word) {
         tile.add(keys + word, kLanes, query + word * kLanes, depth() * kLanes);
       }
-      keys += PairLayout::kKeyChunkStride;
-      query += kQueryChunkStride;
+      keys += PairLayout::kKeyVec2Stride;
+      query += kQueryVec2Stride;
     }
 
     const float* const key_scales =

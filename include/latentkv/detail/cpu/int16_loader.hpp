@@ -24,7 +24,7 @@ struct QueryPart {
   float noise_factor;
 };
 
-/// Quantises one part of a query into `words`, kLanes for each chunk.
+/// Quantises one part of a query into `words`, kLanes for each Vec2.
 ///
 /// Two components of the rounding error can line up with a key, and so grow with the width: the
 /// elements that round to 0, and the mean. Their worst case counts as three sigma.
@@ -38,10 +38,10 @@ inline QueryPart load_query_part(const StoredRow& part, bool in_halves, float* b
   row.set_inv_scale(row_scale.inv_scale);
   F32 error_sum = splat(0.0F);
   F32 lost_squares = splat(0.0F);
-  for (std::ptrdiff_t chunk = 0; chunk < ceil_div(part.width, kChunk); ++chunk) {
-    const Chunk quants = row.quants(chunk);
-    store(words + chunk * kLanes, pack_low16(quants.low, quants.high));
-    const Chunk values = row[chunk];
+  for (std::ptrdiff_t vec2 = 0; vec2 < ceil_div(part.width, kVec2Lanes); ++vec2) {
+    const Vec2 quants = row.quants(vec2);
+    store(words + vec2 * kLanes, pack_low16(quants.low, quants.high));
+    const Vec2 values = row[vec2];
     LATENTKV_UNROLL
     for (int half = 0; half < 2; ++half) {
       const F32 minus_code = splat(kRoundingOffset) - (half == 0 ? quants.low : quants.high);
@@ -68,17 +68,17 @@ class PartBatch {
   /// Takes room for the readers from `buffer`, and adds the rows to `scales`.
   LATENTKV_INLINE PartBatch(StoredRow row, const StoredKey* stored,
                             const std::byte* StoredKey::*part, float*& buffer, RowScales& scales)
-      : chunks_(ceil_div(row.width, kChunk)), stored_(stored) {
-    for (int key = 0; key < kBatchKeys; ++key, buffer += chunks_ * kChunk) {
+      : vec2s_(ceil_div(row.width, kVec2Lanes)), stored_(stored) {
+    for (int key = 0; key < kBatchKeys; ++key, buffer += vec2s_ * kVec2Lanes) {
       if (key % 4 == 0) Layout::keep_awake();
       row.data = stored[key].*part;
       row.scales = stored[key].scales;
       rows_[key] = Reader::open(row, buffer);
-      scales.add(rows_[key], part == &StoredKey::key && accumulates_in_halves(chunks_));
+      scales.add(rows_[key], part == &StoredKey::key && accumulates_in_halves(vec2s_));
     }
   }
 
-  std::ptrdiff_t chunks() const { return chunks_; }
+  std::ptrdiff_t vec2s() const { return vec2s_; }
 
   /// A bit for each row that outliers dominate. Call it before `write`.
   LATENTKV_INLINE KeyBits outlier_dominated_rows(const RowScales& scales, int first_scale) const {
@@ -90,23 +90,23 @@ class PartBatch {
   }
 
   /// Has `write` prefetch the key parts of the next batch, which must exist in the key tile.
-  void prefetch_next_keys(int key_bytes) { prefetch_step_ = key_bytes / chunks_; }
+  void prefetch_next_keys(int key_bytes) { prefetch_step_ = key_bytes / vec2s_; }
 
   /// Writes the rows' words and scales. `first_scale` is the first row's index in `scales`, and
-  /// `first_chunk` is where the part starts in a key.
+  /// `first_vec2` is where the part starts in a key.
   template <bool AsKeys, bool AsValues>
   LATENTKV_INLINE void write(const RowScales& scales, int first_scale, const Layout& target,
-                             int first_key, std::ptrdiff_t first_chunk, float* out_scales) {
+                             int first_key, std::ptrdiff_t first_vec2, float* out_scales) {
     for (int row = 0; row < kBatchKeys; ++row) {
       const RowScale row_scale = scales.of(first_scale + row, rows_[row]);
       out_scales[first_key + row] = row_scale.scale;
       rows_[row].set_inv_scale(row_scale.inv_scale);
     }
-    std::int32_t* const keys = target.key_words(first_key, first_chunk);
+    std::int32_t* const keys = target.key_words(first_key, first_vec2);
     const StoredKey* const next = stored_ + (prefetch_step_ > 0 ? kBatchKeys : 0);
     for (std::ptrdiff_t row = 0; row < kBatchKeys; row += Layout::kPackKeys) {
       Layout::keep_awake();
-      Layout::template pack<AsKeys, AsValues>(rows_ + row, chunks_, keys + row * kLanes,
+      Layout::template pack<AsKeys, AsValues>(rows_ + row, vec2s_, keys + row * kLanes,
                                               target.value_words(first_key + row),
                                               {next + row, prefetch_step_});
     }
@@ -114,9 +114,9 @@ class PartBatch {
 
  private:
   Reader rows_[kBatchKeys];
-  std::ptrdiff_t chunks_;
+  std::ptrdiff_t vec2s_;
   const StoredKey* stored_;
-  std::ptrdiff_t prefetch_step_ = 0;  ///< Bytes for each chunk.
+  std::ptrdiff_t prefetch_step_ = 0;  ///< Bytes for each Vec2.
 };
 
 template <class Layout, class Reader, class RopeReader = Reader>
@@ -139,7 +139,7 @@ template <class Layout, class Reader, class RopeReader = Reader>
     tile_scales.outlier_dominated |=
         (keys.outlier_dominated_rows(scales, 0) | ropes.outlier_dominated_rows(scales, kBatchKeys))
         << key;
-    ropes.template write<true, false>(scales, kBatchKeys, target, key, keys.chunks(),
+    ropes.template write<true, false>(scales, kBatchKeys, target, key, keys.vec2s(),
                                       tile_scales.rope);
     if (aliased && with_values) {
       keys.template write<true, true>(scales, 0, target, key, 0, tile_scales.key);
@@ -169,9 +169,10 @@ template <class Layout, class Reader, class RopeReader = Reader>
 /// Calls visit(Int16Readers<...>{}) with the readers for rows of this layout.
 template <class Visit>
 LATENTKV_INLINE void with_readers_of(const RowLayout& layout, const Visit& visit) {
-  const bool whole_chunks = layout.key_dim() % kChunk == 0 && layout.rope_dim() % kChunk == 0 &&
-                            layout.stored_value_dim() % kChunk == 0;
-  if (whole_chunks) return with_int16_readers(layout.format(), visit);
+  const bool whole_vec2s = layout.key_dim() % kVec2Lanes == 0 &&
+                           layout.rope_dim() % kVec2Lanes == 0 &&
+                           layout.stored_value_dim() % kVec2Lanes == 0;
+  if (whole_vec2s) return with_int16_readers(layout.format(), visit);
   visit(Int16Readers<GenericReader>{});
 }
 

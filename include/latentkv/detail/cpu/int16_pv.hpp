@@ -18,7 +18,7 @@ struct Int16PvOperands {
   const std::int32_t* probs;   ///< [kTileKeys / 2, kRowsStride]: a column for each row.
   const float* prob_scales;    ///< The scale of each column of `probs`.
   const std::int32_t* values;  ///< As in PairLayout.
-  int chunks;
+  int vec2s;
 };
 
 /// acc[row] += probs[:, row] * values, over `pairs` > 0 pairs of keys. The probabilities are
@@ -26,17 +26,17 @@ struct Int16PvOperands {
 template <int Rows>
 [[gnu::noinline]] void int16_pv_tile(const Int16PvOperands operands, int pairs, float* const* acc,
                                      Prefetcher& prefetcher) {
-  for (std::ptrdiff_t chunk = 0; chunk < operands.chunks; ++chunk) {
+  for (std::ptrdiff_t vec2 = 0; vec2 < operands.vec2s; ++vec2) {
     prefetcher.tick();
-    const std::int32_t* const values = operands.values + chunk * PairLayout::kValueChunkStride;
+    const std::int32_t* const values = operands.values + vec2 * PairLayout::kValueVec2Stride;
     RegisterTile<std::int32_t, Rows, 2> tile;
     std::ptrdiff_t pair = 0;
     do {
-      tile.add(operands.probs + pair * kRowsStride, 1, values + pair * kChunk, kLanes);
+      tile.add(operands.probs + pair * kRowsStride, 1, values + pair * kVec2Lanes, kLanes);
     } while (++pair < pairs);
     LATENTKV_UNROLL
     for (std::ptrdiff_t row = 0; row < Rows; ++row) {
-      float* const row_acc = acc[row] + chunk * kChunk;
+      float* const row_acc = acc[row] + vec2 * kVec2Lanes;
       LATENTKV_UNROLL
       for (std::ptrdiff_t vector = 0; vector < 2; ++vector) {
         float* const target = row_acc + vector * kLanes;
@@ -66,7 +66,7 @@ inline void int16_pv(const Int16PvOperands& operands, int columns, const int* ro
     Int16PvOperands part = operands;
     part.probs += first_pair * kRowsStride + first;
     part.prob_scales += first;
-    part.values += first_pair * kChunk;
+    part.values += first_pair * kVec2Lanes;
     with_count<kTileScalars>(count, [&](auto rows) {
       int16_pv_tile<decltype(rows)::kValue>(part, (keys.end - keys.begin) / 2, acc,
                                             step.prefetcher);

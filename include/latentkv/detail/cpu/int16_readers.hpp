@@ -5,16 +5,16 @@
 // costs less than storing it in f32 between the passes. A reader provides:
 //
 //   kPrequantised             whether the row is stored as int16 with its scale
-//   open(row, buffer)         takes a StoredRow of whole chunks, and room for that row in f32
+//   open(row, buffer)         takes a StoredRow of whole Vec2s, and room for that row in f32
 //   set_inv_scale(inv_scale)  called once; after it, only `quants` may be called
-//   quants(chunk)             floats whose low 16 bits are round(value * inv_scale)
+//   quants(vec2)              floats whose low 16 bits are round(value * inv_scale)
 //
 // A prequantised reader also has the member `scale`. Every other reader has:
 //
-//   chunks                    the number of chunks; 0 for a null row, which reads as zeros
-//   [chunk]                   the dequantised values
+//   vec2s                     the number of Vec2s; 0 for a null row, which reads as zeros
+//   [vec2]                    the dequantised values
 //   sum_squares()             a vector whose lanes add up to the row's squared norm
-//   kSquaresPerLane           whether lane i of sum_squares() covers just lane i of the chunks
+//   kSquaresPerLane           whether lane i of sum_squares() covers just lane i of the Vec2s
 #pragma once
 
 #include <cstddef>
@@ -43,17 +43,17 @@ struct BlockArray {
   const std::byte* operator[](std::size_t index) const { return data + index * stride; }
 };
 
-inline int stored_chunks(const StoredRow& row) {
-  return row.data == nullptr ? 0 : row.width / kChunk;
+inline int stored_vec2s(const StoredRow& row) {
+  return row.data == nullptr ? 0 : row.width / kVec2Lanes;
 }
 
-LATENTKV_INLINE Chunk add_squares(const Chunk& values, const Chunk& acc) {
+LATENTKV_INLINE Vec2 add_squares(const Vec2& values, const Vec2& acc) {
   return {multiply_add(values.low, values.low, acc.low),
           multiply_add(values.high, values.high, acc.high)};
 }
 
-LATENTKV_INLINE Chunk quantise(const Chunk& values, F32 inv_scale) {
-  return multiply_add(values, inv_scale, Chunk{splat(kRoundingOffset), splat(kRoundingOffset)});
+LATENTKV_INLINE Vec2 quantise(const Vec2& values, F32 inv_scale) {
+  return multiply_add(values, inv_scale, Vec2{splat(kRoundingOffset), splat(kRoundingOffset)});
 }
 
 /// Reads f32, f16 or bf16 in place.
@@ -62,33 +62,33 @@ struct FloatReader {
   static constexpr bool kPrequantised = false;
   static constexpr bool kSquaresPerLane = true;
 
-  BlockArray<kChunk * ElementLoader<Type>::kBytes> blocks;
-  int chunks;
+  BlockArray<kVec2Lanes * ElementLoader<Type>::kBytes> blocks;
+  int vec2s;
   float inv_scale = 0.0F;
 
   LATENTKV_INLINE static FloatReader open(const StoredRow& row, float* /*buffer*/) {
-    return {decltype(blocks)::at(row.data), stored_chunks(row)};
+    return {decltype(blocks)::at(row.data), stored_vec2s(row)};
   }
 
-  LATENTKV_INLINE Chunk operator[](std::size_t chunk) const {
-    return ElementLoader<Type>::load(blocks[chunk]);
+  LATENTKV_INLINE Vec2 operator[](std::size_t vec2) const {
+    return ElementLoader<Type>::load(blocks[vec2]);
   }
 
   LATENTKV_INLINE F32 sum_squares() const {
     // Two sets of accumulators hide the FMA latency.
-    Chunk even{splat(0.0F), splat(0.0F)};
-    Chunk odd{splat(0.0F), splat(0.0F)};
-    for (int chunk = 1; chunk < chunks; chunk += 2) {
-      even = add_squares((*this)[chunk - 1], even);
-      odd = add_squares((*this)[chunk], odd);
+    Vec2 even{splat(0.0F), splat(0.0F)};
+    Vec2 odd{splat(0.0F), splat(0.0F)};
+    for (int vec2 = 1; vec2 < vec2s; vec2 += 2) {
+      even = add_squares((*this)[vec2 - 1], even);
+      odd = add_squares((*this)[vec2], odd);
     }
-    if (chunks % 2 != 0) even = add_squares((*this)[chunks - 1], even);
+    if (vec2s % 2 != 0) even = add_squares((*this)[vec2s - 1], even);
     return (even.low + even.high) + (odd.low + odd.high);
   }
 
   void set_inv_scale(float value) { inv_scale = value; }
-  LATENTKV_INLINE Chunk quants(std::size_t chunk) const {
-    return quantise((*this)[chunk], splat(inv_scale));
+  LATENTKV_INLINE Vec2 quants(std::size_t vec2) const {
+    return quantise((*this)[vec2], splat(inv_scale));
   }
 };
 

@@ -22,9 +22,9 @@ inline namespace LATENTKV_ISA {
 /// The variance of the error of rounding to an integer.
 inline constexpr float kRoundingVariance = 1.0F / 12;
 
-constexpr bool accumulates_in_halves(std::ptrdiff_t chunks) {
+constexpr bool accumulates_in_halves(std::ptrdiff_t vec2s) {
   constexpr int kMinWidth = 256;
-  return chunks * kChunk >= kMinWidth;
+  return vec2s * kVec2Lanes >= kMinWidth;
 }
 
 /// value = quantised * scale, and quantised = round(value * inv_scale).
@@ -44,12 +44,12 @@ constexpr bool is_in_safe_range(float scale) {
 /// that is not finite gets NaN.
 template <class Reader>
 [[gnu::noinline]] RowScale outlier_row_scale(const Reader& row, float norm_scale) {
-  float lanes[kChunk];
+  float lanes[kVec2Lanes];
   double scale = norm_scale;
   if (!is_in_safe_range(norm_scale)) {
     double squares = 0.0;
-    for (int chunk = 0; chunk < row.chunks; ++chunk) {
-      store(lanes, row[chunk]);
+    for (int vec2 = 0; vec2 < row.vec2s; ++vec2) {
+      store(lanes, row[vec2]);
       for (const double value : lanes) {
         squares += value * value;
       }
@@ -60,8 +60,8 @@ template <class Reader>
   if (!(scale < std::numeric_limits<float>::max())) return {kNan, 0.0F};
 
   F32 absmax = splat(0.0F);
-  for (int chunk = 0; chunk < row.chunks; ++chunk) {
-    const Chunk values = row[chunk];
+  for (int vec2 = 0; vec2 < row.vec2s; ++vec2) {
+    const Vec2 values = row[vec2];
     absmax = maximum(absmax,
                      maximum(maximum(values.low, -values.low), maximum(values.high, -values.high)));
   }
@@ -126,13 +126,13 @@ class RowScales {
 
   /// Whether outliers leave the other columns of row `index` only a few codes. Their rounding
   /// errors may then all have one sign. This goes by the lane with the min norm, which in a row of
-  /// one chunk could be small by chance.
+  /// one Vec2 could be small by chance.
   template <class Reader>
   LATENTKV_INLINE bool is_outlier_dominated(int index, const Reader& row) const {
     if constexpr (Reader::kPrequantised) {
       return false;
     } else {
-      return small_lane_squares_[index] > 0 && row.chunks > 1;
+      return small_lane_squares_[index] > 0 && row.vec2s > 1;
     }
   }
 

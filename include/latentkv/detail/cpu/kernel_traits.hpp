@@ -26,12 +26,12 @@ inline constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
 /// possible, so that a column does not map to only a few cache sets.
 inline constexpr std::ptrdiff_t kRowsStride = kMaxTileRows + kLineFloats;
 
-/// A shape's widths in chunks, as compile-time constants: latent or nope, rope, and value.
+/// A shape's widths in Vec2s, as compile-time constants: latent or nope, rope, and value.
 template <int KeyDim, int RopeDim, int ValueDim>
 struct FixedWidths {
-  static constexpr int key = ceil_div(KeyDim, kChunk);
-  static constexpr int rope = ceil_div(RopeDim, kChunk);
-  static constexpr int value = ceil_div(ValueDim, kChunk);
+  static constexpr int key = ceil_div(KeyDim, kVec2Lanes);
+  static constexpr int rope = ceil_div(RopeDim, kVec2Lanes);
+  static constexpr int value = ceil_div(ValueDim, kVec2Lanes);
 
   explicit FixedWidths(const AttentionShape& /*shape*/) {}
 
@@ -42,16 +42,16 @@ struct FixedWidths {
   static std::string name() { return concat(KeyDim, "+", RopeDim); }
 };
 
-/// The widths in chunks as run-time values, for any shape.
+/// The widths in Vec2s as run-time values, for any shape.
 struct RuntimeWidths {
   int key;
   int rope;
   int value;
 
   explicit RuntimeWidths(const AttentionShape& shape)
-      : key(ceil_div(shape.key_dim(), kChunk)),
-        rope(ceil_div(shape.rope_dim(), kChunk)),
-        value(ceil_div(shape.value_dim(), kChunk)) {}
+      : key(ceil_div(shape.key_dim(), kVec2Lanes)),
+        rope(ceil_div(shape.rope_dim(), kVec2Lanes)),
+        value(ceil_div(shape.value_dim(), kVec2Lanes)) {}
 
   static std::string name() { return "any"; }
 };
@@ -86,20 +86,20 @@ struct RowParts {
   }
 };
 
-/// Writes a row's key part and rope part in whole chunks that start `chunk_stride` floats apart,
+/// Writes a row's key part and rope part in whole Vec2s that start `vec2_stride` floats apart,
 /// scaled so that QK gives base-2 logits.
 inline void load_f32_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile,
-                           int row, float* query, std::ptrdiff_t chunk_stride) {
+                           int row, float* query, std::ptrdiff_t vec2_stride) {
   struct ScalingWriter {
     float* next;
     std::ptrdiff_t stride;
     F32 scale;
 
-    LATENTKV_INLINE void write(const Chunk& chunk) {
-      store(next, chunk * scale);
+    LATENTKV_INLINE void write(const Vec2& vec2) {
+      store(next, vec2 * scale);
       next += stride;
     }
-  } writer{query, chunk_stride, splat(softmax_scale_log2(shape))};
+  } writer{query, vec2_stride, splat(softmax_scale_log2(shape))};
   const RowParts parts = RowParts::of_query(shape, args, tile, row);
   for (const StoredRow* part : {&parts.key, &parts.rope}) {
     dequantise_row(*part, writer);

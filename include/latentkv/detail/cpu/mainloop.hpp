@@ -45,10 +45,10 @@ struct KeyTileStep {
 template <class Gemms>
 class Mainloop {
  public:
-  Mainloop(const Gemms& gemms, int value_chunks, const PlanOptions& options,
+  Mainloop(const Gemms& gemms, int value_vec2s, const PlanOptions& options,
            const AttentionCall& call, const Tile& tile, const SoftmaxState& state)
       : gemms_(gemms),
-        value_chunks_(value_chunks),
+        value_vec2s_(value_vec2s),
         mask_(options.mask),
         batch_invariant_(options.batch_invariant),
         call_(call),
@@ -91,7 +91,7 @@ class Mainloop {
     for (int row = 0; row < tile_.rows; row += kLanes) {
       tile_mask.apply(gemms_.logits(), row, keys);
       [[maybe_unused]] const F32 rescale =
-          update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_chunks_);
+          update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_vec2s_);
       if constexpr (Gemms::kApproximate) gemms_.prepare_probs(row, keys, rescale, state_.errors);
     }
     if constexpr (Gemms::kApproximate) gemms_.flag_noisy_keys(tile_mask, tile_.rows, state_.errors);
@@ -131,7 +131,7 @@ class Mainloop {
   }
 
   const Gemms& gemms_;
-  int value_chunks_;
+  int value_vec2s_;
   MaskKind mask_;
   bool batch_invariant_;
   const AttentionCall& call_;

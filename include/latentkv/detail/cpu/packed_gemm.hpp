@@ -12,20 +12,20 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Handles plain and transposed weights. A panel of kChunk output columns is packed as f32 with
+/// Handles weights in either layout. A panel of kVec2Lanes output columns is packed as f32 with
 /// those columns across the lanes, and the inputs are broadcast.
 class PackedGemm {
  public:
   static void run(const MatmulSlice& slice, bool transposed) {
     const int depth = transposed ? slice.weights.rows : slice.weights.cols;
-    alignas(kCacheLineBytes) float panel[kDepth * kChunk];
+    alignas(kCacheLineBytes) float panel[kDepth * kVec2Lanes];
     for (int token = 0; token < slice.tokens; token += kTokens) {
       for (int first = slice.begin; first < slice.end; first += kColumns) {
         for (int inner = 0; inner < depth; inner += kDepth) {
           for (int column = first; column < std::min(first + kColumns, slice.end);
-               column += kChunk) {
+               column += kVec2Lanes) {
             const PanelExtent extent{inner, std::min(kDepth, depth - inner), column,
-                                     std::min(kChunk, slice.end - column)};
+                                     std::min(kVec2Lanes, slice.end - column)};
             transposed ? pack_rows(slice, extent, panel) : pack_transposed(slice, extent, panel);
             multiply(slice, extent, panel, token, std::min(token + kTokens, slice.tokens));
           }
@@ -37,7 +37,7 @@ class PackedGemm {
  private:
   // The panel stays in L1. The inputs [kTokens, kDepth] and the outputs [kTokens, kColumns] stay in
   // L2.
-  static constexpr int kDepth = 4096 / kChunk;
+  static constexpr int kDepth = 4096 / kVec2Lanes;
   static constexpr int kTokens = 144;
   static constexpr int kColumns = 256;
 
@@ -48,15 +48,15 @@ class PackedGemm {
     int columns;
   };
 
-  /// Dequantises `count` weights of a stored row. May write up to one chunk beyond them.
+  /// Dequantises `count` weights of a stored row. May write up to one Vec2 beyond them.
   static void dequantise(const MatmulSlice& slice, int row, int begin, int count, float* values) {
     with_element_loader(slice.weights.dtype, [&](auto loader) {
       for (int col = begin; col < begin + count;) {
         const int end = slice.scale_block_end(col, begin + count);
         const F32 scale = splat(slice.weights.scale_at(row, col) * loader.kLoadScale);
-        for (const std::byte* data = slice.weights.at(row, col); col < end; col += kChunk) {
+        for (const std::byte* data = slice.weights.at(row, col); col < end; col += kVec2Lanes) {
           store(values + (col - begin), loader.load(data, end - col) * scale);
-          data += kChunk * loader.kBytes;
+          data += kVec2Lanes * loader.kBytes;
         }
         col = end;
       }
@@ -65,23 +65,23 @@ class PackedGemm {
 
   /// Packs a panel whose output columns run along the stored rows.
   static void pack_rows(const MatmulSlice& slice, const PanelExtent& extent, float* panel) {
-    float row[2 * kChunk] = {};
+    float row[2 * kVec2Lanes] = {};
     for (std::ptrdiff_t inner = 0; inner < extent.depth; ++inner) {
       dequantise(slice, extent.inner + static_cast<int>(inner), extent.column, extent.columns, row);
-      store(panel + inner * kChunk, load_chunk(row));
+      store(panel + inner * kVec2Lanes, load_vec2(row));
     }
   }
 
   /// Packs a panel whose output columns are the stored rows.
   static void pack_transposed(const MatmulSlice& slice, const PanelExtent& extent, float* panel) {
-    alignas(kCacheLineBytes) float rows[kLanes][kDepth + kChunk];
-    for (int half = 0; half < kChunk; half += kLanes) {
+    alignas(kCacheLineBytes) float rows[kLanes][kDepth + kVec2Lanes];
+    for (int half = 0; half < kVec2Lanes; half += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
         const int row = extent.column + std::min(half + lane, extent.columns - 1);
         dequantise(slice, row, extent.inner, extent.depth, rows[lane]);
         store(rows[lane] + extent.depth, splat(0.0F));
-        if (row + kChunk < slice.end) {
-          prefetch_bytes(slice.weights.at(row + kChunk, extent.inner),
+        if (row + kVec2Lanes < slice.end) {
+          prefetch_bytes(slice.weights.at(row + kVec2Lanes, extent.inner),
                          extent.depth * dtype_bytes(slice.weights.dtype));
         }
       }
@@ -94,7 +94,7 @@ class PackedGemm {
         transpose(block);
         LATENTKV_UNROLL
         for (int offset = 0; offset < kLanes; ++offset) {
-          store(panel + (inner + offset) * kChunk + half, block[offset]);
+          store(panel + (inner + offset) * kVec2Lanes + half, block[offset]);
         }
       }
     }
@@ -117,7 +117,7 @@ class PackedGemm {
     RegisterTile<float, Tokens, 2> tile;
     LATENTKV_UNROLL_SOME
     for (std::ptrdiff_t inner = 0; inner < extent.depth; ++inner) {
-      tile.add(input + inner, slice.input_stride, panel + inner * kChunk, kLanes);
+      tile.add(input + inner, slice.input_stride, panel + inner * kVec2Lanes, kLanes);
     }
     float* const output = slice.output + first_token * slice.output_stride + extent.column;
     LATENTKV_UNROLL

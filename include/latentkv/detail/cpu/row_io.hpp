@@ -26,7 +26,7 @@ struct ElementLoader {
                                       : Type == DType::fp8_e4m3fnuz ? 128
                                                                     : 1;
 
-  LATENTKV_INLINE static Chunk load(const std::byte* data) {
+  LATENTKV_INLINE static Vec2 load(const std::byte* data) {
     if constexpr (Type == DType::f32) return load_f32(data);
     if constexpr (Type == DType::f16) return load_f16(data);
     if constexpr (Type == DType::bf16) return load_bf16(data);
@@ -34,21 +34,21 @@ struct ElementLoader {
     if constexpr (Type == DType::fp8_e4m3fnuz) return load_e4m3fnuz_over_128(data);
   }
 
-  /// Reads `count` < kChunk elements and no byte beyond them. The rest of the chunk is zero.
-  [[gnu::noinline]] static void load_tail(const std::byte* data, int count, Chunk& chunk) {
-    std::array<std::byte, kChunk * kBytes> padded{};
+  /// Reads `count` < kVec2Lanes elements and no byte beyond them. The rest of the Vec2 is zero.
+  [[gnu::noinline]] static void load_tail(const std::byte* data, int count, Vec2& vec2) {
+    std::array<std::byte, kVec2Lanes * kBytes> padded{};
     std::memcpy(padded.data(), data, count * kBytes);
-    chunk = load(padded.data());
+    vec2 = load(padded.data());
   }
 
-  /// Loads the first `count` elements, or a whole chunk if there are more.
-  LATENTKV_INLINE static Chunk load(const std::byte* data, int count) {
-    if (count >= kChunk) [[likely]] {
+  /// Loads the first `count` elements, or a whole Vec2 if there are more.
+  LATENTKV_INLINE static Vec2 load(const std::byte* data, int count) {
+    if (count >= kVec2Lanes) [[likely]] {
       return load(data);
     }
-    Chunk chunk;
-    load_tail(data, count, chunk);
-    return chunk;
+    Vec2 vec2;
+    load_tail(data, count, vec2);
+    return vec2;
   }
 };
 
@@ -73,7 +73,7 @@ struct StoredRow {
   const std::byte* scales = nullptr;  ///< For a format with a scale plane.
 };
 
-/// Passes columns [begin, end) of an array to `writer.write`, chunk by chunk. 8-bit elements are
+/// Passes columns [begin, end) of an array to `writer.write`, a Vec2 at a time. 8-bit elements are
 /// multiplied by `scale`.
 template <DType Type, class Writer>
 LATENTKV_INLINE void dequantise_elements(const std::byte* data, int begin, int end, float scale,
@@ -82,29 +82,29 @@ LATENTKV_INLINE void dequantise_elements(const std::byte* data, int begin, int e
   const F32 factor = splat(scale * Loader::kLoadScale);
   int column = begin;
   LATENTKV_UNROLL_SOME
-  for (; column + kChunk <= end; column += kChunk) {
-    const Chunk chunk = Loader::load(data + column * Loader::kBytes);
-    writer.write(Loader::kBytes == 1 ? chunk * factor : chunk);
+  for (; column + kVec2Lanes <= end; column += kVec2Lanes) {
+    const Vec2 vec2 = Loader::load(data + column * Loader::kBytes);
+    writer.write(Loader::kBytes == 1 ? vec2 * factor : vec2);
   }
   if (column < end) {
-    const Chunk chunk = Loader::load(data + column * Loader::kBytes, end - column);
-    writer.write(Loader::kBytes == 1 ? chunk * factor : chunk);
+    const Vec2 vec2 = Loader::load(data + column * Loader::kBytes, end - column);
+    writer.write(Loader::kBytes == 1 ? vec2 * factor : vec2);
   }
 }
 
-/// Writes chunks to an array of `width` f32, f16 or bf16 elements, dropping what lies beyond it.
+/// Writes Vec2s to an array of `width` f32, f16 or bf16 elements, dropping what lies beyond it.
 class RowWriter {
  public:
   RowWriter(void* data, DType type, int width)
       : next_(static_cast<std::byte*>(data)), type_(type), remaining_(width) {}
 
-  LATENTKV_INLINE void write(const Chunk& chunk) {
-    const int count = std::min(remaining_, kChunk);
-    if (count == kChunk && type_ == DType::f32) {
-      store(reinterpret_cast<float*>(next_), chunk);
+  LATENTKV_INLINE void write(const Vec2& vec2) {
+    const int count = std::min(remaining_, kVec2Lanes);
+    if (count == kVec2Lanes && type_ == DType::f32) {
+      store(reinterpret_cast<float*>(next_), vec2);
     } else {
-      float values[kChunk];
-      store(values, chunk);
+      float values[kVec2Lanes];
+      store(values, vec2);
       convert(values, type_, count, next_);
     }
     next_ += std::ptrdiff_t{count} * dtype_bytes(type_);
@@ -114,12 +114,12 @@ class RowWriter {
  private:
   [[gnu::noinline]] static void convert(const float* values, DType type, int count,
                                         std::byte* out) {
-    std::uint16_t halves[kChunk];
+    std::uint16_t halves[kVec2Lanes];
     if (type == DType::f16) {
       store_f16(reinterpret_cast<std::byte*>(halves), load(values));
       store_f16(reinterpret_cast<std::byte*>(halves + kLanes), load(values + kLanes));
     } else if (type == DType::bf16) {
-      for (int index = 0; index < kChunk; ++index) {
+      for (int index = 0; index < kVec2Lanes; ++index) {
         halves[index] = float_to_bf16(values[index]);
       }
     }

@@ -25,7 +25,7 @@ inline constexpr int kMinInt16SeparateKeys = 200;
 inline constexpr int kMinInt16SeparateRows = 3 * kLanes;
 
 /// The number of rows for each KV head up to which the few-row GEMMs are the faster ones, as
-/// measured. It is at most kChunk.
+/// measured. It is at most kVec2Lanes.
 inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& options, bool int16) {
   // The main and the few-row GEMMs round differently.
   if (options.batch_invariant) return 0;
@@ -49,9 +49,9 @@ inline int choose_max_rows(const AttentionShape& shape, const PlanOptions& optio
   const int row_bytes =
       (shape.key_dim() + shape.rope_dim()) * element_bytes + shape.value_dim() * 4;
   const int budget_rows =
-      std::clamp(budget_bytes / row_bytes / kChunk * kChunk, kChunk, kMaxTileRows);
+      std::clamp(budget_bytes / row_bytes / kVec2Lanes * kVec2Lanes, kVec2Lanes, kMaxTileRows);
   const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;
-  const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kChunk;
+  const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kVec2Lanes;
   const int kv_heads = spans_kv_heads ? shape.num_kv_heads() : 1;
   const std::int64_t needed = shape.group_size() * tokens * kv_heads;
   return static_cast<int>(std::min<std::int64_t>(round_up(needed, kLanes), budget_rows));
@@ -88,7 +88,7 @@ class SimdTileOps final : public TileOps {
   }
 
   SoftmaxState allocate_state(Arena& arena) const override {
-    const std::int64_t stride = std::int64_t{widths_.value} * kChunk + kLineFloats;
+    const std::int64_t stride = std::int64_t{widths_.value} * kVec2Lanes + kLineFloats;
     const auto take_rows = [&] { return arena.take<float>(max_rows_); };
     return {take_rows(), take_rows(), arena.take<float>(max_rows_ * stride), stride,
             RowErrors{take_rows(), take_rows(), take_rows(), take_rows()}};

@@ -99,7 +99,7 @@ inline void clear_state(const SoftmaxState& state, int rows) {
 /// Turns the logits of kLanes rows into probabilities in place, and rescales `state` to the new row
 /// maxima. `keys` begins and ends on even keys. Returns the factors of the rescale.
 inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& state, int first_row,
-                          int rows, int value_chunks) {
+                          int rows, int value_vec2s) {
   logits += first_row;
   const F32 old_max = load(state.row_max + first_row);
   F32 new_max = old_max;
@@ -126,15 +126,15 @@ inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& stat
   for (int lane = 0; lane < std::min(rows, kLanes); ++lane) {
     if (rescales[lane] == 1.0F) continue;
     float* acc = state.acc + (first_row + lane) * state.stride;
-    for (int chunk = 0; chunk < value_chunks; ++chunk, acc += kChunk) {
-      store(acc, load_chunk(acc) * splat(rescales[lane]));
+    for (int vec2 = 0; vec2 < value_vec2s; ++vec2, acc += kVec2Lanes) {
+      store(acc, load_vec2(acc) * splat(rescales[lane]));
     }
   }
   return rescale;
 }
 
 inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other, int row,
-                            int value_chunks) {
+                            int value_vec2s) {
   const float new_max = std::max(state.row_max[row], other.row_max[row]);
   const F32 rescale = exp2_nonpositive(splat(state.row_max[row] - new_max));
   const F32 other_rescale = exp2_nonpositive(splat(other.row_max[row] - new_max));
@@ -151,8 +151,8 @@ inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other
   merge_error(&RowErrors::variance, rescale[0] * rescale[0], other_rescale[0] * other_rescale[0]);
   float* acc = state.acc + row * state.stride;
   const float* other_acc = other.acc + row * other.stride;
-  for (int chunk = 0; chunk < value_chunks; ++chunk, acc += kChunk, other_acc += kChunk) {
-    store(acc, multiply_add(load_chunk(other_acc), other_rescale, load_chunk(acc) * rescale));
+  for (int vec2 = 0; vec2 < value_vec2s; ++vec2, acc += kVec2Lanes, other_acc += kVec2Lanes) {
+    store(acc, multiply_add(load_vec2(other_acc), other_rescale, load_vec2(acc) * rescale));
   }
 }
 
@@ -173,12 +173,12 @@ inline void store_output_row(const AttentionArgs& args, const Tile& tile, const 
 
   RowWriter writer(args.output.at(token, head), args.output.dtype, value_dim);
   const float* const acc = state.acc + row * state.stride;
-  const Chunk zeros{splat(0.0F), splat(0.0F)};
-  for (int column = 0; column < value_dim; column += kChunk) {
+  const Vec2 zeros{splat(0.0F), splat(0.0F)};
+  for (int column = 0; column < value_dim; column += kVec2Lanes) {
     // Adding zero turns -0 into 0: the sign of a zero accumulator depends on which masked keys were
     // processed.
-    const Chunk scaled =
-        multiply_add(load_chunk(acc + column), splat(static_cast<float>(factor)), zeros);
+    const Vec2 scaled =
+        multiply_add(load_vec2(acc + column), splat(static_cast<float>(factor)), zeros);
     writer.write(row_sum == 0.0 ? zeros : scaled);
   }
 }

@@ -171,7 +171,7 @@ class CompressedHistory {
   /// Reads the tables, whose sizes have been checked.
   Status check_tables(const LayerArgs& args) const {
     const CompressedCache& cache = *args.compressed;
-    const Reach reach = Reach::of_state(fields_);
+    const Lookback lookback = Lookback::of_state(fields_);
     for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
       const int length = args.batch.kv_lengths[sequence];
       const int cached = std::max(length - count_queries(args.batch, sequence), 0);
@@ -181,7 +181,7 @@ class CompressedHistory {
                        .with_context("entries"));
       for (const int end : {cached, length}) {
         LATENTKV_TRY(
-            check_pages(cache.state_table, sequence, {reach.first_read(end), end}, cache.state)
+            check_pages(cache.state_table, sequence, {lookback.first_read(end), end}, cache.state)
                 .with_context("state"));
       }
     }

@@ -187,13 +187,14 @@ class LayerCommon {
 
   /// Checks the pages that the step's sliding windows reach.
   Status check_window_pages(const CacheView& cache, const Batch& batch) const {
-    const Reach reach = Reach::of_window(config_.fields().sliding_window);
+    const Lookback lookback = Lookback::of_window(config_.fields().sliding_window);
     for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
       const int queries = count_queries(batch, sequence);
       const int length = batch.kv_lengths[sequence];
       if (queries == 0) continue;
       LATENTKV_TRY(check_pages(batch.page_table, sequence,
-                               {reach.first_read(std::max(length - queries, 0)), length}, cache));
+                               {lookback.first_read(std::max(length - queries, 0)), length},
+                               cache));
     }
     return {};
   }

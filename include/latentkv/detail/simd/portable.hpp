@@ -23,7 +23,7 @@ inline constexpr int kRegisters = 16;
 
 using F32 = float __attribute__((vector_size(16)));
 
-struct Chunk {
+struct Vec2 {
   F32 low;
   F32 high;
 };
@@ -74,48 +74,47 @@ LATENTKV_INLINE void transpose(F32 (&rows)[kLanes]) {
 
 /// Value i of the result is convert(element i of `data`).
 template <class Element, class Convert>
-Chunk convert_chunk(const std::byte* data, const Convert& convert) {
-  Chunk chunk{};
+Vec2 convert_vec2(const std::byte* data, const Convert& convert) {
+  Vec2 vec2{};
   for (int lane = 0; lane < kLanes; ++lane) {
-    chunk.low[lane] = convert(read_unaligned<Element>(data, lane));
-    chunk.high[lane] = convert(read_unaligned<Element>(data, kLanes + lane));
+    vec2.low[lane] = convert(read_unaligned<Element>(data, lane));
+    vec2.high[lane] = convert(read_unaligned<Element>(data, kLanes + lane));
   }
-  return chunk;
+  return vec2;
 }
 
 LATENTKV_INLINE F32 splat_f16(std::uint16_t bits) {
   return splat(f16_to_float(bits));
 }
 
-LATENTKV_INLINE Chunk load_f32(const std::byte* data) {
+LATENTKV_INLINE Vec2 load_f32(const std::byte* data) {
   return {read_unaligned<F32>(data, 0), read_unaligned<F32>(data, 1)};
 }
 
-LATENTKV_INLINE Chunk load_f16(const std::byte* data) {
-  return convert_chunk<std::uint16_t>(data, f16_to_float);
+LATENTKV_INLINE Vec2 load_f16(const std::byte* data) {
+  return convert_vec2<std::uint16_t>(data, f16_to_float);
 }
 
-LATENTKV_INLINE Chunk load_bf16(const std::byte* data) {
-  return convert_chunk<std::uint16_t>(data, bf16_to_float);
+LATENTKV_INLINE Vec2 load_bf16(const std::byte* data) {
+  return convert_vec2<std::uint16_t>(data, bf16_to_float);
 }
 
-LATENTKV_INLINE Chunk load_i8(const std::byte* data) {
-  return convert_chunk<std::int8_t>(data,
-                                    [](std::int8_t bits) { return static_cast<float>(bits); });
+LATENTKV_INLINE Vec2 load_i8(const std::byte* data) {
+  return convert_vec2<std::int8_t>(data, [](std::int8_t bits) { return static_cast<float>(bits); });
 }
 
-LATENTKV_INLINE Chunk load_i16(const std::byte* data) {
-  return convert_chunk<std::int16_t>(data,
-                                     [](std::int16_t bits) { return static_cast<float>(bits); });
+LATENTKV_INLINE Vec2 load_i16(const std::byte* data) {
+  return convert_vec2<std::int16_t>(data,
+                                    [](std::int16_t bits) { return static_cast<float>(bits); });
 }
 
-inline Chunk load_e4m3_over_256(const std::byte* data) {
-  return convert_chunk<std::uint8_t>(data,
-                                     [](std::uint8_t bits) { return e4m3_to_float(bits) / 256; });
+inline Vec2 load_e4m3_over_256(const std::byte* data) {
+  return convert_vec2<std::uint8_t>(data,
+                                    [](std::uint8_t bits) { return e4m3_to_float(bits) / 256; });
 }
 
-inline Chunk load_e4m3fnuz_over_128(const std::byte* data) {
-  return convert_chunk<std::uint8_t>(
+inline Vec2 load_e4m3fnuz_over_128(const std::byte* data) {
+  return convert_vec2<std::uint8_t>(
       data, [](std::uint8_t bits) { return e4m3fnuz_to_float(bits) / 128; });
 }
 

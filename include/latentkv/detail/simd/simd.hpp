@@ -2,7 +2,7 @@
 //
 //   kLanes, kRegisters       f32 values in a vector; vector registers
 //   F32                      a vector, with the operators + - * /
-//   Chunk                    two vectors of consecutive values; rows are processed chunk by chunk
+//   Vec2                     two vectors of consecutive values; rows are processed a Vec2 at a time
 //   splat, load, store       at any address aligned to one element
 //   multiply_add(a, b, acc)  a * b + acc
 //   maximum(a, b)            NaN if b is NaN
@@ -12,7 +12,7 @@
 //   low_bits_to_exponent(a)  each lane's bits, shifted left by 23
 //   transpose(rows)          transposes kLanes vectors in place
 //   load_f32, load_f16, load_bf16, load_i8, load_i16, load_e4m3_over_256, load_e4m3fnuz_over_128
-//                            kChunk elements at any alignment, converted to a Chunk
+//                            kVec2Lanes elements at any alignment, converted to a Vec2
 //   splat_f16, store_f16
 //
 // Where LATENTKV_HAS_INT16_GEMM is 1, also:
@@ -20,10 +20,10 @@
 //   I32                      kLanes int32, or kLanes pairs of int16; splat, load and store
 //   multiply_add(a, b, acc)  for each lane: the dot product of the two int16 pairs, plus acc
 //   pack_low16(a, b)         for each lane: the pair of a's and b's low 16 bits
-//   load_i16_bits(data)      a Chunk with one unconverted int16 in each lane's low 16 bits
+//   load_i16_bits(data)      a Vec2 with one unconverted int16 in each lane's low 16 bits
 //   sum_squares_32_i8(data)  the squares of 32 int8, summed into the lanes in any arrangement
 //   e4m3_over_256_as_f16, e4m3fnuz_over_128_as_f16
-//                            one vector of kChunk f16 values, which convert_f16 makes a Chunk
+//                            one vector of kVec2Lanes f16 values, which convert_f16 makes a Vec2
 //   to_f32(a), square_root(a)
 #pragma once
 
@@ -38,27 +38,27 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-inline constexpr int kChunk = 2 * kLanes;
+inline constexpr int kVec2Lanes = 2 * kLanes;
 
 /// 1.5 * 2^23. Adding this to a small number rounds the number to an integer, and leaves that
 /// integer in the sum's low bits, in two's complement.
 inline constexpr float kRoundingOffset = 12582912.0F;
 
-LATENTKV_INLINE Chunk load_chunk(const float* values) {
+LATENTKV_INLINE Vec2 load_vec2(const float* values) {
   return {load(values), load(values + kLanes)};
 }
 
-LATENTKV_INLINE void store(float* values, const Chunk& chunk) {
-  store(values, chunk.low);
-  store(values + kLanes, chunk.high);
+LATENTKV_INLINE void store(float* values, const Vec2& vec2) {
+  store(values, vec2.low);
+  store(values + kLanes, vec2.high);
 }
 
-LATENTKV_INLINE Chunk operator*(const Chunk& chunk, F32 factor) {
-  return {chunk.low * factor, chunk.high * factor};
+LATENTKV_INLINE Vec2 operator*(const Vec2& vec2, F32 factor) {
+  return {vec2.low * factor, vec2.high * factor};
 }
 
-LATENTKV_INLINE Chunk multiply_add(const Chunk& chunk, F32 factor, const Chunk& acc) {
-  return {multiply_add(chunk.low, factor, acc.low), multiply_add(chunk.high, factor, acc.high)};
+LATENTKV_INLINE Vec2 multiply_add(const Vec2& vec2, F32 factor, const Vec2& acc) {
+  return {multiply_add(vec2.low, factor, acc.low), multiply_add(vec2.high, factor, acc.high)};
 }
 
 /// 2^x for x <= 0, within 2e-7. Exactly 1 at 0, and exactly 0 from -95.5 down. That cut-off keeps
