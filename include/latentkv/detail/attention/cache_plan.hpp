@@ -189,8 +189,8 @@ class CachePlan {
     if (group.checkpoint_period > 0) {
       const std::int64_t checkpoints =
           options.max_step_tokens / group.checkpoint_period + sequences;
-      added = std::min(added,
-                       kept + checkpoints * ceil_div<std::int64_t>(group.lookback.tokens, size));
+      added =
+          std::min(added, kept + checkpoints * ceil_div<std::int64_t>(group.lookback.tokens, size));
     }
     // A short cache needs no more than all its tokens, for each of the sequences that may share
     // them.
