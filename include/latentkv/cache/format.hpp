@@ -91,9 +91,19 @@ inline constexpr int kNvfp4BlockValues = 16;
 inline constexpr float kMaxInt16Norm = 46000.0F;
 inline constexpr float kMaxInt16Code = 32700.0F;
 
-/// The bytes that a key of `width` values has in the scale plane; 0 if the format has no such
-/// plane.
-constexpr int scale_plane_bytes(CacheFormat format, int width) {
+enum class CodeType { e4m3, e2m1 };
+enum class ScaleType { none, e8m0, e4m3, f32 };
+
+/// A format whose scales have a plane of their own. scale_plane_codec.hpp computes from this alone.
+struct BlockScaling {
+  CodeType codes = CodeType::e4m3;
+  ScaleType scales = ScaleType::none;  ///< `none` for a format without a scale plane.
+  int block_values = 0;                ///< The values that share a scale; 0 for the whole key.
+  bool last_block_is_bf16 = false;     ///< It still has a scale, as padding.
+  bool scales_follow_page = false;     ///< In a packed cache; otherwise they follow each key.
+};
+
+constexpr BlockScaling block_scaling(CacheFormat format) {
   switch (format) {
     case CacheFormat::f32:
     case CacheFormat::f16:
@@ -102,22 +112,29 @@ constexpr int scale_plane_bytes(CacheFormat format, int width) {
     case CacheFormat::fp8_fnuz:
     case CacheFormat::fp8_block:
     case CacheFormat::q8_0:
-    case CacheFormat::q16: return 0;
-    case CacheFormat::fp8_v4: return width / kV4BlockValues;  // The bf16 block's byte is padding.
-    case CacheFormat::fp8_row: return sizeof(float);
-    case CacheFormat::mxfp8: return width / kMxBlockValues;
-    case CacheFormat::nvfp4: return width / kNvfp4BlockValues;
+    case CacheFormat::q16: break;
+    case CacheFormat::fp8_v4:
+      return {CodeType::e4m3, ScaleType::e8m0, kV4BlockValues, /*last_block_is_bf16=*/true,
+              /*scales_follow_page=*/true};
+    case CacheFormat::fp8_row:
+      return {CodeType::e4m3, ScaleType::f32, 0, /*last_block_is_bf16=*/false,
+              /*scales_follow_page=*/true};
+    case CacheFormat::mxfp8: return {CodeType::e4m3, ScaleType::e8m0, kMxBlockValues};
+    case CacheFormat::nvfp4: return {CodeType::e2m1, ScaleType::e4m3, kNvfp4BlockValues};
   }
-  return 0;
+  return {};
 }
 
 constexpr bool has_scale_plane(CacheFormat format) {
-  return scale_plane_bytes(format, kV4BlockValues) > 0;
+  return block_scaling(format).scales != ScaleType::none;
 }
 
-/// Whether the peers put a page's scales after all its rows, and not after each key.
-constexpr bool scales_follow_page(CacheFormat format) {
-  return format == CacheFormat::fp8_v4 || format == CacheFormat::fp8_row;
+/// The bytes that a key of `width` values has in the scale plane; 0 without such a plane.
+constexpr int scale_plane_bytes(CacheFormat format, int width) {
+  const BlockScaling scaling = block_scaling(format);
+  if (scaling.scales == ScaleType::none) return 0;
+  const int blocks = scaling.block_values == 0 ? 1 : width / scaling.block_values;
+  return scaling.scales == ScaleType::f32 ? 4 * blocks : blocks;
 }
 
 /// The width of every part stored in `format` must be a multiple of this many values.

@@ -60,7 +60,7 @@ struct CacheView {
     LATENTKV_TRY(count_pages("the cache", memory, layout.row_bytes(), page_size).status());
     LATENTKV_TRY(detail::check_range("page_bytes", page_bytes, layout.row_bytes() * page_size,
                                      std::ssize(memory)));
-    const bool is_planar = detail::scales_follow_page(layout.format());
+    const bool is_planar = detail::block_scaling(layout.format()).scales_follow_page;
     const int inline_scales = is_planar ? 0 : layout.scale_bytes();
     const std::int64_t row = layout.row_bytes() - layout.scale_bytes() + inline_scales;
     std::byte* const after_keys =
