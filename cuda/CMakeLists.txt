@@ -8,6 +8,7 @@ endif()
 # The settings that all of the back end's targets share. The caller names the chips, with
 # --generate-code or by setting CUDA_ARCHITECTURES afterwards.
 function(latentkv_configure_cuda target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)  # Small files build in parallel.
   set_target_properties(
     ${target}
     PROPERTIES CUDA_ARCHITECTURES OFF

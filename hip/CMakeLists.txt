@@ -27,4 +27,5 @@ if(LATENTKV_WARNINGS_AS_ERRORS)
   target_compile_options(latentkv_hip PRIVATE -Werror)
 endif()
 latentkv_optimise(latentkv_hip KERNELS)
+set_target_properties(latentkv_hip PROPERTIES UNITY_BUILD OFF)  # Small files build in parallel.
 latentkv_export(latentkv_hip hip)

@@ -20,7 +20,7 @@
 using namespace latentkv;
 using namespace latentkv::c_api;
 
-namespace {
+namespace latentkv::c_api {
 
 /// What one module's latentkv_layer_args point to.
 struct ModuleStructs {
@@ -33,7 +33,7 @@ struct ModuleStructs {
   latentkv_batch state_table;
 };
 
-}  // namespace
+}  // namespace latentkv::c_api
 
 struct latentkv_paged_cache {
   PagedCache cache;

@@ -252,9 +252,9 @@ Status check_invariance(std::uint64_t seed, const BackendPtr& backend) {
 }
 
 std::array<int, 2> merge_order_batches(std::size_t workspace_bytes) {
-  // Nearly all of the workspace is slots, whose rows hold the values, a log-sum-exp and a sum.
-  constexpr int kSlots = detail::gpu::kBlockBuffers + detail::gpu::kPoolBuffersPerBlock;
-  const std::size_t grid_rows = workspace_bytes / (sizeof(float) * kSlots * (kMergeLatent + 2));
+  // Nearly all of the workspace is buffers, whose rows hold the values, a log-sum-exp and a sum.
+  constexpr int kBuffers = detail::gpu::kBlockBuffers + detail::gpu::kPoolBuffersPerBlock;
+  const std::size_t grid_rows = workspace_bytes / (sizeof(float) * kBuffers * (kMergeLatent + 2));
   const auto tokens = static_cast<int>(grid_rows / kMergeHeads);
   return {tokens / 2, tokens};
 }

@@ -72,5 +72,7 @@ endif()
 if(LATENTKV_SANITIZE)
   target_compile_definitions(latentkv PRIVATE LATENTKV_COMPACT_KERNELS)
 endif()
+# Each unit compiles the same headers for another instruction set.
+set_target_properties(latentkv PROPERTIES UNITY_BUILD OFF)
 latentkv_configure(latentkv KERNELS)
 latentkv_export(latentkv latentkv)

@@ -11,6 +11,17 @@
 #include "text.hpp"
 
 namespace latentkv {
+namespace detail {
+
+struct CheckpointShard {
+  std::string path;  ///< Escaped for printing.
+  Status status;     ///< Why the file could not be read. On an error, the fields below are empty.
+  TensorFile file;
+  std::shared_ptr<const void> mapping;
+};
+
+}  // namespace detail
+
 namespace {
 
 using detail::concat;
@@ -24,14 +35,8 @@ constexpr std::size_t kMaxShards = 1 << 14;
 /// For all shards' names together, as the system takes time for each step of a path.
 constexpr std::size_t kMaxShardNameBytes = 1 << 22;
 
-struct Shard {
-  std::string path;  ///< Escaped for printing.
-  Status status;     ///< Why the file could not be read. On an error, the fields below are empty.
-  detail::TensorFile file;
-  std::shared_ptr<const void> mapping;
-};
-
-Shard open_shard(const std::string& path, const Result<detail::FileBytes>& mapped) {
+detail::CheckpointShard open_shard(const std::string& path,
+                                   const Result<detail::FileBytes>& mapped) {
   if (!mapped.ok()) return {printable_path(path), mapped.status()};
   Result<detail::TensorFile> file = detail::parse_safetensors(mapped->bytes);
   if (!file.ok()) return {printable_path(path), file.status()};
@@ -52,7 +57,7 @@ Result<std::string> find_model_file(const std::string& path) {
 
 struct Checkpoint::Contents {
   std::string path;  ///< The single file or the shard index, escaped for printing.
-  std::vector<Shard> shards;
+  std::vector<detail::CheckpointShard> shards;
   detail::NameMap<std::size_t> shard_of_tensor;
   std::optional<detail::GgufRowOrder> row_order;  ///< Only for GGUF.
 
@@ -61,7 +66,7 @@ struct Checkpoint::Contents {
     if (mapped.ok() && mapped->bytes.starts_with(detail::kGgufMagic)) {
       return open_gguf(file, *mapped);
     }
-    const Shard& shard = shards.emplace_back(open_shard(file, mapped));
+    const detail::CheckpointShard& shard = shards.emplace_back(open_shard(file, mapped));
     for (const auto& tensor : shard.file.tensors) {
       shard_of_tensor.emplace_hint(shard_of_tensor.end(), tensor.first, 0);
     }
@@ -146,7 +151,7 @@ struct Checkpoint::Contents {
     };
     const auto listed = shard_of_tensor.find(name);
     if (listed == shard_of_tensor.end()) return error(StatusCode::not_found, path, "is missing");
-    const Shard& shard = shards[listed->second];
+    const detail::CheckpointShard& shard = shards[listed->second];
     if (!shard.status.ok()) {
       return error(StatusCode::io_error, shard.path, "cannot be read", shard.status.message());
     }
@@ -194,7 +199,8 @@ Result<Tensor> Checkpoint::get(std::string_view name, const TensorShape& expecte
                                is_gguf ? detail::readable_block_types() : "F8_E4M3 or F8_E4M3FNUZ");
   }
   LATENTKV_ASSIGN(const StoredTensor found, stored(name, expected));
-  const Shard& shard = contents_->shards[contents_->shard_of_tensor.find(name)->second];
+  const detail::CheckpointShard& shard =
+      contents_->shards[contents_->shard_of_tensor.find(name)->second];
   Result<Tensor> tensor = blocks != nullptr ? detail::dequantise_blocks(*blocks, found)
                                             : Tensor{*detail::to_dtype(found.dtype), found.shape,
                                                      found.bytes.data(), shard.mapping};
@@ -226,7 +232,7 @@ std::vector<std::string_view> Checkpoint::names() const {
 }
 
 std::optional<std::string_view> Checkpoint::metadata(std::string_view key) const {
-  for (const Shard& shard : contents_->shards) {
+  for (const detail::CheckpointShard& shard : contents_->shards) {
     const auto entry = shard.file.metadata.find(key);
     if (entry != shard.file.metadata.end()) return entry->second;
   }

@@ -113,8 +113,8 @@ TEST_CASE("C: FP8 scales and 16-bit types") {
 }
 
 TEST_CASE("C: merging few states and many") {
-  constexpr int kTokens = 2;
-  constexpr int kHeads = 3;
+  constexpr int kFewTokens = 2;
+  constexpr int kFewHeads = 3;
   constexpr int kWidth = 5;
   const int count = GENERATE(2, 64, 65);
   std::vector<std::vector<float>> outputs;
@@ -124,24 +124,24 @@ TEST_CASE("C: merging few states and many") {
   for (int state = 0; state < count; ++state) {
     const auto& output = outputs.emplace_back(draw_values(30, state));
     const auto& lse = lses.emplace_back(draw_values(6, 100 + state));
-    c_states.push_back({c_input(output, kHeads, kWidth), c_input(lse, kHeads, 1)});
-    states.push_back({cpp_input(output, kHeads, kWidth), cpp_input(lse, kHeads, 1)});
+    c_states.push_back({c_input(output, kFewHeads, kWidth), c_input(lse, kFewHeads, 1)});
+    states.push_back({cpp_input(output, kFewHeads, kWidth), cpp_input(lse, kFewHeads, 1)});
   }
   const std::vector<float> sinks = {2, -1, 4};
   std::vector<float> expected(30);
   std::vector<float> expected_lse(6);
-  must(reference_backend()->merge_states({states, cpp_output(expected, kHeads, kWidth),
-                                          cpp_output(expected_lse, kHeads, 1), sinks, kTokens,
-                                          kHeads, kWidth}));
+  must(reference_backend()->merge_states({states, cpp_output(expected, kFewHeads, kWidth),
+                                          cpp_output(expected_lse, kFewHeads, 1), sinks, kFewTokens,
+                                          kFewHeads, kWidth}));
 
   const auto backend = c_cpu_backend();
   auto args = sized<latentkv_merge_args>({.states = c_states.data(),
                                           .num_states = count,
-                                          .tokens = kTokens,
-                                          .heads = kHeads,
+                                          .tokens = kFewTokens,
+                                          .heads = kFewHeads,
                                           .width = kWidth,
-                                          .output = c_output(outputs[0], kHeads, kWidth),
-                                          .lse = c_output(lses[0], kHeads, 1),
+                                          .output = c_output(outputs[0], kFewHeads, kWidth),
+                                          .lse = c_output(lses[0], kFewHeads, 1),
                                           .sinks = sinks.data()});
   const std::int64_t before = allocation_count();
   const latentkv_status status = latentkv_merge_states(backend.get(), &args, nullptr);

@@ -223,7 +223,7 @@ void write_all_layers(const Backend& backend, const PagedCache& cache,
   }
 }
 
-std::vector<float> read_sequence(const Backend& backend, const PagedCache& cache, SequenceId id,
+std::vector<float> cached_values(const Backend& backend, const PagedCache& cache, SequenceId id,
                                  int layer) {
   const BatchPages pages = must(cache.batch(std::array{id}));
   const CacheView& view = cache.views()[layer];
@@ -247,9 +247,9 @@ TEST_CASE("the owning cache copies on write and commits paths in every layer") {
   write_all_layers(*backend, cache, must(cache.append(child, 3)), 100);
   write_all_layers(*backend, cache, must(cache.append(parent, 1)), 50);
   must(cache.commit_path(child, 3, std::array{0, 2}));
-  CHECK(read_sequence(*backend, cache, parent, 1) == std::vector<float>{6, 7, 8, 9, 10, 11, 51});
-  CHECK(read_sequence(*backend, cache, child, 0) == std::vector<float>{0, 1, 2, 3, 4, 5, 100, 102});
-  CHECK(read_sequence(*backend, cache, child, 1) ==
+  CHECK(cached_values(*backend, cache, parent, 1) == std::vector<float>{6, 7, 8, 9, 10, 11, 51});
+  CHECK(cached_values(*backend, cache, child, 0) == std::vector<float>{0, 1, 2, 3, 4, 5, 100, 102});
+  CHECK(cached_values(*backend, cache, child, 1) ==
         std::vector<float>{6, 7, 8, 9, 10, 11, 103, 105});
 
   const CacheStats stats = cache.stats();
