@@ -22,7 +22,7 @@ struct CudaTilings {
   using HeadDim256Rows32  = Tiling<Gpu, HeadDim256,   32,        32,      4,   16,      4>;
   // clang-format on
 
-  // The fallbacks of Hopper's kernels, on those kernels' row tiles.
+  // The fallbacks of Hopper's kernels, on those kernels' Q tiles.
   using Latent512Rows16Of64 = SubTiled<Latent512Rows16, 64>;
   using Latent512Rows32Of64 = SubTiled<Latent512Rows32, 64>;
   using HeadDim256Rows32Of128 = SubTiled<HeadDim256Rows32, 128>;

@@ -13,7 +13,7 @@
 namespace latentkv::detail::gpu {
 
 template <class T, int Count>
-using Native = T __attribute__((ext_vector_type(Count)));
+using ExtVector = T __attribute__((ext_vector_type(Count)));
 
 template <Arch Kind>
 struct Amd {
@@ -23,9 +23,9 @@ struct Amd {
 
   /// Whether this pass of the compiler makes code for a chip of the architecture.
 #ifdef __HIP_DEVICE_COMPILE__
-  static constexpr bool kIsCompiled = Kind == arch_of(__amdgcn_processor__);
+  static constexpr bool kIsTargetArch = Kind == arch_of(__amdgcn_processor__);
 #else
-  static constexpr bool kIsCompiled = false;
+  static constexpr bool kIsTargetArch = false;
 #endif
 
   static LATENTKV_DEVICE int thread() {
@@ -101,8 +101,8 @@ struct Amd {
   template <DType Type>
   static LATENTKV_DEVICE std::uint32_t pack(float low, float high) {
     if constexpr (Type == DType::f16) {
-      const Native<_Float16, 2> pair = {static_cast<_Float16>(opaque(low)),
-                                        static_cast<_Float16>(opaque(high))};
+      const ExtVector<_Float16, 2> pair = {static_cast<_Float16>(opaque(low)),
+                                           static_cast<_Float16>(opaque(high))};
       return __builtin_bit_cast(std::uint32_t, pair);
     }
     return float_to_bf16(low) | std::uint32_t{float_to_bf16(high)} << 16;
@@ -117,8 +117,8 @@ struct Amd {
   static LATENTKV_DEVICE void multiply_add(const Operand<Words>& a, const Operand<Words>& b,
                                            float (&c)[Count]) {
     using Element = std::conditional_t<Type == DType::f16, _Float16, short>;
-    using Elements = Native<Element, 2 * Words>;
-    Native<float, Count> acc;
+    using Elements = ExtVector<Element, 2 * Words>;
+    ExtVector<float, Count> acc;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count; ++index) {
       acc[index] = c[index];

@@ -38,10 +38,10 @@ struct WgmmaAbsorbedKernel {
     Storage& shared = Storage::get<Gpu>();
     if (Gpu::thread() == 0) {
       for (int stage = 0; stage < Storage::kStages; ++stage) {
-        Gpu::mbarrier_init(&shared.loaded[stage], Storage::kPvThreads);
+        Gpu::mbarrier_init(&shared.full_barriers[stage], Storage::kPvThreads);
         Gpu::mbarrier_init(&shared.qk_done[stage], Storage::kQkThreads);
       }
-      Gpu::store(&shared.next_work, WorkIterator<Gpu>(args.schedule, /*kv_heads=*/1).position());
+      Gpu::store(&shared.next_work, TileScheduler<Gpu>(args.schedule, /*kv_heads=*/1).position());
       LATENTKV_GPU_NO_UNROLL
       for (unsigned number = 0; number < 2; ++number) {
         Qk::queue_split(args, number);
@@ -51,10 +51,10 @@ struct WgmmaAbsorbedKernel {
 
     const int warpgroup = Gpu::broadcast(Gpu::thread() / kWarpgroupThreads);
     if (warpgroup == 0) {
-      Gpu::template increase_registers<Qk::kRegisters>();
+      Gpu::template warpgroup_reg_alloc<Qk::kRegisters>();
       Qk(args).run();
     } else {
-      Gpu::template decrease_registers<Pv::kRegisters>();
+      Gpu::template warpgroup_reg_dealloc<Pv::kRegisters>();
       Pv(args, warpgroup - 1).run();
     }
   }

@@ -36,7 +36,7 @@ class AbsorbedLoader {
         return;
       }
     }
-    const KeyCache& cache = next_cache(args.params);
+    const KvCacheParams& cache = next_cache(args.params);
     const KeyLookup lookup = Gpu::load(&split.lookup);
     LATENTKV_GPU_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
@@ -55,7 +55,7 @@ class AbsorbedLoader {
         dequantise_row(storage().stages[stage], pass);
       }
       pending_ = 0;
-      Gpu::mbarrier_arrive(&storage().loaded[stage]);
+      Gpu::mbarrier_arrive(&storage().full_barriers[stage]);
     }
   }
 
@@ -84,7 +84,7 @@ class AbsorbedLoader {
 
   static LATENTKV_DEVICE void copy_queries(const KernelArgs& args, int tile_index, int stage) {
     const AttentionParams& params = args.params;
-    const QTile tile = load_record<Gpu>(args.schedule.tiles + tile_index);
+    const QTile tile = load_struct<Gpu>(args.schedule.tiles + tile_index);
     Stage& target = storage().stages[stage];
     LATENTKV_GPU_NO_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
@@ -96,19 +96,20 @@ class AbsorbedLoader {
       own.template copy<1>(&target.rope, pass, query_address(params.query_rope, query),
                            exists && has_rope(params));
     }
-    arrive_after_copies<Gpu>(&storage().loaded[stage]);
+    arrive_after_copies<Gpu>(&storage().full_barriers[stage]);
   }
 
-  LATENTKV_DEVICE const KeyCache& next_cache(const AttentionParams& params) const {
+  LATENTKV_DEVICE const KvCacheParams& next_cache(const AttentionParams& params) const {
     return params.cache_at<Gpu>(first_key_);
   }
 
-  LATENTKV_DEVICE KeyLocation locate(const AttentionParams& params, const KeyCache& cache,
+  LATENTKV_DEVICE KeyLocation locate(const AttentionParams& params, const KvCacheParams& cache,
                                      const Copy& own, int pass) const {
     return KeyLocation::of(params, cache, entries_[pass], first_key_ + own.row(pass));
   }
 
-  LATENTKV_DEVICE void copy_keys(const AttentionParams& params, const KeyCache& cache, int stage) {
+  LATENTKV_DEVICE void copy_keys(const AttentionParams& params, const KvCacheParams& cache,
+                                 int stage) {
     const Copy own = copy();
     Stage& target = storage().stages[stage];
     std::uint32_t key_bits = 0;
@@ -121,17 +122,17 @@ class AbsorbedLoader {
                 key.exists() && has_rope(params));
       if constexpr (kIsV4) copy_v4_scales(own, target, pass, cache, key);
     }
-    own.store_key_bits(&storage().existing_keys[stage], Gpu::reduce_or(key_bits));
+    own.store_key_bits(&storage().valid_keys[stage], Gpu::reduce_or(key_bits));
     if constexpr (kIsFp8) {
       Gpu::commit_copies();
       pending_ |= kHasCodes;
     } else {
-      arrive_after_copies<Gpu>(&storage().loaded[stage]);
+      arrive_after_copies<Gpu>(&storage().full_barriers[stage]);
     }
   }
 
   /// The two vectors that the values of this thread's 16 codes fill.
-  struct CodeTargets {
+  struct DequantTargets {
     Vec16B* codes;  ///< Holds the codes until they are dequantised.
     Vec16B* spare;
     bool codes_come_second;
@@ -139,8 +140,8 @@ class AbsorbedLoader {
 
   /// `panels` are those of 128 codes. The upper four lanes of a row fill the second panel, and take
   /// their vectors in the opposite order to avoid bank conflicts with the lower four.
-  static LATENTKV_DEVICE CodeTargets code_targets(const Copy& own, Panel<Storage::kRows>* panels,
-                                                  int pass) {
+  static LATENTKV_DEVICE DequantTargets code_targets(const Copy& own, Panel<Storage::kRows>* panels,
+                                                     int pass) {
     const unsigned upper = own.vec() / kPanelCodeVecs;
     const unsigned vec = 2 * (own.vec() % kPanelCodeVecs) + upper;
     return {panels[upper].at(own.row(pass), vec), panels[upper].at(own.row(pass), vec ^ 1U),
@@ -154,7 +155,7 @@ class AbsorbedLoader {
 
   /// Each thread gets its own copy of the vector that holds the scales of two neighbouring tokens.
   LATENTKV_DEVICE void copy_v4_scales(const Copy& own, Stage& target, int pass,
-                                      const KeyCache& cache, KeyLocation key) {
+                                      const KvCacheParams& cache, KeyLocation key) {
     const std::byte* const pair = cache.parts[key_part].scales.at(max(key.page, 0), key.token & ~1);
     Gpu::copy_async(code_targets(own, target.latent, pass).spare,
                     reinterpret_cast<const Vec16B*>(pair), key.exists());
@@ -198,7 +199,7 @@ class AbsorbedLoader {
 
   /// Only one FP8 tile is in flight at a time, so the next one is fetched into L2 meanwhile.
   LATENTKV_DEVICE void prefetch_next_tile(const AttentionParams& params,
-                                          const KeyCache& cache) const {
+                                          const KvCacheParams& cache) const {
     constexpr int kLineBytes = 128;
     constexpr int kLastByte = part_bytes(Format, Storage::kLatent) - 1;
     constexpr unsigned kLatentLanes = kLastByte / kLineBytes + 2;
@@ -240,14 +241,14 @@ class AbsorbedLoader {
     }
   }
 
-  static LATENTKV_DEVICE void dequantise(const CodeTargets& targets, float scale) {
-    const StoredVec stored{Gpu::load(targets.codes), 0};
+  static LATENTKV_DEVICE void dequantise(const DequantTargets& targets, float scale) {
+    const QuantVec stored{Gpu::load(targets.codes), 0};
     const int first_half = targets.codes_come_second ? 1 : 0;
     Gpu::store(targets.codes, dequantise_half(stored, first_half, scale));
     Gpu::store(targets.spare, dequantise_half(stored, 1 - first_half, scale));
   }
 
-  static LATENTKV_DEVICE Vec16B dequantise_half(const StoredVec& stored, int half, float scale) {
+  static LATENTKV_DEVICE Vec16B dequantise_half(const QuantVec& stored, int half, float scale) {
     Vec16B values;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < 4; ++index) {

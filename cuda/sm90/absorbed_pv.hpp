@@ -54,7 +54,7 @@ class AbsorbedPv {
       start_gemm_pv(acc);
       loader_.finish(args_.params, pipe_.previous_stage());
       Gpu::template wgmma_wait<0>();
-      Gpu::fence_registers(acc);
+      Gpu::warpgroup_fence_operand(acc);
       // Both warpgroups must have read the stage before either overwrites it.
       Gpu::named_barrier_sync(kBarrier, Storage::kPvThreads);
       refill_stage();
@@ -72,7 +72,7 @@ class AbsorbedPv {
     const Storage::Stage& stage = storage().stages[pipe_.stage];
     const Desc probs = Desc::k_major(&stage.rope);
     const Desc values = Desc::n_major(&stage.latent[half_ * kColumns / kPanelColumns]);
-    Gpu::fence_registers(acc);
+    Gpu::warpgroup_fence_operand(acc);
     Gpu::wgmma_fence();
     LATENTKV_GPU_UNROLL
     for (int block = 0; block < kRows / kMmaSize; ++block) {
@@ -85,7 +85,7 @@ class AbsorbedPv {
   LATENTKV_DEVICE void epilogue(const Accumulator& acc) const {
     const AccumulatorCoords<Gpu> coords{};
     const QueuedSplit::Header queued = header();
-    const KvSplit split = queued.with(load_record<Gpu>(args_.schedule.tiles + queued.tile));
+    const KvSplit split = queued.with(load_struct<Gpu>(args_.schedule.tiles + queued.tile));
     const auto scales = Gpu::load(&storage().output_scales[split_ % 2][coords.quad()]);
     LATENTKV_GPU_UNROLL
     for (int half = 0; half < kThreadRows; ++half) {

@@ -16,7 +16,7 @@ class AbsorbedQk {
   /// Queues the next split, if there is one, as the block's `number`-th.
   /// One thread does this, so that the PV warpgroups need no registers for the schedule.
   static LATENTKV_DEVICE void queue_split(const KernelArgs& args, unsigned number) {
-    WorkIterator<Gpu> work(args.schedule, /*kv_heads=*/1, Gpu::load(&storage().next_work));
+    TileScheduler<Gpu> work(args.schedule, /*kv_heads=*/1, Gpu::load(&storage().next_work));
     // Recomputed for each use, because holding the address through the divisions would spill.
     const auto queued = [number]() -> QueuedSplit& {
       return storage().queued(Gpu::reload(static_cast<int>(number)));
@@ -28,7 +28,7 @@ class AbsorbedQk {
     Gpu::store(&queued().header.end_key, split.end_key);
     Gpu::store(&queued().header.partial_row, static_cast<int>(split.partial_row));
     const QueuedSplit::Header header = Gpu::load(&queued().header);
-    const QTile tile = load_record<Gpu>(args.schedule.tiles + Gpu::reload(header.tile));
+    const QTile tile = load_struct<Gpu>(args.schedule.tiles + Gpu::reload(header.tile));
     Gpu::store(&queued().lookup, args.lookup_of(header.with(tile)));
     work.next();
     Gpu::store(&storage().next_work, work.position());
@@ -52,47 +52,47 @@ class AbsorbedQk {
   static constexpr int kRows = Storage::kRows;
   static constexpr int kBarrier = 1;
   /// The K blocks of Q that stay in registers. With all 32, ptxas serialises the wgmmas.
-  static constexpr int kHeldBlocks = Storage::kLatent / kMmaSize - 1;
+  static constexpr int kQRegBlocks = Storage::kLatent / kMmaSize - 1;
 
-  using Queries = Operand<4>[kHeldBlocks];
+  using Queries = Operand<4>[kQRegBlocks];
   using Logits = float[kRows / 2];
 
   static LATENTKV_DEVICE Storage& storage() { return Storage::get<Gpu>(); }
   LATENTKV_DEVICE QueuedSplit::Header header() const {
     return Gpu::load(&storage().queued(split_).header);
   }
-  LATENTKV_DEVICE QTile row_tile() const {
-    return load_record<Gpu>(args_.schedule.tiles + header().tile);
+  LATENTKV_DEVICE QTile q_tile() const {
+    return load_struct<Gpu>(args_.schedule.tiles + header().tile);
   }
 
   LATENTKV_DEVICE void attend() {
     const AttentionParams& params = args_.params;
-    const ThreadMask<Gpu> mask(args_, row_tile(), /*first_row=*/0);
+    const ThreadMask<Gpu> mask(args_, q_tile(), /*first_row=*/0);
     Queries queries;
-    take_queries(queries);
+    load_queries_to_registers(queries);
     int first_key = Gpu::broadcast(header().first_key);
 
     OnlineSoftmax<Gpu, Type> softmax;
-    bool previous_is_held = false;
+    bool release_pending = false;
     while (true) {
       Logits logits;
-      gemm_qk(queries, previous_is_held, logits);
-      const KeyBits<kRows> existing = Gpu::load(&storage().existing_keys[pipe_.stage]);
+      gemm_qk(queries, release_pending, logits);
+      const KeyBits<kRows> existing = Gpu::load(&storage().valid_keys[pipe_.stage]);
       mask.apply(
-          args_, [&] { return row_tile(); }, /*first_row=*/0, first_key, existing, logits);
+          args_, [&] { return q_tile(); }, /*first_row=*/0, first_key, existing, logits);
       const Rescales rescales = softmax.advance(logits, params.logit_scale);
       store_probs(logits, rescales);
       first_key += kRows;
       // Loaded for each tile, as there is no register to keep it in.
       const int end_key = Gpu::broadcast(Gpu::load(&storage().queued(split_).header.end_key));
       if (first_key >= end_key) break;
-      previous_is_held = true;
+      release_pending = true;
       pipe_.advance();
     }
 
-    const auto scales = softmax.epilogue(params, args_.schedule, header().with(row_tile()), 0);
+    const auto scales = softmax.epilogue(params, args_.schedule, header().with(q_tile()), 0);
     const Coords coords{};
-    if (coords.leads_quad()) {
+    if (coords.is_quad_leader()) {
       Gpu::store(&storage().output_scales[split_ % 2][coords.quad()], scales);
     }
     Gpu::mbarrier_arrive(&storage().qk_done[pipe_.stage]);
@@ -100,10 +100,10 @@ class AbsorbedQk {
   }
 
   /// Moves Q out of its stage, which frees the stage for keys.
-  LATENTKV_DEVICE void take_queries(Queries& queries) {
+  LATENTKV_DEVICE void load_queries_to_registers(Queries& queries) {
     Storage& shared = storage();
     Storage::Stage& stage = shared.stages[pipe_.stage];
-    Gpu::mbarrier_wait(&shared.loaded[pipe_.stage], pipe_.parity);
+    Gpu::mbarrier_wait(&shared.full_barriers[pipe_.stage], pipe_.parity);
 
     const unsigned thread = Gpu::reload(Gpu::thread());
     const unsigned vec = thread % kPanelVecs;
@@ -121,7 +121,7 @@ class AbsorbedQk {
 
     const Coords coords{};
     LATENTKV_GPU_UNROLL
-    for (int block = 0; block < kHeldBlocks; ++block) {
+    for (int block = 0; block < kQRegBlocks; ++block) {
       Panel<kRows>& panel = stage.latent[block / kPanelBlocks];
       queries[block] = Gpu::template ldmatrix<false>(
           panel.fragment(coords.warp_row(), block % kPanelBlocks, coords.lane()));
@@ -132,18 +132,18 @@ class AbsorbedQk {
     pipe_.advance();
   }
 
-  /// If `previous_is_held`, the previous tile's P has not been released to the PV warpgroups yet.
+  /// If `release_pending`, the previous tile's P has not been released to the PV warpgroups yet.
   /// It is released once this tile's wgmmas are issued, so that PV runs during this tile's softmax.
   /// If this tile has not been loaded yet, it is released at once.
-  LATENTKV_DEVICE void gemm_qk(const Queries& queries, bool previous_is_held, Logits& logits) {
+  LATENTKV_DEVICE void gemm_qk(const Queries& queries, bool release_pending, Logits& logits) {
     Storage& shared = storage();
     std::uint64_t* const previous_done = &shared.qk_done[pipe_.previous_stage()];
-    if (previous_is_held &&
-        Gpu::any(!Gpu::mbarrier_test(&shared.loaded[pipe_.stage], pipe_.parity))) {
+    if (release_pending &&
+        Gpu::any(!Gpu::mbarrier_test(&shared.full_barriers[pipe_.stage], pipe_.parity))) {
       Gpu::mbarrier_arrive(previous_done);
-      previous_is_held = false;
+      release_pending = false;
     }
-    Gpu::mbarrier_wait(&shared.loaded[pipe_.stage], pipe_.parity);
+    Gpu::mbarrier_wait(&shared.full_barriers[pipe_.stage], pipe_.parity);
     Gpu::fence_async_proxy();
 
     const Desc query_rope = Desc::k_major(&shared.query_rope);
@@ -153,26 +153,26 @@ class AbsorbedQk {
                                        accumulate);
     };
     Gpu::wgmma_fence();
-    multiply(Desc::k_major(&shared.query_tail).bits(), kHeldBlocks, /*accumulate=*/false);
+    multiply(Desc::k_major(&shared.query_tail).bits(), kQRegBlocks, /*accumulate=*/false);
     LATENTKV_GPU_UNROLL
     for (int block = 0; block < kPanelBlocks; ++block) {
       // The rope panel follows the latent's panels.
-      multiply(query_rope.template k_block<kRows>(block).bits(), kHeldBlocks + 1 + block, true);
+      multiply(query_rope.template k_block<kRows>(block).bits(), kQRegBlocks + 1 + block, true);
     }
     LATENTKV_GPU_UNROLL
-    for (int block = 0; block < kHeldBlocks; ++block) {
+    for (int block = 0; block < kQRegBlocks; ++block) {
       multiply(queries[block], block, true);
     }
     Gpu::wgmma_commit();
-    if (previous_is_held) Gpu::mbarrier_arrive(previous_done);
+    if (release_pending) Gpu::mbarrier_arrive(previous_done);
     Gpu::template wgmma_wait<0>();
-    Gpu::fence_registers(logits);
+    Gpu::warpgroup_fence_operand(logits);
   }
 
   LATENTKV_DEVICE void store_probs(const Logits& probs, Rescales rescales) const {
     Storage& shared = storage();
     const Coords coords{};
-    if (coords.leads_quad()) Gpu::store(&shared.rescales[pipe_.stage][coords.quad()], rescales);
+    if (coords.is_quad_leader()) Gpu::store(&shared.rescales[pipe_.stage][coords.quad()], rescales);
     // Every warp must have read the rope panel before P overwrites it.
     Gpu::named_barrier_sync(kBarrier, kWarpgroupThreads);
     Panel<kRows>& panel = shared.stages[pipe_.stage].rope;

@@ -16,8 +16,8 @@ struct QueuedSplit {
     int end_key;
     int partial_row;
 
-    LATENTKV_DEVICE KvSplit with(const QTile& row_tile) const {
-      return {row_tile, /*kv_head=*/0, first_key, end_key, partial_row};
+    LATENTKV_DEVICE KvSplit with(const QTile& q_tile) const {
+      return {q_tile, /*kv_head=*/0, first_key, end_key, partial_row};
     }
   };
 
@@ -50,10 +50,10 @@ struct AbsorbedStorage {
 
   QueuedSplit queue[kQueueLength];
   Vector<float, kThreadRows> output_scales[2][kQuads];  ///< For even and odd splits.
-  KeyBits<kRows> existing_keys[kStages];
-  std::uint64_t loaded[kStages];   ///< mbarriers: the loader has filled the stage.
-  std::uint64_t qk_done[kStages];  ///< mbarriers: QK has taken the queries, or has stored P.
-  WorkPosition next_work;          ///< The first split that is not queued yet.
+  KeyBits<kRows> valid_keys[kStages];
+  std::uint64_t full_barriers[kStages];  ///< mbarriers: the loader has filled the stage.
+  std::uint64_t qk_done[kStages];        ///< mbarriers: QK has taken the queries, or has stored P.
+  SchedulerState next_work;              ///< The first split that is not queued yet.
   Rescales rescales[kStages][kQuads];
 
   template <class Gpu>

@@ -28,7 +28,7 @@ class AccumulatorCoords {
  public:
   LATENTKV_DEVICE unsigned lane() const { return thread_ % Gpu::kLanes; }
   LATENTKV_DEVICE unsigned quad() const { return thread_ / kLanesPerRow; }
-  LATENTKV_DEVICE bool leads_quad() const { return thread_ % kLanesPerRow == 0; }
+  LATENTKV_DEVICE bool is_quad_leader() const { return thread_ % kLanesPerRow == 0; }
   LATENTKV_DEVICE int warp_row() const {
     return static_cast<int>(thread_ / Gpu::kLanes * kMmaSize);
   }

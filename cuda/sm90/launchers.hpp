@@ -21,7 +21,7 @@ inline bool may_use_wgmma(const KernelRequest& request) {
 }
 
 /// Whether each aligned vector of the scale plane, if there is one, holds the scales of two tokens.
-inline bool scales_are_paired(const KeyCache& cache) {
+inline bool scales_are_paired(const KvCacheParams& cache) {
   const CachePlane& scales = cache.parts[key_part].scales;
   return scales.data == nullptr ||
          (is_aligned(scales.data, kVecBytes) && scales.page_stride % kVecBytes == 0 &&
@@ -34,22 +34,22 @@ inline bool is_aligned_for_wgmma(const AttentionParams& params, DType type) {
   const bool stores_pairs = is_aligned(output.data, 2 * dtype_bytes(output.dtype)) &&
                             (output.token_stride | output.head_stride) % 2 == 0;
   return stores_pairs && rows_are_aligned(params.query, type) &&
-         rows_are_aligned(params.query_rope, type) && caches_are_alike_and_aligned(params) &&
+         rows_are_aligned(params.query_rope, type) && caches_match_and_are_aligned(params) &&
          scales_are_paired(params.caches[0]) && scales_are_paired(params.caches[1]);
 }
 
 /// Prepares `Kernel`, which computes in `type`, and returns a MainKernel that runs it where it can
 /// and `otherwise` where it cannot.
 template <class Kernel, class Api>
-Result<MainKernel> prefer(const Device<Api>& device, DType type, MainKernel otherwise) {
+Result<MainKernel> with_fallback(const Device<Api>& device, DType type, MainKernel otherwise) {
   constexpr int kBytes = sizeof(typename Kernel::Storage);
   LATENTKV_ASSIGN(const int blocks, device.template prepare<Kernel>(kBytes, kBytes));
   // Lets two blocks share their keys even in MHA, where HBM could not feed each block its own.
   const int max_group_tokens = std::max(otherwise.max_group_tokens, 2 * Kernel::kRows);
   auto launch = [device, type, fallback = std::move(otherwise.launch)](
                     const AttentionParams& params, const Schedule& schedule, Stream stream) {
-    const bool has_ranged_drafts = params.ranges != nullptr && params.tree != nullptr;
-    if (has_ranged_drafts || !is_aligned_for_wgmma(params, type))
+    const bool has_range_and_draft_masks = params.ranges != nullptr && params.tree != nullptr;
+    if (has_range_and_draft_masks || !is_aligned_for_wgmma(params, type))
       return fallback(params, schedule, stream);
     KernelArgs args{with_deferred_scales(params), schedule, Divisor(params.group_size)};
     // A scale that underflowed to 0 would turn a masked logit into NaN.

@@ -25,7 +25,7 @@ struct PipelineState {
 /// Arrives at a stage's `full` barrier, whose phase then completes once the copies have landed.
 template <class Gpu>
 LATENTKV_DEVICE void arrive_after_copies(std::uint64_t* full) {
-  Gpu::mbarrier_track_copies(full);
+  Gpu::cp_async_mbarrier_arrive(full);
   Gpu::mbarrier_arrive(full);
 }
 

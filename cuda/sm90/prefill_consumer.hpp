@@ -19,13 +19,13 @@ class PrefillConsumer {
 
   LATENTKV_DEVICE void run() {
     // Consumer 0 has the first turn, and takes one more at the end to leave the barriers balanced.
-    if (index_ == 1) pass_turn();
+    if (index_ == 1) scheduler_barrier_arrive();
     for (;; query_pipe_.advance()) {
       Gpu::mbarrier_wait(&storage().query_barriers.full, query_pipe_.parity);
       if (Gpu::broadcast(split().tile.rows) == 0) break;
       attend();
     }
-    if (index_ == 0) take_turn();
+    if (index_ == 0) scheduler_barrier_sync();
   }
 
  private:
@@ -33,16 +33,16 @@ class PrefillConsumer {
 
   static constexpr int kKeys = Tiling::kKeys;
   static constexpr int kKeyBlocks = kKeys / kMmaSize;
-  static constexpr int kFirstTurnBarrier = 1;
+  static constexpr int kFirstSchedulerBarrier = 1;
   static constexpr int kConsumerThreads = Tiling::kConsumers * kWarpgroupThreads;
 
-  using Queries = Operand<4>[max(Tiling::kHeldBlocks, 1)];
+  using Queries = Operand<4>[max(Tiling::kQRegBlocks, 1)];
   using Logits = float[kKeys / 2];
   using Probs = Operand<4>[kKeyBlocks];
   using Accumulator = float[Tiling::kValue / 2];
 
   /// Where this warpgroup is in a KV split.
-  struct Progress {
+  struct MainloopState {
     ThreadMask<Gpu> mask;
     int first_key;  ///< Of the next tile to go through the softmax.
     int end_key;
@@ -55,18 +55,18 @@ class PrefillConsumer {
   LATENTKV_DEVICE int first_row() const { return index_ * kWarpgroupRows; }
 
   // The ping-pong schedule: the consumers take turns to issue their wgmmas.
-  LATENTKV_DEVICE void take_turn() const {
-    Gpu::named_barrier_sync(kFirstTurnBarrier + index_, kConsumerThreads);
+  LATENTKV_DEVICE void scheduler_barrier_sync() const {
+    Gpu::named_barrier_sync(kFirstSchedulerBarrier + index_, kConsumerThreads);
   }
-  LATENTKV_DEVICE void pass_turn() const {
-    Gpu::named_barrier_arrive(kFirstTurnBarrier + 1 - index_, kConsumerThreads);
+  LATENTKV_DEVICE void scheduler_barrier_arrive() const {
+    Gpu::named_barrier_arrive(kFirstSchedulerBarrier + 1 - index_, kConsumerThreads);
   }
 
   LATENTKV_DEVICE KvSplit split() const {
-    return load_record<Gpu>(&storage().splits[query_pipe_.parity]).split;
+    return load_struct<Gpu>(&storage().splits[query_pipe_.parity]).split;
   }
 
-  LATENTKV_DEVICE Progress begin() const {
+  LATENTKV_DEVICE MainloopState begin() const {
     const KvSplit own = split();
     return {ThreadMask<Gpu>(args_, own.tile, first_row()), Gpu::broadcast(own.first_key),
             Gpu::broadcast(own.end_key)};
@@ -74,7 +74,7 @@ class PrefillConsumer {
 
   /// Each tile's PV is issued with the next tile's QK, and runs during that tile's softmax.
   LATENTKV_DEVICE void attend() {
-    Progress progress = begin();
+    MainloopState progress = begin();
     Queries queries;
     load_queries(queries);
     Logits logits;
@@ -82,15 +82,15 @@ class PrefillConsumer {
     Accumulator acc = {};
 
     start_gemm_qk(queries, logits);
-    pass_turn();
+    scheduler_barrier_arrive();
     Gpu::template wgmma_wait<0>();
     softmax_step(progress, logits);
     round_probs(logits, probs);
     while (!progress.is_done()) {
-      Gpu::fence_registers(acc);
+      Gpu::warpgroup_fence_operand(acc);
       start_gemm_qk(queries, logits);
       start_gemm_pv(probs, acc);
-      pass_turn();
+      scheduler_barrier_arrive();
       Gpu::template wgmma_wait<1>();
       const Rescales rescales = softmax_step(progress, logits);
       Gpu::end_basic_block(&storage().value_barriers[value_pipe_.stage].full, value_pipe_.parity);
@@ -98,7 +98,7 @@ class PrefillConsumer {
       round_probs(logits, probs);
       rescale_rows<Gpu>(acc, rescales);
     }
-    Gpu::fence_registers(acc);
+    Gpu::warpgroup_fence_operand(acc);
     start_gemm_pv(probs, acc);
     finish_gemm_pv(acc);
     epilogue(split(), progress.softmax, acc);
@@ -108,7 +108,7 @@ class PrefillConsumer {
     auto& shared = storage();
     const AccumulatorCoords<Gpu> coords{};
     LATENTKV_GPU_UNROLL
-    for (int block = 0; block < Tiling::kHeldBlocks; ++block) {
+    for (int block = 0; block < Tiling::kQRegBlocks; ++block) {
       queries[block] = Gpu::template ldmatrix<false>(shared.queries[block / kPanelBlocks].fragment(
           first_row() + coords.warp_row(), block % kPanelBlocks, coords.lane()));
     }
@@ -124,24 +124,24 @@ class PrefillConsumer {
       Gpu::template wgmma<Type, false>(logits, query, keys.template k_block<kKeys>(block).bits(),
                                        /*accumulate=*/block > 0);
     };
-    take_turn();
+    scheduler_barrier_sync();
     Gpu::wgmma_fence();
     LATENTKV_GPU_UNROLL
-    for (int block = 0; block < Tiling::kHeldBlocks; ++block) {
+    for (int block = 0; block < Tiling::kQRegBlocks; ++block) {
       multiply(queries[block], block);
     }
     LATENTKV_GPU_UNROLL
-    for (int block = Tiling::kHeldBlocks; block < Tiling::kQkDim / kMmaSize; ++block) {
+    for (int block = Tiling::kQRegBlocks; block < Tiling::kQkDim / kMmaSize; ++block) {
       multiply(stored_queries.template k_block<Tiling::kRows>(block).bits(), block);
     }
     Gpu::wgmma_commit();
   }
 
   /// Releases the key tile whose QK has finished, and after the last one the queries.
-  LATENTKV_DEVICE Rescales softmax_step(Progress& progress, Logits& logits) {
+  LATENTKV_DEVICE Rescales softmax_step(MainloopState& progress, Logits& logits) {
     auto& shared = storage();
-    Gpu::fence_registers(logits);
-    const KeyBits<kKeys> existing = Gpu::load(&shared.existing_keys[key_pipe_.stage]);
+    Gpu::warpgroup_fence_operand(logits);
+    const KeyBits<kKeys> existing = Gpu::load(&shared.valid_keys[key_pipe_.stage]);
     Gpu::mbarrier_arrive(&shared.key_barriers[key_pipe_.stage].empty);
     key_pipe_.advance();
     const int first_key = progress.first_key;
@@ -176,7 +176,7 @@ class PrefillConsumer {
 
   LATENTKV_DEVICE void finish_gemm_pv(Accumulator& acc) {
     Gpu::template wgmma_wait<0>();
-    Gpu::fence_registers(acc);
+    Gpu::warpgroup_fence_operand(acc);
     Gpu::mbarrier_arrive(&storage().value_barriers[value_pipe_.stage].empty);
     value_pipe_.advance();
   }

@@ -40,10 +40,10 @@ struct WgmmaPrefillKernel {
 
     const int warpgroup = Gpu::broadcast(Gpu::thread() / kWarpgroupThreads);
     if (warpgroup == 0) {
-      Gpu::template decrease_registers<Producer::kRegisters>();
+      Gpu::template warpgroup_reg_dealloc<Producer::kRegisters>();
       Producer(args).run();
     } else {
-      Gpu::template increase_registers<Consumer::kRegisters>();
+      Gpu::template warpgroup_reg_alloc<Consumer::kRegisters>();
       Consumer(args, warpgroup - 1).run();
     }
   }

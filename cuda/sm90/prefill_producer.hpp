@@ -16,12 +16,13 @@ class PrefillProducer {
   LATENTKV_DEVICE explicit PrefillProducer(const KernelArgs& args) : args_(args) {}
 
   LATENTKV_DEVICE void run() {
-    for (WorkIterator<Gpu> work(args_.schedule, args_.params.kv_heads); !work.done(); work.next()) {
+    for (TileScheduler<Gpu> work(args_.schedule, args_.params.kv_heads); !work.done();
+         work.next()) {
       const KvSplit split = work.split();
       load_queries(split);
       load_key_tiles(split);
     }
-    announce(KvSplit{});
+    publish_split(KvSplit{});
     Gpu::mbarrier_arrive(&storage().query_barriers.full);
     // A thread must not exit with copies in flight.
     Gpu::commit_copies();
@@ -38,23 +39,24 @@ class PrefillProducer {
 
   static LATENTKV_DEVICE auto& storage() { return Tiling::template storage<Gpu>(); }
   /// Only absorbed shapes can have an extra cache.
-  LATENTKV_DEVICE const KeyCache& cache() const { return args_.params.caches[0]; }
+  LATENTKV_DEVICE const KvCacheParams& cache() const { return args_.params.caches[0]; }
   LATENTKV_DEVICE bool has_rope() const { return args_.params.part(rope_part).width > 0; }
 
   /// Waits until the consumers have released the queries, and stores the next split's record.
-  LATENTKV_DEVICE void announce(const KvSplit& split) const {
+  LATENTKV_DEVICE void publish_split(const KvSplit& split) const {
     auto& shared = storage();
     Gpu::mbarrier_wait(&shared.query_barriers.empty, query_pipe_.parity ^ 1);
-    // Not thread 0: ptxas would keep that test from the kernel's start, and spill it.
+    // The last thread does it. With thread 0, ptxas reuses the `thread == 0` predicate from the
+    // kernel's entry, and spills it.
     if (Gpu::thread() == kWarpgroupThreads - 1) {
-      store_record<Gpu>(&shared.splits[query_pipe_.parity], {split});
+      store_struct<Gpu>(&shared.splits[query_pipe_.parity], {split});
     }
   }
 
   LATENTKV_DEVICE void load_queries(const KvSplit& split) {
     const AttentionParams& params = args_.params;
     auto& shared = storage();
-    announce(split);
+    publish_split(split);
     const QueryCopy own(0);
     LATENTKV_GPU_NO_UNROLL
     for (int pass = 0; pass < QueryCopy::kPasses; ++pass) {
@@ -99,7 +101,7 @@ class PrefillProducer {
     Gpu::mbarrier_wait(&shared.key_barriers[key_pipe_.stage].empty, key_pipe_.parity ^ 1);
     copy_rows<kLastPanel>(panels, row, key_bits);
     copy_rows<1>(&panels[kLastPanel], last, key_bits);
-    KeyCopy(0).store_key_bits(&shared.existing_keys[key_pipe_.stage], key_bits);
+    KeyCopy(0).store_key_bits(&shared.valid_keys[key_pipe_.stage], key_bits);
     arrive_after_copies<Gpu>(&shared.key_barriers[key_pipe_.stage].full);
   }
 

@@ -10,7 +10,7 @@ namespace latentkv::detail::gpu::sm90 {
 
 /// A KV split, as the producer hands it to the consumers. A tile of 0 rows marks the end of the
 /// work.
-struct alignas(kVecBytes) SplitRecord {
+struct alignas(kVecBytes) AlignedKvSplit {
   KvSplit split;
 };
 
@@ -21,7 +21,7 @@ struct PrefillTiling {
   static constexpr int kQkDim = QkDim;
   static constexpr int kValue = Value;
   static constexpr int kKeys = Keys;
-  static constexpr int kHeldBlocks = HeldBlocks;
+  static constexpr int kQRegBlocks = HeldBlocks;
   static constexpr int kConsumers = 2;  ///< Warpgroups.
   static constexpr int kRows = kConsumers * kWarpgroupRows;
   static constexpr int kStages = 2;
@@ -39,8 +39,8 @@ struct PrefillTiling {
     Panel<Keys> keys[kStages][kQkPanels];
     Panel<Keys> values[kStages][kValuePanels];
     /// For even and odd splits. Each arrives with its queries, but is read until its epilogue.
-    SplitRecord splits[2];
-    KeyBits<Keys> existing_keys[kStages];  ///< Guarded like `keys`.
+    AlignedKvSplit splits[2];
+    KeyBits<Keys> valid_keys[kStages];  ///< Guarded like `keys`.
     Barriers query_barriers;
     Barriers key_barriers[kStages];
     Barriers value_barriers[kStages];

@@ -62,7 +62,7 @@ struct Hopper : Nvidia {
 
   /// Keeps the barrier's phase open until this thread's earlier cp.async copies have landed. This
   /// does not count as the thread's arrival.
-  static LATENTKV_DEVICE void mbarrier_track_copies(std::uint64_t* barrier) {
+  static LATENTKV_DEVICE void cp_async_mbarrier_arrive(std::uint64_t* barrier) {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];"
                  :
                  : "r"(shared_offset(barrier))
@@ -122,12 +122,12 @@ struct Hopper : Nvidia {
 
   /// Sets each thread's register count, which starts at the kernel's own.
   template <int Registers>
-  static LATENTKV_DEVICE void increase_registers() {
+  static LATENTKV_DEVICE void warpgroup_reg_alloc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(Registers));
   }
 
   template <int Registers>
-  static LATENTKV_DEVICE void decrease_registers() {
+  static LATENTKV_DEVICE void warpgroup_reg_dealloc() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(Registers));
   }
 
@@ -157,7 +157,7 @@ struct Hopper : Nvidia {
   /// Keeps the front end from moving an access to `acc` across this point. ptxas tracks wgmma
   /// registers by itself.
   template <int Count>
-  static LATENTKV_DEVICE void fence_registers(float (&acc)[Count]) {
+  static LATENTKV_DEVICE void warpgroup_fence_operand(float (&acc)[Count]) {
     LATENTKV_GPU_UNROLL
     for (float& element : acc) {
       asm volatile("" : "+f"(element) : : "memory");

@@ -49,7 +49,7 @@ class ThreadMask {
           visible[word] &= mask.visible_keys(first_key + word * kWordKeys);
         }
       }
-      hide_others(visible, half, logits);
+      apply_mask(visible, half, logits);
     }
   }
 
@@ -63,8 +63,8 @@ class ThreadMask {
   }
 
   template <int Count>
-  static LATENTKV_DEVICE void hide_others(const KeyBits<2 * Count>& visible, int half,
-                                          float (&logits)[Count]) {
+  static LATENTKV_DEVICE void apply_mask(const KeyBits<2 * Count>& visible, int half,
+                                         float (&logits)[Count]) {
     const int first_column = AccumulatorCoords<Gpu>().first_column();
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count / kThreadRows; ++index) {
@@ -108,9 +108,9 @@ class OnlineSoftmax {
       for (int index = 0; index < Count / kThreadRows; ++index) {
         tile_max = std::fmax(tile_max, logits[element(half, index)]);
       }
-      rescales[half] = raise_max(half, warp_reduce_max<Gpu, kLanesPerRow>(tile_max) * scale);
+      rescales[half] = update_row_max(half, warp_reduce_max<Gpu, kLanesPerRow>(tile_max) * scale);
     }
-    if (is_huge(row_max_[0]) || is_huge(row_max_[1])) {
+    if (needs_prescale(row_max_[0]) || needs_prescale(row_max_[1])) {
       LATENTKV_GPU_UNROLL
       for (int index = 0; index < Count; ++index) {
         logits[index] *= scale;
@@ -150,16 +150,16 @@ class OnlineSoftmax {
   static constexpr float kMaxOffset = Type == DType::f16 ? 10 : 0;
   static constexpr float kThreshold = Type == DType::f16 ? 5 : 8;
   /// Finite, so that a row without keys computes no infinity minus infinity.
-  static constexpr float kNoMax = std::numeric_limits<float>::lowest();
+  static constexpr float kInitialRowMax = std::numeric_limits<float>::lowest();
 
-  /// Whether rounding a logit of this size moves it so far that P could overflow. Such logits are
-  /// rounded before the max is subtracted, as the max itself was, and get no offset.
-  static LATENTKV_DEVICE bool is_huge(float logit) { return std::fabs(logit) > 0x1p20F; }
+  /// Above 2^20, fma(logit, scale, -max) can differ enough from the rounded max to overflow P. Such
+  /// logits are scaled and rounded first, as the max was, and use no offset.
+  static LATENTKV_DEVICE bool needs_prescale(float logit) { return std::fabs(logit) > 0x1p20F; }
 
   /// Returns the row's correction.
-  LATENTKV_DEVICE std::uint8_t raise_max(int half, float tile_max) {
+  LATENTKV_DEVICE std::uint8_t update_row_max(int half, float tile_max) {
     constexpr float kExponentBias = 127;
-    const float wanted = is_huge(tile_max) ? tile_max : tile_max - kMaxOffset;
+    const float wanted = needs_prescale(tile_max) ? tile_max : tile_max - kMaxOffset;
     const float old_max = row_max_[half];
     row_max_[half] = wanted - old_max > kThreshold ? std::ceil(wanted) : old_max;
     const float raised_by = min(kExponentBias, row_max_[half] - old_max);
@@ -168,8 +168,8 @@ class OnlineSoftmax {
     return exponent;
   }
 
-  float row_max_[kThreadRows] = {kNoMax, kNoMax};  ///< P is 2^(logit - row_max_).
-  float row_sum_[kThreadRows] = {};                ///< The sum of this lane's P.
+  float row_max_[kThreadRows] = {kInitialRowMax, kInitialRowMax};  ///< P is 2^(logit - row_max_).
+  float row_sum_[kThreadRows] = {};                                ///< The sum of this lane's P.
 };
 
 }  // namespace latentkv::detail::gpu::sm90

@@ -11,7 +11,7 @@ namespace latentkv::detail::gpu {
 template <class Gpu, class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads)
     run_kernel([[maybe_unused]] const Kernel kernel) {
-  if constexpr (Gpu::kIsCompiled) {
+  if constexpr (Gpu::kIsTargetArch) {
     (*(const Kernel*)__builtin_amdgcn_kernarg_segment_ptr())();
   } else {
     __builtin_trap();

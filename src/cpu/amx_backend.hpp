@@ -26,7 +26,7 @@ class AmxBackend final : public SimdBackend<Widths...> {
     const int width = std::max(shape.key_dim(), shape.rope_dim());
     // The permission raises the min size of the process's signal stacks, so only a plan that needs
     // it asks.
-    if (uses_int16(shape, options) && width <= ByteProducts::kMaxWidth &&
+    if (uses_int16(shape, options) && width <= AmxAccumulators::kMaxWidth &&
         request_amx_permission()) {
       // The loops run over whole tiles, so they gain nothing from compile-time widths.
       return std::unique_ptr<const TileOps>(

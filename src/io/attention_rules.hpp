@@ -89,7 +89,7 @@ class AttentionRules {
   int size(std::string_view key, int low, int high, std::optional<int> fallback = {}) {
     const auto own = spec_.sizes.find(key);
     if (own == spec_.sizes.end()) return reader_.size(key, low, high, fallback);
-    reader_.pass_over(key);
+    reader_.ignore_keys(key);
     const Status status = check_range(concat("one layer's ", key), own->second, low, high);
     reader_.fail(status);
     return status.ok() ? own->second : low;
@@ -111,7 +111,7 @@ class AttentionRules {
       return;
     }
     dims_.q_lora_rank = explained_size("q_lora_rank", "q_lora_rank", 0, kMaxHeadWidth, 0);
-    reader_.pass_over(kGroupedKeys);
+    reader_.ignore_keys(kGroupedKeys);
     reader_.explain("num_kv_heads", "all heads share one cached row");
     reader_.explain("kv_head_dim", "head_size");
     if (kind_ == AttentionKind::mla) {
@@ -189,7 +189,7 @@ class AttentionRules {
     const bool has_mla_keys =
         reader_.has("use_mla") || reader_.has("kv_lora_rank") || reader_.is_null("kv_lora_rank");
     if (has_mla_keys) {
-      reader_.pass_over(kMlaKeys);
+      reader_.ignore_keys(kMlaKeys);
     } else {
       dims_.v_head_dim = size("v_head_dim", 0, kMaxHeadWidth, 0);
     }
@@ -200,7 +200,7 @@ class AttentionRules {
   }
 
   int read_kv_heads() {
-    reader_.pass_over("multi_query_attention new_decoder_architecture");
+    reader_.ignore_keys("multi_query_attention new_decoder_architecture");
     if (const char* key = "num_key_value_heads"; is_given_for_layer(key)) {
       return explained_size("num_kv_heads", key, 0, kMaxHeads);
     }
@@ -294,7 +294,7 @@ class AttentionRules {
         fields_.output_gate = OutputGate::per_value;
         if (!reader_.has(key)) key = "gating_type";
       } else if (reader_.has(gated)) {
-        reader_.pass_over("gating_type");
+        reader_.ignore_keys("gating_type");
       }
     }
     if (!reader_.has(key)) return;
@@ -339,7 +339,7 @@ class AttentionRules {
       leave_cache_unknown("a sparse layer without index_topk");
       reader_.warn(reader_.name("index_topk") + " is missing, but the config has sparse layers");
     } else if (reader_.has("index_topk") || reader_.comes_from_override("index_topk")) {
-      reader_.pass_over(kIndexerKeys);
+      reader_.ignore_keys(kIndexerKeys);
     }
   }
 

@@ -85,7 +85,7 @@ class CompressionRules : LayerLists {
 
   void read_candidate_source() {
     const int source = reader_.size("candidate_source_layer_id", -1, kMaxLayers, -1);
-    if (source < 0) return reader_.pass_over("candidate_block_size candidate_topk_blocks");
+    if (source < 0) return reader_.ignore_keys("candidate_block_size candidate_topk_blocks");
     for (int i = source; i < count_; ++i) {
       (i == source ? specs_[i].selects_blocks : specs_[i].scores_blocks) =
           !specs_[i].shares_selection;

@@ -126,7 +126,7 @@ Result<FamilyKeys> family_of(const std::vector<ConfigKeys>& levels) {
 }
 
 Status check_needed_keys(FieldReader& reader, const std::string& model_type) {
-  for (const NeededKeys& row : kNeededKeys) {
+  for (const RequiredKeys& row : kNeededKeys) {
     const std::vector<std::string_view> types = words(row.model_types);
     if (std::count(types.begin(), types.end(), lower_case(model_type)) == 0) continue;
     const std::vector<std::string_view> keys = words(row.keys);
@@ -198,9 +198,9 @@ void report_gaps(FieldReader& reader, const std::vector<ConfigKeys>& levels,
                  const FamilyKeys& family, const Overrides& overrides,
                  const ModelArchConfig& arch) {
   if (!family.is_known) report_unknown_family(reader, model_type_of(levels), arch);
-  reader.pass_over("max_position_embeddings rms_norm_eps");
+  reader.ignore_keys("max_position_embeddings rms_norm_eps");
   // In a draft it counts the proposed tokens; in a diffusion model it shapes the mask.
-  if (levels.back().has("target_layer_ids")) reader.pass_over("block_size");
+  if (levels.back().has("target_layer_ids")) reader.ignore_keys("block_size");
   const KeySet reported = UnreadKeys::report(reader, levels, arch);
   for (const std::string& key : overrides.new_keys) {
     if (reader.was_looked_up(key) || reported.contains(key)) continue;

@@ -181,14 +181,14 @@ inline constexpr Family kFamilies[] = {
 
 /// A family's config should have at least one of these keys. Without any, transformers falls back
 /// on a default that `Family::defaults` cannot express.
-struct NeededKeys {
+struct RequiredKeys {
   std::string_view model_types;
   std::string_view keys;
   std::string_view fallback;  ///< What transformers then takes.
   bool decides_kind = false;  ///< True makes a missing key an error, not a warning.
 };
 
-inline constexpr NeededKeys kNeededKeys[] = {
+inline constexpr RequiredKeys kNeededKeys[] = {
     {"mistral_large4 mistral_large4_text", "rope_parameters rope_scaling yarn",
      "YaRN of factor 2048"},
     {"dots3_note dots3_note_text", "layer_types sliding_window_pattern",

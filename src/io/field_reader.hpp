@@ -177,7 +177,7 @@ class FieldReader {
 
   /// Records that the rules know `keys`, which are separated by spaces, to have no effect on this
   /// model, under any of their spellings.
-  void pass_over(std::string_view keys) {
+  void ignore_keys(std::string_view keys) {
     for (const std::string_view key : words(keys)) {
       for (const std::string_view spelling : spellings_of(key)) {
         passed_over_.emplace(spelling);
@@ -308,7 +308,7 @@ class FieldReader {
     if (!prefix_.empty()) source = find_spelled(concat(prefix_, key));
     // A null under the prefix switches an object off, but leaves a plain value alone.
     const bool is_set = source && (source->keys.has(source->key) || file_.is_object(key));
-    if (is_set) pass_over(key);
+    if (is_set) ignore_keys(key);
     if (!is_set) source = find_spelled(key);
     return source.value_or(Source{file_, std::string(key), " (absent)"});
   }

@@ -322,7 +322,7 @@ class GgufTranslator {
       // The query scale's context is taken to be RoPE's.
       if (key == "attention.temperature_length" && text == original) continue;
       if (key.size() > kMaxKeyBytes ||
-          KeyName(key, has_other_layers).may_bear_on_attention(is_off(text))) {
+          KeyClassifier(key, has_other_layers).may_bear_on_attention(is_off(text))) {
         config_.warnings.push_back(unread_key_warning(printable(name), text));
       }
     }

@@ -32,7 +32,7 @@ class IndexerRules {
         is_shared_row ? spec.indexes_compressed_rows
                       : spec.role != LayerRole::sliding && spec.sparsity != Sparsity::dense;
     if (!is_sparse) {
-      reader.pass_over(kIndexerKeys);
+      reader.ignore_keys(kIndexerKeys);
       return std::nullopt;
     }
     IndexerRules rules(reader, undescribed);

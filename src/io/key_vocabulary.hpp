@@ -98,10 +98,10 @@ inline constexpr std::string_view kOtherPartWords =
 inline constexpr std::string_view kMixerSizeWords =
     "conv conv1d time_step chunk_size expand n_groups state_size lru";
 
-/// What is assumed unless a key says otherwise, so that false and 0 matter too.
-inline constexpr std::string_view kAssumedWords =
+/// Features that are on by default, so a key that sets one to false or 0 matters too.
+inline constexpr std::string_view kDefaultOnWords =
     "rope rotary causal kv_a kv_norm kv_layernorm latent_norm";
-/// Beside a word of attention, these are assumed too.
+/// The same, but only in a name that also has an attention word.
 inline constexpr std::string_view kScaleWords = "scale scaled scaling temperature";
 
 /// Whether `value`, a scalar as JSON, is false or 0.
@@ -110,10 +110,10 @@ inline bool is_off(std::string_view value) {
 }
 
 /// `name` is a key's whole path, without a text config's or a GGUF architecture's prefix.
-class KeyName {
+class KeyClassifier {
  public:
   /// `has_other_layers`: whether the config gives some layers another mixer than attention.
-  KeyName(std::string_view name, bool has_other_layers)
+  KeyClassifier(std::string_view name, bool has_other_layers)
       : name_(lower_case(name)), has_other_layers_(has_other_layers) {
     static const std::vector<std::string_view> phrases = words(kIgnoredPhrases);
     static const Vocabulary vocabulary = make_vocabulary();
@@ -144,7 +144,7 @@ class KeyName {
 
   bool names_attention() const { return !is_harmless() && has(attention); }
 
-  /// A name that says nothing counts, since nothing shows it to be harmless.
+  /// A name with no known word is assumed to affect attention.
   bool may_bear_on_attention(bool is_switched_off) const {
     if (is_harmless()) return false;
     const bool is_elsewhere = has(other_part) || (has_other_layers_ && has(mixer_size));
@@ -175,7 +175,7 @@ class KeyName {
         {kHarmlessKeys, harmless_key},   {kUnrelatedWords, unrelated},
         {kOtherMixerWords, other_mixer}, {kPlacementWords, placement},
         {kAttentionWords, attention},    {kOtherPartWords, other_part},
-        {kAssumedWords, assumed},        {kScaleWords, scale},
+        {kDefaultOnWords, assumed},      {kScaleWords, scale},
         {kMixerSizeWords, mixer_size}};
     Vocabulary vocabulary;
     for (const auto& [text, list] : lists) {

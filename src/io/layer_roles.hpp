@@ -108,8 +108,8 @@ class LayerRoles : LayerLists {
       specs_[i].sparsity = row->sparsity;
       specs_[i].type = names[i];
     }
-    reader_.pass_over(kLayerPatternKeys);
-    reader_.pass_over("sliding_window attention_chunk_size");
+    reader_.ignore_keys(kLayerPatternKeys);
+    reader_.ignore_keys("sliding_window attention_chunk_size");
     return reader_.source("layer_types");
   }
 
@@ -185,7 +185,7 @@ class LayerRoles : LayerLists {
           !reader_.is_null("sliding_window")) {
         reader_.warn(reader_.name("sliding_window") + " is missing, so no layer slides");
       }
-      reader_.pass_over("sliding_window_pattern");
+      reader_.ignore_keys("sliding_window_pattern");
       return;
     }
     const char* key =
@@ -218,7 +218,7 @@ class LayerRoles : LayerLists {
       if (!has_window()) reader_.reject("sliding_window", "the window of swa_layers");
       return;
     }
-    reader_.pass_over("sliding_window");
+    reader_.ignore_keys("sliding_window");
     if (windows.size() != layers.size()) {
       reader_.reject(key, concat("a window for each of the ", layers.size(), " swa_layers"));
       return;

@@ -51,7 +51,7 @@ class LayerRules : LayerLists {
     // Where a layer has two attention modules, transformers' num_hidden_layers counts the modules.
     const bool counts_whole_layers = attentions_per_layer > 1 && reader.has("num_layers") &&
                                      !reader.is_overridden("num_hidden_layers");
-    if (counts_whole_layers) reader.pass_over("num_hidden_layers");
+    if (counts_whole_layers) reader.ignore_keys("num_hidden_layers");
     const std::string_view key = counts_whole_layers ? "num_layers" : "num_hidden_layers";
     if (!reader.has(key) && reader.is_list("layer_types")) {
       reader.explain("num_layers", "length of " + reader.source("layer_types"));
@@ -122,7 +122,7 @@ class LayerRules : LayerLists {
   /// Nemotron's searched architectures describe the attention of each layer in a list.
   void read_block_configs() {
     if (!reader_.is_object("block_configs.0.attention")) return;
-    reader_.pass_over("block_configs");
+    reader_.ignore_keys("block_configs");
     reader_.explain("num_attention_layers", "but not where block_configs has none");
     for (int i = 0; i < count_ && reader_.status().ok(); ++i) {
       read_block_config(concat("block_configs.", i, ".attention"), specs_[i]);
@@ -159,7 +159,7 @@ class LayerRules : LayerLists {
 
   void mark_shared_selections() {
     const char* key = reader_.has("indexer_types") ? "indexer_types" : "index_topk_pattern";
-    reader_.pass_over("index_topk_pattern");
+    reader_.ignore_keys("index_topk_pattern");
     std::vector<std::string> types;
     if (reader_.is_word(key)) {
       for (const char letter : by_layer(key, reader_.text(key))) {

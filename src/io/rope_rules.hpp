@@ -28,7 +28,8 @@ class RopeRules {
       if (spec.has_rope) rules.report_unused_block();
       // Mistral Large 4's layers without RoPE keep the softmax scale of those with it.
       if (!spec.has_rope && fields.dims.kind() == AttentionKind::mla) rules.keep_softmax_factor();
-      reader.pass_over("mla_use_nope rope_theta rope_interleave partial_rotary_factor rotary_dim");
+      reader.ignore_keys(
+          "mla_use_nope rope_theta rope_interleave partial_rotary_factor rotary_dim");
       return;
     }
     rules.read_theta();
@@ -43,7 +44,7 @@ class RopeRules {
     }
     rules.read_query_scale();
     // These only supply defaults for a block, which may have its own values or need none.
-    reader.pass_over(
+    reader.ignore_keys(
         "rope_theta swa_rope_theta compress_rope_theta partial_rotary_factor "
         "original_max_position_embeddings");
     rules.report_unread_keys();

@@ -64,7 +64,7 @@ class UnreadKeys {
     for (const std::string_view member : object.names()) {
       if (reader_.has_enough_warnings()) return;
       const std::string key = concat(path, member);
-      const KeyName name(key, has_other_layers_);
+      const KeyClassifier name(key, has_other_layers_);
       if (name.is_harmless() || is_setting_of_transformers(member)) continue;
       const bool is_partly_read = reader_.has_looked_inside(key) && object.is_object(member);
       if (reader_.is_accounted_for(key) && (!is_partly_read || is_self_checked(key))) continue;
@@ -85,7 +85,8 @@ class UnreadKeys {
   void check_enclosing(const ConfigKeys& outer, const ConfigKeys& text_config) {
     for (const std::string_view key : outer.names()) {
       if (reader_.has_enough_warnings()) return;
-      if (!KeyName(key, has_other_layers_).names_attention() || text_config.has(key)) continue;
+      if (!KeyClassifier(key, has_other_layers_).names_attention() || text_config.has(key))
+        continue;
       const std::string value = outer.describe(key);
       if (is_empty(outer, key, value) || is_off(value)) continue;
       reader_.warn(concat(outer.path(key), " is ", value,

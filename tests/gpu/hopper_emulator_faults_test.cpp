@@ -69,7 +69,7 @@ TEST_CASE("the emulator reports a copy that is used before its wait") {
   check_fault(32, "between the copy_async", [](int /*thread*/) {
     std::uint64_t* const barrier = new_mbarrier(32);
     copy_zeros();
-    Gpu::mbarrier_track_copies(barrier);
+    Gpu::cp_async_mbarrier_arrive(barrier);
     Gpu::mbarrier_arrive(barrier);
     Gpu::barrier();
     Gpu::load(shared<Vec16B>());
@@ -199,8 +199,8 @@ TEST_CASE("the emulator reports deadlocks and misused barriers") {
 
 template <int Producer, int Consumer>
 void share_registers(int thread) {
-  if (thread < kWarpgroup) return Gpu::decrease_registers<Producer>();
-  Gpu::increase_registers<Consumer>();
+  if (thread < kWarpgroup) return Gpu::warpgroup_reg_dealloc<Producer>();
+  Gpu::warpgroup_reg_alloc<Consumer>();
 }
 
 TEST_CASE("the emulator checks register counts against the block's pool") {

@@ -138,14 +138,14 @@ struct Pipeline {
   static std::uint64_t* empty(int stage) { return full(2 + stage); }
 
   void produce(int thread) const {
-    Gpu::decrease_registers<40>();
+    Gpu::warpgroup_reg_dealloc<40>();
     for (int tile = 0; tile < kTiles; ++tile) {
       const int stage = tile % 2;
       Vec16B* const own = shared<Vec16B>(stage * kStageBytes) + thread;
       Gpu::mbarrier_wait(empty(stage), (tile / 2 + 1) % 2);
       Gpu::copy_async(own, ones, true);
       if (stage == 0) {
-        Gpu::mbarrier_track_copies(full(stage));
+        Gpu::cp_async_mbarrier_arrive(full(stage));
       } else {
         Gpu::commit_copies();
         Gpu::wait_copies<0>();
@@ -156,7 +156,7 @@ struct Pipeline {
   }
 
   void consume(int consumer) const {
-    Gpu::increase_registers<232>();
+    Gpu::warpgroup_reg_alloc<232>();
     float acc[32] = {};
     if (consumer == 1) Gpu::named_barrier_arrive(1, 2 * kWarpgroup);
     for (int tile = 0; tile < kTiles; ++tile) {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "emulator/runtime.hpp"
-#include "gpu/attention/any_plan_iterator.hpp"
 #include "gpu/attention/device_attention.hpp"
+#include "gpu/attention/invariant_tile_scheduler.hpp"
 #include "gpu/on_device.hpp"
 #include "gpu/problems.hpp"
 
@@ -31,7 +31,7 @@ struct CountKernel {
   void operator()() const {
     if (Api::Gpu::thread() > 0) return;
     std::int64_t total = 0;
-    for (gpu::AnyPlanIterator<Api::Gpu> work(schedule, 1); !work.done(); work.next()) {
+    for (gpu::InvariantTileScheduler<Api::Gpu> work(schedule, 1); !work.done(); work.next()) {
       total += work.split().end_key - work.split().first_key;
     }
     Api::Gpu::store(keys + Api::Gpu::block(), total);
@@ -64,9 +64,9 @@ Keys keys_of_blocks(int blocks, const std::vector<std::int32_t>& lengths,
   const auto problem = must(conformance::Problem::create(spec));
   conformance::PreparedCall call = must(problem->place(backend));
   const OnDevice kv_lengths(backend, lengths);
-  const OnDevice first_buffers(backend, std::vector<std::int32_t>(batch));
+  const OnDevice buffer_offsets(backend, std::vector<std::int32_t>(batch));
   call.args.batch.kv_lengths = kv_lengths.span();
-  call.args.batch.page_table = PageTableView::contiguous(first_buffers.span());
+  call.args.batch.page_table = PageTableView::contiguous(buffer_offsets.span());
   const Buffer workspace = must(backend->allocate(kernel->workspace_bytes()));
   must(kernel->run({call.cache, call.args, workspace.span()}, {}));
 

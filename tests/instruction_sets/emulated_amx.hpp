@@ -32,7 +32,7 @@ class EmulatedAmx {
   }
 
   template <int Register>
-  static void stream(const std::int32_t* words) {
+  static void load_nontemporal(const std::int32_t* words) {
     load<Register>(words);
   }
 

@@ -12,8 +12,8 @@ namespace latentkv {
 /// Give `budget_bytes`, `max_tokens` or both; the smaller cache wins.
 struct CacheOptions {
   CacheFormat cache_format = CacheFormat::bf16;
-  /// With compressed history, this is the windows' page size. The history's pages then hold a
-  /// multiple of it that is also a multiple of every ratio.
+  /// Tokens per page. For DeepSeek-V4 this applies to the windows; a page of compressed entries
+  /// covers lcm(page_size, all compress ratios) tokens.
   int page_size = 64;
   std::int64_t budget_bytes = 0;  ///< Total over all layers. Rounded down to whole pages.
   std::int64_t max_tokens = 0;    ///< Total over all sequences. Rounded up to whole pages.
@@ -29,8 +29,8 @@ struct CacheOptions {
   /// many new tokens in a step. What they leave idle serves the prefix cache.
   int max_sequences = 16;
   int max_step_tokens = 2048;
-  /// With trimmed windows, how far a sequence can be cut back from the greatest length that it has
-  /// had. Make it the size of the largest draft.
+  /// With trimmed windows, how far a sequence can be rolled back from the greatest length that it
+  /// has had. Make it the size of the largest draft.
   int max_rollback = 8;
 
   /// The order of the rows' rotated columns, which exports record and imports compare. By default

@@ -33,13 +33,13 @@ class PagedCache {
   /// compressor state. A module that shares a cache gets its source's rows.
   static Result<PagedCache> create(BackendPtr backend, const ModelArchConfig& config,
                                    const CacheOptions& options) {
-    return from_plan(std::move(backend), detail::CachePlan::create(config, options), options);
+    return from_plan(std::move(backend), detail::CacheSpec::create(config, options), options);
   }
 
   /// For an engine with its own config: `num_layers` layers of one shape.
   static Result<PagedCache> create(BackendPtr backend, const AttentionShape& shape, int num_layers,
                                    const CacheOptions& options) {
-    return from_plan(std::move(backend), detail::CachePlan::create(shape, num_layers, options),
+    return from_plan(std::move(backend), detail::CacheSpec::create(shape, num_layers, options),
                      options);
   }
 
@@ -84,7 +84,7 @@ class PagedCache {
   }
 
   /// Takes back the open step's tokens, whichever layers have run. Refused once one of its
-  /// sequences has been cut, extended, forked or cached.
+  /// sequences has been truncated, extended, forked or cached.
   Status abandon_step() { return state_.abandon_step(); }
 
   /// The pages that `begin_step` would take. It succeeds if `available_pages` has as many, within
@@ -97,7 +97,7 @@ class PagedCache {
   }
 
   /// The pages that no sequence holds. The prefix cache gives up its pages when they are needed.
-  int available_pages() const { return history().available_pages(); }
+  int available_pages() const { return main_pool().available_pages(); }
 
   /// Starts a sequence with the longest cached prefix of `prompt`, in whole pages, but never with
   /// all of it. `length` says how much that was. Only prefixes cached with the same `salt` match.
@@ -110,12 +110,12 @@ class PagedCache {
   /// which every layer has computed. With trimmed windows, a prompt can continue only from the page
   /// ends that the windows still reach, so call it after each step and before the next.
   Status cache_prefix(SequenceId id, std::span<const std::int32_t> tokens, std::uint64_t salt = 0) {
-    LATENTKV_ASSIGN(detail::Sequence* const sequence, state_.table.edit(id));
+    LATENTKV_ASSIGN(detail::Sequence* const sequence, state_.table.find_mutable(id));
     LATENTKV_TRY(detail::check_range("the size of tokens (the sequence's length bounds it)",
                                      std::ssize(tokens), 0, sequence->length));
     LATENTKV_TRY(sequence->check_unbranched(static_cast<int>(tokens.size())));
     state_.prefixes.insert(state_.table, *sequence, tokens, salt);
-    sequence->is_in_step = false;
+    sequence->is_unchanged_since_step = false;
     return {};
   }
 
@@ -161,16 +161,16 @@ class PagedCache {
   }
 
   CacheStats stats() const {
-    const detail::CachePlan& plan = state_.arrays.plan();
+    const detail::CacheSpec& plan = state_.arrays.plan();
     const int page_size = plan.groups[0].page_size;
-    CacheStats stats{.num_pages = history().num_pages(),
-                     .used_pages = history().used_pages(),
-                     .shared_pages = history().shared_pages(),
-                     .peak_pages = history().peak_pages(),
+    CacheStats stats{.num_pages = main_pool().num_pages(),
+                     .used_pages = main_pool().used_pages(),
+                     .shared_pages = main_pool().shared_pages(),
+                     .peak_pages = main_pool().peak_pages(),
                      .num_sequences = static_cast<int>(state_.table.sequences().size()),
                      .num_tokens = state_.table.num_tokens(),
                      .bytes_per_token = (plan.page_bytes(0) + page_size / 2) / page_size};
-    stats.cached_pages = history().cached_pages();
+    stats.cached_pages = main_pool().cached_pages();
     stats.tokens_per_page = page_size;
     for (std::size_t group = 0; group < plan.groups.size(); ++group) {
       const detail::PagePool& pool = state_.table.groups()[group].pool();
@@ -192,14 +192,14 @@ class PagedCache {
     }
   }
 
-  static Result<PagedCache> from_plan(BackendPtr backend, Result<detail::CachePlan> plan,
+  static Result<PagedCache> from_plan(BackendPtr backend, Result<detail::CacheSpec> plan,
                                       const CacheOptions& options) {
     LATENTKV_ASSIGN(detail::CacheState state,
                     detail::CacheState::create(std::move(backend), std::move(plan), options));
     return PagedCache(std::move(state));
   }
 
-  const detail::PagePool& history() const { return state_.table.groups()[0].pool(); }
+  const detail::PagePool& main_pool() const { return state_.table.groups()[0].pool(); }
 
   Status check_one_table() const {
     if (!state_.table.has_windows()) return {};

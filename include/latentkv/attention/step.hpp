@@ -6,7 +6,7 @@
 #include <span>
 
 #include "latentkv/attention/layer_args.hpp"
-#include "latentkv/detail/attention/cache_plan.hpp"
+#include "latentkv/detail/attention/cache_spec.hpp"
 
 namespace latentkv {
 namespace detail {
@@ -57,7 +57,7 @@ class CacheStep {
   LayerArgs common_;
   std::span<const detail::GroupIndices> groups_;
   std::span<const detail::ModuleArrays> modules_;
-  std::span<const detail::ArraySpec> arrays_;
+  std::span<const detail::CacheTensorSpec> arrays_;
   std::span<const CacheView> views_;
 };
 

@@ -56,7 +56,7 @@ class PageTable {
   /// Makes room for `tokens[i]` more tokens in `ids[i]`: in every sequence, or on failure in none.
   Result<Appended> append(std::span<const SequenceId> ids, std::span<const int> tokens) {
     LATENTKV_ASSIGN(const std::vector<detail::SequenceAppend> appends, table_.plan(ids, tokens));
-    const detail::SequenceTable::Demand demand = table_.demand(appends, 0);
+    const detail::SequenceTable::PageDemand demand = table_.demand(appends, 0);
     LATENTKV_TRY(table_.check_available(0, demand.pages));
     Appended appended;
     appended.slots.reserve(detail::count_tokens(appends));

@@ -49,8 +49,8 @@ class SimdBackend : public HostBackend {
   void load_keys(const CachePart& part, std::span<const PartAddress> keys, float* rows,
                  std::ptrdiff_t stride) const override {
     for (const PartAddress key : keys) {
-      dequantise_vec2s({key.codes, part.format, part.fp8_scale, part.width, key.scales}, rows,
-                       kVec2Lanes);
+      dequantise_vec_pairs({key.codes, part.format, part.fp8_scale, part.width, key.scales}, rows,
+                           kVecPairLanes);
       rows += stride;
     }
   }
@@ -84,20 +84,20 @@ class SimdBackend : public HostBackend {
       const int width = std::min(kSegmentColumns, args.width - first);
       float values[kSegmentColumns];
       float acc[kSegmentColumns];
-      std::fill_n(acc, round_up(width, kVec2Lanes), 0.0F);
+      std::fill_n(acc, round_up(width, kVecPairLanes), 0.0F);
       for (const AttentionState& state : args.states) {
         if (scales.is_empty(state)) continue;
         const F32 scale = splat(static_cast<float>(scales.scale(state)));
         const InputView& view = state.output;
-        dequantise_vec2s(array_row(view.at(token, head, first), view.dtype, width), values,
-                         kVec2Lanes);
-        for (int column = 0; column < width; column += kVec2Lanes) {
+        dequantise_vec_pairs(array_row(view.at(token, head, first), view.dtype, width), values,
+                             kVecPairLanes);
+        for (int column = 0; column < width; column += kVecPairLanes) {
           store(acc + column,
-                multiply_add(load_vec2(values + column), scale, load_vec2(acc + column)));
+                multiply_add(load_vec_pair(values + column), scale, load_vec_pair(acc + column)));
         }
       }
-      for (int column = 0; column < width; column += kVec2Lanes) {
-        writer.write(load_vec2(acc + column));
+      for (int column = 0; column < width; column += kVecPairLanes) {
+        writer.write(load_vec_pair(acc + column));
       }
     }
     scales.store_lse(args.lse);

@@ -95,7 +95,7 @@ constexpr bool defers_scale(CacheFormat format) {
 /// What the MMA kernel assumes of a format that it takes. Its rope part needs a codec too, with a
 /// residual exactly if the key has one. Fp8Codec knows only E4M3 codes with one scale for the
 /// cache, and the scales of fp8_block.
-constexpr bool codecs_suffice(CacheFormat format) {
+constexpr bool codecs_are_consistent(CacheFormat format) {
   const Codec codec = codec_of(format);
   const CacheFormat rope = rope_format(format);
   const bool is_known_fp8 = format == CacheFormat::fp8 || format == CacheFormat::fp8_fnuz ||
@@ -104,18 +104,18 @@ constexpr bool codecs_suffice(CacheFormat format) {
          (codec_of(rope) != Codec::none && has_residual(rope) == has_residual(format) &&
           (codec != Codec::fp8 || is_known_fp8));
 }
-static_assert(std::all_of(kCacheFormats.begin(), kCacheFormats.end(), codecs_suffice));
+static_assert(std::all_of(kCacheFormats.begin(), kCacheFormats.end(), codecs_are_consistent));
 
 /// Whether one MMA kernel can read a cache of each format in the same call.
-constexpr bool codecs_agree(CacheFormat first, CacheFormat second) {
+constexpr bool codecs_compatible(CacheFormat first, CacheFormat second) {
   const auto is_exact_in_bf16 = [](CacheFormat format) {
     return format == CacheFormat::bf16 || codec_of(format) == Codec::scale_plane;
   };
   return first == second || (is_exact_in_bf16(first) && is_exact_in_bf16(second));
 }
 
-/// Sixteen stored bytes, and the bits of their scale. An all-zero StoredVec dequantises to zeros.
-struct StoredVec {
+/// Sixteen stored bytes, and the bits of their scale. An all-zero QuantVec dequantises to zeros.
+struct QuantVec {
   Vec16B codes;
   std::uint32_t scale;
 
@@ -137,7 +137,7 @@ struct HalfCodec {
   static constexpr int kOutputVecs = 1;
   static constexpr bool kIsQuantised = false;
 
-  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, PartAddress row, int first) {
+  static LATENTKV_DEVICE QuantVec read(const CachePart& /*part*/, PartAddress row, int first) {
     const int offset = 2 * first;
     return {Unaligned<Gpu>::vec(row.codes + offset), 0};
   }
@@ -149,14 +149,14 @@ struct Fp8Codec {
   static constexpr bool kIsQuantised = true;
   static constexpr bool kHasResidual = false;
 
-  static LATENTKV_DEVICE StoredVec read(const CachePart& part, PartAddress row, int first) {
-    StoredVec vec{Unaligned<Gpu>::vec(row.codes + first), __builtin_bit_cast(std::uint32_t, 1.0F)};
+  static LATENTKV_DEVICE QuantVec read(const CachePart& part, PartAddress row, int first) {
+    QuantVec vec{Unaligned<Gpu>::vec(row.codes + first), __builtin_bit_cast(std::uint32_t, 1.0F)};
     const int scale_offset = part.width + first / kFp8BlockValues * 4;
     if (!defers_scale(part.format)) vec.scale = Unaligned<Gpu>::word(row.codes + scale_offset);
     return vec;
   }
 
-  static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat format, int half,
+  static LATENTKV_DEVICE void dequantise(const QuantVec& vec, CacheFormat format, int half,
                                          float (&values)[kVecValues]) {
     const auto scale = __builtin_bit_cast(float, vec.scale);
     dequantise_word(vec.word(half, 0), format == CacheFormat::fp8_fnuz, scale, values);
@@ -188,13 +188,13 @@ struct Q8Codec {
   static constexpr bool kIsQuantised = true;
   static constexpr bool kHasResidual = has_residual(CacheFormat::q8_0);
 
-  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, PartAddress row, int first) {
+  static LATENTKV_DEVICE QuantVec read(const CachePart& /*part*/, PartAddress row, int first) {
     const int block = first / kQ8BlockValues * kQ8BlockBytes;
     const int codes = block + kQ8ScaleBytes + first % kQ8BlockValues;
     return {Unaligned<Gpu>::vec(row.codes + codes), Unaligned<Gpu>::half(row.codes + block)};
   }
 
-  static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat /*format*/, int half,
+  static LATENTKV_DEVICE void dequantise(const QuantVec& vec, CacheFormat /*format*/, int half,
                                          float (&values)[kVecValues]) {
     LATENTKV_GPU_UNROLL
     for (int value = 0; value < kVecValues; ++value) {
@@ -210,12 +210,12 @@ struct Q16Codec {
   static constexpr bool kIsQuantised = true;
   static constexpr bool kHasResidual = has_residual(CacheFormat::q16);
 
-  static LATENTKV_DEVICE StoredVec read(const CachePart& /*part*/, PartAddress row, int first) {
+  static LATENTKV_DEVICE QuantVec read(const CachePart& /*part*/, PartAddress row, int first) {
     const int codes = kQ16ScaleBytes + 2 * first;
     return {Unaligned<Gpu>::vec(row.codes + codes), Unaligned<Gpu>::word(row.codes)};
   }
 
-  static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat /*format*/, int /*half*/,
+  static LATENTKV_DEVICE void dequantise(const QuantVec& vec, CacheFormat /*format*/, int /*half*/,
                                          float (&values)[kVecValues]) {
     LATENTKV_GPU_UNROLL
     for (int value = 0; value < kVecValues; ++value) {
@@ -235,7 +235,7 @@ struct ScalePlaneCodec {
   static constexpr std::uint32_t kIsBf16 = 0x80000000;
 
   /// Loads the bytes of eight values, which fill the vector only if they are bf16.
-  static LATENTKV_DEVICE StoredVec read(const CachePart& part, PartAddress row, int first) {
+  static LATENTKV_DEVICE QuantVec read(const CachePart& part, PartAddress row, int first) {
     const int quantised = quantised_columns(part.format, part.width);
     if (first >= quantised) {
       const int offset = 2 * first - quantised;
@@ -248,13 +248,13 @@ struct ScalePlaneCodec {
     const std::uint8_t code = Gpu::load(reinterpret_cast<const std::uint8_t*>(row.scales) + block);
     const float scale = is_fp4 ? e4m3_to_float(code) : e8m0_to_float(code);
     // Only a scale of -0 would be taken for the mark, and adding 0 makes it +0.
-    StoredVec vec{{}, __builtin_bit_cast(std::uint32_t, scale + 0.0F)};
+    QuantVec vec{{}, __builtin_bit_cast(std::uint32_t, scale + 0.0F)};
     vec.codes[0] = Unaligned<Gpu>::word(row.codes + (is_fp4 ? first / 2 : first));
     if (!is_fp4) vec.codes[1] = Unaligned<Gpu>::word(row.codes + first + sizeof(std::uint32_t));
     return vec;
   }
 
-  static LATENTKV_DEVICE void dequantise(const StoredVec& vec, CacheFormat format, int /*half*/,
+  static LATENTKV_DEVICE void dequantise(const QuantVec& vec, CacheFormat format, int /*half*/,
                                          float (&values)[kVecValues]) {
     const auto scale = __builtin_bit_cast(float, vec.scale);
     if (vec.scale == kIsBf16) {

@@ -19,9 +19,9 @@ struct CombineKernel {
   Schedule schedule;
 
   LATENTKV_DEVICE void operator()() const {
-    const SplitTile split_tile = load_record<Gpu>(schedule.split_tiles + owner());
+    const SplitTile split_tile = load_struct<Gpu>(schedule.split_tiles + split_block());
     if (split_tile.num_splits == 0) return;
-    const QTile tile = load_record<Gpu>(schedule.tiles + split_tile.tile);
+    const QTile tile = load_struct<Gpu>(schedule.tiles + split_tile.tile);
     if (row() >= tile.rows) return;
 
     const QueryRow query = tile.row(row(), split_tile.kv_head, params.group_size);
@@ -51,11 +51,12 @@ struct CombineKernel {
     float sum;
   };
 
-  LATENTKV_DEVICE int owner() const { return Gpu::block() / schedule.tile_rows; }
+  LATENTKV_DEVICE int split_block() const { return Gpu::block() / schedule.tile_rows; }
   LATENTKV_DEVICE int row() const { return Gpu::block() % schedule.tile_rows; }
 
   LATENTKV_DEVICE std::int64_t partial_row(const SplitTile& split_tile, int split) const {
-    return schedule.partial_row(owner() + split * split_tile.group_blocks, split == 0) + row();
+    return schedule.partial_row(split_block() + split * split_tile.group_blocks, split == 0) +
+           row();
   }
 
   LATENTKV_DEVICE float lse_of(const SplitTile& split_tile, int split) const {

@@ -30,7 +30,7 @@ class DeviceAttention final : public AttentionKernel {
     const auto kernel = std::make_shared<DeviceAttention>(device, shape, options, std::move(main));
     if (kernel->max_tiles() <= kMaxCount) return {kernel};
     return unsupported("max_query_tokens is ", options.max_query_tokens, ", which at ",
-                       shape.num_heads(), " heads makes more than 2^31 row tiles");
+                       shape.num_heads(), " heads makes more than 2^31 Q tiles");
   }
 
   DeviceAttention(Device<Api> device, const AttentionShape& shape, const PlanOptions& options,
@@ -48,21 +48,20 @@ class DeviceAttention final : public AttentionKernel {
   int num_phases() const override { return 1; }
   DType query_type() const override { return main_.query_type; }
 
-  Status run_phase(const AttentionCall& /*params*/, int /*phase*/, int /*worker*/,
+  Status run_phase(const AttentionCall& /*call*/, int /*phase*/, int /*worker*/,
                    int /*workers*/) const override {
     return unsupported("run_phase is for host threads; on a GPU call attend with a stream");
   }
 
-  Status run(const AttentionCall& request, Stream stream) const override {
-    if (request.args.batch.num_sequences() == 0) return {};
-    LATENTKV_ASSIGN(const int tokens, mask_tokens(request.args));
-    const AttentionParams params = describe(request.cache, request.args);
-    LATENTKV_TRY(check(request, params));
-    Arena arena(request.workspace);
+  Status run(const AttentionCall& call, Stream stream) const override {
+    if (call.args.batch.num_sequences() == 0) return {};
+    LATENTKV_ASSIGN(const int tokens, mask_tokens(call.args));
+    const AttentionParams params = make_params(call.cache, call.args);
+    LATENTKV_TRY(check(call, params));
+    Arena arena(call.workspace);
     Schedule schedule = partition(arena);
     schedule.fingerprint = fingerprint(params, tokens);
-    if (!request.args.reuse_schedule)
-      LATENTKV_TRY(write_schedule(params, schedule, tokens, stream));
+    if (!call.args.reuse_schedule) LATENTKV_TRY(write_schedule(params, schedule, tokens, stream));
     LATENTKV_TRY(main_.launch(params, schedule, stream));
     const int combined_rows = main_.blocks * main_.tile_rows;
     if (schedule.batch_invariant) {
@@ -93,10 +92,10 @@ class DeviceAttention final : public AttentionKernel {
             .tile_keys = main_.tile_keys,
             .batch_invariant = options_.batch_invariant,
             .header = arena.take<ScheduleHeader>(1),
-            .first_tiles = arena.take<std::int64_t>(options_.max_sequences + 1),
+            .tile_offsets = arena.take<std::int64_t>(options_.max_sequences + 1),
             .tiles = arena.take<QTile>(max_tiles()),
-            .item_starts = arena.take<std::int64_t>(max_tiles() + 1),
-            .padded_starts = arena.take<std::int64_t>(main_.blocks + 1),
+            .item_offsets = arena.take<std::int64_t>(max_tiles() + 1),
+            .padded_offsets = arena.take<std::int64_t>(main_.blocks + 1),
             .split_tiles = arena.take<SplitTile>(main_.blocks),
             .partial_outputs = arena.take<float>(partial_rows * shape_.value_dim()),
             .partial_lses = arena.take<float>(partial_rows),
@@ -106,20 +105,21 @@ class DeviceAttention final : public AttentionKernel {
   InvariantArrays invariant_arrays(Arena& arena, std::int64_t partial_rows) const {
     if (!options_.batch_invariant) return {};
     return {.chunk_splits = arena.take<int>(1),
-            .first_buffers = arena.take<std::int64_t>(max_tiles() + 1),
+            .buffer_offsets = arena.take<std::int64_t>(max_tiles() + 1),
             .partial_sums = arena.take<float>(partial_rows),
-            .row_scales = arena.take<RowScales>(std::int64_t{main_.blocks} * main_.tile_rows)};
+            .row_scales = arena.take<RowMergeScales>(std::int64_t{main_.blocks} * main_.tile_rows)};
   }
 
   /// A part that the row lacks gets the key's plane, so that its address is always valid.
-  static KeyCache describe(const CacheView& view, const SlotLists& table, int first_key) {
-    KeyCache cache{.parts = {CachePart::key(view), CachePart::rope(view), CachePart::value(view)},
-                   .page_size = Divisor(view.page_size),
-                   .num_pages = static_cast<int>(view.num_pages),
-                   .entries = address_of(table.slots),
-                   .entries_per_row = table.width,
-                   .first_key = first_key,
-                   .list_lengths = address_of(table.lengths)};
+  static KvCacheParams cache_params(const CacheView& view, const SlotLists& table, int first_key) {
+    KvCacheParams cache{
+        .parts = {CachePart::key(view), CachePart::rope(view), CachePart::value(view)},
+        .page_size = Divisor(view.page_size),
+        .num_pages = static_cast<int>(view.num_pages),
+        .entries = address_of(table.slots),
+        .entries_per_row = table.width,
+        .first_key = first_key,
+        .list_lengths = address_of(table.lengths)};
     for (CachePart& part : cache.parts) {
       if (part.width == 0) part.plane = view.key;
     }
@@ -138,16 +138,16 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   /// Arrays that the plan does not read stay null.
-  AttentionParams describe(const CacheView& cache, const AttentionArgs& args) const {
+  AttentionParams make_params(const CacheView& cache, const AttentionArgs& args) const {
     const bool is_sparse = options_.mask == MaskKind::sparse;
     const PageTableView table = is_sparse ? PageTableView() : args.batch.page_table;
     int keys_per_entry = is_sparse ? 1 : cache.page_size;
     if (table.kind() == PageTableView::Kind::contiguous) keys_per_entry = kMaxCount;
     const int first_extra_key =
         args.extra ? round_up(args.mask.sparse_width, main_.tile_keys) : kMaxCount;
-    return {.caches = {describe(cache, is_sparse ? SlotLists::first(args) : rows_of(table), 0),
-                       describe(args.extra ? args.extra->cache : cache, SlotLists::extra(args),
-                                first_extra_key)},
+    return {.caches = {cache_params(cache, is_sparse ? SlotLists::first(args) : rows_of(table), 0),
+                       cache_params(args.extra ? args.extra->cache : cache, SlotLists::extra(args),
+                                    first_extra_key)},
             .kv_heads = shape_.num_kv_heads(),
             .group_size = shape_.group_size(),
             .value_dim = shape_.value_dim(),
@@ -203,24 +203,24 @@ class DeviceAttention final : public AttentionKernel {
                    args.extra ? ", or args.extra has none" : "");
   }
 
-  Status check_planes(const KeyCache& cache) const {
+  Status check_planes(const KvCacheParams& cache) const {
     return device_.check_accessible({{"cache.key", cache.parts[key_part].plane.data},
                                      {"cache.rope", cache.parts[rope_part].plane.data},
                                      {"cache.value", cache.parts[value_part].plane.data},
                                      {"cache.scales", cache.parts[key_part].scales.data}});
   }
 
-  Status check(const AttentionCall& request, const AttentionParams& params) const {
+  Status check(const AttentionCall& call, const AttentionParams& params) const {
     // Only the device knows the token count. Checking two tokens catches a stride left at 0.
     const int tokens = std::min({params.sequences, options_.max_query_tokens, 2});
-    LATENTKV_TRY(check_query_views(shape_, request.args, tokens));
-    const KeyCache& first = params.caches[0];
-    const KeyCache& extra = params.caches[1];
+    LATENTKV_TRY(check_query_views(shape_, call.args, tokens));
+    const KvCacheParams& first = params.caches[0];
+    const KvCacheParams& extra = params.caches[1];
     LATENTKV_TRY(check_planes(first));
     LATENTKV_TRY(check_planes(extra).with_context("extra"));
     const bool is_sparse = options_.mask == MaskKind::sparse;
     return device_.check_accessible(
-        {{"workspace", request.workspace.data()},
+        {{"workspace", call.workspace.data()},
          {"query_offsets", params.query_offsets},
          {"kv_lengths", params.kv_lengths},
          {"page_table.offsets", params.page_offsets},
@@ -239,7 +239,7 @@ class DeviceAttention final : public AttentionKernel {
 
   /// The allowed sizes of a block group, as a bit set. A size must span few tokens, and leave few
   /// blocks without a group.
-  std::uint32_t allowed_groups() const {
+  std::uint32_t allowed_group_sizes() const {
     constexpr int kBlocksPerIdleBlock = 16;
     std::uint32_t sizes = 1U << 1;
     for (int size = 2; size <= kMaxGroupBlocks; ++size) {
@@ -260,7 +260,7 @@ class DeviceAttention final : public AttentionKernel {
         .max_query_tokens = options_.max_query_tokens,
         .max_kv_length = options_.max_kv_length,
         .mask_tokens = tokens,
-        .allowed_groups = allowed_groups(),
+        .allowed_group_sizes = allowed_group_sizes(),
         .min_work_per_group = kMinSplitKeys / main_.tile_keys + kWorkItemOverhead};
     return device_.launch(kernel, 1, sizeof(typename ScheduleKernel<Gpu>::Shared), stream);
   }

@@ -20,13 +20,13 @@ struct InvariantCombineKernel {
 
   LATENTKV_DEVICE void operator()() const {
     const SplitTile split_tile =
-        load_record<Gpu>(schedule.split_tiles + Gpu::block() / schedule.tile_rows);
+        load_struct<Gpu>(schedule.split_tiles + Gpu::block() / schedule.tile_rows);
     if (split_tile.num_splits == 0) return;
-    const QTile tile = load_record<Gpu>(schedule.tiles + split_tile.tile);
+    const QTile tile = load_struct<Gpu>(schedule.tiles + split_tile.tile);
     if (row() >= tile.rows) return;
 
-    const PoolBuffers buffers = PoolBuffers::of<Gpu>(schedule, load_record<Gpu>(schedule.header),
-                                                     split_tile.tile, split_tile.kv_head);
+    const ChunkBuffers buffers = ChunkBuffers::of<Gpu>(schedule, load_struct<Gpu>(schedule.header),
+                                                       split_tile.tile, split_tile.kv_head);
     const int first_split = SplitRange::of(schedule, tile.keys).begin;
     const QueryRow query = tile.row(row(), split_tile.kv_head, params.group_size);
     void* const output = params.output.at(query.token, query.head);
@@ -62,7 +62,7 @@ struct InvariantCombineKernel {
   LATENTKV_DEVICE int row() const { return Gpu::block() % schedule.tile_rows; }
 
   /// An index outside the tile's `chunks` gives an empty chunk.
-  LATENTKV_DEVICE Partial load_chunk(PoolBuffers buffers, int chunks, int chunk,
+  LATENTKV_DEVICE Partial load_chunk(ChunkBuffers buffers, int chunks, int chunk,
                                      int first_column) const {
     Partial partial;
     if (chunk < 0 || chunk >= chunks) return partial;
@@ -81,7 +81,7 @@ struct InvariantCombineKernel {
   }
 
   /// Merges `kSegmentSplits` chunks into `partial`, with all their loads in flight at once.
-  LATENTKV_DEVICE void merge_chunks(PoolBuffers buffers, int chunks, int first_chunk,
+  LATENTKV_DEVICE void merge_chunks(ChunkBuffers buffers, int chunks, int first_chunk,
                                     int first_column, Partial& partial) const {
     Partial loaded[kSegmentSplits];
     LATENTKV_GPU_UNROLL
@@ -94,7 +94,7 @@ struct InvariantCombineKernel {
     }
   }
 
-  LATENTKV_DEVICE Partial merge_splits(PoolBuffers buffers, int splits, int first_split,
+  LATENTKV_DEVICE Partial merge_splits(ChunkBuffers buffers, int splits, int first_split,
                                        int first_column) const {
     Partial total;
     for (int first = -(first_split % kSegmentSplits); first < splits; first += kSegmentSplits) {
@@ -105,7 +105,7 @@ struct InvariantCombineKernel {
     return total;
   }
 
-  LATENTKV_DEVICE Partial merge_segments(PoolBuffers buffers, int segments,
+  LATENTKV_DEVICE Partial merge_segments(ChunkBuffers buffers, int segments,
                                          int first_column) const {
     Partial total;
     for (int first = 0; first < segments; first += kSegmentSplits) {

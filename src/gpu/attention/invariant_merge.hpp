@@ -63,7 +63,7 @@ LATENTKV_DEVICE float merged_row_epilogue(const AttentionParams& params, QueryRo
 }
 
 /// What the values of one row are multiplied by after a KV split.
-struct alignas(kVecBytes) RowScales {
+struct alignas(kVecBytes) RowMergeScales {
   MergeScales segment;  ///< Merges the split into its segment.
   MergeScales total;    ///< Merges a finished segment into the total.
   float output;         ///< Turns the finished total into output.

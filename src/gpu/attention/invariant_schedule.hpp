@@ -5,11 +5,10 @@
 // segment, which starts at a multiple of `kSegmentSplits` splits, are merged from left to right,
 // and then so are the segments.
 //
-// Work items are laid end to end as in schedule.hpp. An item that is short beside `work_per_group`
-// goes whole to the group in whose range it starts, whose blocks merge as they go. A longer item is
-// cut into chunks, each of which goes to the group in whose range it starts and gets a buffer in a
-// pool of partial outputs, for the combine kernel to merge. A call's chunks are single splits
-// if the pool holds that many, and otherwise segments.
+// Work items are laid end to end as in schedule.hpp. A short item is not divided: the group whose
+// range contains its start computes and merges all its splits. A long item is divided into chunks,
+// assigned by the same rule; each chunk writes a pool buffer, and the combine kernel merges them. A
+// chunk is one split if the pool has room, and otherwise one segment.
 #pragma once
 
 #include <cstdint>
@@ -52,18 +51,18 @@ struct SplitRange {
 };
 
 /// The pool buffers of one Q tile and KV head: one for each chunk, in order.
-struct PoolBuffers {
+struct ChunkBuffers {
   std::int64_t first;  ///< Counted from the start of the partial outputs.
   int chunk_splits;    ///< KV splits in a chunk. 0 if the tile is not chunked.
 
   template <class Gpu>
-  static LATENTKV_DEVICE PoolBuffers of(const Schedule& schedule, const ScheduleHeader& header,
-                                        int tile, int kv_head) {
-    const std::int64_t* const first_buffers = schedule.invariant.first_buffers;
+  static LATENTKV_DEVICE ChunkBuffers of(const Schedule& schedule, const ScheduleHeader& header,
+                                         int tile, int kv_head) {
+    const std::int64_t* const buffer_offsets = schedule.invariant.buffer_offsets;
     const int item = tile / header.group_blocks;
-    const std::int64_t earlier = Gpu::load(first_buffers + item);
-    const std::int64_t buffers = Gpu::load(first_buffers + item + 1) - earlier;
-    const std::int64_t head_buffers = Gpu::load(first_buffers + header.items);
+    const std::int64_t earlier = Gpu::load(buffer_offsets + item);
+    const std::int64_t buffers = Gpu::load(buffer_offsets + item + 1) - earlier;
+    const std::int64_t head_buffers = Gpu::load(buffer_offsets + header.items);
     const int chunk_splits = Gpu::load(schedule.invariant.chunk_splits);
     const std::int64_t in_pool = (kv_head * head_buffers + earlier) * header.group_blocks +
                                  tile % header.group_blocks * buffers;

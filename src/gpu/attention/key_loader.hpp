@@ -10,23 +10,23 @@
 
 namespace latentkv::detail::gpu {
 
-/// Rows that need no conversion (`direct`) are loaded while earlier tiles are computed: through a
+/// Rows that need no conversion (`can_copy`) are loaded while earlier tiles are computed: through a
 /// multi-stage cp.async pipeline on NVIDIA, and through registers on AMD. Other rows are converted
 /// just before their use, while the next tile's rows are prefetched into L2.
 template <class Gpu, class Tiling, DType Type>
 class KeyLoader {
  public:
   /// No thread may still be reading the key tiles. A barrier must precede the first `next`.
-  LATENTKV_DEVICE KeyLoader(const AttentionParams& params, const KvSplit& split, bool direct)
+  LATENTKV_DEVICE KeyLoader(const AttentionParams& params, const KvSplit& split, bool can_copy)
       : params_(params),
-        direct_(direct),
+        direct_(can_copy),
         kv_head_(split.kv_head),
         position_(split.first_key + Row().index()) {
     KeyLookup lookup = KeyLookup::of(params, split.tile);
     lookup.keys.end = min(lookup.keys.end, split.end_key);
     if (Gpu::reload(Gpu::thread()) == 0) Gpu::store(&Tiling::shared().lookup, lookup);
     entry_ = lookup.entry<Gpu>(params, next_cache(), position_);
-    if (!direct) return;
+    if (!can_copy) return;
     if constexpr (kMultistage) {
       LATENTKV_GPU_NO_UNROLL
       for (int stage = 0; stage < Tiling::kStages - 1; ++stage) {
@@ -38,7 +38,7 @@ class KeyLoader {
   }
 
   /// The stage whose tile stays free until the first `next`.
-  LATENTKV_DEVICE int spare_stage() const { return stage_; }
+  LATENTKV_DEVICE int free_stage() const { return stage_; }
 
   /// Returns the stage that holds the next key tile. Includes a barrier, after which no thread
   /// reads the previous tile.
@@ -65,22 +65,22 @@ class KeyLoader {
   static LATENTKV_DEVICE KeyLookup stored_lookup() { return Gpu::load(&Tiling::shared().lookup); }
 
   /// The cache of the next tile to load.
-  LATENTKV_DEVICE const KeyCache& next_cache() const {
+  LATENTKV_DEVICE const KvCacheParams& next_cache() const {
     return Gpu::reload(params_).template cache_at<Gpu>(position_);
   }
 
   /// Returns the location in `cache` of this thread's key in the next tile to load, and looks up
   /// the one after.
-  LATENTKV_DEVICE KeyLocation take_key(const KeyLookup& lookup, const KeyCache& cache) {
+  LATENTKV_DEVICE KeyLocation next_location(const KeyLookup& lookup, const KvCacheParams& cache) {
     const KeyLocation location = KeyLocation::of(params_, cache, entry_, position_);
     position_ += Tiling::kKeys;
     entry_ = lookup.entry<Gpu>(params_, next_cache(), position_);
     return location;
   }
 
-  LATENTKV_DEVICE typename Row::Sources take_sources(const KeyLookup& lookup) {
-    const KeyCache& cache = next_cache();
-    const KeyLocation location = take_key(lookup, cache);
+  LATENTKV_DEVICE typename Row::Sources next_sources(const KeyLookup& lookup) {
+    const KvCacheParams& cache = next_cache();
+    const KeyLocation location = next_location(lookup, cache);
     typename Row::Sources sources{.exist = location.exists()};
     LATENTKV_GPU_UNROLL
     for (int part = 0; part < Tiling::kParts; ++part) {
@@ -92,14 +92,14 @@ class KeyLoader {
   static LATENTKV_DEVICE void set_key_exists(int stage, bool exists) {
     const Row row{};
     if (row.lane() == 0)
-      Gpu::store(&Tiling::shared().key_exists[stage][row.index()], exists ? 1 : 0);
+      Gpu::store(&Tiling::shared().key_valid[stage][row.index()], exists ? 1 : 0);
   }
 
   /// Past the last tile an empty group is committed, as `wait_copies` counts groups.
   LATENTKV_DEVICE void start_copies(const KeyLookup& lookup, int stage) {
     const int first_key = position_ / Tiling::kKeys * Tiling::kKeys;
     if (first_key < lookup.keys.end) {
-      const typename Row::Sources sources = take_sources(lookup);
+      const typename Row::Sources sources = next_sources(lookup);
       Row().copy_async(params_, sources, Tiling::tile(stage));
       set_key_exists(stage, sources.exist);
     }
@@ -115,14 +115,14 @@ class KeyLoader {
   }
 
   LATENTKV_DEVICE void start_loads(const KeyLookup& lookup) {
-    const typename Row::Sources sources = take_sources(lookup);
+    const typename Row::Sources sources = next_sources(lookup);
     Row().template load<Tiling::kParts>(params_, sources, vecs_);
     key_exists_ = sources.exist;
   }
 
   LATENTKV_DEVICE void convert() {
-    const KeyCache& cache = next_cache();
-    const KeyLocation location = take_key(stored_lookup(), cache);
+    const KvCacheParams& cache = next_cache();
+    const KeyLocation location = next_location(stored_lookup(), cache);
     set_key_exists(0, location.exists());
     prefetch(next_cache());
     LATENTKV_GPU_NO_UNROLL
@@ -132,7 +132,7 @@ class KeyLoader {
     }
   }
 
-  LATENTKV_DEVICE void prefetch(const KeyCache& cache) const {
+  LATENTKV_DEVICE void prefetch(const KvCacheParams& cache) const {
     constexpr int kLineBytes = 128;
     const KeyLocation location = KeyLocation::of(params_, cache, entry_, position_);
     const std::byte* const scales = location.row(cache, key_part, 0).scales;

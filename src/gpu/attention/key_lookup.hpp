@@ -13,8 +13,8 @@ struct KeyLocation {
   int token;
 
   /// `entry` is what KeyLookup::entry returned for `position`.
-  static constexpr KeyLocation of(const AttentionParams& params, const KeyCache& cache, int entry,
-                                  int position) {
+  static constexpr KeyLocation of(const AttentionParams& params, const KvCacheParams& cache,
+                                  int entry, int position) {
     const bool is_sparse = params.mask == MaskKind::sparse;
     const bool is_paged = !is_sparse && params.table_kind != PageTableView::Kind::contiguous;
     const unsigned offset = (is_paged ? 0U : entry) + (is_sparse ? 0U : position);
@@ -27,12 +27,13 @@ struct KeyLocation {
   constexpr bool exists() const { return page >= 0; }
 
   /// For a key that does not exist, this is an address in page 0, which must not be read.
-  LATENTKV_DEVICE const std::byte* address(const KeyCache& cache, int part, int kv_head) const {
+  LATENTKV_DEVICE const std::byte* address(const KvCacheParams& cache, int part,
+                                           int kv_head) const {
     return cache.parts[part].plane.at(max(page, 0), token, part == rope_part ? 0 : kv_head);
   }
 
   /// Null if the key does not exist.
-  LATENTKV_DEVICE PartAddress row(const KeyCache& cache, int part, int kv_head) const {
+  LATENTKV_DEVICE PartAddress row(const KvCacheParams& cache, int part, int kv_head) const {
     if (!exists()) return {};
     return cache.parts[part].in_page(page, token, part == rope_part ? 0 : kv_head);
   }
@@ -52,7 +53,7 @@ struct alignas(kVecBytes) KeyLookup {
 
   /// The key's page, its slot under a sparse mask, or the first slot of a contiguous sequence.
   template <class Gpu>
-  LATENTKV_DEVICE int entry(const AttentionParams& params, const KeyCache& cache,
+  LATENTKV_DEVICE int entry(const AttentionParams& params, const KvCacheParams& cache,
                             int position) const {
     const bool is_padding = cache.first_key == 0 && position >= first_cache_end;
     if (position < keys.begin || position >= keys.end || is_padding) return -1;

@@ -14,7 +14,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/any_plan_iterator.hpp"
+#include "gpu/attention/invariant_tile_scheduler.hpp"
 #include "gpu/attention/key_loader.hpp"
 #include "gpu/attention/output_accumulator.hpp"
 #include "gpu/attention/softmax.hpp"
@@ -31,11 +31,11 @@ struct MmaKernel {
   AttentionParams params;
   Schedule schedule;
   /// Whether the cache's rows, and the queries, are of `Type` and aligned to 16 bytes.
-  bool direct_keys;
-  bool direct_queries;
+  bool can_copy_keys;
+  bool can_copy_queries;
 
   LATENTKV_DEVICE void operator()() const {
-    for (AnyPlanIterator<Gpu> work(schedule, params.kv_heads); !work.done(); work.next()) {
+    for (InvariantTileScheduler<Gpu> work(schedule, params.kv_heads); !work.done(); work.next()) {
       LATENTKV_GPU_NO_UNROLL
       for (int first = 0; first < Tiling::kTileRows; first += Tiling::kRows) {
         if (first > 0 && first >= work.split().tile.rows) break;
@@ -82,10 +82,10 @@ struct MmaKernel {
   }
 
   LATENTKV_DEVICE void attend(const KvSplit& split, Accumulator& acc) const {
-    Loader loader(params, split, direct_keys);
+    Loader loader(params, split, can_copy_keys);
     start_rows(split.tile);
     Queries queries = {};
-    load_queries(split, Tiling::tile(loader.spare_stage()), queries);
+    load_queries(split, Tiling::tile(loader.free_stage()), queries);
 
     // A schedule with larger key tiles may end a split whole tiles past the last key.
     const int end_key = min(split.end_key, split.tile.keys.end);
@@ -158,7 +158,7 @@ struct MmaKernel {
     };
     const typename Row::Sources sources{{source(params.query), source(params.query_rope), nullptr},
                                         exists};
-    if (direct_queries) {
+    if (can_copy_queries) {
       typename Row::Vecs vecs;
       Row().template load<2>(params, sources, vecs);
       return Row().template store<2>(vecs, tile);
@@ -239,9 +239,9 @@ struct MmaKernel {
     const std::uint32_t visible = Gpu::load(&shared.masks[row]).visible_keys(first_key);
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kLaneKeys; ++index) {
-      const std::uint32_t exists = Gpu::load(&shared.key_exists[stage][coords.key_of(index)]);
-      const bool is_seen = (visible >> coords.key_of(index) & exists) != 0;
-      logits[index] = is_seen ? logits[index] * scale : -kInfinity;
+      const std::uint32_t exists = Gpu::load(&shared.key_valid[stage][coords.key_of(index)]);
+      const bool is_visible = (visible >> coords.key_of(index) & exists) != 0;
+      logits[index] = is_visible ? logits[index] * scale : -kInfinity;
     }
     RowSoftmax<Gpu> softmax = Gpu::load(&shared.softmaxes[row][coords.row_lane()]);
     const float factor = softmax.advance(logits, kMaxOffset);

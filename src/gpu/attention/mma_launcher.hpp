@@ -25,8 +25,8 @@ inline bool rows_are_aligned(const CachePart& part) {
 }
 
 /// Whether both caches have the same format, and every part's rows start on a vector.
-inline bool caches_are_alike_and_aligned(const AttentionParams& params) {
-  for (const KeyCache& cache : params.caches) {
+inline bool caches_match_and_are_aligned(const AttentionParams& params) {
+  for (const KvCacheParams& cache : params.caches) {
     if (cache.parts[key_part].format != params.part(key_part).format) return false;
     for (const CachePart& part : cache.parts) {
       if (!rows_are_aligned(part)) return false;
@@ -72,7 +72,7 @@ class MmaLauncher {
   static bool supports(const KernelRequest& request) {
     const CacheFormat format = request.options.cache_format;
     return codec_of(format) != Codec::none &&
-           codecs_agree(format, request.options.extra_cache_format.value_or(format)) &&
+           codecs_compatible(format, request.options.extra_cache_format.value_or(format)) &&
            Tiling::supports(request.shape) &&
            Tiling::kMaxSharedBytes <= request.chip.shared_bytes &&
            expected_rows(request.shape, request.options) > AboveRows;
@@ -116,12 +116,12 @@ class MmaLauncher {
   template <DType Type, class Api>
   static Status launch_as(const Device<Api>& device, const AttentionParams& params,
                           const Schedule& schedule, int shared_bytes, Stream stream) {
-    const bool direct_keys = codec_of(params.part(key_part).format) == Codec::half &&
-                             caches_are_alike_and_aligned(params);
-    const bool direct_queries =
+    const bool can_copy_keys = codec_of(params.part(key_part).format) == Codec::half &&
+                               caches_match_and_are_aligned(params);
+    const bool can_copy_queries =
         rows_are_aligned(params.query, Type) && rows_are_aligned(params.query_rope, Type);
     const MmaKernel<typename Api::Gpu, Tiling, Type> kernel{with_deferred_scales(params), schedule,
-                                                            direct_keys, direct_queries};
+                                                            can_copy_keys, can_copy_queries};
     return device.launch(kernel, schedule.blocks, shared_bytes, stream);
   }
 };

@@ -17,7 +17,7 @@ inline constexpr float kLn2 = 0.69314718055994530942F;
 enum Part { key_part, rope_part, value_part };
 
 /// A cache, and the table that locates a query's keys in it.
-struct KeyCache {
+struct KvCacheParams {
   CachePart parts[3];
   Divisor page_size;
   int num_pages;
@@ -31,7 +31,7 @@ struct KeyCache {
 struct AttentionParams {
   /// The extra cache's keys are numbered after the first cache's. Without an extra cache, the
   /// second repeats the first, with no entries and a `first_key` that no key reaches.
-  KeyCache caches[2];
+  KvCacheParams caches[2];
 
   int kv_heads;
   int group_size;  ///< Query heads for each KV head.
@@ -62,7 +62,7 @@ struct AttentionParams {
 
   /// The cache of the key at `position`, which must be the same for the whole warp.
   template <class Gpu>
-  LATENTKV_DEVICE const KeyCache& cache_at(int position) const {
+  LATENTKV_DEVICE const KvCacheParams& cache_at(int position) const {
     return caches[Gpu::uniform(position >= caches[1].first_key ? 1 : 0)];
   }
 };
@@ -83,8 +83,8 @@ struct QTile {
   /// The union of the rows' visible keys. Every key in it has a page table entry.
   KeyRange keys;
   int causal_end;  ///< The end of the first token's keys under the causal mask.
-  /// The number of cached keys before the sequence's query tokens. Under a sparse mask, the number
-  /// of keys in the first cache. kMaxKvLength if draft bits do not apply to the sequence.
+  /// With draft bits, the position of the first draft key; without them, kMaxKvLength. Under a
+  /// sparse mask, the number of keys in the first cache.
   int prefix;
 
   constexpr QueryRow row(int index, int kv_head, int group) const {
@@ -99,7 +99,7 @@ LATENTKV_DEVICE KeyRange load_range(const KeyRange* range) {
 
 /// Loads a struct with 16-byte accesses. Its size and address must be multiples of 16.
 template <class Gpu, class Record>
-LATENTKV_DEVICE Record load_record(const Record* record) {
+LATENTKV_DEVICE Record load_struct(const Record* record) {
   struct {
     Vec16B vecs[sizeof(Record) / kVecBytes];
   } copy;
@@ -111,7 +111,7 @@ LATENTKV_DEVICE Record load_record(const Record* record) {
 }
 
 template <class Gpu, class Record>
-LATENTKV_DEVICE void store_record(Record* target, const Record& record) {
+LATENTKV_DEVICE void store_struct(Record* target, const Record& record) {
   struct Vecs {
     Vec16B vecs[sizeof(Record) / kVecBytes];
   };

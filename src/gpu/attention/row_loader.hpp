@@ -155,7 +155,7 @@ class RowLoader {
     LATENTKV_GPU_NO_UNROLL
     for (int first = lane() * RowCodec::kOutputVecs * kVecValues; first < columns;
          first += kLoadsPerIter * kPassColumns) {
-      StoredVec vecs[kLoadsPerIter] = {};
+      QuantVec vecs[kLoadsPerIter] = {};
       LATENTKV_GPU_UNROLL
       for (int pass = 0; pass < kLoadsPerIter; ++pass) {
         const int column = first + pass * kPassColumns;
@@ -175,7 +175,7 @@ class RowLoader {
   }
 
   template <class RowCodec>
-  LATENTKV_DEVICE void store_dequantised(const StoredVec& vec, CacheFormat format,
+  LATENTKV_DEVICE void store_dequantised(const QuantVec& vec, CacheFormat format,
                                          Vec16B* targets) const {
     LATENTKV_GPU_NO_UNROLL
     for (int pass = 0; pass < RowCodec::kOutputVecs; ++pass) {

@@ -23,7 +23,7 @@ struct ScheduleHeader {
   std::uint64_t fingerprint;  ///< Identifies the plan and the array sizes.
   int group_blocks;           ///< Blocks in a block group.
   int items;  ///< Work items for each KV head. 0 if there is no work or the offsets are bad.
-  std::int64_t head_cost;  ///< The cost of all work items of one KV head.
+  std::int64_t cost_per_kv_head;  ///< The cost of all work items of one KV head.
   std::int64_t work_per_group;
 };
 
@@ -36,15 +36,15 @@ struct SplitTile {
   int group_blocks;
 };
 
-struct RowScales;
+struct RowMergeScales;
 
 /// The arrays that only a batch-invariant plan has.
 struct InvariantArrays {
   int* chunk_splits;  ///< The KV splits in a chunk of a chunked work item.
   /// [items + 1] Prefix sums of the pool buffers that each Q tile of a work item has.
-  std::int64_t* first_buffers;
-  float* partial_sums;    ///< MergeState::sum for each of `partial_lses`.
-  RowScales* row_scales;  ///< [blocks, tile_rows]
+  std::int64_t* buffer_offsets;
+  float* partial_sums;         ///< MergeState::sum for each of `partial_lses`.
+  RowMergeScales* row_scales;  ///< [blocks, tile_rows]
 };
 
 /// What a plan fixes, and the workspace's arrays.
@@ -56,13 +56,13 @@ struct Schedule {
   bool batch_invariant;  ///< If true, the partial outputs are buffers (invariant_schedule.hpp).
 
   ScheduleHeader* header;
-  std::int64_t* first_tiles;  ///< [sequences + 1]
+  std::int64_t* tile_offsets;  ///< [sequences + 1]
   QTile* tiles;
-  std::int64_t* item_starts;    ///< [items + 1]
-  std::int64_t* padded_starts;  ///< [blocks + 1], used while the schedule is made.
-  SplitTile* split_tiles;       ///< [blocks]
-  float* partial_outputs;       ///< [blocks, 2, tile_rows, value_dim]
-  float* partial_lses;          ///< [blocks, 2, tile_rows]
+  std::int64_t* item_offsets;    ///< [items + 1]
+  std::int64_t* padded_offsets;  ///< [blocks + 1], used while the schedule is made.
+  SplitTile* split_tiles;        ///< [blocks]
+  float* partial_outputs;        ///< [blocks, 2, tile_rows, value_dim]
+  float* partial_lses;           ///< [blocks, 2, tile_rows]
   InvariantArrays invariant;
 
   /// The first row of one of a block's two partial outputs.
@@ -86,38 +86,38 @@ struct KvSplit {
   std::int64_t partial_row;  ///< -1 if the split has all the Q tile's keys.
 };
 
-/// All that a WorkIterator holds, for a kernel that keeps it in shared memory.
-struct alignas(8) WorkPosition {
+/// All that a TileScheduler holds, for a kernel that keeps it in shared memory.
+struct alignas(8) SchedulerState {
   int kv_head;
   int item;
 };
 
 /// Iterates over this block's KV splits. Holds only the item index and reloads the rest, to save
-/// registers in the main loop. A batch-invariant plan needs AnyPlanIterator instead.
+/// registers in the main loop. A batch-invariant plan needs InvariantTileScheduler instead.
 template <class Gpu>
-class WorkIterator {
+class TileScheduler {
  public:
-  LATENTKV_DEVICE WorkIterator(const Schedule& planned, int kv_heads)
+  LATENTKV_DEVICE TileScheduler(const Schedule& planned, int kv_heads)
       : schedule_(planned), kv_heads_(kv_heads), kv_head_(kv_heads) {
     record({});
-    const ScheduleHeader header = load_record<Gpu>(planned.header);
+    const ScheduleHeader header = load_struct<Gpu>(planned.header);
     if (header.fingerprint != planned.fingerprint || header.items == 0) return;
     const std::int64_t begin = group_begin(header);
-    if (begin >= header.head_cost * kv_heads) return;
-    kv_head_ = static_cast<int>(begin / header.head_cost);
-    item_ = find_interval(planned.item_starts, header.items, begin % header.head_cost);
+    if (begin >= header.cost_per_kv_head * kv_heads) return;
+    kv_head_ = static_cast<int>(begin / header.cost_per_kv_head);
+    item_ = find_interval(planned.item_offsets, header.items, begin % header.cost_per_kv_head);
   }
 
-  LATENTKV_DEVICE WorkIterator(const Schedule& planned, int kv_heads, WorkPosition position)
+  LATENTKV_DEVICE TileScheduler(const Schedule& planned, int kv_heads, SchedulerState position)
       : schedule_(planned), kv_heads_(kv_heads), kv_head_(position.kv_head), item_(position.item) {}
 
-  LATENTKV_DEVICE WorkPosition position() const { return {kv_head_, item_}; }
+  LATENTKV_DEVICE SchedulerState position() const { return {kv_head_, item_}; }
   LATENTKV_DEVICE bool done() const { return kv_head_ == kv_heads_; }
 
   LATENTKV_DEVICE KvSplit split() const {
     const Schedule& plan = schedule();
-    const ScheduleHeader header = load_record<Gpu>(plan.header);
-    const QTile tile = load_record<Gpu>(plan.tiles + tile_index(header));
+    const ScheduleHeader header = load_struct<Gpu>(plan.header);
+    const QTile tile = load_struct<Gpu>(plan.tiles + tile_index(header));
     const Extent item = extent(header);
     const bool whole = item.begin >= 0 && item.end <= header.work_per_group;
     // This Q tile may have fewer key tiles than the longest in its group.
@@ -133,10 +133,10 @@ class WorkIterator {
   }
 
   /// The index of the current split's Q tile in the schedule's `tiles`.
-  LATENTKV_DEVICE int tile_index() const { return tile_index(load_record<Gpu>(schedule().header)); }
+  LATENTKV_DEVICE int tile_index() const { return tile_index(load_struct<Gpu>(schedule().header)); }
 
   LATENTKV_DEVICE void next() {
-    const ScheduleHeader header = load_record<Gpu>(schedule().header);
+    const ScheduleHeader header = load_struct<Gpu>(schedule().header);
     const Extent item = extent(header);
     if (item.begin >= 0 && item.end > header.work_per_group) {
       const auto num_splits = static_cast<int>(ceil_div(item.end, header.work_per_group));
@@ -181,9 +181,9 @@ class WorkIterator {
   }
 
   LATENTKV_DEVICE Extent extent(const ScheduleHeader& header) const {
-    const std::int64_t head_begin = kv_head_ * header.head_cost - group_begin(header);
-    return {head_begin + Gpu::load(schedule().item_starts + item_),
-            head_begin + Gpu::load(schedule().item_starts + item_ + 1)};
+    const std::int64_t head_begin = kv_head_ * header.cost_per_kv_head - group_begin(header);
+    return {head_begin + Gpu::load(schedule().item_offsets + item_),
+            head_begin + Gpu::load(schedule().item_offsets + item_ + 1)};
   }
 
   LATENTKV_DEVICE void advance(const ScheduleHeader& header) {
@@ -197,7 +197,7 @@ class WorkIterator {
 
   LATENTKV_DEVICE void record(const SplitTile& split_tile) const {
     if (Gpu::reload(Gpu::thread()) != 0) return;
-    store_record<Gpu>(schedule().split_tiles + Gpu::reload(Gpu::block()), split_tile);
+    store_struct<Gpu>(schedule().split_tiles + Gpu::reload(Gpu::block()), split_tile);
   }
 
  private:

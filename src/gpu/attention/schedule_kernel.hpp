@@ -16,27 +16,27 @@ struct ScheduleKernel {
   /// Each thread's contribution to the block-wide reductions.
   struct Shared {
     std::int64_t sums[kThreads];
-    std::uint32_t allowed_groups[kThreads];
+    std::uint32_t allowed_group_sizes[kThreads];
   };
 
   AttentionParams params;
   Schedule schedule;
   int max_query_tokens;
   int max_kv_length;
-  int mask_tokens;               ///< The tokens that the mask's data covers.
-  std::uint32_t allowed_groups;  ///< Bit n allows groups of n blocks.
-  int min_work_per_group;        ///< A shorter split would cost more to combine than it saves.
+  int mask_tokens;                    ///< The tokens that the mask's data covers.
+  std::uint32_t allowed_group_sizes;  ///< Bit n allows groups of n blocks.
+  int min_work_per_group;             ///< A shorter split would cost more to combine than it saves.
 
   LATENTKV_DEVICE void operator()() const {
     ScheduleHeader header{.fingerprint = schedule.fingerprint};
     const std::int64_t tiles = count_tiles(header.group_blocks);
     if (header.group_blocks > 0) {
       header.items = static_cast<int>(tiles / header.group_blocks);
-      header.head_cost = prefix_sums(schedule.item_starts, header.items, [&](int item) {
+      header.cost_per_kv_head = prefix_sums(schedule.item_offsets, header.items, [&](int item) {
         return write_item(item, header.group_blocks);
       });
-      const std::int64_t share =
-          ceil_div(header.head_cost * params.kv_heads, schedule.blocks / header.group_blocks);
+      const std::int64_t share = ceil_div(header.cost_per_kv_head * params.kv_heads,
+                                          schedule.blocks / header.group_blocks);
       if (schedule.batch_invariant) {
         header.work_per_group = choose_chunks(header, share);
       } else {
@@ -44,7 +44,7 @@ struct ScheduleKernel {
         align_items(header);
       }
     }
-    if (Gpu::thread() == 0) store_record<Gpu>(schedule.header, header);
+    if (Gpu::thread() == 0) store_struct<Gpu>(schedule.header, header);
   }
 
  private:
@@ -83,18 +83,18 @@ struct ScheduleKernel {
   /// Returns the number of Q tiles. Sets `group_blocks` to the largest allowed size that divides
   /// every sequence's tile count, or to 0 if the query offsets are bad.
   LATENTKV_DEVICE std::int64_t count_tiles(int& group_blocks) const {
-    std::uint32_t* const own_sizes = &shared().allowed_groups[Gpu::thread()];
-    Gpu::store(own_sizes, allowed_groups);
+    std::uint32_t* const own_sizes = &shared().allowed_group_sizes[Gpu::thread()];
+    Gpu::store(own_sizes, allowed_group_sizes);
     const std::int64_t total =
-        prefix_sums(schedule.first_tiles, params.sequences, [&](int sequence) {
+        prefix_sums(schedule.tile_offsets, params.sequences, [&](int sequence) {
           const int queries = checked_queries(sequence);
           const std::int64_t tiles = tiles_of(max(queries, 0));
           Gpu::store(own_sizes, queries < 0 ? 0U : Gpu::load(own_sizes) & divisors(tiles));
           return tiles;
         });
-    std::uint32_t sizes = allowed_groups;
+    std::uint32_t sizes = allowed_group_sizes;
     for (int thread = 0; thread < min(params.sequences, kThreads); ++thread) {
-      sizes &= Gpu::load(&shared().allowed_groups[thread]);
+      sizes &= Gpu::load(&shared().allowed_group_sizes[thread]);
     }
     for (int size = 1; size <= kMaxGroupBlocks; ++size) {
       if ((sizes >> size & 1U) != 0) group_blocks = size;
@@ -133,15 +133,16 @@ struct ScheduleKernel {
     const int groups = schedule.blocks / header.group_blocks;
     if (header.items > groups / params.kv_heads) return;
     const std::int64_t work_per_group = header.work_per_group + header.work_per_group / kSlack;
-    const std::int64_t head_cost = prefix_sums(schedule.padded_starts, header.items, [&](int item) {
-      const std::int64_t* const start = schedule.item_starts + item;
-      return round_up(Gpu::load(start + 1) - Gpu::load(start), work_per_group);
-    });
-    if (head_cost * params.kv_heads > groups * work_per_group) return;
+    const std::int64_t cost_per_kv_head =
+        prefix_sums(schedule.padded_offsets, header.items, [&](int item) {
+          const std::int64_t* const start = schedule.item_offsets + item;
+          return round_up(Gpu::load(start + 1) - Gpu::load(start), work_per_group);
+        });
+    if (cost_per_kv_head * params.kv_heads > groups * work_per_group) return;
     for (int item = Gpu::thread(); item <= header.items; item += kThreads) {
-      Gpu::store(schedule.item_starts + item, Gpu::load(schedule.padded_starts + item));
+      Gpu::store(schedule.item_offsets + item, Gpu::load(schedule.padded_offsets + item));
     }
-    header.head_cost = head_cost;
+    header.cost_per_kv_head = cost_per_kv_head;
     header.work_per_group = work_per_group;
   }
 
@@ -153,13 +154,13 @@ struct ScheduleKernel {
     for (int attempt = 0;; ++attempt) {
       const int chunk_splits = attempt % 2 == 0 ? 1 : kSegmentSplits;
       const int chunk_tiles = chunk_splits * kSplitTiles;
-      // With less than a chunk for each group, the busy blocks would lie at a stride, and could
-      // all fall on the same few multiprocessors.
+      // Give each group at least one chunk. Otherwise only every n-th block has work, and those
+      // blocks may all land on the same few SMs.
       const std::int64_t work_per_group = max<std::int64_t>(share, chunk_tiles);
       const std::int64_t max_whole_tiles = work_per_group << (attempt / 2);
       const std::int64_t buffers =
-          prefix_sums(schedule.invariant.first_buffers, header.items, [&](int item) {
-            const std::int64_t* const start = schedule.item_starts + item;
+          prefix_sums(schedule.invariant.buffer_offsets, header.items, [&](int item) {
+            const std::int64_t* const start = schedule.item_offsets + item;
             const std::int64_t tiles = Gpu::load(start + 1) - Gpu::load(start) - kWorkItemOverhead;
             // A tile's keys may start inside a chunk, and so reach into one more.
             return tiles > max_whole_tiles ? ceil_div(tiles, chunk_tiles) + 1 : 0;
@@ -174,13 +175,13 @@ struct ScheduleKernel {
   LATENTKV_DEVICE std::int64_t write_item(int item, int group_blocks) const {
     const int first = item * group_blocks;
     const int sequence =
-        WorkIterator<Gpu>::find_interval(schedule.first_tiles, params.sequences, first);
-    const auto earlier = static_cast<int>(Gpu::load(schedule.first_tiles + sequence));
+        TileScheduler<Gpu>::find_interval(schedule.tile_offsets, params.sequences, first);
+    const auto earlier = static_cast<int>(Gpu::load(schedule.tile_offsets + sequence));
     int key_tiles = 0;
     for (int index = first; index < first + group_blocks; ++index) {
       const QTile tile = params.mask == MaskKind::sparse ? sparse_tile(sequence, index - earlier)
                                                          : dense_tile(sequence, index - earlier);
-      store_record<Gpu>(schedule.tiles + index, tile);
+      store_struct<Gpu>(schedule.tiles + index, tile);
       key_tiles = max(key_tiles, schedule.key_tiles(tile.keys));
     }
     return key_tiles + kWorkItemOverhead;
@@ -201,7 +202,7 @@ struct ScheduleKernel {
             .prefix = first_keys};
   }
 
-  static LATENTKV_DEVICE int list_length(const KeyCache& cache, int token) {
+  static LATENTKV_DEVICE int list_length(const KvCacheParams& cache, int token) {
     if (cache.list_lengths == nullptr) return cache.entries_per_row;
     return min(max(Gpu::load(cache.list_lengths + token), 0), cache.entries_per_row);
   }
@@ -236,7 +237,7 @@ struct ScheduleKernel {
 
   struct TableRow {
     int row;   ///< See QTile::table_row.
-    int keys;  ///< The sequence's length, cut to what the page table covers.
+    int keys;  ///< The sequence's length, clamped to what the page table covers.
   };
 
   LATENTKV_DEVICE TableRow table_row(int sequence, int length) const {

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gpu/attention/any_plan_iterator.hpp"
+#include "gpu/attention/invariant_tile_scheduler.hpp"
 #include "gpu/attention/key_lookup.hpp"
 #include "gpu/attention/row_mask.hpp"
 #include "gpu/attention/softmax.hpp"
@@ -35,7 +35,7 @@ struct SimtKernel {
   Schedule schedule;
 
   LATENTKV_DEVICE void operator()() const {
-    for (AnyPlanIterator<Gpu> work(schedule, params.kv_heads); !work.done(); work.next()) {
+    for (InvariantTileScheduler<Gpu> work(schedule, params.kv_heads); !work.done(); work.next()) {
       const KvSplit split = work.split();
       for (int first = 0; first < params.value_dim; first += kThreads * kThreadColumns) {
         Gpu::reload(*this).attend(split, first + Gpu::thread());
@@ -62,7 +62,7 @@ struct SimtKernel {
     Accumulator acc = {};
     for (int first_key = split.first_key; first_key < split.end_key; first_key += kKeys) {
       if (Gpu::reload(Gpu::thread()) < kKeys) {
-        const KeyCache& cache = Gpu::reload(*this).cache_at(first_key);
+        const KvCacheParams& cache = Gpu::reload(*this).cache_at(first_key);
         const int position = first_key + Gpu::thread();
         shared().locations[Gpu::thread()] =
             KeyLocation::of(params, cache, lookup.entry<Gpu>(params, cache, position), position);
@@ -78,7 +78,7 @@ struct SimtKernel {
     Gpu::reload(*this).epilogue(split, softmax, first_column, acc);
   }
 
-  LATENTKV_DEVICE const KeyCache& cache_at(int key) const { return params.cache_at<Gpu>(key); }
+  LATENTKV_DEVICE const KvCacheParams& cache_at(int key) const { return params.cache_at<Gpu>(key); }
 
   static LATENTKV_DEVICE float dequantise(const CachePart& stored, PartAddress row, int column) {
     if (row.codes == nullptr) return 0;
@@ -104,7 +104,7 @@ struct SimtKernel {
   }
 
   /// Sixteen neighbouring threads convert one query row and one key row to f32.
-  LATENTKV_DEVICE void dequantise_chunk(const KvSplit& split, const KeyCache& cache, int part,
+  LATENTKV_DEVICE void dequantise_chunk(const KvSplit& split, const KvCacheParams& cache, int part,
                                         int first, int columns) const {
     static_assert(kRows == kKeys);
     const int index = Gpu::thread() / kKeys;
@@ -141,8 +141,8 @@ struct SimtKernel {
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kLaneKeys; ++index) {
       const int key = first + index;
-      const bool is_seen = (visible >> key & 1U) != 0 && shared().locations[key].exists();
-      logits[index] = is_seen ? row[key] * params.logit_scale : -kInfinity;
+      const bool is_visible = (visible >> key & 1U) != 0 && shared().locations[key].exists();
+      logits[index] = is_visible ? row[key] * params.logit_scale : -kInfinity;
     }
     const float rescale = softmax.advance(logits, /*max_offset=*/0);
     LATENTKV_GPU_UNROLL
@@ -154,7 +154,7 @@ struct SimtKernel {
 
   LATENTKV_DEVICE void gemm_pv(const KvSplit& split, int first_key, int first_column,
                                Accumulator& acc) const {
-    const KeyCache& cache = cache_at(first_key);
+    const KvCacheParams& cache = cache_at(first_key);
     const int part = params.part(value_part).width > 0 ? value_part : key_part;
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kThreadColumns; ++index) {

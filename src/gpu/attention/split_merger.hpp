@@ -28,12 +28,12 @@ struct SplitMerger {
     const int thread = Gpu::reload(Gpu::thread());
     LATENTKV_GPU_NO_UNROLL
     for (int row = thread; row < tile.rows; row += Threads) {
-      store_record<Gpu>(scales_of(row), merge_states(row));
+      store_struct<Gpu>(scales_of(row), merge_states(row));
     }
     Gpu::barrier();
     LATENTKV_GPU_NO_UNROLL
     for (int row = thread / Gpu::kLanes; row < tile.rows; row += Threads / Gpu::kLanes) {
-      const RowScales scales = load_record<Gpu>(scales_of(row));
+      const RowMergeScales scales = load_struct<Gpu>(scales_of(row));
       LATENTKV_GPU_NO_UNROLL
       for (int first = thread % Gpu::kLanes; first < params.value_dim;
            first += Gpu::kLanes * kLaneColumns) {
@@ -50,7 +50,7 @@ struct SplitMerger {
     return block_buffer_row<Gpu>(schedule, buffer) + row;
   }
 
-  LATENTKV_DEVICE RowScales* scales_of(int row) const {
+  LATENTKV_DEVICE RowMergeScales* scales_of(int row) const {
     const std::int64_t block = Gpu::reload(Gpu::block());
     return schedule.invariant.row_scales + block * schedule.tile_rows + row;
   }
@@ -65,11 +65,11 @@ struct SplitMerger {
     Gpu::store(schedule.invariant.partial_sums + partial_row, state.sum);
   }
 
-  LATENTKV_DEVICE RowScales merge_states(int row) const {
+  LATENTKV_DEVICE RowMergeScales merge_states(int row) const {
     const float lse = Gpu::load(schedule.partial_lses + own_row(split_buffer, row));
     MergeState segment = continues_segment ? load_state(segment_row + row) : MergeState{};
     MergeState total = continues_total ? load_state(own_row(total_buffer, row)) : MergeState{};
-    RowScales scales{.segment = merge_into<Gpu>(segment, MergeState::of_split(lse))};
+    RowMergeScales scales{.segment = merge_into<Gpu>(segment, MergeState::of_split(lse))};
     scales.total = merge_into<Gpu>(total, segment);
     if (writes_output) {
       scales.output =
@@ -94,7 +94,7 @@ struct SplitMerger {
     }
   }
 
-  LATENTKV_DEVICE void merge_values(int row, int first, const RowScales& scales) const {
+  LATENTKV_DEVICE void merge_values(int row, int first, const RowMergeScales& scales) const {
     Values split = {};
     Values segment = {};
     Values total = {};

@@ -69,7 +69,7 @@ struct Tiling : PartWidths {
     float query_scales[Rows];  ///< Used only where f16 queries are scaled up.
     float rescales[Rows];
     float output_scales[Rows];
-    std::int32_t key_exists[Stages][Keys];
+    std::int32_t key_valid[Stages][Keys];
   };
 
   static constexpr int kTileElements = Keys * kStride;

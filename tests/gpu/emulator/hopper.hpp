@@ -79,8 +79,9 @@ struct EmulatedHopper : EmulatedGpu<Arch::nvidia> {
   static void mbarrier_arrive(std::uint64_t* barrier, Site site = Site::here()) {
     if (sm90::keeps("mbarrier_arrive", site)) sm90::mbarrier_arrive(barrier, site);
   }
-  static void mbarrier_track_copies(std::uint64_t* barrier, Site site = Site::here()) {
-    if (sm90::keeps("mbarrier_track_copies", site)) sm90::mbarrier_track_copies(barrier, site);
+  static void cp_async_mbarrier_arrive(std::uint64_t* barrier, Site site = Site::here()) {
+    if (sm90::keeps("cp_async_mbarrier_arrive", site))
+      sm90::cp_async_mbarrier_arrive(barrier, site);
   }
   static bool mbarrier_test(std::uint64_t* barrier, int parity, Site site = Site::here()) {
     return sm90::mbarrier_test(barrier, parity, site);
@@ -110,11 +111,11 @@ struct EmulatedHopper : EmulatedGpu<Arch::nvidia> {
   // Warpgroup-wide.
 
   template <int Registers>
-  static void increase_registers(Site site = Site::here()) {
+  static void warpgroup_reg_alloc(Site site = Site::here()) {
     sm90::set_registers(Registers, /*increases=*/true, site);
   }
   template <int Registers>
-  static void decrease_registers(Site site = Site::here()) {
+  static void warpgroup_reg_dealloc(Site site = Site::here()) {
     sm90::set_registers(Registers, /*increases=*/false, site);
   }
 
@@ -150,7 +151,7 @@ struct EmulatedHopper : EmulatedGpu<Arch::nvidia> {
   }
 
   template <int Count>
-  static void fence_registers(float (&/*acc*/)[Count], Site /*site*/ = Site::here()) {}
+  static void warpgroup_fence_operand(float (&/*acc*/)[Count], Site /*site*/ = Site::here()) {}
 };
 
 }  // namespace latentkv::emulator

@@ -9,17 +9,17 @@
 #include <vector>
 
 #include "latentkv/attention/backend.hpp"
-#include "latentkv/detail/attention/cache_plan.hpp"
+#include "latentkv/detail/attention/cache_spec.hpp"
 
 namespace latentkv::detail {
 
 /// Runs `Backend::copy_cache` on pairs of slots that host code makes. It does not allocate.
-class RowCopier {
+class SlotCopier {
  public:
   static constexpr std::size_t kMaxPairs = 4096;
 
-  static Result<RowCopier> create(BackendPtr backend) {
-    RowCopier copier;
+  static Result<SlotCopier> create(BackendPtr backend) {
+    SlotCopier copier;
     LATENTKV_ASSIGN(copier.lists_, backend->allocate(2 * kMaxPairs * sizeof(std::int64_t)));
     copier.backend_ = std::move(backend);
     copier.pairs_.from.reserve(kMaxPairs);
@@ -70,9 +70,9 @@ class RowCopier {
 
 class CacheArrays {
  public:
-  static Result<CacheArrays> create(const Backend& backend, CachePlan plan, float fp8_scale) {
+  static Result<CacheArrays> create(const Backend& backend, CacheSpec plan, float fp8_scale) {
     CacheArrays arrays;
-    for (const ArraySpec& spec : plan.arrays) {
+    for (const CacheTensorSpec& spec : plan.arrays) {
       const int page_rows = plan.rows_per_page(spec);
       const std::int64_t rows = std::int64_t{plan.groups[spec.group].num_pages} * page_rows;
       LATENTKV_ASSIGN(Buffer memory, backend.allocate(rows * spec.layout.row_bytes()));
@@ -85,16 +85,16 @@ class CacheArrays {
     return arrays;
   }
 
-  const CachePlan& plan() const { return plan_; }
+  const CacheSpec& plan() const { return plan_; }
   /// One for each of the plan's arrays.
   std::span<const CacheView> views() const { return views_; }
 
   /// Makes each group's copies, which name the slots of tokens, in all its arrays.
-  Status apply(std::span<const SlotCopies> copies, RowCopier& copier, Stream stream) const {
+  Status apply(std::span<const SlotCopies> copies, SlotCopier& copier, Stream stream) const {
     bool has_copied = false;
     for (std::size_t group = 0; group < copies.size(); ++group) {
       for (std::size_t first = 0; first < copies[group].from.size();
-           first += RowCopier::kMaxPairs) {
+           first += SlotCopier::kMaxPairs) {
         LATENTKV_TRY(apply_batch(group, copies[group], first, copier, stream));
         has_copied = true;
       }
@@ -103,10 +103,10 @@ class CacheArrays {
   }
 
  private:
-  /// A compressed row goes with the last of its tokens.
+  /// A compressed row is copied when the last of its tokens is.
   Status apply_batch(std::size_t group, const SlotCopies& copies, std::size_t first,
-                     RowCopier& copier, Stream stream) const {
-    const std::size_t end = std::min(first + RowCopier::kMaxPairs, copies.from.size());
+                     SlotCopier& copier, Stream stream) const {
+    const std::size_t end = std::min(first + SlotCopier::kMaxPairs, copies.from.size());
     int listed_ratio = 0;
     for (std::size_t array = 0; array < views_.size(); ++array) {
       if (plan_.arrays[array].group != group) continue;
@@ -123,7 +123,7 @@ class CacheArrays {
     return {};
   }
 
-  CachePlan plan_;
+  CacheSpec plan_;
   std::vector<Buffer> memory_;
   std::vector<CacheView> views_;
 };

@@ -20,18 +20,18 @@ namespace latentkv::detail {
 struct CacheState {
   BackendPtr backend;
   CacheArrays arrays;
-  RowCopier copier;
+  SlotCopier copier;
   SequenceTable table;
   StepBuilder steps;
   PrefixCache prefixes = {};
   std::vector<SequenceAppend> open_step = {};  ///< Its sequences may have been released since.
 
-  static Result<CacheState> create(BackendPtr backend, Result<CachePlan> plan,
+  static Result<CacheState> create(BackendPtr backend, Result<CacheSpec> plan,
                                    const CacheOptions& options) {
     LATENTKV_TRY(plan.status());
     if (backend == nullptr) return invalid("backend is null");
     LATENTKV_ASSIGN(CacheArrays arrays, CacheArrays::create(*backend, *plan, options.fp8_scale));
-    LATENTKV_ASSIGN(RowCopier copier, RowCopier::create(backend));
+    LATENTKV_ASSIGN(SlotCopier copier, SlotCopier::create(backend));
     return CacheState{std::move(backend), std::move(arrays), std::move(copier),
                       SequenceTable(plan->groups, options.max_rollback), StepBuilder(*plan)};
   }
@@ -48,7 +48,7 @@ struct CacheState {
     PreparedAppend prepared{std::move(appends), std::vector<std::int64_t>(groups),
                             std::vector<SlotCopies>(groups)};
     for (std::size_t group = 0; group < groups; ++group) {
-      const SequenceTable::Demand demand = table.demand(prepared.appends, group);
+      const SequenceTable::PageDemand demand = table.demand(prepared.appends, group);
       LATENTKV_TRY(table.check_available(group, demand.pages));
       prepared.pages[group] = demand.pages;
       table.reserve(prepared.appends, group, demand, prepared.copies[group]);
@@ -57,12 +57,12 @@ struct CacheState {
   }
 
   Status grow(PreparedAppend& prepared, Stream stream) {
-    make_room(prepared.pages);
+    evict_until_free(prepared.pages);
     table.grow(prepared.appends, prepared.copies);
     Status status = arrays.apply(prepared.copies, copier, stream);
     if (!status.ok()) {
-      take_back(prepared.appends);
-      share_again(prepared);
+      roll_back_appends(prepared.appends);
+      undo_copy_on_write(prepared);
     }
     return status;
   }
@@ -79,13 +79,13 @@ struct CacheState {
     Result<CacheStep> step =
         steps.build(*backend, table, arrays, prepared.appends, drafts, copier, stream);
     if (!step.ok()) {
-      take_back(prepared.appends);
+      roll_back_appends(prepared.appends);
       return step;
     }
     open_step = std::move(prepared.appends);
     for (const SequenceAppend& append : open_step) {
       Sequence& sequence = table.sequence_of(append);
-      sequence.is_in_step = true;
+      sequence.is_unchanged_since_step = true;
       if (drafts.empty()) continue;
       if (const auto tree = take_tree(append, drafts)) sequence.tree = tree;
     }
@@ -94,8 +94,7 @@ struct CacheState {
 
   void end_step() {
     for (std::size_t index = 0; index < open_step.size() && table.has_windows(); ++index) {
-      if (Sequence* const sequence = table.find_if_exists(open_step[index].id))
-        table.trim(*sequence);
+      if (Sequence* const sequence = table.try_find(open_step[index].id)) table.trim(*sequence);
     }
     open_step.clear();
     steps.expire();
@@ -103,13 +102,13 @@ struct CacheState {
 
   Status abandon_step() {
     for (const SequenceAppend& append : open_step) {
-      const Sequence* const sequence = table.find_if_exists(append.id);
-      if (sequence == nullptr || sequence->is_in_step) continue;
+      const Sequence* const sequence = table.try_find(append.id);
+      if (sequence == nullptr || sequence->is_unchanged_since_step) continue;
       return invalid("the step cannot be abandoned: sequence ",
                      static_cast<std::int64_t>(append.id),
-                     " has since been cut, extended, forked or cached");
+                     " has since been truncated, extended, forked or cached");
     }
-    take_back(open_step);
+    roll_back_appends(open_step);
     open_step.clear();
     steps.expire();
     return {};
@@ -130,36 +129,38 @@ struct CacheState {
       LATENTKV_TRY(table.check_available(group, pages[group]));
       path.reserve(group, copies[group]);
     }
-    make_room(pages);
+    evict_until_free(pages);
     path.commit(copies);
     return arrays.apply(copies, copier, stream);
   }
 
-  void make_room(std::span<const std::int64_t> pages) {
+  void evict_until_free(std::span<const std::int64_t> pages) {
     const auto is_untouched = [&](const SequenceAppend& append) {
-      const Sequence* const sequence = table.find_if_exists(append.id);
-      return sequence != nullptr && sequence->is_in_step;
+      const Sequence* const sequence = table.try_find(append.id);
+      return sequence != nullptr && sequence->is_unchanged_since_step;
     };
-    // A sequence that has changed since the step began may have given up pages that the step names.
+    // A sequence that changed since `begin_step` may have freed pages that the step still points
+    // to. This expires the step before they are reused.
     const bool takes_pages = *std::max_element(pages.begin(), pages.end()) > 0;
     if (takes_pages && !std::all_of(open_step.begin(), open_step.end(), is_untouched))
       steps.expire();
     for (std::size_t group = 0; group < pages.size(); ++group) {
-      prefixes.make_room(table, group, std::max(pages[group], group == 0 ? min_free_pages() : 0));
+      prefixes.evict_until_free(table, group,
+                                std::max(pages[group], group == 0 ? min_free_pages() : 0));
     }
   }
 
  private:
-  /// If every module has a trimmed window, group 0's pages hold nothing and may never run out. The
-  /// prefixes that no sequence uses are then bounded here.
+  /// If every module has a trimmed window, group 0's pages take no memory and never force an
+  /// eviction. This limits the unused cached prefixes instead.
   std::int64_t min_free_pages() const {
-    constexpr int kMaxIdleTokens = 1 << 20;
+    constexpr int kMaxEvictableTokens = 1 << 20;
     if (!table.has_windows() || arrays.plan().page_bytes(0) > 0) return 0;
     const PageGroup& pages = table.groups()[0];
-    return pages.pool().available_pages() - pages.pages_for(kMaxIdleTokens);
+    return pages.pool().available_pages() - pages.pages_for(kMaxEvictableTokens);
   }
 
-  /// Removes the extension's bits from the front of `drafts`.
+  /// Removes the append's bits from the front of `drafts`.
   static std::optional<UnverifiedTree> take_tree(const SequenceAppend& append,
                                                  std::span<const std::uint64_t>& drafts) {
     const std::size_t tokens = append.range.end - append.range.begin;
@@ -167,7 +168,8 @@ struct CacheState {
                               std::exchange(drafts, drafts.subspan(tokens)).first(tokens));
   }
 
-  /// Any path that keeps a tree's first token can be committed afterwards.
+  /// Refuses a draft tree so large that `max_rollback` would not allow committing only its first
+  /// token.
   Status check_tree_depths(std::span<const SequenceAppend> appends,
                            std::span<const std::uint64_t> drafts) const {
     for (std::size_t index = 0; index < appends.size() && !drafts.empty(); ++index) {
@@ -179,11 +181,11 @@ struct CacheState {
     return {};
   }
 
-  /// Undoes the extensions. A page that was copied on write stays the sequence's own, because its
+  /// Undoes the appends. A page that was copied on write stays the sequence's own, because its
   /// other holder may have written into the original.
-  void take_back(std::span<const SequenceAppend> appends) {
+  void roll_back_appends(std::span<const SequenceAppend> appends) {
     for (const SequenceAppend& append : appends) {
-      Sequence* const sequence = table.find_if_exists(append.id);
+      Sequence* const sequence = table.try_find(append.id);
       if (sequence == nullptr) continue;
       table.shrink(*sequence, append.range.begin);
       sequence->min_length = append.old_min_length;
@@ -191,7 +193,7 @@ struct CacheState {
   }
 
   /// Goes back to the originals of the pages whose copies failed.
-  void share_again(const PreparedAppend& prepared) {
+  void undo_copy_on_write(const PreparedAppend& prepared) {
     for (std::size_t group = 0; group < prepared.copies.size(); ++group) {
       PageGroup& pages = table.groups()[group];
       const SlotCopies& copies = prepared.copies[group];

@@ -15,7 +15,7 @@ namespace latentkv::detail {
 inline Status check_ticket(const StepTicket& ticket) {
   if (ticket.open_step == nullptr || *ticket.open_step == ticket.step) return {};
   return invalid("these are the arguments of a step that has ended: a later step began, it was ",
-                 "abandoned, or pages that it names were given to another sequence");
+                 "abandoned, or pages that it uses were given to another sequence");
 }
 
 /// Under a causal or tree mask, a sequence's queries are its last keys, so they must be cached

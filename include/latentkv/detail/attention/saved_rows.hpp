@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "latentkv/cache/saved_sequence.hpp"
-#include "latentkv/detail/attention/cache_plan.hpp"
+#include "latentkv/detail/attention/cache_spec.hpp"
 
 namespace latentkv::detail {
 
 /// The words of `SavedRows::description`. They are part of the stored format.
-inline std::vector<std::string> description_words(const ArraySpec& array, float fp8_scale) {
+inline std::vector<std::string> description_words(const CacheTensorSpec& array, float fp8_scale) {
   const RowLayout& layout = array.layout;
   std::vector<std::string> words = {
       concat("format=", to_string(layout.format())),
@@ -30,7 +30,7 @@ inline std::vector<std::string> description_words(const ArraySpec& array, float 
   return words;
 }
 
-inline std::string describe_rows(const ArraySpec& array, float fp8_scale) {
+inline std::string describe_rows(const CacheTensorSpec& array, float fp8_scale) {
   std::string text;
   for (const std::string& word : description_words(array, fp8_scale)) {
     text += concat(text.empty() ? "" : " ", word);
@@ -39,7 +39,8 @@ inline std::string describe_rows(const ArraySpec& array, float fp8_scale) {
 }
 
 /// Names the first word of the description that differs.
-inline Status check_description(const SavedRows& rows, const ArraySpec& array, float fp8_scale) {
+inline Status check_description(const SavedRows& rows, const CacheTensorSpec& array,
+                                float fp8_scale) {
   constexpr std::size_t kMaxShown = 40;
   std::string_view rest = rows.description;
   for (const std::string& expected : description_words(array, fp8_scale)) {
@@ -55,7 +56,7 @@ inline Status check_description(const SavedRows& rows, const ArraySpec& array, f
 }
 
 /// Finds the saved rows of `array`, and checks that it has at least the last `needed`.
-inline Result<const SavedRows*> find_rows(const SavedSequence& saved, const ArraySpec& array,
+inline Result<const SavedRows*> find_rows(const SavedSequence& saved, const CacheTensorSpec& array,
                                           float fp8_scale, std::int64_t needed) {
   const auto is_named = [&](const SavedRows& rows) { return rows.name == array.name; };
   const auto rows = std::find_if(saved.arrays.begin(), saved.arrays.end(), is_named);

@@ -27,7 +27,7 @@ class SequenceTransfer {
     LATENTKV_TRY(allocate_staging(sequence->length));
     SavedSequence saved{sequence->length, sequence->min_length};
     for (std::size_t index = 0; index < arrays().size(); ++index) {
-      const ArraySpec& array = arrays()[index];
+      const CacheTensorSpec& array = arrays()[index];
       const std::int64_t row_bytes = array.layout.row_bytes();
       const std::int64_t rows =
           count_rows(array, *sequence, first_position(array.group, *sequence));
@@ -55,12 +55,12 @@ class SequenceTransfer {
 
     // Once the sequence holds the shared pages, making room cannot evict them.
     const SequenceId id = table_.add(std::move(added));
-    Sequence& sequence = *table_.find_if_exists(id);
-    state_.make_room(new_pages);
+    Sequence& sequence = *table_.try_find(id);
+    state_.evict_until_free(new_pages);
     take_pages(sequence, new_pages);
     const int shared_tokens = static_cast<int>(shared.size()) * table_.groups()[0].page_size();
     for (std::size_t index = 0; index < arrays().size(); ++index) {
-      const ArraySpec& array = arrays()[index];
+      const CacheTensorSpec& array = arrays()[index];
       const int first = array.group == 0 ? shared_tokens : first_position(array.group, sequence);
       const std::int64_t bytes = count_rows(array, sequence, first) * array.layout.row_bytes();
       Status status = copy_last_rows(index, sequence, std::span(sources[index]->bytes).last(bytes));
@@ -72,7 +72,7 @@ class SequenceTransfer {
   }
 
  private:
-  const std::vector<ArraySpec>& arrays() const { return state_.arrays.plan().arrays; }
+  const std::vector<CacheTensorSpec>& arrays() const { return state_.arrays.plan().arrays; }
   const CacheView& view(std::size_t array) const { return state_.arrays.views()[array]; }
 
   /// The first token whose rows a later step can read.
@@ -80,7 +80,7 @@ class SequenceTransfer {
     return table_.groups()[group].lookback().first_read(sequence.min_length);
   }
 
-  static std::int64_t count_rows(const ArraySpec& array, const Sequence& sequence,
+  static std::int64_t count_rows(const CacheTensorSpec& array, const Sequence& sequence,
                                  int first_position) {
     return sequence.length / array.tokens_per_row - first_position / array.tokens_per_row;
   }
@@ -88,11 +88,11 @@ class SequenceTransfer {
   Status allocate_staging(int length) {
     constexpr std::int64_t kStagingBytes = std::int64_t{4} << 20;
     std::int64_t row_bytes = 1;
-    for (const ArraySpec& array : arrays()) {
+    for (const CacheTensorSpec& array : arrays()) {
       row_bytes = std::max(row_bytes, array.layout.row_bytes());
     }
     const std::int64_t rows = std::clamp<std::int64_t>(
-        std::min<std::int64_t>(kStagingBytes / row_bytes, length), 1, RowCopier::kMaxPairs);
+        std::min<std::int64_t>(kStagingBytes / row_bytes, length), 1, SlotCopier::kMaxPairs);
     LATENTKV_ASSIGN(staging_, state_.backend->allocate(rows * row_bytes));
     return {};
   }
@@ -106,7 +106,7 @@ class SequenceTransfer {
     }
     std::vector<const SavedRows*> sources(arrays().size());
     for (std::size_t index = 0; index < sources.size(); ++index) {
-      const ArraySpec& array = arrays()[index];
+      const CacheTensorSpec& array = arrays()[index];
       const std::int64_t needed =
           count_rows(array, sequence, first_position(array.group, sequence));
       LATENTKV_ASSIGN(sources[index], find_rows(saved, array, view(index).fp8_scale, needed));
@@ -122,12 +122,12 @@ class SequenceTransfer {
       PageGroup& pages = table_.groups()[group];
       PageList& list = sequence.lists[group];
       const std::span<const std::int32_t> own_shared = shared.first(group == 0 ? shared.size() : 0);
-      list.first_written = first_position(group, sequence);
-      list.first = list.first_written / pages.page_size();
+      list.first_valid_position = first_position(group, sequence);
+      list.first = list.first_valid_position / pages.page_size();
       new_pages[group] = pages.pages_for(sequence.length) - list.first - std::ssize(own_shared);
-      const auto is_idle = [&](std::int32_t page) { return !pages.pool().is_used(page); };
+      const auto is_evictable = [&](std::int32_t page) { return !pages.pool().is_used(page); };
       LATENTKV_TRY(table_.check_available(
-          group, new_pages[group] + std::ranges::count_if(own_shared, is_idle)));
+          group, new_pages[group] + std::ranges::count_if(own_shared, is_evictable)));
       pages.pool().reserve(new_pages[group]);
       list.pages.assign(own_shared.begin(), own_shared.end());
       list.pages.resize(pages.pages_for(sequence.length), kNoPage);
@@ -148,18 +148,18 @@ class SequenceTransfer {
   template <class Byte>
   Status copy_last_rows(std::size_t index, const Sequence& sequence, std::span<Byte> host) {
     constexpr bool kLoads = std::is_const_v<Byte>;
-    const ArraySpec& array = arrays()[index];
+    const CacheTensorSpec& array = arrays()[index];
     const PageGroup& pages = table_.groups()[array.group];
     const std::int64_t row_bytes = array.layout.row_bytes();
     LATENTKV_ASSIGN(CacheView staged, CacheView::packed(array.layout, staging_.span(), 1));
     staged.fp8_scale = staged.fp8_value_scale = view(index).fp8_scale;
-    RowCopier& copier = state_.copier;
+    SlotCopier& copier = state_.copier;
 
     auto row =
         static_cast<int>(sequence.length / array.tokens_per_row - std::ssize(host) / row_bytes);
     while (!host.empty()) {
       const std::int64_t count = std::min(
-          {std::ssize(host) / row_bytes, staged.num_pages, std::int64_t{RowCopier::kMaxPairs}});
+          {std::ssize(host) / row_bytes, staged.num_pages, std::int64_t{SlotCopier::kMaxPairs}});
       copier.clear();
       for (std::int64_t staged_slot = 0; staged_slot < count; ++staged_slot, ++row) {
         const std::int64_t slot =

@@ -11,14 +11,14 @@
 
 #include "latentkv/attention/step.hpp"
 #include "latentkv/detail/attention/check_step.hpp"
-#include "latentkv/detail/attention/uploaded_table.hpp"
+#include "latentkv/detail/attention/device_page_table.hpp"
 #include "latentkv/detail/core/arena.hpp"
 
 namespace latentkv::detail {
 
 class StepBuilder {
  public:
-  explicit StepBuilder(const CachePlan& plan) : groups_(plan.groups.size()) {
+  explicit StepBuilder(const CacheSpec& plan) : groups_(plan.groups.size()) {
     for (std::size_t group = 0; group < groups_.size(); ++group) {
       tables_.emplace_back(group);
       has_arrays_.push_back(plan.page_bytes(group) > 0);
@@ -45,7 +45,7 @@ class StepBuilder {
   /// Makes layers refuse the last step.
   void expire() { ++*open_step_; }
 
-  /// Makes the allocations for a step of these extensions, which have not been made yet.
+  /// Makes the allocations for a step of these appends, which have not been made yet.
   Status reserve(const Backend& backend, SequenceTable& table,
                  std::span<const SequenceAppend> appends) {
     const std::int64_t tokens = count_tokens(appends);
@@ -63,10 +63,11 @@ class StepBuilder {
     return {};
   }
 
-  /// The extensions have been made. Does not allocate.
+  /// The appends have been made. Does not allocate.
   Result<CacheStep> build(const Backend& backend, SequenceTable& table, const CacheArrays& arrays,
                           std::span<const SequenceAppend> appends,
-                          std::span<const std::uint64_t> drafts, RowCopier& copier, Stream stream) {
+                          std::span<const std::uint64_t> drafts, SlotCopier& copier,
+                          Stream stream) {
     for (std::size_t group = 0; group < groups_.size(); ++group) {
       if (!has_arrays_[group]) continue;
       LATENTKV_TRY(tables_[group].upload(backend, table, appends, copier, stream));
@@ -162,7 +163,7 @@ class StepBuilder {
   /// On the heap, so that it stays put when the cache is moved.
   std::unique_ptr<std::int64_t> open_step_ = std::make_unique<std::int64_t>(0);
   std::vector<GroupIndices> groups_;
-  std::vector<UploadedTable> tables_;
+  std::vector<DevicePageTable> tables_;
   std::vector<bool> has_arrays_;  ///< Group 0 has none in a model whose layers all slide.
   std::vector<std::byte> host_;
   Buffer memory_;  ///< No larger than `host_`.

@@ -16,7 +16,7 @@ class DraftPath {
   /// The draft is the sequence's last `draft_tokens` tokens.
   static Result<DraftPath> create(SequenceTable& table, SequenceId id, int draft_tokens,
                                   std::span<const int> accepted) {
-    LATENTKV_ASSIGN(Sequence* const sequence, table.edit(id));
+    LATENTKV_ASSIGN(Sequence* const sequence, table.find_mutable(id));
     LATENTKV_TRY(check_range("draft_tokens", draft_tokens, 0, sequence->length));
     int min_index = 0;
     for (std::size_t index = 0; index < accepted.size(); ++index) {
@@ -30,18 +30,18 @@ class DraftPath {
     if (sequence->tree) LATENTKV_TRY(sequence->tree->check_path(path.prefix_, accepted));
     // The rows from the first one that moves are written again.
     if (path.length() > 0)
-      LATENTKV_TRY(table.check_lookback(*sequence, path.prefix_ + path.in_place_));
+      LATENTKV_TRY(table.check_lookback(*sequence, path.prefix_ + path.num_unmoved_));
     return path;
   }
 
-  bool moves_rows() const { return in_place_ < kept(); }
+  bool moves_rows() const { return num_unmoved_ < num_accepted(); }
 
   /// The shared pages of `group` that the path is moved into, and that must be copied first.
   std::int64_t pages_needed(std::size_t group) const {
     const PageGroup& pages = table_.groups()[group];
     const auto list = sequence_.lists[group].pages.begin();
     return std::count_if(list + first_page(pages), list + end_page(pages),
-                         [&](std::int32_t page) { return pages.pool().holders(page) > 1; });
+                         [&](std::int32_t page) { return pages.pool().ref_count(page) > 1; });
   }
 
   /// Makes the allocations that `commit` needs in one group.
@@ -49,8 +49,8 @@ class DraftPath {
     PageGroup& pages = table_.groups()[group];
     const std::int64_t copied_pages = pages_needed(group);
     pages.pool().reserve(copied_pages);
-    copies.from.reserve(copied_pages * pages.page_size() + kept());
-    copies.to.reserve(copied_pages * pages.page_size() + kept());
+    copies.from.reserve(copied_pages * pages.page_size() + num_accepted());
+    copies.to.reserve(copied_pages * pages.page_size() + num_accepted());
   }
 
   /// `copies` is [groups]. Each group has been reserved, and has the pages free.
@@ -61,12 +61,12 @@ class DraftPath {
       for (int page = first_page(pages); page < end_page(pages); ++page) {
         pages.copy_on_write(list, page, sequence_.length, copies[group]);
       }
-      for (int index = in_place_; index < kept(); ++index) {
+      for (int index = num_unmoved_; index < num_accepted(); ++index) {
         copies[group].from.push_back(pages.slot(list, prefix_ + accepted_[index]));
         copies[group].to.push_back(pages.slot(list, prefix_ + index));
       }
     }
-    if (prefix_ + in_place_ < sequence_.cached.length) sequence_.cached = {};
+    if (prefix_ + num_unmoved_ < sequence_.cached.length) sequence_.cached = {};
     sequence_.tree.reset();
     table_.shrink(sequence_, length());
   }
@@ -74,15 +74,15 @@ class DraftPath {
  private:
   DraftPath(SequenceTable& table, Sequence& sequence, int prefix, std::span<const int> accepted)
       : table_(table), sequence_(sequence), prefix_(prefix), accepted_(accepted) {
-    while (in_place_ < kept() && accepted[in_place_] == in_place_) {
-      ++in_place_;
+    while (num_unmoved_ < num_accepted() && accepted[num_unmoved_] == num_unmoved_) {
+      ++num_unmoved_;
     }
   }
 
-  int kept() const { return static_cast<int>(accepted_.size()); }
-  int length() const { return prefix_ + kept(); }
+  int num_accepted() const { return static_cast<int>(accepted_.size()); }
+  int length() const { return prefix_ + num_accepted(); }
   int first_page(const PageGroup& pages) const {
-    return moves_rows() ? (prefix_ + in_place_) / pages.page_size() : 0;
+    return moves_rows() ? (prefix_ + num_unmoved_) / pages.page_size() : 0;
   }
   int end_page(const PageGroup& pages) const {
     return moves_rows() ? pages.pages_for(length()) : 0;
@@ -92,7 +92,7 @@ class DraftPath {
   Sequence& sequence_;
   int prefix_;
   std::span<const int> accepted_;
-  int in_place_ = 0;  ///< The accepted tokens that need not move.
+  int num_unmoved_ = 0;  ///< The accepted tokens that need not move.
 };
 
 }  // namespace latentkv::detail

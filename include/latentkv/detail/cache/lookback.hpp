@@ -7,7 +7,8 @@
 
 namespace latentkv::detail {
 
-/// A step reads `tokens` tokens before the last multiple of `period`. The default reads all.
+/// The step after `length` tokens reads from round_down(length, period) - tokens. A period of 0
+/// means from position 0.
 struct Lookback {
   int period = 0;
   int tokens = 0;

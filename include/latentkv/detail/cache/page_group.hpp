@@ -14,8 +14,8 @@
 
 namespace latentkv::detail {
 
-/// Where a PageList has been copied for the kernels (uploaded_table.hpp).
-struct UploadedRow {
+/// Where a PageList has been copied for the kernels (device_page_table.hpp).
+struct DeviceTableRow {
   std::int64_t epoch = -1;
   std::int32_t start = 0;
   int capacity = 0;
@@ -26,8 +26,8 @@ struct UploadedRow {
 struct PageList {
   std::vector<std::int32_t> pages;  ///< kNoPage where no step will read or write.
   int first = 0;                    ///< All entries before this are kNoPage.
-  int first_written = 0;            ///< An imported sequence has no rows before this position.
-  UploadedRow uploaded;
+  int first_valid_position = 0;     ///< An imported sequence has no rows before this position.
+  DeviceTableRow uploaded;
 
   void set(int index, std::int32_t page) {
     pages[index] = page;
@@ -39,13 +39,13 @@ struct PageGroupSpec {
   int num_pages = 0;
   int page_size = 0;
   Lookback lookback;
-  /// 0 if a step reads its own tokens from the pages. Otherwise it does not, so they get pages only
-  /// if a later step could read them: after a rollback, or after a prefix that ends at a multiple
-  /// of this many tokens.
-  int checkpoint_period = 0;
+  /// 0 gives every new token a page. It is positive for a compressor's state: a step reads its own
+  /// tokens from the workspace, so pages are allocated only within the rollback range, and for the
+  /// lookback before each multiple of this many tokens, where a prefix hit can resume.
+  int snapshot_interval = 0;
 };
 
-/// An append from `begin` to `end` tokens, after which it can be cut back to
+/// An append from `begin` to `end` tokens, after which it can be rolled back to
 /// `min_length`.
 struct AppendRange {
   int begin;
@@ -70,32 +70,32 @@ class PageGroup {
   }
 
   /// The partly filled page that the append writes into, or kNoPage.
-  std::int32_t written_page(const PageList& list, const AppendRange& range) const {
+  std::int32_t partial_tail_page(const PageList& list, const AppendRange& range) const {
     const bool writes = range.end > range.begin && range.begin % page_size() != 0;
     return writes ? list.pages.back() : kNoPage;
   }
 
-  /// The pages that `grow` takes, apart from a copy of the `written_page`.
+  /// The pages that `grow` takes, apart from a copy of the `partial_tail_page`.
   std::int64_t count_new_pages(const PageList& list, const AppendRange& range) const {
     if (range.end == range.begin) return 0;
-    const int first = first_missing(list, range);
-    if (spec_.checkpoint_period == 0) return pages_for(range.end) - first;
+    const int first = first_new_page(list, range);
+    if (spec_.snapshot_interval == 0) return pages_for(range.end) - first;
     std::int64_t count = 0;
     for (int index = first; index < pages_for(range.end); ++index) {
-      count += is_wanted(index, range) ? 1 : 0;
+      count += needs_page(index, range) ? 1 : 0;
     }
     return count;
   }
 
   void grow(PageList& list, const AppendRange& range, SlotCopies& copies) {
     if (range.end == range.begin) return;
-    if (written_page(list, range) != kNoPage) {
+    if (partial_tail_page(list, range) != kNoPage) {
       copy_on_write(list, range.begin / page_size(), range.begin, copies);
     }
-    const int first = first_missing(list, range);
+    const int first = first_new_page(list, range);
     list.pages.resize(pages_for(range.end), kNoPage);
     for (int index = first; index < std::ssize(list.pages); ++index) {
-      list.set(index, is_wanted(index, range) ? pool_.take() : kNoPage);
+      list.set(index, needs_page(index, range) ? pool_.take() : kNoPage);
     }
   }
 
@@ -103,7 +103,7 @@ class PageGroup {
   /// shared.
   void copy_on_write(PageList& list, int index, int length, SlotCopies& copies) {
     const std::int32_t shared = list.pages[index];
-    if (pool_.holders(shared) == 1) return;
+    if (pool_.ref_count(shared) == 1) return;
     list.set(index, pool_.take());
     pool_.release(shared);
     const int filled = std::min(page_size(), length - index * page_size());
@@ -121,7 +121,7 @@ class PageGroup {
     }
     list.pages.resize(kept);
     list.first = std::min(list.first, kept);
-    list.first_written = std::min(list.first_written, length);
+    list.first_valid_position = std::min(list.first_valid_position, length);
     list.uploaded.valid = std::min(list.uploaded.valid, kept);
   }
 
@@ -136,7 +136,7 @@ class PageGroup {
 
   /// A list that shares the pages of `list`, once `retain` has been called on it.
   static PageList copy_of(const PageList& list) {
-    return {list.pages, list.first, list.first_written, {}};
+    return {list.pages, list.first, list.first_valid_position, {}};
   }
 
   void retain(const PageList& list) {
@@ -146,16 +146,16 @@ class PageGroup {
   }
 
  private:
-  int first_missing(const PageList& list, const AppendRange& range) const {
-    return range.begin / page_size() + (written_page(list, range) == kNoPage ? 0 : 1);
+  int first_new_page(const PageList& list, const AppendRange& range) const {
+    return range.begin / page_size() + (partial_tail_page(list, range) == kNoPage ? 0 : 1);
   }
 
-  bool is_wanted(int index, const AppendRange& range) const {
-    const std::int64_t period = spec_.checkpoint_period;
+  bool needs_page(int index, const AppendRange& range) const {
+    const std::int64_t period = spec_.snapshot_interval;
     const std::int64_t end = (std::int64_t{index} + 1) * page_size();
     if (period == 0 || end > lookback().first_read(range.min_length)) return true;
-    const std::int64_t checkpoint = round_up(end, period);
-    return checkpoint <= range.end && end > lookback().first_read(static_cast<int>(checkpoint));
+    const std::int64_t snapshot = round_up(end, period);
+    return snapshot <= range.end && end > lookback().first_read(static_cast<int>(snapshot));
   }
 
   PageGroupSpec spec_;

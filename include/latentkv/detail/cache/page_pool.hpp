@@ -32,7 +32,7 @@ class PagePool {
   }
 
   /// The sequences and cached prefixes that hold the page.
-  int holders(std::int32_t page) const { return pages_[page].sequences + pages_[page].prefixes; }
+  int ref_count(std::int32_t page) const { return pages_[page].sequences + pages_[page].prefixes; }
   bool is_used(std::int32_t page) const { return pages_[page].sequences > 0; }
 
   /// After this, `count` calls of `take` do not allocate.
@@ -43,12 +43,12 @@ class PagePool {
   /// Gives a free page to a sequence. Released pages are reused before fresh ones, so that
   /// untouched memory stays untouched.
   std::int32_t take() {
-    std::int32_t page = last_released_;
+    std::int32_t page = free_list_head_;
     if (page == kNoPage) {
       page = peak_pages();
       pages_.emplace_back();
     } else {
-      last_released_ = pages_[page].released_before;
+      free_list_head_ = pages_[page].next_free;
     }
     retain(page);
     return page;
@@ -64,7 +64,7 @@ class PagePool {
   struct Page {
     int sequences = 0;
     int prefixes = 0;
-    std::int32_t released_before = kNoPage;  ///< The free pages form a stack.
+    std::int32_t next_free = kNoPage;  ///< The free pages form a stack.
   };
 
   void change(std::int32_t index, int sequences, int prefixes) {
@@ -74,9 +74,9 @@ class PagePool {
     page.sequences += sequences;
     page.prefixes += prefixes;
     count(page, 1);
-    if (holders(index) > 0) return;
-    page.released_before = last_released_;
-    last_released_ = index;
+    if (ref_count(index) > 0) return;
+    page.next_free = free_list_head_;
+    free_list_head_ = index;
   }
 
   void count(const Page& page, int sign) {
@@ -87,7 +87,7 @@ class PagePool {
   int num_pages_;
   int used_ = 0;
   int cached_ = 0;
-  std::int32_t last_released_ = kNoPage;
+  std::int32_t free_list_head_ = kNoPage;
   std::vector<Page> pages_;
 };
 

@@ -1,8 +1,8 @@
 // Finds cached pages by the token ids that they were computed from.
 //
 // A trie has a node for each page of group 0. With windows, a sequence can continue from a node
-// only if the node has a *checkpoint*: the window pages that the next step reads. Nodes and
-// checkpoints are evicted separately, the least recently used first, and only when their pages are
+// only if the node has a *snapshot*: the window pages that the next step reads. Nodes and
+// snapshots are evicted separately, the least recently used first, and only when their pages are
 // needed.
 #pragma once
 
@@ -29,7 +29,7 @@ struct PrefixKey {
 
 struct PrefixNode {
   /// For each group, the pages up to the node's end that the next step reads. Group 0 has none.
-  using Checkpoint = std::vector<std::vector<std::int32_t>>;
+  using WindowSnapshot = std::vector<std::vector<std::int32_t>>;
 
   std::int64_t number;
   PrefixNode* parent;
@@ -37,9 +37,9 @@ struct PrefixNode {
   int children = 0;
   std::int64_t last_use = 0;
   const PrefixKey<std::vector<std::int32_t>>* key = nullptr;
-  Checkpoint checkpoint = {};  ///< Empty if it has none.
-  std::list<PrefixNode*>::iterator place = {};
-  std::list<PrefixNode*>::iterator checkpoint_place = {};
+  WindowSnapshot snapshot = {};  ///< Empty if it has none.
+  std::list<PrefixNode*>::iterator lru_position = {};
+  std::list<PrefixNode*>::iterator snapshot_place = {};
 };
 
 class PrefixCache {
@@ -64,21 +64,21 @@ class PrefixCache {
       sequence.lists[0].pages.push_back(node->page);
     }
     for (std::size_t group = 1; group < sequence.lists.size() && !path.empty(); ++group) {
-      const std::vector<std::int32_t>& window = path.back()->checkpoint[group];
+      const std::vector<std::int32_t>& window = path.back()->snapshot[group];
       PageList& list = sequence.lists[group];
       list.first =
           table.groups()[group].pages_for(sequence.length) - static_cast<int>(window.size());
-      list.first_written = table.groups()[group].lookback().first_read(sequence.length);
+      list.first_valid_position = table.groups()[group].lookback().first_read(sequence.length);
       list.pages.assign(list.first, kNoPage);
       list.pages.insert(list.pages.end(), window.begin(), window.end());
     }
     const SequenceId id = table.add(std::move(sequence));
     touch(path);
-    if (table.has_windows() && !path.empty()) touch_checkpoint(*path.back());
+    if (table.has_windows() && !path.empty()) touch_snapshot(*path.back());
     return id;
   }
 
-  /// The cached pages of group 0 for the start of `tokens`, whether or not they have checkpoints.
+  /// The cached pages of group 0 for the start of `tokens`, whether or not they have snapshots.
   std::vector<std::int32_t> pages(const SequenceTable& table, Tokens tokens,
                                   std::uint64_t salt) const {
     std::vector<std::int32_t> pages;
@@ -88,8 +88,8 @@ class PrefixCache {
     return pages;
   }
 
-  /// Caches the whole pages of `sequence` that `tokens` covers. Where a page is cached already, the
-  /// sequence takes that one for its own. The pages that it has given before are skipped.
+  /// Inserts the sequence's full pages that `tokens` covers, skipping those inserted earlier. If a
+  /// page is already cached, the sequence drops its duplicate and shares the cached one.
   void insert(SequenceTable& table, Sequence& sequence, Tokens tokens, std::uint64_t salt) {
     const std::size_t size = page_size(table);
     const CachedPrefix before = sequence.cached.salt == salt ? sequence.cached : CachedPrefix();
@@ -106,64 +106,64 @@ class PrefixCache {
       Node* const parent = index == 0 ? before.last : path.back();
       const Tokens own = tokens.subspan(index * size, size);
       Key key{parent == nullptr ? 0 : parent->number, salt, {own.begin(), own.end()}};
-      Node added{next_number_++, parent, sequence.lists[0].pages[first + index]};
+      Node added{next_node_id_++, parent, sequence.lists[0].pages[first + index]};
       auto& [stored_key, node] = *new_nodes.emplace(std::move(key), std::move(added)).first;
       node.key = &stored_key;
-      node.place = new_order.insert(new_order.end(), &node);
+      node.lru_position = new_order.insert(new_order.end(), &node);
       path.push_back(&node);
     }
-    std::list<Node*> checkpointed;
-    std::vector<Checkpoint> checkpoints;
+    std::list<Node*> snapshoted;
+    std::vector<WindowSnapshot> snapshots;
     for (std::size_t index = 0; index < path.size() && table.has_windows(); ++index) {
-      if (!path[index]->checkpoint.empty()) continue;
-      Checkpoint checkpoint =
-          checkpoint_at(table, sequence, static_cast<int>((first + index + 1) * size));
-      if (checkpoint.empty()) continue;
-      checkpointed.push_back(path[index]);
-      checkpoints.push_back(std::move(checkpoint));
+      if (!path[index]->snapshot.empty()) continue;
+      WindowSnapshot snapshot =
+          snapshot_at(table, sequence, static_cast<int>((first + index + 1) * size));
+      if (snapshot.empty()) continue;
+      snapshoted.push_back(path[index]);
+      snapshots.push_back(std::move(snapshot));
     }
 
     nodes_.merge(new_nodes);
-    order_.splice(order_.end(), new_order);
+    lru_.splice(lru_.end(), new_order);
     share_pages(table.groups()[0].pool(), sequence.lists[0], first, path, known);
-    add_checkpoints(table, checkpointed, checkpoints);
+    add_snapshots(table, snapshoted, snapshots);
     touch(path);
     sequence.cached = {path.back(), static_cast<int>((first + path.size()) * size), salt};
   }
 
   /// Evicts until `group` has `needed` free pages. It has that many free or cached.
-  void make_room(SequenceTable& table, std::size_t group, std::int64_t needed) {
+  void evict_until_free(SequenceTable& table, std::size_t group, std::int64_t needed) {
     const PagePool& pool = table.groups()[group].pool();
     while (group == 0 && pool.free_pages() < needed) {
-      Node& oldest = *order_.front();
-      if (oldest.children == 0 && holds_idle_page(pool, oldest)) {
+      Node& oldest = *lru_.front();
+      if (oldest.children == 0 && has_evictable_page(pool, oldest)) {
         evict(table, oldest);
       } else {
-        order_.splice(order_.end(), order_, order_.begin());
+        lru_.splice(lru_.end(), lru_, lru_.begin());
       }
     }
-    for (auto next = checkpoint_order_.begin(); pool.free_pages() < needed;) {
+    for (auto next = snapshot_lru_.begin(); pool.free_pages() < needed;) {
       Node& node = **next++;
-      const std::vector<std::int32_t>& pages = node.checkpoint[group];
+      const std::vector<std::int32_t>& pages = node.snapshot[group];
       const auto is_used = [&](std::int32_t page) { return pool.is_used(page); };
-      if (!std::all_of(pages.begin(), pages.end(), is_used)) drop_checkpoint(table, node);
+      if (!std::all_of(pages.begin(), pages.end(), is_used)) drop_snapshot(table, node);
     }
   }
 
   void clear(SequenceTable& table) {
     for (auto& [key, node] : nodes_) {
-      drop_checkpoint(table, node);
+      drop_snapshot(table, node);
       table.groups()[0].pool().release_for_prefix(node.page);
     }
     table.forget_cached_prefixes();
-    order_.clear();
+    lru_.clear();
     nodes_.clear();
   }
 
  private:
   using Node = PrefixNode;
   using Key = PrefixKey<std::vector<std::int32_t>>;
-  using Checkpoint = PrefixNode::Checkpoint;
+  using WindowSnapshot = PrefixNode::WindowSnapshot;
 
   /// Compares the tokens themselves, so there is no hash to collide.
   struct KeyOrder {
@@ -183,9 +183,9 @@ class PrefixCache {
 
   static int page_size(const SequenceTable& table) { return table.groups()[0].page_size(); }
 
-  /// Whether the leaf or an ancestor has a page that no sequence holds. A fork can hold the leaf's
-  /// page and its own copy of an ancestor's, which only evicting the leaf lets go.
-  static bool holds_idle_page(const PagePool& pool, const Node& leaf) {
+  /// Whether any page from this leaf to the root is unused. A fork may share the leaf's page but
+  /// have its own copy of an ancestor's, which can be freed only after the leaf is evicted.
+  static bool has_evictable_page(const PagePool& pool, const Node& leaf) {
     const Node* node = &leaf;
     while (node != nullptr && pool.is_used(node->page)) {
       node = node->parent;
@@ -210,31 +210,31 @@ class PrefixCache {
 
   Path usable_path(const SequenceTable& table, Tokens tokens, std::uint64_t salt) const {
     Path path = find_path(table, tokens, salt);
-    while (table.has_windows() && !path.empty() && path.back()->checkpoint.empty()) {
+    while (table.has_windows() && !path.empty() && path.back()->snapshot.empty()) {
       path.pop_back();
     }
     return path;
   }
 
   /// Empty if the sequence no longer has all the pages. Every page size divides `length`.
-  static Checkpoint checkpoint_at(const SequenceTable& table, const Sequence& sequence,
-                                  int length) {
-    Checkpoint checkpoint(1);
+  static WindowSnapshot snapshot_at(const SequenceTable& table, const Sequence& sequence,
+                                    int length) {
+    WindowSnapshot snapshot(1);
     for (std::size_t group = 1; group < sequence.lists.size(); ++group) {
       const PageGroup& pages = table.groups()[group];
       const PageList& list = sequence.lists[group];
       const int first = pages.lookback().first_read(length);
-      if (first < length && first < list.first_written) return {};
+      if (first < length && first < list.first_valid_position) return {};
       const auto begin = list.pages.begin() + first / pages.page_size();
       const auto end = list.pages.begin() + length / pages.page_size();
       if (std::find(begin, end, kNoPage) != end) return {};
-      checkpoint.emplace_back(begin, end);
+      snapshot.emplace_back(begin, end);
     }
-    return checkpoint;
+    return snapshot;
   }
 
-  /// The sequence takes the pages of the first `known` nodes, and the others take the sequence's.
-  /// The path starts at its page number `first`.
+  /// The first `known` nodes were already cached, so the sequence switches to their pages. The new
+  /// nodes take a reference to the sequence's pages. `path[0]` is page `first` of the sequence.
   static void share_pages(PagePool& pool, PageList& list, std::size_t first, const Path& path,
                           std::size_t known) {
     for (std::size_t index = 0; index < path.size(); ++index) {
@@ -250,65 +250,67 @@ class PrefixCache {
     }
   }
 
-  void add_checkpoints(SequenceTable& table, std::list<Node*>& nodes,
-                       std::vector<Checkpoint>& checkpoints) {
-    auto checkpoint = checkpoints.begin();
-    for (auto place = nodes.begin(); place != nodes.end(); ++place) {
-      Node& node = **place;
-      node.checkpoint = std::move(*checkpoint++);
-      node.checkpoint_place = place;
-      for (std::size_t group = 1; group < node.checkpoint.size(); ++group) {
-        for (const std::int32_t page : node.checkpoint[group]) {
+  void add_snapshots(SequenceTable& table, std::list<Node*>& nodes,
+                     std::vector<WindowSnapshot>& snapshots) {
+    auto snapshot = snapshots.begin();
+    for (auto lru_position = nodes.begin(); lru_position != nodes.end(); ++lru_position) {
+      Node& node = **lru_position;
+      node.snapshot = std::move(*snapshot++);
+      node.snapshot_place = lru_position;
+      for (std::size_t group = 1; group < node.snapshot.size(); ++group) {
+        for (const std::int32_t page : node.snapshot[group]) {
           table.groups()[group].pool().retain_for_prefix(page);
         }
       }
     }
-    checkpoint_order_.splice(checkpoint_order_.end(), nodes);
+    snapshot_lru_.splice(snapshot_lru_.end(), nodes);
   }
 
-  /// Leaves each node before its parent in the order of eviction.
+  /// Marks the path most recently used, with children ahead of parents so that leaves are evicted
+  /// first.
   void touch(const Path& path) {
-    ++uses_;
-    auto parent = order_.end();
+    ++clock_;
+    auto parent = lru_.end();
     for (Node* const node : path) {
-      node->last_use = uses_;
-      order_.splice(parent, order_, node->place);
-      parent = node->place;
+      node->last_use = clock_;
+      lru_.splice(parent, lru_, node->lru_position);
+      parent = node->lru_position;
     }
   }
 
-  void touch_checkpoint(const Node& node) {
-    checkpoint_order_.splice(checkpoint_order_.end(), checkpoint_order_, node.checkpoint_place);
+  void touch_snapshot(const Node& node) {
+    snapshot_lru_.splice(snapshot_lru_.end(), snapshot_lru_, node.snapshot_place);
   }
 
-  void drop_checkpoint(SequenceTable& table, Node& node) {
-    if (node.checkpoint.empty()) return;
-    for (std::size_t group = 1; group < node.checkpoint.size(); ++group) {
-      for (const std::int32_t page : node.checkpoint[group]) {
+  void drop_snapshot(SequenceTable& table, Node& node) {
+    if (node.snapshot.empty()) return;
+    for (std::size_t group = 1; group < node.snapshot.size(); ++group) {
+      for (const std::int32_t page : node.snapshot[group]) {
         table.groups()[group].pool().release_for_prefix(page);
       }
     }
-    node.checkpoint.clear();
-    checkpoint_order_.erase(node.checkpoint_place);
+    node.snapshot.clear();
+    snapshot_lru_.erase(node.snapshot_place);
   }
 
   void evict(SequenceTable& table, Node& leaf) {
-    drop_checkpoint(table, leaf);
+    drop_snapshot(table, leaf);
     table.groups()[0].pool().release_for_prefix(leaf.page);
-    // A parent that has not been used since goes next, wherever it has been moved while it waited.
+    // If the parent is now a leaf and was not used after this child, move it to the front of the
+    // LRU list. Eviction may have moved it to the back while it had children.
     if (Node* const parent = leaf.parent;
         parent != nullptr && --parent->children == 0 && parent->last_use <= leaf.last_use) {
-      order_.splice(order_.begin(), order_, parent->place);
+      lru_.splice(lru_.begin(), lru_, parent->lru_position);
     }
-    order_.erase(leaf.place);
+    lru_.erase(leaf.lru_position);
     nodes_.erase(nodes_.find(*leaf.key));
   }
 
   Nodes nodes_;
-  std::list<Node*> order_;  ///< The least recently used first.
-  std::list<Node*> checkpoint_order_;
-  std::int64_t next_number_ = 1;
-  std::int64_t uses_ = 0;
+  std::list<Node*> lru_;  ///< The least recently used first.
+  std::list<Node*> snapshot_lru_;
+  std::int64_t next_node_id_ = 1;
+  std::int64_t clock_ = 0;
 };
 
 }  // namespace latentkv::detail

@@ -39,7 +39,7 @@ struct Sequence {
   int min_length = 0;
   std::vector<PageList> lists;  ///< [groups]
   /// Whether nothing has happened to it since a step gave it tokens.
-  bool is_in_step = false;
+  bool is_unchanged_since_step = false;
   CachedPrefix cached = {};
   std::optional<UnverifiedTree> tree = {};
 
@@ -61,7 +61,7 @@ struct SequenceAppend {
 
 class SequenceTable {
  public:
-  /// With windows, a sequence can be cut back by `max_rollback` from its greatest length.
+  /// With windows, a sequence can be rolled back by `max_rollback` from its greatest length.
   explicit SequenceTable(std::span<const PageGroupSpec> specs, int max_rollback = 0)
       : groups_(specs.begin(), specs.end()), max_rollback_(max_rollback) {}
 
@@ -80,7 +80,7 @@ class SequenceTable {
   }
 
   /// Null if there is no such sequence.
-  Sequence* find_if_exists(SequenceId id) {
+  Sequence* try_find(SequenceId id) {
     const auto found = sequences_.find(id);
     return found == sequences_.end() ? nullptr : &found->second;
   }
@@ -93,7 +93,7 @@ class SequenceTable {
   }
 
   /// Finds a sequence that is about to change, or to be shared.
-  Result<Sequence*> edit(SequenceId id) {
+  Result<Sequence*> find_mutable(SequenceId id) {
     LATENTKV_ASSIGN(const Sequence* const sequence, find(id));
     return const_cast<Sequence*>(sequence);
   }
@@ -112,15 +112,15 @@ class SequenceTable {
   }
 
   Result<SequenceId> fork(SequenceId id) {
-    LATENTKV_ASSIGN(Sequence* const parent, edit(id));
+    LATENTKV_ASSIGN(Sequence* const parent, find_mutable(id));
     LATENTKV_TRY(parent->check_unbranched(parent->length));
     Sequence child{parent->length, parent->min_length};
     for (const PageList& list : parent->lists) {
       child.lists.push_back(PageGroup::copy_of(list));
     }
     const SequenceId child_id = add(std::move(child));
-    trim(*find_if_exists(child_id));
-    parent->is_in_step = false;
+    trim(*try_find(child_id));
+    parent->is_unchanged_since_step = false;
     return child_id;
   }
 
@@ -146,26 +146,26 @@ class SequenceTable {
     return appends;
   }
 
-  struct Demand {
+  struct PageDemand {
     std::int64_t pages = 0;
     std::int64_t copied_pages = 0;  ///< Those of `pages` that start as a copy.
   };
 
-  Demand demand(std::span<const SequenceAppend> appends, std::size_t group) const {
+  PageDemand demand(std::span<const SequenceAppend> appends, std::size_t group) const {
     const PageGroup& pages = groups_[group];
-    Demand demand;
+    PageDemand demand;
     std::vector<std::int32_t> shared;
     for (const SequenceAppend& append : appends) {
       const PageList& list = append.sequence->lists[group];
       demand.pages += pages.count_new_pages(list, append.range);
-      const std::int32_t written = pages.written_page(list, append.range);
-      if (written != kNoPage && pages.pool().holders(written) > 1) shared.push_back(written);
+      const std::int32_t written = pages.partial_tail_page(list, append.range);
+      if (written != kNoPage && pages.pool().ref_count(written) > 1) shared.push_back(written);
     }
     // Once all its other holders have copied a page, the last one writes in place.
     std::sort(shared.begin(), shared.end());
     for (auto run = shared.begin(); run != shared.end();) {
       const auto end = std::upper_bound(run, shared.end(), *run);
-      demand.copied_pages += std::min<std::int64_t>(end - run, pages.pool().holders(*run) - 1);
+      demand.copied_pages += std::min<std::int64_t>(end - run, pages.pool().ref_count(*run) - 1);
       run = end;
     }
     demand.pages += demand.copied_pages;
@@ -184,7 +184,7 @@ class SequenceTable {
   }
 
   /// Makes the allocations that `grow` needs in one group.
-  void reserve(std::span<const SequenceAppend> appends, std::size_t group, const Demand& demand,
+  void reserve(std::span<const SequenceAppend> appends, std::size_t group, const PageDemand& demand,
                SlotCopies& copies) {
     PageGroup& pages = groups_[group];
     pages.pool().reserve(demand.pages);
@@ -204,11 +204,11 @@ class SequenceTable {
       }
       sequence.length = append.range.end;
       sequence.min_length = append.range.min_length;
-      sequence.is_in_step = false;
+      sequence.is_unchanged_since_step = false;
     }
   }
 
-  /// The table must not have changed since the extension was planned, except by `grow`.
+  /// The table must not have changed since the append was planned, except by `grow`.
   Sequence& sequence_of(const SequenceAppend& append) {
     return *const_cast<Sequence*>(append.sequence);
   }
@@ -220,7 +220,7 @@ class SequenceTable {
   }
 
   Status truncate(SequenceId id, int length) {
-    LATENTKV_ASSIGN(Sequence* const sequence, edit(id));
+    LATENTKV_ASSIGN(Sequence* const sequence, find_mutable(id));
     LATENTKV_TRY(check_range("the truncated length", length, 0, sequence->length));
     LATENTKV_TRY(sequence->check_unbranched(length));
     if (length > 0) LATENTKV_TRY(check_lookback(*sequence, length));
@@ -236,7 +236,7 @@ class SequenceTable {
     if (length < sequence.cached.length) sequence.cached = {};
     if (sequence.tree && length <= sequence.tree->branch_position) sequence.tree.reset();
     sequence.min_length = std::min(sequence.min_length, length);
-    sequence.is_in_step = false;
+    sequence.is_unchanged_since_step = false;
   }
 
   void trim(Sequence& sequence) {
@@ -271,7 +271,7 @@ class SequenceTable {
     return batch;
   }
 
-  /// Appends the slots in `group` of the extensions' new tokens.
+  /// Appends the slots in `group` of the appends' new tokens.
   void add_slots(std::span<const SequenceAppend> appends, std::size_t group,
                  std::vector<std::int64_t>& slots) const {
     for (const SequenceAppend& append : appends) {

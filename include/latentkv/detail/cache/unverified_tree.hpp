@@ -30,8 +30,8 @@ struct UnverifiedTree {
     return tree.branch_position < 0 ? std::nullopt : std::optional(tree);
   }
 
-  /// Each token that stays must have seen exactly the earlier ones that stay. `accepted` counts
-  /// from position `prefix`, and rises.
+  /// Checks that `accepted` is a path from the root: each token's ancestors must be exactly the
+  /// tokens accepted before it. The indices are increasing, and relative to `prefix`.
   Status check_path(int prefix, std::span<const int> accepted) const {
     if (prefix > branch_position) {
       return invalid("draft_tokens leaves ", prefix, " tokens, but the draft tree branches after ",

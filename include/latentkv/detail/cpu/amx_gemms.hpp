@@ -32,9 +32,9 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
       : Base(shape, max_rows, arena),
         prob_tiles_(arena.take<Word>(max_rows / kLanes * AmxLayout::kBlockStride)) {}
 
-  [[gnu::noinline]] void qk(const KeyTileStep& step) const {
-    ByteProducts key_products;
-    ByteProducts rope_products[2];
+  [[gnu::noinline]] void qk(const KeyTileArgs& step) const {
+    AmxAccumulators key_products;
+    AmxAccumulators rope_products[2];
     LogitBlock pending;
     int blocks = 0;
     const KeyRange keys = bounding_range(step.mask.any(), kAmxRows);
@@ -43,17 +43,17 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
       const KeyBits group = keys_between(key, key + kAmxRows);
       for (int row = 0; row < step.tile.rows; row += kLanes) {
         if ((step.mask.any(row, kLanes) & group) == 0) continue;
-        ByteProducts& rope = rope_products[blocks++ % 2];
+        AmxAccumulators& rope = rope_products[blocks++ % 2];
         qk_block(row, key_products, rope, pending, step.prefetcher);
         pending = {&key_products, widths_.rope > 0 ? &rope : nullptr, key, row, 0};
       }
     }
-    AmxTile::drain(key_products);
+    AmxMma::drain(key_products);
     write_logits(pending, kAmxRows);
   }
 
-  [[gnu::noinline]] void pv(const KeyTileStep& step, const SoftmaxState& state) const {
-    const ProbColumns probs = probs_->prepare_pv(key_tile_, step);
+  [[gnu::noinline]] void pv(const KeyTileArgs& step, const SoftmaxState& state) const {
+    const CompactedProbs probs = probs_->prepare_pv(key_tile_, step);
     if (probs.count == 0) return;
     const KeyRange keys = bounding_range(step.mask.any(), 2);
     float* acc_rows[kMaxTileRows];
@@ -64,10 +64,10 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
       transpose_probs(probs.words + first, keys, prob_tiles(first));
     }
 
-    const std::ptrdiff_t columns = std::ptrdiff_t{widths_.value} * kVec2Lanes;
-    ByteProducts products[2];
-    ByteProducts* stored = &products[0];
-    ByteProducts* free = &products[1];
+    const std::ptrdiff_t columns = std::ptrdiff_t{widths_.value} * kVecPairLanes;
+    AmxAccumulators products[2];
+    AmxAccumulators* stored = &products[0];
+    AmxAccumulators* free = &products[1];
     OutputBlock in_registers;
     OutputBlock in_memory;
     for (int first = 0; first < probs.count; first += kAmxRows) {
@@ -75,7 +75,7 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
       TilePair prob_pair = AmxLayout::tiles_at(prob_tiles(first));
       const Word* values = key_tile_.values;
       for (std::ptrdiff_t column = 0; column < columns; column += kLanes) {
-        AmxTile::add(prob_pair, AmxLayout::tiles_at(values), free, AddOutputs{in_memory, *stored});
+        AmxMma::add(prob_pair, AmxLayout::tiles_at(values), free, AddOutputs{in_memory, *stored});
         std::swap(stored, free);
         in_memory = in_registers;
         in_registers = {acc_rows + first, probs.scales + first, column, rows};
@@ -84,8 +84,8 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
         step.prefetcher.tick();
       }
     }
-    AmxTile::drain(*free);
-    for (int part = 0; part < AmxTile::kProducts; ++part) {
+    AmxMma::drain(*free);
+    for (int part = 0; part < AmxMma::kMmasPerStep; ++part) {
       AddOutputs{in_memory, *stored}(part);
       AddOutputs{in_registers, *free}(part);
     }
@@ -97,8 +97,8 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
 
   /// A block of QK whose logits are still to be written.
   struct LogitBlock {
-    const ByteProducts* key_products = nullptr;
-    const ByteProducts* rope_products = nullptr;
+    const AmxAccumulators* key_products = nullptr;
+    const AmxAccumulators* rope_products = nullptr;
     std::ptrdiff_t first_key = 0;
     std::ptrdiff_t first_row = 0;
     int keys_done = kAmxRows;
@@ -115,16 +115,16 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
   /// PV's epilogue, in one part for each product.
   struct AddOutputs {
     const OutputBlock& block;
-    const ByteProducts& products;
+    const AmxAccumulators& products;
 
     LATENTKV_INLINE void operator()(int part) const {
-      constexpr int kRows = kAmxRows / AmxTile::kProducts;
+      constexpr int kRows = kAmxRows / AmxMma::kMmasPerStep;
       LATENTKV_UNROLL
       for (int index = 0; index < kRows; ++index) {
         const int row = part * kRows + index;
         if (row >= block.rows) return;
         float* const acc = block.acc_rows[row] + block.column;
-        store(acc, multiply_add(products.narrow_row(row), splat(block.scales[row]), load(acc)));
+        store(acc, multiply_add(products.row_i32(row), splat(block.scales[row]), load(acc)));
       }
     }
   };
@@ -146,12 +146,12 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
     const int end = std::min(block.keys_done + count, kAmxRows);
     for (std::ptrdiff_t index = block.keys_done; index < end; ++index) {
       const std::ptrdiff_t key = block.first_key + index;
-      F32 logit = block.key_products->wide_row(index) * (splat(key_scales.key[key]) * query_scale);
+      F32 logit = block.key_products->row_f32(index) * (splat(key_scales.key[key]) * query_scale);
       if (block.rope_products != nullptr) {
         const F32 scale = splat(key_scales.rope[key]) * rope_scale;
-        logit = multiply_add(block.rope_products->narrow_row(index), scale, logit);
+        logit = multiply_add(block.rope_products->row_i32(index), scale, logit);
       }
-      store(logits + key * kRowsStride, logit);
+      store(logits + key * kLogitsStride, logit);
     }
     block.keys_done = end;
   }
@@ -159,14 +159,14 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
   /// Multiplies the group's keys by kLanes rows: the rope part into `rope_products`, and then the
   /// key part, which stays in the registers. Meanwhile the `previous` block's key part goes from
   /// the registers to `key_products`, and its logits are written.
-  LATENTKV_INLINE void qk_block(std::ptrdiff_t first_row, ByteProducts& key_products,
-                                ByteProducts& rope_products, LogitBlock& previous,
+  LATENTKV_INLINE void qk_block(std::ptrdiff_t first_row, AmxAccumulators& key_products,
+                                AmxAccumulators& rope_products, LogitBlock& previous,
                                 Prefetcher& prefetcher) const {
     const Word* const queries = queries_ + first_row * depth();
-    const auto key_steps = static_cast<int>(key_depth() / kVec2Lanes);
-    const auto steps = static_cast<int>(depth() / kVec2Lanes);
+    const auto key_steps = static_cast<int>(key_depth() / kVecPairLanes);
+    const auto steps = static_cast<int>(depth() / kVecPairLanes);
     const int keys_per_step = ceil_div(kAmxRows, key_steps);
-    ByteProducts* finished = &key_products;
+    AmxAccumulators* finished = &key_products;
     for (int step = key_steps; step < steps; ++step) {
       qk_step(queries, step, std::exchange(finished, nullptr));
     }
@@ -179,22 +179,22 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
   }
 
   LATENTKV_INLINE void qk_step(const Word* queries, std::ptrdiff_t step,
-                               ByteProducts* finished) const {
+                               AmxAccumulators* finished) const {
     const Word* const query_tiles = queries + step * 2 * kAmxWords;
-    AmxTile::add(AmxLayout::tiles_at(key_tile_.keys + step * AmxLayout::kBlockStride),
-                 {query_tiles, query_tiles + kAmxWords}, finished, NoOverlap{});
+    AmxMma::add(AmxLayout::tiles_at(key_tile_.keys + step * AmxLayout::kBlockStride),
+                {query_tiles, query_tiles + kAmxWords}, finished, NoOverlap{});
   }
 
   /// Turns kLanes columns of probabilities into the rows of a pair of tiles.
   static void transpose_probs(const Word* words, KeyRange keys, Word* tiles) {
     const auto pair_at = [&](int key) {
-      return key >= keys.begin && key < keys.end ? load(words + key / 2 * kRowsStride) : splat(0);
+      return key >= keys.begin && key < keys.end ? load(words + key / 2 * kLogitsStride) : splat(0);
     };
     F32 low[kLanes];
     F32 high[kLanes];
     LATENTKV_UNROLL
     for (int word = 0; word < kLanes; ++word) {
-      const int key = word * AmxLayout::kPackKeys;
+      const int key = word * AmxLayout::kVnniKeys;
       const BytePlanes planes = split_bytes(pair_at(key), pair_at(key + 2));
       low[word] = _mm512_castsi512_ps(planes.low);
       high[word] = _mm512_castsi512_ps(planes.high);

@@ -15,54 +15,55 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 /// Each operand is a pair of AMX tiles: the codes' low bytes, and kPlaneStride words later their
-/// high bytes. A word of a query or key holds four columns, so a *block* of two Vec2s fills a row
-/// of a tile. A word of values holds the same column of four neighbouring keys.
+/// high bytes. A word of a query or key holds four columns, so a *block* of two vector pairs fills
+/// a row of a tile. A word of values holds the same column of four neighbouring keys.
 ///
-/// Keys are [key and rope blocks, 2, kGroupKeys, kLanes]; values are
+/// Keys are [key and rope blocks, 2, kMicroTileKeys, kLanes]; values are
 /// [columns / kLanes, 2, kKeys / 4, kLanes].
 struct AmxLayout : Int16Buffers {
-  static constexpr int kPackKeys = 4;
-  static constexpr int kKeys = kPackKeys * kAmxRows;
-  static constexpr int kGroupKeys = kAmxRows;
-  static constexpr int kBatchKeys = 8;
+  static constexpr int kVnniKeys = 4;
+  static constexpr int kKeys = kVnniKeys * kAmxRows;
+  static constexpr int kMicroTileKeys = kAmxRows;
+  static constexpr int kQuantBatchKeys = 8;
   /// One more cache line than a tile, so that a key's stores do not map to only a few cache sets.
   static constexpr std::ptrdiff_t kPlaneStride = kAmxWords + kLanes;
   static constexpr std::ptrdiff_t kBlockStride = 2 * kPlaneStride;
-  static constexpr std::ptrdiff_t kKeyVec2Stride = kBlockStride / 2;
-  static constexpr std::ptrdiff_t kValueVec2Stride = 2 * kBlockStride;
+  static constexpr std::ptrdiff_t kKeyVecPairStride = kBlockStride / 2;
+  static constexpr std::ptrdiff_t kValueVecPairStride = 2 * kBlockStride;
   static_assert(kKeys <= kKeyBitsWidth);
 
-  static constexpr int padded_vec2s(int vec2s) { return round_up(vec2s, 2); }
+  static constexpr int padded_vec_pairs(int vec_pairs) { return round_up(vec_pairs, 2); }
 
-  static void keep_awake() { AmxTile::keep_awake(); }
+  static void keep_awake() { AmxMma::keep_awake(); }
 
-  static void arrange_query(std::int32_t* words, int vec2s) {
-    for (int vec2 = 0; vec2 < vec2s; vec2 += 2, words += kVec2Lanes) {
-      const I32 second = vec2 + 1 < vec2s ? load(words + kLanes) : splat(0);
+  static void arrange_query(std::int32_t* words, int vec_pairs) {
+    for (int vec_pair = 0; vec_pair < vec_pairs; vec_pair += 2, words += kVecPairLanes) {
+      const I32 second = vec_pair + 1 < vec_pairs ? load(words + kLanes) : splat(0);
       const BytePlanes planes = split_bytes(load(words), second);
       store(words, planes.low);
       store(words + kLanes, planes.high);
     }
   }
 
-  std::int32_t* key_words(std::ptrdiff_t key, std::ptrdiff_t vec2) const {
-    return keys + ceil_div(vec2, 2) * kBlockStride + key % kGroupKeys * kLanes;
+  std::int32_t* key_words(std::ptrdiff_t key, std::ptrdiff_t vec_pair) const {
+    return keys + ceil_div(vec_pair, 2) * kBlockStride + key % kMicroTileKeys * kLanes;
   }
-  std::int32_t* value_words(std::ptrdiff_t key) const { return values + key / kPackKeys * kLanes; }
+  std::int32_t* value_words(std::ptrdiff_t key) const { return values + key / kVnniKeys * kLanes; }
 
   template <bool AsKeys, bool AsValues, class Reader>
-  LATENTKV_INLINE static void pack(const Reader* readers, std::ptrdiff_t vec2s, std::int32_t* keys,
-                                   std::int32_t* values, NextBatch next) {
+  LATENTKV_INLINE static void pack(const Reader* readers, std::ptrdiff_t vec_pairs,
+                                   std::int32_t* keys, std::int32_t* values, PrefetchKeys next) {
     // Local copies, since the compiler must assume that the stores below could alias them.
-    const Reader rows[kPackKeys] = {readers[0], readers[1], readers[2], readers[3]};
-    for (std::ptrdiff_t vec2 = 0; vec2 < vec2s; vec2 += 2, keys += kBlockStride) {
-      I32 first[kPackKeys];
-      I32 second[kPackKeys] = {};
-      quantise_vec2<AsValues>(rows, vec2, first, values, next);
-      if (vec2 + 1 < vec2s) quantise_vec2<AsValues>(rows, vec2 + 1, second, values, next);
+    const Reader rows[kVnniKeys] = {readers[0], readers[1], readers[2], readers[3]};
+    for (std::ptrdiff_t vec_pair = 0; vec_pair < vec_pairs; vec_pair += 2, keys += kBlockStride) {
+      I32 first[kVnniKeys];
+      I32 second[kVnniKeys] = {};
+      quantise_vec_pair<AsValues>(rows, vec_pair, first, values, next);
+      if (vec_pair + 1 < vec_pairs)
+        quantise_vec_pair<AsValues>(rows, vec_pair + 1, second, values, next);
       if constexpr (AsKeys) {
         LATENTKV_UNROLL
-        for (std::ptrdiff_t row = 0; row < kPackKeys; ++row) {
+        for (std::ptrdiff_t row = 0; row < kVnniKeys; ++row) {
           store_planes(keys + row * kLanes, split_bytes(first[row], second[row]));
         }
       }
@@ -77,26 +78,27 @@ struct AmxLayout : Int16Buffers {
   }
 
  private:
-  /// Gives each row's pairs of columns in `pairs`, and writes the Vec2's values.
+  /// Gives each row's pairs of columns in `pairs`, and writes the vector pair's values.
   template <bool AsValues, class Reader>
-  LATENTKV_INLINE static void quantise_vec2(const Reader (&rows)[kPackKeys], std::ptrdiff_t vec2,
-                                            I32 (&pairs)[kPackKeys], std::int32_t* values,
-                                            NextBatch next) {
-    Vec2 codes[kPackKeys];
+  LATENTKV_INLINE static void quantise_vec_pair(const Reader (&rows)[kVnniKeys],
+                                                std::ptrdiff_t vec_pair, I32 (&pairs)[kVnniKeys],
+                                                std::int32_t* values, PrefetchKeys next) {
+    VecPair codes[kVnniKeys];
     LATENTKV_UNROLL
-    for (int row = 0; row < kPackKeys; ++row) {
-      if (!AsValues && next.vec2_bytes > 0) {
-        prefetch_ahead(next.keys[row].key, vec2 * next.vec2_bytes);
+    for (int row = 0; row < kVnniKeys; ++row) {
+      if (!AsValues && next.vec_pair_bytes > 0) {
+        prefetch_ahead(next.keys[row].key, vec_pair * next.vec_pair_bytes);
       }
-      codes[row] = rows[row].quants(vec2);
-      pairs[row] = pair_codes(codes[row].low, codes[row].high);
+      codes[row] = rows[row].quants(vec_pair);
+      pairs[row] = pack_low16_shuffle(codes[row].low, codes[row].high);
     }
     if constexpr (AsValues) {
-      std::int32_t* const words = values + vec2 * kValueVec2Stride;
-      store_planes(words, split_bytes(pair_codes(codes[0].low, codes[1].low),
-                                      pair_codes(codes[2].low, codes[3].low)));
-      store_planes(words + kBlockStride, split_bytes(pair_codes(codes[0].high, codes[1].high),
-                                                     pair_codes(codes[2].high, codes[3].high)));
+      std::int32_t* const words = values + vec_pair * kValueVecPairStride;
+      store_planes(words, split_bytes(pack_low16_shuffle(codes[0].low, codes[1].low),
+                                      pack_low16_shuffle(codes[2].low, codes[3].low)));
+      store_planes(words + kBlockStride,
+                   split_bytes(pack_low16_shuffle(codes[0].high, codes[1].high),
+                               pack_low16_shuffle(codes[2].high, codes[3].high)));
     }
   }
 };

@@ -21,7 +21,7 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 /// The three terms of kAmxRows x kLanes dot products, in memory.
-struct alignas(kCacheLineBytes) ByteProducts {
+struct alignas(kCacheLineBytes) AmxAccumulators {
   /// Up to this width no term can overflow int32.
   static constexpr int kMaxWidth = 1 << 15;
 
@@ -30,7 +30,7 @@ struct alignas(kCacheLineBytes) ByteProducts {
   std::int32_t high[kAmxWords];
 
   /// One row of the dot products, which need not fit int32.
-  LATENTKV_INLINE F32 wide_row(std::ptrdiff_t row) const {
+  LATENTKV_INLINE F32 row_f32(std::ptrdiff_t row) const {
     const F32 radix = splat(256.0F);
     const F32 upper =
         multiply_add(to_f32(load(high + row * kLanes)), radix, to_f32(load(cross + row * kLanes)));
@@ -38,7 +38,7 @@ struct alignas(kCacheLineBytes) ByteProducts {
   }
 
   /// One row of dot products that fit int32. The terms may wrap around on the way.
-  LATENTKV_INLINE F32 narrow_row(std::ptrdiff_t row) const {
+  LATENTKV_INLINE F32 row_i32(std::ptrdiff_t row) const {
     const I32 upper = shift_byte_and_add(load(high + row * kLanes), load(cross + row * kLanes));
     return to_f32(shift_byte_and_add(upper, load(low + row * kLanes)));
   }
@@ -52,35 +52,35 @@ struct TilePair {
 
 /// The accumulators and operands in the tile registers.
 ///
-/// Tile registers are not renamed, and a product takes about three times as long to finish as to
-/// issue. So a block's accumulators are stored only as the next block is about to need each one,
-/// and the order of the products leaves every register as much time as it can.
-class AmxTile {
+/// Tile registers are not renamed, and a tile multiply's latency is about three times its issue
+/// interval. So each accumulator is stored just before the next block reuses it, and the multiplies
+/// are ordered to keep dependent ones far apart.
+class AmxMma {
  public:
-  static constexpr int kProducts = 4;
+  static constexpr int kMmasPerStep = 4;
 
   /// Adds a * b, over 64 columns, to the accumulators. With a null `a.low`, the last `a` is used
   /// again. If `finished` is not null, the accumulators first go there and start again from zero.
   /// `overlap(product)` is called after each product, for vector work to run beside it.
   template <class Overlap>
-  LATENTKV_INLINE static void add(TilePair a, TilePair b, ByteProducts* finished,
+  LATENTKV_INLINE static void add(TilePair a, TilePair b, AmxAccumulators* finished,
                                   const Overlap& overlap) {
-    Amx::stream<kBHigh>(b.high);
+    Amx::load_nontemporal<kBHigh>(b.high);
     if (a.low != nullptr) Amx::load<kAHigh>(a.high);
-    if (finished != nullptr) restart<kHigh>(finished->high);
+    if (finished != nullptr) store_and_zero<kHigh>(finished->high);
     Amx::multiply_add<kHigh, kAHigh, kSigned, kBHigh, kSigned>();
     overlap(0);
 
     if (a.low != nullptr) Amx::load<kALow>(a.low);
-    if (finished != nullptr) restart<kCross>(finished->cross);
+    if (finished != nullptr) store_and_zero<kCross>(finished->cross);
     Amx::multiply_add<kCross, kALow, kUnsigned, kBHigh, kSigned>();
     overlap(1);
 
-    Amx::stream<kBLow>(b.low);
+    Amx::load_nontemporal<kBLow>(b.low);
     Amx::multiply_add<kCross, kAHigh, kSigned, kBLow, kUnsigned>();
     overlap(2);
 
-    if (finished != nullptr) restart<kLow>(finished->low);
+    if (finished != nullptr) store_and_zero<kLow>(finished->low);
     Amx::multiply_add<kLow, kALow, kUnsigned, kBLow, kUnsigned>();
     overlap(3);
   }
@@ -92,7 +92,7 @@ class AmxTile {
   }
 
   /// Stores the last block.
-  LATENTKV_INLINE static void drain(ByteProducts& finished) {
+  LATENTKV_INLINE static void drain(AmxAccumulators& finished) {
     Amx::store<kHigh>(finished.high);
     Amx::store<kCross>(finished.cross);
     Amx::store<kLow>(finished.low);
@@ -109,7 +109,7 @@ class AmxTile {
   static constexpr int kBHigh = 7;
 
   template <int Register>
-  LATENTKV_INLINE static void restart(std::int32_t* words) {
+  LATENTKV_INLINE static void store_and_zero(std::int32_t* words) {
     Amx::store<Register>(words);
     Amx::zero<Register>();
   }

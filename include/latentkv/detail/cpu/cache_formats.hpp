@@ -19,17 +19,17 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-static_assert(kQ8BlockValues % kVec2Lanes == 0, "a chunk must not straddle two scales");
+static_assert(kQ8BlockValues % kVecPairLanes == 0, "a vector pair must not straddle two scales");
 
 /// Describes a plain array of f32, f16 or bf16 as a row in the cache format of the same type.
-inline StoredRow array_row(const void* data, DType type, int width) {
+inline RowView array_row(const void* data, DType type, int width) {
   const CacheFormat half_format = type == DType::f16 ? CacheFormat::f16 : CacheFormat::bf16;
   const CacheFormat format = type == DType::f32 ? CacheFormat::f32 : half_format;
   return {static_cast<const std::byte*>(data), format, 1, width};
 }
 
 template <class Writer>
-LATENTKV_INLINE void dequantise_fp8_block(const StoredRow& row, Writer& writer) {
+LATENTKV_INLINE void dequantise_fp8_block(const RowView& row, Writer& writer) {
   const std::byte* const scales = row.data + fp8_block_scales_offset(row.width);
   for (int begin = 0; begin < row.width; begin += kFp8BlockValues) {
     const int end = std::min(begin + kFp8BlockValues, row.width);
@@ -39,28 +39,28 @@ LATENTKV_INLINE void dequantise_fp8_block(const StoredRow& row, Writer& writer) 
 }
 
 template <class Writer>
-LATENTKV_INLINE void dequantise_q8_0(const StoredRow& row, Writer& writer) {
+LATENTKV_INLINE void dequantise_q8_0(const RowView& row, Writer& writer) {
   const std::byte* block = row.data;
   for (int begin = 0; begin < row.width; begin += kQ8BlockValues, block += kQ8BlockBytes) {
     const F32 scale = splat_f16(read_unaligned<std::uint16_t>(block));
     LATENTKV_UNROLL
-    for (int column = 0; column < kQ8BlockValues; column += kVec2Lanes) {
+    for (int column = 0; column < kQ8BlockValues; column += kVecPairLanes) {
       writer.write(load_i8(block + kQ8ScaleBytes + column) * scale);
     }
   }
 }
 
 template <class Writer>
-LATENTKV_INLINE void dequantise_q16(const StoredRow& row, Writer& writer) {
+LATENTKV_INLINE void dequantise_q16(const RowView& row, Writer& writer) {
   const F32 scale = splat(read_unaligned<float>(row.data));
-  for (std::ptrdiff_t column = 0; column < row.width; column += kVec2Lanes) {
+  for (std::ptrdiff_t column = 0; column < row.width; column += kVecPairLanes) {
     writer.write(load_i16(row.data + kQ16ScaleBytes + 2 * column) * scale);
   }
 }
 
 /// Reads fp8_v4 or mxfp8, whose blocks of E4M3 codes have E8M0 scales.
 template <CacheFormat Format, class Writer>
-LATENTKV_INLINE void dequantise_e8m0_blocks(const StoredRow& row, Writer& writer) {
+LATENTKV_INLINE void dequantise_e8m0_blocks(const RowView& row, Writer& writer) {
   constexpr int kBlock = values_per_scale(Format, 0);
   const int quantised = quantised_columns(Format, row.width);
   for (int begin = 0; begin < quantised; begin += kBlock) {
@@ -83,7 +83,7 @@ inline constexpr auto kE2m1PairsAsF16 = [] {
 }();
 
 template <class Writer>
-LATENTKV_INLINE void dequantise_nvfp4(const StoredRow& row, Writer& writer) {
+LATENTKV_INLINE void dequantise_nvfp4(const RowView& row, Writer& writer) {
   // A vector load has to wait for the small stores that it reads, so many are made at once.
   constexpr int kSegmentValues = 256;
   std::uint32_t halves[kSegmentValues / 2];
@@ -95,21 +95,21 @@ LATENTKV_INLINE void dequantise_nvfp4(const StoredRow& row, Writer& writer) {
     for (int pair = 0; pair < count / 2; ++pair) {
       halves[pair] = kE2m1PairsAsF16[read_unaligned<std::uint8_t>(row.data, begin / 2 + pair)];
     }
-    for (int column = 0; column < count; column += kVec2Lanes) {
-      const Vec2 codes = load_f16(reinterpret_cast<const std::byte*>(halves + column / 2));
-      writer.write(Vec2{codes.low * splat(scale_at(begin + column)),
-                        codes.high * splat(scale_at(begin + column + kLanes))});
+    for (int column = 0; column < count; column += kVecPairLanes) {
+      const VecPair codes = load_f16(reinterpret_cast<const std::byte*>(halves + column / 2));
+      writer.write(VecPair{codes.low * splat(scale_at(begin + column)),
+                           codes.high * splat(scale_at(begin + column + kLanes))});
     }
   }
 }
 
-/// Dequantises the row to f32 and passes it to `writer.write` a Vec2 at a time. The last Vec2 is
-/// padded with zeros.
+/// Dequantises the row to f32 and passes it to `writer.write` a vector pair at a time. The last
+/// vector pair is padded with zeros.
 template <class Writer>
-LATENTKV_INLINE void dequantise_row(const StoredRow& row, Writer& writer) {
+LATENTKV_INLINE void dequantise_row(const RowView& row, Writer& writer) {
   if (row.data == nullptr) {
-    for (int column = 0; column < row.width; column += kVec2Lanes) {
-      writer.write(Vec2{splat(0.0F), splat(0.0F)});
+    for (int column = 0; column < row.width; column += kVecPairLanes) {
+      writer.write(VecPair{splat(0.0F), splat(0.0F)});
     }
     return;
   }
@@ -137,17 +137,18 @@ LATENTKV_INLINE void dequantise_row(const StoredRow& row, Writer& writer) {
   }
 }
 
-/// Dequantises the row into whole Vec2s that start `vec2_stride` floats apart.
-inline void dequantise_vec2s(const StoredRow& row, float* vec2s, std::ptrdiff_t vec2_stride) {
+/// Dequantises the row into whole vector pairs that start `vec_pair_stride` floats apart.
+inline void dequantise_vec_pairs(const RowView& row, float* vec_pairs,
+                                 std::ptrdiff_t vec_pair_stride) {
   struct StridedWriter {
     float* next;
     std::ptrdiff_t stride;
 
-    LATENTKV_INLINE void write(const Vec2& vec2) {
-      store(next, vec2);
+    LATENTKV_INLINE void write(const VecPair& vec_pair) {
+      store(next, vec_pair);
       next += stride;
     }
-  } writer{vec2s, vec2_stride};
+  } writer{vec_pairs, vec_pair_stride};
   dequantise_row(row, writer);
 }
 
@@ -155,16 +156,16 @@ inline void dequantise_vec2s(const StoredRow& row, float* vec2s, std::ptrdiff_t 
 
 /// Reads any format at any width, by dequantising the row into the buffer and padding it.
 struct GenericReader : FloatReader<DType::f32> {
-  static GenericReader open(const StoredRow& row, float* buffer) {
+  static GenericReader open(const RowView& row, float* buffer) {
     if (row.data == nullptr) return {{{}, 0}};
-    dequantise_vec2s(row, buffer, kVec2Lanes);
-    return {{decltype(blocks)::at(buffer), ceil_div(row.width, kVec2Lanes)}};
+    dequantise_vec_pairs(row, buffer, kVecPairLanes);
+    return {{decltype(blocks)::at(buffer), ceil_div(row.width, kVecPairLanes)}};
   }
 };
 
 /// Where an FP8 format keeps its scales.
 enum class Fp8Scaling {
-  per_cache,  ///< StoredRow::fp8_scale applies to every value.
+  per_cache,  ///< RowView::fp8_scale applies to every value.
   per_block,  ///< The row stores one f32 for each kFp8BlockValues, at fp8_block_scales_offset.
 };
 
@@ -174,64 +175,68 @@ template <DType Type, Fp8Scaling Scaling>
 struct Fp8Reader {
   static constexpr bool kPrequantised = false;
   static constexpr bool kSquaresPerLane = true;
-  static constexpr std::size_t kBlockVec2s = kFp8BlockValues / kVec2Lanes;
+  static constexpr std::size_t kBlockVecPairs = kFp8BlockValues / kVecPairLanes;
 
   FloatReader<DType::f16> halves;
   float* scales;
-  int vec2s;
+  int vec_pairs;
   F32 lane_squares;
 
-  LATENTKV_INLINE static Fp8Reader open(const StoredRow row, float* buffer) {
+  LATENTKV_INLINE static Fp8Reader open(const RowView row, float* buffer) {
     float* const scales = buffer + row.width / 2;
     if (row.data == nullptr) {
       std::fill_n(scales, ceil_div(row.width, kFp8BlockValues), 0.0F);
       return {{{}, 0}, scales, 0, splat(0.0F)};
     }
-    const std::size_t vec2s = stored_vec2s(row);
+    const std::size_t vec_pairs = stored_vec_pairs(row);
     const std::byte* const stored_scales = row.data + fp8_block_scales_offset(row.width);
     F32 acc = splat(0.0F);
-    for (int block = 0; block * kBlockVec2s < vec2s; ++block) {
+    for (int block = 0; block * kBlockVecPairs < vec_pairs; ++block) {
       const float scale = Scaling == Fp8Scaling::per_block
                               ? read_unaligned<float>(stored_scales, block)
                               : row.fp8_scale;
       const F32 factor = splat(scales[block] = scale * ElementLoader<Type>::kLoadScale);
-      const F32 squares = convert_block(row.data, block * kBlockVec2s,
-                                        std::min((block + 1) * kBlockVec2s, vec2s), buffer);
+      const F32 squares = convert_block(row.data, block * kBlockVecPairs,
+                                        std::min((block + 1) * kBlockVecPairs, vec_pairs), buffer);
       acc = multiply_add(squares * factor, factor, acc);
     }
-    return {.halves = {decltype(halves.blocks)::at(buffer), stored_vec2s(row)},
+    return {.halves = {decltype(halves.blocks)::at(buffer), stored_vec_pairs(row)},
             .scales = scales,
-            .vec2s = stored_vec2s(row),
+            .vec_pairs = stored_vec_pairs(row),
             .lane_squares = acc};
   }
 
-  /// Converts Vec2s [begin, end) to f16 in `buffer`, and returns the per-lane sums of their
+  /// Converts vector pairs [begin, end) to f16 in `buffer`, and returns the per-lane sums of their
   /// squares.
   LATENTKV_INLINE static F32 convert_block(const std::byte* data, std::size_t begin,
                                            std::size_t end, float* buffer) {
-    Vec2 squares{splat(0.0F), splat(0.0F)};
-    for (std::size_t vec2 = begin; vec2 < end; ++vec2) {
+    VecPair squares{splat(0.0F), splat(0.0F)};
+    for (std::size_t vec_pair = begin; vec_pair < end; ++vec_pair) {
       const auto converted = Type == DType::fp8_e4m3
-                                 ? e4m3_over_256_as_f16(data + vec2 * kVec2Lanes)
-                                 : e4m3fnuz_over_128_as_f16(data + vec2 * kVec2Lanes);
-      store(reinterpret_cast<std::int32_t*>(buffer + vec2 * kLanes), I32(converted));
+                                 ? e4m3_over_256_as_f16(data + vec_pair * kVecPairLanes)
+                                 : e4m3fnuz_over_128_as_f16(data + vec_pair * kVecPairLanes);
+      store(reinterpret_cast<std::int32_t*>(buffer + vec_pair * kLanes), I32(converted));
       squares = add_squares(convert_f16(converted), squares);
     }
     return squares.low + squares.high;
   }
 
-  LATENTKV_INLINE F32 scale(std::size_t vec2) const { return splat(scales[vec2 / kBlockVec2s]); }
-  LATENTKV_INLINE Vec2 operator[](std::size_t vec2) const { return halves[vec2] * scale(vec2); }
+  LATENTKV_INLINE F32 scale(std::size_t vec_pair) const {
+    return splat(scales[vec_pair / kBlockVecPairs]);
+  }
+  LATENTKV_INLINE VecPair operator[](std::size_t vec_pair) const {
+    return halves[vec_pair] * scale(vec_pair);
+  }
   LATENTKV_INLINE F32 sum_squares() const { return lane_squares; }
 
   void set_inv_scale(float inv_scale) const {
-    for (int block = 0; block * kBlockVec2s < static_cast<std::size_t>(vec2s); ++block) {
+    for (int block = 0; block * kBlockVecPairs < static_cast<std::size_t>(vec_pairs); ++block) {
       scales[block] *= inv_scale;
     }
   }
 
-  LATENTKV_INLINE Vec2 quants(std::size_t vec2) const {
-    return quantise(halves[vec2], scale(vec2));
+  LATENTKV_INLINE VecPair quants(std::size_t vec_pair) const {
+    return quantise(halves[vec_pair], scale(vec_pair));
   }
 };
 
@@ -240,14 +245,14 @@ struct Fp8Reader {
 struct Q8Reader {
   static constexpr bool kPrequantised = false;
   static constexpr bool kSquaresPerLane = false;
-  static constexpr std::size_t kBlockVec2s = kQ8BlockValues / kVec2Lanes;
+  static constexpr std::size_t kBlockVecPairs = kQ8BlockValues / kVecPairLanes;
 
   BlockArray<kQ8BlockBytes> blocks;
   float* scales;
-  int vec2s;
+  int vec_pairs;
   F32 lane_squares;
 
-  LATENTKV_INLINE static Q8Reader open(const StoredRow& row, float* buffer) {
+  LATENTKV_INLINE static Q8Reader open(const RowView& row, float* buffer) {
     const auto blocks = BlockArray<kQ8BlockBytes>::at(row.data);
     const std::size_t count = row.width / kQ8BlockValues;
     F32 acc = splat(0.0F);
@@ -257,25 +262,30 @@ struct Q8Reader {
       acc = multiply_add(to_f32(sum_squares_32_i8(blocks[block] + kQ8ScaleBytes)), scale * scale,
                          acc);
     }
-    return {blocks, buffer, stored_vec2s(row), acc};
+    return {blocks, buffer, stored_vec_pairs(row), acc};
   }
 
-  LATENTKV_INLINE F32 scale(std::size_t vec2) const { return splat(scales[vec2 / kBlockVec2s]); }
-  LATENTKV_INLINE Vec2 load_int8(std::size_t vec2) const {
-    return load_i8(blocks[vec2 / kBlockVec2s] + kQ8ScaleBytes + vec2 % kBlockVec2s * kVec2Lanes);
+  LATENTKV_INLINE F32 scale(std::size_t vec_pair) const {
+    return splat(scales[vec_pair / kBlockVecPairs]);
+  }
+  LATENTKV_INLINE VecPair load_int8(std::size_t vec_pair) const {
+    return load_i8(blocks[vec_pair / kBlockVecPairs] + kQ8ScaleBytes +
+                   vec_pair % kBlockVecPairs * kVecPairLanes);
   }
 
-  LATENTKV_INLINE Vec2 operator[](std::size_t vec2) const { return load_int8(vec2) * scale(vec2); }
+  LATENTKV_INLINE VecPair operator[](std::size_t vec_pair) const {
+    return load_int8(vec_pair) * scale(vec_pair);
+  }
   LATENTKV_INLINE F32 sum_squares() const { return lane_squares; }
 
   void set_inv_scale(float inv_scale) const {
-    for (std::size_t block = 0; block < vec2s / kBlockVec2s; ++block) {
+    for (std::size_t block = 0; block < vec_pairs / kBlockVecPairs; ++block) {
       scales[block] *= inv_scale;
     }
   }
 
-  LATENTKV_INLINE Vec2 quants(std::size_t vec2) const {
-    return quantise(load_int8(vec2), scale(vec2));
+  LATENTKV_INLINE VecPair quants(std::size_t vec_pair) const {
+    return quantise(load_int8(vec_pair), scale(vec_pair));
   }
 };
 
@@ -283,20 +293,22 @@ struct Q8Reader {
 struct Q16Reader {
   static constexpr bool kPrequantised = true;
 
-  BlockArray<kVec2Lanes * sizeof(std::int16_t)> blocks;
+  BlockArray<kVecPairLanes * sizeof(std::int16_t)> blocks;
   float scale;
 
-  static Q16Reader open(const StoredRow& row, float* /*buffer*/) {
+  static Q16Reader open(const RowView& row, float* /*buffer*/) {
     if (row.data == nullptr) return {{}, 0.0F};
     return {decltype(blocks)::at(row.data + kQ16ScaleBytes), read_unaligned<float>(row.data)};
   }
 
   void set_inv_scale(float /*inv_scale*/) const {}
-  LATENTKV_INLINE Vec2 quants(std::size_t vec2) const { return load_i16_bits(blocks[vec2]); }
+  LATENTKV_INLINE VecPair quants(std::size_t vec_pair) const {
+    return load_i16_bits(blocks[vec_pair]);
+  }
 };
 
-/// Calls visit(Int16Readers<...>{}) with the readers of `format`, for rows of whole Vec2s. The
-/// rope reader is the one for rope_format(format).
+/// Calls visit(Int16Readers<...>{}) with the readers of `format`, for rows of whole vector pairs.
+/// The rope reader is the one for rope_format(format).
 template <class Visit>
 LATENTKV_INLINE void with_int16_readers(CacheFormat format, const Visit& visit) {
   switch (format) {

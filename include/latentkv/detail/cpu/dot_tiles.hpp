@@ -1,9 +1,9 @@
 // The microkernels of the few-row GEMMs. They read keys and values where they lie, and convert them
 // in registers. A row's columns lie across the lanes, so no lane is idle.
 //
-// They prefetch the next key tile in one of two ways. Where memory sets the pace, each load
-// prefetches its own place in another row. Where several blocks of rows read the same latents, that
-// would fetch the whole key tile during the first block, so each register tile prefetches one row.
+// There are two ways to prefetch the next key tile. In a memory-bound call, each load prefetches
+// the same offset in a row of the next tile. With several row blocks on the same latents, that
+// would issue all prefetches in the first block, so each register tile prefetches one row instead.
 #pragma once
 
 #include <algorithm>
@@ -18,31 +18,31 @@ inline namespace LATENTKV_ISA {
 
 /// The most query rows in one register tile, and the keys or value vectors that such a tile has.
 inline constexpr int kMaxDotRows = kRegisters / 4;
-inline constexpr int kFullTileWidth = 3;
+inline constexpr int kDotTileKeys = 3;
 
-/// Skylake, the only core that has AVX-512 without VNNI, cannot reach its memory bandwidth by
-/// software prefetches: each holds one of ten fill buffers. They serve to lead its hardware
-/// prefetcher, which follows one ascending stream in each page.
+/// Skylake has only ten line fill buffers and each software prefetch holds one, so they cannot
+/// saturate memory. There they only start the hardware prefetcher, which tracks one ascending
+/// stream per 4 KiB page.
 inline constexpr bool kHasFewFillBuffers = LATENTKV_TARGET == LATENTKV_TARGET_AVX512;
 
 /// One part (key, rope or value) of each key of a key tile, for the first KV head.
-struct PartRows {
-  const StoredKey* keys;
-  const std::byte* StoredKey::*part;
+struct RowPointers {
+  const KeyPointers* keys;
+  const std::byte* KeyPointers::*part;
 
   const std::byte* operator[](std::ptrdiff_t key) const { return keys[key].*part; }
 };
 
 /// One part of a key tile's keys, for one KV head.
-struct DotPart {
-  PartRows current;
-  PartRows next;          ///< What to prefetch meanwhile: rows of the same size.
+struct DotOperand {
+  RowPointers current;
+  RowPointers next;       ///< What to prefetch meanwhile: rows of the same size.
   std::ptrdiff_t offset;  ///< Of the KV head, in bytes.
-  int vec2s;
+  int vec_pairs;
 };
 
-/// Goes with each load of `Bytes` bytes. The fewest rows also fetch their next columns, or the next
-/// KV head's, from L2 ahead of their use.
+/// Called with each load: prefetches the matching bytes of the next row into L2. With up to four
+/// query rows, it also prefetches this row four cache lines ahead into L1.
 template <int Rows, std::size_t Bytes>
 LATENTKV_INLINE void prefetch_with_load(const std::byte* current, const std::byte* next) {
   constexpr bool kFetchesFromL2 = Rows <= 4 && !kHasFewFillBuffers;
@@ -54,13 +54,13 @@ LATENTKV_INLINE void prefetch_with_load(const std::byte* current, const std::byt
 }
 
 /// acc[k][r] += the elementwise product of one part of Keys keys and of Rows queries, which are
-/// [vec2s, Rows, kVec2Lanes]. Prefetches NextRows of the next rows, `next_stride` apart from
+/// [vec_pairs, Rows, kVecPairLanes]. Prefetches NextRows of the next rows, `next_stride` apart from
 /// `first_next`.
 template <class Loader, int NextRows, int Keys, int Rows>
-LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, int first_next,
+LATENTKV_INLINE void accumulate_dots(const DotOperand& part, int first_key, int first_next,
                                      int next_stride, const float* queries,
                                      RegisterTile<float, Keys, Rows>& tile) {
-  constexpr std::ptrdiff_t kVec2Bytes = kVec2Lanes * Loader::kBytes;
+  constexpr std::ptrdiff_t kVecPairBytes = kVecPairLanes * Loader::kBytes;
   const std::byte* rows[Keys];
   const std::byte* next_rows[NextRows];
   LATENTKV_UNROLL
@@ -68,7 +68,8 @@ LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, int fir
     rows[key] = part.current[first_key + key] + part.offset;
     if (key < NextRows) next_rows[key] = part.next[first_next + key * next_stride] + part.offset;
   }
-  for (std::ptrdiff_t offset = 0; offset < part.vec2s * kVec2Bytes; offset += kVec2Bytes) {
+  for (std::ptrdiff_t offset = 0; offset < part.vec_pairs * kVecPairBytes;
+       offset += kVecPairBytes) {
     LATENTKV_UNROLL
     for (std::ptrdiff_t half = 0; half < 2; ++half) {
       // Without this barrier GCC converts both halves at once, and spills accumulators.
@@ -77,25 +78,25 @@ LATENTKV_INLINE void accumulate_dots(const DotPart& part, int first_key, int fir
       LATENTKV_UNROLL
       for (int key = 0; key < Keys; ++key) {
         if (half == 0 && key < NextRows) {
-          prefetch_with_load<Rows, kVec2Bytes>(rows[key] + offset, next_rows[key] + offset);
+          prefetch_with_load<Rows, kVecPairBytes>(rows[key] + offset, next_rows[key] + offset);
         }
-        const Vec2 vec2 = Loader::load(rows[key] + offset);
-        keys[key] = half == 0 ? vec2.low : vec2.high;
+        const VecPair vec_pair = Loader::load(rows[key] + offset);
+        keys[key] = half == 0 ? vec_pair.low : vec_pair.high;
       }
       LATENTKV_UNROLL
       for (std::ptrdiff_t row = 0; row < Rows; ++row) {
-        const F32 query = in_register(load(queries + row * kVec2Lanes + half * kLanes));
+        const F32 query = keep_in_register(load(queries + row * kVecPairLanes + half * kLanes));
         LATENTKV_UNROLL
         for (int key = 0; key < Keys; ++key) {
           tile.acc[key][row] = multiply_add(keys[key], query, tile.acc[key][row]);
         }
       }
     }
-    queries += std::ptrdiff_t{Rows} * kVec2Lanes;
+    queries += std::ptrdiff_t{Rows} * kVecPairLanes;
   }
 }
 
-/// Writes the horizontal sums of a tile's accumulators to logits [Keys, kRowsStride].
+/// Writes the horizontal sums of a tile's accumulators to logits [Keys, kLogitsStride].
 template <int Keys, int Rows>
 LATENTKV_INLINE void store_dots(const RegisterTile<float, Keys, Rows>& tile, float* logits) {
   static_assert(Keys * Rows % 4 == 0);
@@ -106,15 +107,15 @@ LATENTKV_INLINE void store_dots(const RegisterTile<float, Keys, Rows>& tile, flo
     for (int index = 0; index < 4; ++index) {
       four[index] = tile.acc[(dot + index) / Rows][(dot + index) % Rows];
     }
-    float* const first = logits + dot / Rows * kRowsStride + dot % Rows;
+    float* const first = logits + dot / Rows * kLogitsStride + dot % Rows;
     if constexpr (Rows >= 4) {
-      store_sums(first, four);
+      reduce_add4(first, four);
     } else {
       float sums[4];
-      store_sums(sums, four);
+      reduce_add4(sums, four);
       LATENTKV_UNROLL
       for (std::ptrdiff_t key = 0; key < 4 / Rows; ++key) {
-        std::memcpy(first + key * kRowsStride, sums + key * Rows, Rows * sizeof(float));
+        std::memcpy(first + key * kLogitsStride, sums + key * Rows, Rows * sizeof(float));
       }
     }
   }
@@ -122,19 +123,19 @@ LATENTKV_INLINE void store_dots(const RegisterTile<float, Keys, Rows>& tile, flo
 
 /// The operands of QK for a block of rows.
 struct DotQkArgs {
-  DotPart key;
-  DotPart rope;
-  KeyRange keys;         ///< Begins and ends on a multiple of kGroupKeys.
-  const float* queries;  ///< [key and rope vec2s, rows, kVec2Lanes]
-  float* logits;         ///< [keys, kRowsStride]
+  DotOperand key;
+  DotOperand rope;
+  KeyRange keys;         ///< Begins and ends on a multiple of kMicroTileKeys.
+  const float* queries;  ///< [key and rope vec_pairs, rows, kVecPairLanes]
+  float* logits;         ///< [keys, kLogitsStride]
 };
 
 constexpr int dot_tile_keys(int rows) {
-  return rows == kMaxDotRows ? kFullTileWidth : 4;
+  return rows == kMaxDotRows ? kDotTileKeys : 4;
 }
 
 /// Register tile t of QK prefetches the next rows first + t * tile_stride + i * stride.
-struct NextKeys {
+struct PrefetchPattern {
   int first;
   int tile_stride;
   int stride;
@@ -142,27 +143,27 @@ struct NextKeys {
 
 /// QK for Rows rows. Each register tile prefetches NextRows rows.
 template <class Loader, int Rows, int NextRows = dot_tile_keys(Rows)>
-[[gnu::noinline]] void dot_qk(const DotQkArgs args, const NextKeys next) {
+[[gnu::noinline]] void dot_qk(const DotQkArgs args, const PrefetchPattern next) {
   constexpr int kKeys = dot_tile_keys(Rows);
-  static_assert(kGroupKeys % kKeys == 0);
+  static_assert(kMicroTileKeys % kKeys == 0);
   const float* const rope_queries =
-      args.queries + std::ptrdiff_t{args.key.vec2s} * Rows * kVec2Lanes;
+      args.queries + std::ptrdiff_t{args.key.vec_pairs} * Rows * kVecPairLanes;
   int first = next.first;
   for (int key = args.keys.begin; key < args.keys.end; key += kKeys, first += next.tile_stride) {
     RegisterTile<float, kKeys, Rows> tile;
     accumulate_dots<Loader, NextRows>(args.key, key, first, next.stride, args.queries, tile);
-    if (args.rope.vec2s > 0) {
+    if (args.rope.vec_pairs > 0) {
       accumulate_dots<Loader, NextRows>(args.rope, key, first, next.stride, rope_queries, tile);
     }
-    store_dots(tile, args.logits + key * kRowsStride);
+    store_dots(tile, args.logits + key * kLogitsStride);
   }
 }
 
 /// The operands of PV for a block of rows.
 struct DotPvArgs {
-  DotPart values;
+  DotOperand values;
   KeyRange keys;       ///< Not empty.
-  const float* probs;  ///< [keys, kRowsStride]
+  const float* probs;  ///< [keys, kLogitsStride]
   float* acc;          ///< [rows, acc_stride]
   std::ptrdiff_t acc_stride;
 };
@@ -182,20 +183,20 @@ LATENTKV_INLINE void dot_pv_tile(const DotPvArgs& args, std::ptrdiff_t first_vec
     F32 vectors[Vectors];
     LATENTKV_UNROLL
     for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
-      // Loaders read whole Vec2s, and the last one must not reach beyond the tile's columns.
+      // Loaders read whole vector pairs, and the last one must not reach beyond the tile's columns.
       const std::ptrdiff_t first = std::min<std::ptrdiff_t>(vector / 2 * 2, Vectors - 2);
-      const Vec2 vec2 = Loader::load(data + first * kVectorBytes);
-      vectors[vector] = vector == first ? vec2.low : vec2.high;
+      const VecPair vec_pair = Loader::load(data + first * kVectorBytes);
+      vectors[vector] = vector == first ? vec_pair.low : vec_pair.high;
     }
-    tile.add(args.probs + key * kRowsStride, 1, vectors);
+    tile.add(args.probs + key * kLogitsStride, 1, vectors);
   } while (++key < args.keys.end);
   tile.add_to(args.acc + first_vector * kLanes, args.acc_stride);
 }
 
 /// Prefetches the place in the next rows that a tile of PV loads from in the current ones.
 template <class Loader, int Rows, int Vectors>
-struct SamePlacePrefetch {
-  const DotPart& values;
+struct SameOffsetPrefetch {
+  const DotOperand& values;
 
   LATENTKV_INLINE void operator()(std::ptrdiff_t key, std::ptrdiff_t offset) const {
     prefetch_with_load<Rows, Vectors * kLanes * Loader::kBytes>(values.current[key] + offset,
@@ -206,16 +207,17 @@ struct SamePlacePrefetch {
 /// PV for Rows rows.
 template <class Loader, int Rows>
 [[gnu::noinline]] void dot_pv(const DotPvArgs args) {
-  // Few rows take several Vec2s at once, to have enough accumulators to hide the FMA latency.
+  // Few rows take several vector pairs at once, to have enough accumulators to hide the FMA
+  // latency.
   constexpr int kVectors = 2 * std::min(kMaxDotRows / Rows, kRegisters / 8);
-  const int vectors = 2 * args.values.vec2s;
+  const int vectors = 2 * args.values.vec_pairs;
   int vector = 0;
   for (; vector + kVectors <= vectors; vector += kVectors) {
     dot_pv_tile<Loader, Rows, kVectors>(args, vector,
-                                        SamePlacePrefetch<Loader, Rows, kVectors>{args.values});
+                                        SameOffsetPrefetch<Loader, Rows, kVectors>{args.values});
   }
   for (; kVectors > 2 && vector < vectors; vector += 2) {
-    dot_pv_tile<Loader, Rows, 2>(args, vector, SamePlacePrefetch<Loader, Rows, 2>{args.values});
+    dot_pv_tile<Loader, Rows, 2>(args, vector, SameOffsetPrefetch<Loader, Rows, 2>{args.values});
   }
 }
 
@@ -234,32 +236,32 @@ struct OneRowPrefetch {
 /// PV for `blocks` blocks of kMaxDotRows rows on the same latents. Each block reuses the columns
 /// that the first brought into L1. Prefetches the rows `next_keys`, and their parts in `rope`.
 template <class Loader>
-[[gnu::noinline]] void dot_pv_latents(const DotPvArgs args, int blocks, const DotPart rope,
+[[gnu::noinline]] void dot_pv_latents(const DotPvArgs args, int blocks, const DotOperand rope,
                                       KeyRange next_keys) {
-  constexpr int kVec2Bytes = kVec2Lanes * Loader::kBytes;
-  const int row_bytes = args.values.vec2s * kVec2Bytes;
+  constexpr int kVecPairBytes = kVecPairLanes * Loader::kBytes;
+  const int row_bytes = args.values.vec_pairs * kVecPairBytes;
   const int step = (row_bytes - 1) / std::max(args.keys.end - args.keys.begin - 1, 1);
-  const int vectors = 2 * args.values.vec2s;
+  const int vectors = 2 * args.values.vec_pairs;
   int next = next_keys.begin;
   for (int vector = 0, width = 0; vector < vectors; vector += width) {
     // One or two narrower tiles make up the rest.
-    width = vectors - vector == 2 || vectors - vector == 4 ? 2 : kFullTileWidth;
+    width = vectors - vector == 2 || vectors - vector == 4 ? 2 : kDotTileKeys;
     DotPvArgs block = args;
     for (int index = 0; index < blocks; ++index, ++next) {
       OneRowPrefetch prefetch{args.values.current[args.keys.begin], 0};
       if (next < next_keys.end) {
         prefetch = {args.values.next[next], step};
-        prefetch_bytes(rope.next[next], rope.vec2s * kVec2Bytes);
+        prefetch_bytes(rope.next[next], rope.vec_pairs * kVecPairBytes);
       }
       width == 2 ? dot_pv_tile<Loader, kMaxDotRows, 2>(block, vector, prefetch)
-                 : dot_pv_tile<Loader, kMaxDotRows, kFullTileWidth>(block, vector, prefetch);
+                 : dot_pv_tile<Loader, kMaxDotRows, kDotTileKeys>(block, vector, prefetch);
       block.probs += kMaxDotRows;
       block.acc += kMaxDotRows * block.acc_stride;
     }
   }
   for (; next < next_keys.end; ++next) {
     prefetch_bytes(args.values.next[next], row_bytes);
-    prefetch_bytes(rope.next[next], rope.vec2s * kVec2Bytes);
+    prefetch_bytes(rope.next[next], rope.vec_pairs * kVecPairBytes);
   }
 }
 
@@ -267,7 +269,7 @@ template <class Loader>
 template <int Max = kMaxDotRows, class Visit>
 LATENTKV_INLINE void for_row_blocks(int first, int end, const Visit& visit) {
   for (; first + Max <= end; first += Max) {
-    visit(Count<Max>{}, first);
+    visit(IntConstant<Max>{}, first);
   }
   if constexpr (Max > 1) for_row_blocks<Max / 2>(first, end, visit);
 }

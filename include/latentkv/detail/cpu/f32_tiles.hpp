@@ -12,40 +12,42 @@ inline namespace LATENTKV_ISA {
 
 /// The widest register tile. Of the shapes that fill three quarters of the registers, it has the
 /// fewest loads for each FMA.
-inline constexpr int kPanelScalars = 6;
-inline constexpr int kPanelVectors = kRegisters / 8;
+inline constexpr int kF32Mr = 6;
+inline constexpr int kF32NrVectors = kRegisters / 8;
 
-/// Floats between the Vec2s of packed keys and values, which are [vec2s, kTileKeys, kVec2Lanes].
-inline constexpr std::ptrdiff_t kPackedVec2Stride = std::ptrdiff_t{kTileKeys + 1} * kVec2Lanes;
+/// Floats between the vector pairs of packed keys and values, which are [vec_pairs, kTileKeys,
+/// kVecPairLanes].
+inline constexpr std::ptrdiff_t kPackedVecPairStride =
+    std::ptrdiff_t{kTileKeys + 1} * kVecPairLanes;
 
 /// QK accumulates this many columns at a time. A single accumulator over the whole depth would
 /// round hundreds of times at the magnitude of the final logit, and its panel would not fit in L1.
 inline constexpr int kQkColumns = 96;
-inline constexpr int kQkVec2s = kQkColumns / kVec2Lanes;
+inline constexpr int kQkVecPairs = kQkColumns / kVecPairLanes;
 /// Floats in one segment of kLanes queries, which is [kQkColumns, kLanes].
 inline constexpr std::ptrdiff_t kQuerySegmentSize = std::ptrdiff_t{kQkColumns} * kLanes;
 
-/// Multiplies at least one Vec2 of `Keys` packed keys by one segment of Vectors * kLanes queries.
-/// The first segment sets the logits, and the others add to them.
+/// Multiplies at least one vector pair of `Keys` packed keys by one segment of Vectors * kLanes
+/// queries. The first segment sets the logits, and the others add to them.
 template <int Keys, int Vectors>
-LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int vec2s, bool is_first,
-                                 float* logits) {
+LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int vec_pairs,
+                                 bool is_first, float* logits) {
   constexpr int kUnroll = 4;
   RegisterTile<float, Keys, Vectors> tile;
   do {
-    for (const float* column = keys; column != keys + kVec2Lanes; column += kUnroll) {
+    for (const float* column = keys; column != keys + kVecPairLanes; column += kUnroll) {
       LATENTKV_UNROLL
       for (int step = 0; step < kUnroll; ++step, queries += kLanes) {
-        tile.add(column + step, kVec2Lanes, queries, kQuerySegmentSize);
+        tile.add(column + step, kVecPairLanes, queries, kQuerySegmentSize);
       }
     }
-    keys += kPackedVec2Stride;
-  } while (--vec2s > 0);
+    keys += kPackedVecPairStride;
+  } while (--vec_pairs > 0);
   LATENTKV_UNROLL
   for (std::ptrdiff_t key = 0; key < Keys; ++key) {
     LATENTKV_UNROLL
     for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
-      float* const logit = logits + key * kRowsStride + vector * kLanes;
+      float* const logit = logits + key * kLogitsStride + vector * kLanes;
       store(logit, is_first ? tile.acc[key][vector] : load(logit) + tile.acc[key][vector]);
     }
   }
@@ -53,40 +55,41 @@ LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int ve
 
 /// The operands of QK for one segment of one panel of rows.
 struct QkPanel {
-  const float* keys;     ///< [vec2s, kTileKeys, kVec2Lanes]
+  const float* keys;     ///< [vec_pairs, kTileKeys, kVecPairLanes]
   const float* queries;  ///< [vectors, kQkColumns, kLanes]
-  float* logits;         ///< [kTileKeys, kRowsStride]
-  int vec2s;
+  float* logits;         ///< [kTileKeys, kLogitsStride]
+  int vec_pairs;
   bool is_first;
 };
 
 /// Runs QK for the groups of keys that hold a `visible` one.
 template <int Vectors>
 [[gnu::noinline]] void f32_qk_panel(const QkPanel panel, KeyBits visible, Prefetcher& prefetcher) {
-  constexpr int kKeys = 2 * Vectors <= kPanelVectors ? kGroupKeys : kPanelScalars;
+  constexpr int kKeys = 2 * Vectors <= kF32NrVectors ? kMicroTileKeys : kF32Mr;
   for (int key = 0; key < kTileKeys; key += kKeys) {
     if ((visible & keys_between(key, key + kKeys)) == 0) continue;
     prefetcher.tick();
-    f32_qk_tile<kKeys, Vectors>(panel.keys + std::ptrdiff_t{key} * kVec2Lanes, panel.queries,
-                                panel.vec2s, panel.is_first, panel.logits + key * kRowsStride);
+    f32_qk_tile<kKeys, Vectors>(panel.keys + std::ptrdiff_t{key} * kVecPairLanes, panel.queries,
+                                panel.vec_pairs, panel.is_first,
+                                panel.logits + key * kLogitsStride);
   }
 }
 
-/// Adds probs [keys, kRowsStride] times `Vec2s` Vec2s of packed values to Rows accumulators.
-/// `keys` is even and positive.
-template <int Rows, int Vec2s>
+/// Adds probs [keys, kLogitsStride] times `VecPairs` pairs of vectors of packed values to Rows
+/// accumulators. `keys` is even and positive.
+template <int Rows, int VecPairs>
 [[gnu::noinline]] void f32_pv_tile(const float* probs, const float* values, int keys, float* acc,
                                    std::ptrdiff_t acc_stride) {
-  constexpr int kVectors = 2 * Vec2s;
+  constexpr int kVectors = 2 * VecPairs;
   RegisterTile<float, Rows, kVectors> tile;
-  const float* const end = values + std::ptrdiff_t{keys} * kVec2Lanes;
+  const float* const end = values + std::ptrdiff_t{keys} * kVecPairLanes;
   do {
     LATENTKV_UNROLL
-    for (int step = 0; step < 2; ++step, probs += kRowsStride, values += kVec2Lanes) {
+    for (int step = 0; step < 2; ++step, probs += kLogitsStride, values += kVecPairLanes) {
       F32 vectors[kVectors];
       LATENTKV_UNROLL
       for (std::ptrdiff_t vector = 0; vector < kVectors; ++vector) {
-        vectors[vector] = load(values + vector / 2 * kPackedVec2Stride + vector % 2 * kLanes);
+        vectors[vector] = load(values + vector / 2 * kPackedVecPairStride + vector % 2 * kLanes);
       }
       tile.add(probs, 1, vectors);
     }

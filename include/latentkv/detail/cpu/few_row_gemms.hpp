@@ -1,4 +1,4 @@
-// The QK and PV GEMMs in f32 for tiles with few rows for each KV head, which could not repay the
+// The QK and PV GEMMs in f32 for tiles with few rows for each KV head, which could not amortise the
 // packing of their keys. A tile may span several KV heads, so that it reads whole cache rows and
 // its softmax fills the lanes. mainloop.hpp describes the interface.
 #pragma once
@@ -24,59 +24,63 @@ class FewRowGemms {
   static bool reads_in_place(const AttentionShape& shape, CacheFormat format) {
     const bool is_float =
         format == CacheFormat::f32 || format == CacheFormat::f16 || format == CacheFormat::bf16;
-    const bool whole_vec2s = shape.key_dim() % kVec2Lanes == 0 &&
-                             shape.rope_dim() % kVec2Lanes == 0 &&
-                             shape.value_dim() % kVec2Lanes == 0;
-    return kConvertsCheaply && is_float && whole_vec2s;
+    const bool whole_vec_pairs = shape.key_dim() % kVecPairLanes == 0 &&
+                                 shape.rope_dim() % kVecPairLanes == 0 &&
+                                 shape.value_dim() % kVecPairLanes == 0;
+    return kConvertsCheaply && is_float && whole_vec_pairs;
   }
 
-  FewRowGemms(const AttentionShape& shape, CacheFormat format, int max_rows, const Tile& tile,
+  FewRowGemms(const AttentionShape& shape, CacheFormat format, int max_rows, const QTile& tile,
               Arena& arena)
       : widths_(shape),
         aliased_(shape.values_alias_keys()),
         in_place_(reads_in_place(shape, format)),
         kv_heads_(tile.kv_heads),
-        head_rows_(tile.rows_per_kv_head()),
-        logits_(arena.take<float>(kTileKeys * kRowsStride)),
+        rows_per_kv_head_(tile.rows_per_kv_head()),
+        logits_(arena.take<float>(kTileKeys * kLogitsStride)),
         queries_(arena.take<float>(max_rows * depth())),
-        buffer_(arena.take<float>(kGroupKeys * buffer_stride())),
+        buffer_(arena.take<float>(kMicroTileKeys * buffer_stride())),
         rows_(arena.take<Rows>(1)) {}
 
-  /// With few rows, memory sets the pace, and a small key tile is still in L1 after its prefetch.
+  /// Few rows are memory-bound, and a small key tile is still in L1 after its prefetch.
   /// With more, a larger one saves passes over the queries and the accumulators.
   int keys_per_tile() const {
-    if (!in_place_) return kGroupKeys;
+    if (!in_place_) return kMicroTileKeys;
     if (kHasFewFillBuffers && aliased_) return kTileKeys;
-    const int min_keys = kHasFewFillBuffers && head_rows_ >= 4 ? 2 * kGroupKeys : kGroupKeys;
+    const int min_keys =
+        kHasFewFillBuffers && rows_per_kv_head_ >= 4 ? 2 * kMicroTileKeys : kMicroTileKeys;
     constexpr std::ptrdiff_t kElementsPerRow = 8 << 10;
-    const std::ptrdiff_t key_elements = depth() + (aliased_ ? 0 : widths_.value * kVec2Lanes);
-    const std::ptrdiff_t keys = kElementsPerRow * head_rows_ / (key_elements * kv_heads_);
-    return std::clamp(static_cast<int>(keys) / kGroupKeys * kGroupKeys, min_keys, kTileKeys);
+    const std::ptrdiff_t key_elements = depth() + (aliased_ ? 0 : widths_.value * kVecPairLanes);
+    const std::ptrdiff_t keys = kElementsPerRow * rows_per_kv_head_ / (key_elements * kv_heads_);
+    return std::clamp(static_cast<int>(keys) / kMicroTileKeys * kMicroTileKeys, min_keys,
+                      kTileKeys);
   }
 
   float* logits() const { return logits_; }
 
   void load_queries(const AttentionShape& shape, const AttentionCall& call,
-                    const Tile& tile) const {
+                    const QTile& tile) const {
     for (int head = 0; head < kv_heads_; ++head) {
-      for_row_blocks(head * head_rows_, (head + 1) * head_rows_, [&](auto count, int first_row) {
-        constexpr int kRows = decltype(count)::kValue;
-        float* query = queries_ + first_row * depth();
-        for (int row = first_row; row < first_row + kRows; ++row, query += kVec2Lanes) {
-          load_f32_query(shape, call.args, tile, row, query, std::ptrdiff_t{kRows} * kVec2Lanes);
-        }
-      });
+      for_row_blocks(
+          head * rows_per_kv_head_, (head + 1) * rows_per_kv_head_, [&](auto count, int first_row) {
+            constexpr int kRows = decltype(count)::kValue;
+            float* query = queries_ + first_row * depth();
+            for (int row = first_row; row < first_row + kRows; ++row, query += kVecPairLanes) {
+              load_f32_query(shape, call.args, tile, row, query,
+                             std::ptrdiff_t{kRows} * kVecPairLanes);
+            }
+          });
     }
     if (!in_place_) point_at_buffer();
     // The softmax works on whole vectors, so the idle lanes must hold numbers.
     const int last_vector = round_up(tile.rows, kLanes) - kLanes;
     for (int key = 0; key < keys_per_tile(); ++key) {
-      store(logits_ + key * kRowsStride + last_vector, splat(0.0F));
+      store(logits_ + key * kLogitsStride + last_vector, splat(0.0F));
     }
   }
 
-  void qk(const KeyTileStep& step) const {
-    const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
+  void qk(const KeyTileArgs& step) const {
+    const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
     if (in_place_) point_at_cache(step, keys);
     for (int head = 0; head < kv_heads_; ++head) {
       if (!in_place_) dequantise_keys(step, head);
@@ -85,22 +89,22 @@ class FewRowGemms {
                          logits_ + row};
       };
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
-        int row = head * head_rows_;
-        for (int block = 0; block < paced_blocks(); ++block, row += kMaxDotRows) {
-          const int first_next = first_next_key(keys, block % kFullTileWidth);
+        int row = head * rows_per_kv_head_;
+        for (int block = 0; block < row_prefetch_blocks(); ++block, row += kMaxDotRows) {
+          const int first_next = first_prefetch_key(keys, block % kDotTileKeys);
           dot_qk<Loader, kMaxDotRows, 1>(args_from(row), {first_next, 1, 0});
         }
-        for_row_blocks(row, (head + 1) * head_rows_, [&](auto count, int first_row) {
+        for_row_blocks(row, (head + 1) * rows_per_kv_head_, [&](auto count, int first_row) {
           constexpr int kRows = decltype(count)::kValue;
-          dot_qk<Loader, kRows>(args_from(first_row), all_next_keys(keys, dot_tile_keys(kRows)));
+          dot_qk<Loader, kRows>(args_from(first_row), prefetch_pattern(keys, dot_tile_keys(kRows)));
         });
       });
     }
   }
 
-  void pv(const KeyTileStep& step, const SoftmaxState& state) const {
+  void pv(const KeyTileArgs& step, const SoftmaxState& state) const {
     const KeyRange keys = bounding_range(step.mask.any(), 1);
-    const int latent_blocks = aliased_ ? head_rows_ / kMaxDotRows : 0;
+    const int latent_blocks = aliased_ ? rows_per_kv_head_ / kMaxDotRows : 0;
     for (int head = 0; head < kv_heads_; ++head) {
       // Values that alias keys have one KV head, which the buffer still holds.
       if (!in_place_ && !aliased_) dequantise_values(step, head);
@@ -110,10 +114,10 @@ class FewRowGemms {
       };
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
         if (latent_blocks > 0) {
-          dot_pv_latents<Loader>(args_from(0), latent_blocks, rope_part(), left_for_pv(step));
+          dot_pv_latents<Loader>(args_from(0), latent_blocks, rope_part(), pv_prefetch_keys(step));
         }
-        const int row = head * head_rows_ + latent_blocks * kMaxDotRows;
-        for_row_blocks(row, (head + 1) * head_rows_, [&](auto count, int first_row) {
+        const int row = head * rows_per_kv_head_ + latent_blocks * kMaxDotRows;
+        for_row_blocks(row, (head + 1) * rows_per_kv_head_, [&](auto count, int first_row) {
           dot_pv<Loader, decltype(count)::kValue>(args_from(first_row));
         });
       });
@@ -127,16 +131,18 @@ class FewRowGemms {
   /// The keys that the microkernels read, and those that they prefetch: a key tile's own lists, or
   /// the copies.
   struct Rows {
-    const StoredKey* current;
-    const StoredKey* next;
-    StoredKey current_copy[kTileKeys];
-    StoredKey next_copy[kTileKeys];
+    const KeyPointers* current;
+    const KeyPointers* next;
+    KeyPointers current_copy[kTileKeys];
+    KeyPointers next_copy[kTileKeys];
   };
 
-  std::ptrdiff_t key_width() const { return std::ptrdiff_t{widths_.key} * kVec2Lanes; }
-  std::ptrdiff_t depth() const { return key_width() + std::ptrdiff_t{widths_.rope} * kVec2Lanes; }
+  std::ptrdiff_t key_width() const { return std::ptrdiff_t{widths_.key} * kVecPairLanes; }
+  std::ptrdiff_t depth() const {
+    return key_width() + std::ptrdiff_t{widths_.rope} * kVecPairLanes;
+  }
   std::ptrdiff_t buffer_stride() const {
-    return std::max(depth(), std::ptrdiff_t{widths_.value} * kVec2Lanes) + kLineFloats;
+    return std::max(depth(), std::ptrdiff_t{widths_.value} * kVecPairLanes) + kLineFloats;
   }
 
   template <class Visit>
@@ -151,58 +157,61 @@ class FewRowGemms {
 
   /// The blocks of rows whose register tiles each prefetch one row: all, if several read the same
   /// latents in place.
-  int paced_blocks() const {
-    const int blocks = head_rows_ / kMaxDotRows;
+  int row_prefetch_blocks() const {
+    const int blocks = rows_per_kv_head_ / kMaxDotRows;
     return in_place_ && aliased_ && blocks > 1 ? blocks : 0;
   }
 
-  /// Has each register tile of `tile_keys` keys prefetch as many next rows. Neighbouring latents
-  /// share a page, so ascending streams have to lie further apart.
-  NextKeys all_next_keys(KeyRange keys, int tile_keys) const {
+  /// Each register tile prefetches `tile_keys` rows. On Skylake, latents are taken at a stride, so
+  /// that each stream lies in its own 4 KiB of memory.
+  PrefetchPattern prefetch_pattern(KeyRange keys, int tile_keys) const {
     if (kHasFewFillBuffers && aliased_) return {keys.begin, 1, (keys.end - keys.begin) / tile_keys};
     return {keys.begin, tile_keys, 1};
   }
 
   /// The first of the next rows that the QK of this block prefetches.
-  static int first_next_key(KeyRange keys, int block) {
-    return keys.begin + block * (keys.end - keys.begin) / kFullTileWidth;
+  static int first_prefetch_key(KeyRange keys, int block) {
+    return keys.begin + block * (keys.end - keys.begin) / kDotTileKeys;
   }
 
   /// The next rows that QK has not prefetched.
-  KeyRange left_for_pv(const KeyTileStep& step) const {
-    if (paced_blocks() == 0) return {0, 0};
-    const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
-    return {first_next_key(keys, paced_blocks()), keys.end};
+  KeyRange pv_prefetch_keys(const KeyTileArgs& step) const {
+    if (row_prefetch_blocks() == 0) return {0, 0};
+    const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
+    return {first_prefetch_key(keys, row_prefetch_blocks()), keys.end};
   }
 
   /// QK prefetches this key tile's values and PV the next one's keys, if they are laid out alike.
   /// That halves the distance, so more of what was prefetched is still in L1.
-  bool alternates(const CacheView& cache) const {
+  bool prefetches_kv_alternately(const CacheView& cache) const {
     return !aliased_ && widths_.key == widths_.value &&
            cache.key.head_stride == cache.value.head_stride;
   }
 
-  DotPart key_part(const CacheView& cache, int head) const {
-    const PartRows next = alternates(cache) ? PartRows{rows_->current, &StoredKey::value}
-                                            : PartRows{rows_->next, &StoredKey::key};
+  DotOperand key_part(const CacheView& cache, int head) const {
+    const RowPointers next = prefetches_kv_alternately(cache)
+                                 ? RowPointers{rows_->current, &KeyPointers::value}
+                                 : RowPointers{rows_->next, &KeyPointers::key};
     const std::ptrdiff_t offset = in_place_ ? head * cache.key.head_stride : 0;
-    return {{rows_->current, &StoredKey::key}, next, offset, widths_.key};
+    return {{rows_->current, &KeyPointers::key}, next, offset, widths_.key};
   }
 
-  DotPart rope_part() const {
-    return {{rows_->current, &StoredKey::rope}, {rows_->next, &StoredKey::rope}, 0, widths_.rope};
+  DotOperand rope_part() const {
+    return {
+        {rows_->current, &KeyPointers::rope}, {rows_->next, &KeyPointers::rope}, 0, widths_.rope};
   }
 
-  DotPart value_part(const CacheView& cache, int head) const {
-    const auto part = aliased_ ? &StoredKey::key : &StoredKey::value;
-    const PartRows next{rows_->next, alternates(cache) ? &StoredKey::key : part};
+  DotOperand value_part(const CacheView& cache, int head) const {
+    const auto part = aliased_ ? &KeyPointers::key : &KeyPointers::value;
+    const RowPointers next{rows_->next,
+                           prefetches_kv_alternately(cache) ? &KeyPointers::key : part};
     const std::ptrdiff_t offset = in_place_ && !aliased_ ? head * cache.value.head_stride : 0;
     return {{rows_->current, part}, next, offset, widths_.value};
   }
 
-  /// In place, a key that no row sees may not exist. It reads a visible key's rows instead, and its
-  /// logits are masked.
-  void point_at_cache(const KeyTileStep& step, KeyRange keys) const {
+  /// A masked key may have no memory, so it is redirected to a visible key's row. Its logits are
+  /// masked later.
+  void point_at_cache(const KeyTileArgs& step, KeyRange keys) const {
     const KeyBits visible = step.mask.any();
     if ((keys_between(keys.begin, keys.end) & ~(visible & step.next.present)) == 0) {
       rows_->current = step.key_tile.keys.data();
@@ -211,7 +220,7 @@ class FewRowGemms {
     }
     for (int key = keys.begin; key < keys.end; ++key) {
       const int source = has_key(visible, key) ? key : std::countr_zero(visible);
-      const StoredKey& current = step.key_tile.keys[source];
+      const KeyPointers& current = step.key_tile.keys[source];
       rows_->current_copy[key] = current;
       rows_->next_copy[key] = has_key(step.next.present, key) ? step.next.keys[key] : current;
     }
@@ -220,7 +229,7 @@ class FewRowGemms {
   }
 
   void point_at_buffer() const {
-    for (int key = 0; key < kGroupKeys; ++key) {
+    for (int key = 0; key < kMicroTileKeys; ++key) {
       const float* const row = buffer_ + key * buffer_stride();
       rows_->current_copy[key] = {reinterpret_cast<const std::byte*>(row),
                                   reinterpret_cast<const std::byte*>(row + key_width()),
@@ -230,23 +239,23 @@ class FewRowGemms {
     rows_->next = rows_->current_copy;
   }
 
-  void dequantise_keys(const KeyTileStep& step, int head) const {
-    for (int key = 0; key < kGroupKeys; ++key) {
+  void dequantise_keys(const KeyTileArgs& step, int head) const {
+    for (int key = 0; key < kMicroTileKeys; ++key) {
       step.prefetcher.tick();
-      const RowParts parts =
-          RowParts::of_key(step.cache, step.key_tile.keys[key].of_head(step.cache, head));
+      const RowViews parts =
+          RowViews::of_key(step.cache, step.key_tile.keys[key].of_head(step.cache, head));
       float* const row = buffer_ + key * buffer_stride();
-      dequantise_vec2s(parts.key, row, kVec2Lanes);
-      if (widths_.rope > 0) dequantise_vec2s(parts.rope, row + key_width(), kVec2Lanes);
+      dequantise_vec_pairs(parts.key, row, kVecPairLanes);
+      if (widths_.rope > 0) dequantise_vec_pairs(parts.rope, row + key_width(), kVecPairLanes);
     }
   }
 
-  void dequantise_values(const KeyTileStep& step, int head) const {
-    for (int key = 0; key < kGroupKeys; ++key) {
+  void dequantise_values(const KeyTileArgs& step, int head) const {
+    for (int key = 0; key < kMicroTileKeys; ++key) {
       step.prefetcher.tick();
-      const RowParts parts =
-          RowParts::of_key(step.cache, step.key_tile.keys[key].of_head(step.cache, head));
-      dequantise_vec2s(parts.value, buffer_ + key * buffer_stride(), kVec2Lanes);
+      const RowViews parts =
+          RowViews::of_key(step.cache, step.key_tile.keys[key].of_head(step.cache, head));
+      dequantise_vec_pairs(parts.value, buffer_ + key * buffer_stride(), kVecPairLanes);
     }
   }
 
@@ -254,10 +263,10 @@ class FewRowGemms {
   bool aliased_;
   bool in_place_;
   int kv_heads_;
-  int head_rows_;  ///< Query rows for each KV head.
+  int rows_per_kv_head_;  ///< Query rows for each KV head.
   float* logits_;
-  float* queries_;  ///< For each block of rows, [key and rope vec2s, rows, kVec2Lanes].
-  float* buffer_;   ///< [kGroupKeys, buffer_stride]: one KV head's keys, or its values.
+  float* queries_;  ///< For each block of rows, [key and rope vec_pairs, rows, kVecPairLanes].
+  float* buffer_;   ///< [kMicroTileKeys, buffer_stride]: one KV head's keys, or its values.
   Rows* rows_;
 };
 

@@ -24,7 +24,7 @@ class Gemv {
       const int end = std::min(first + kTokensPerPass, slice.tokens);
       for (int row = slice.begin; row < slice.end; row += kRows) {
         for (int token = first; token < end; token += kTokens) {
-          with_count<kTokens>(
+          dispatch_count<kTokens>(
               end - token, [&](auto count) { tile<decltype(count)::kValue>(slice, row, token); });
         }
       }
@@ -39,16 +39,16 @@ class Gemv {
   using Accumulators = RegisterTile<float, kRows, Tokens>;
 
   template <int Tokens>
-  LATENTKV_INLINE static void accumulate_vec2(const std::byte* const (&rows)[kRows],
-                                              const float* input, std::ptrdiff_t input_stride,
-                                              std::ptrdiff_t col, int count,
-                                              Accumulators<Tokens>& tile) {
+  LATENTKV_INLINE static void accumulate_vec_pair(const std::byte* const (&rows)[kRows],
+                                                  const float* input, std::ptrdiff_t input_stride,
+                                                  std::ptrdiff_t col, int count,
+                                                  Accumulators<Tokens>& tile) {
     LATENTKV_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const Vec2 weights = Loader::load(rows[row] + col * Loader::kBytes, count);
+      const VecPair weights = Loader::load(rows[row] + col * Loader::kBytes, count);
       LATENTKV_UNROLL
       for (int token = 0; token < Tokens; ++token) {
-        const Vec2 values = load_floats(input + token * input_stride + col, count);
+        const VecPair values = load_floats(input + token * input_stride + col, count);
         F32& acc = tile.acc[row][token];
         acc = multiply_add(weights.high, values.high, multiply_add(weights.low, values.low, acc));
       }
@@ -72,15 +72,16 @@ class Gemv {
       const int first_col = col;
       const int end = slice.scale_block_end(col, weights.cols);
       Accumulators<Tokens> block_tile;
-      for (; col + kVec2Lanes <= end; col += kVec2Lanes) {
+      for (; col + kVecPairLanes <= end; col += kVecPairLanes) {
         LATENTKV_UNROLL
         for (const std::byte* const row : rows) {
           prefetch_line(row + (prefetch_offset + col) * Loader::kBytes);
         }
-        accumulate_vec2<Tokens>(rows, input, slice.input_stride, col, kVec2Lanes, block_tile);
+        accumulate_vec_pair<Tokens>(rows, input, slice.input_stride, col, kVecPairLanes,
+                                    block_tile);
       }
       if (col < end) {
-        accumulate_vec2<Tokens>(rows, input, slice.input_stride, col, end - col, block_tile);
+        accumulate_vec_pair<Tokens>(rows, input, slice.input_stride, col, end - col, block_tile);
       }
       col = end;
       LATENTKV_UNROLL
@@ -135,8 +136,8 @@ class TransposedGemv {
     const std::ptrdiff_t prefetch_offset =
         first_row + 2 * kRows <= weights.rows ? kRows * weights.row_stride : 0;
     float* const output = slice.output + token * slice.output_stride;
-    for (int col = begin; col < end; col += kVec2Lanes) {
-      Vec2 acc{splat(0.0F), splat(0.0F)};
+    for (int col = begin; col < end; col += kVecPairLanes) {
+      VecPair acc{splat(0.0F), splat(0.0F)};
       LATENTKV_UNROLL
       for (int index = 0; index < kRows; ++index) {
         prefetch_line(rows[index] + (prefetch_offset + col) * Loader::kBytes);

@@ -13,7 +13,7 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-static_assert(kHeadGroup % kLanes == 0 && kKeyRowMultiple % kVec2Lanes == 0);
+static_assert(kHeadGroup % kLanes == 0 && kKeyRowMultiple % kVecPairLanes == 0);
 
 /// Adds Vectors * kLanes heads from `first_head` to the scores of Keys candidates from `first`.
 template <int Keys, int Vectors>
@@ -50,7 +50,7 @@ LATENTKV_INLINE void score_tile(const ScoreArgs& args, std::ptrdiff_t first_head
 
 template <int Vectors>
 [[gnu::noinline]] void score_panel(const ScoreArgs args, int first_head) {
-  constexpr int kKeys = 2 * Vectors <= kPanelVectors ? kCandidateMultiple : kPanelScalars;
+  constexpr int kKeys = 2 * Vectors <= kF32NrVectors ? kCandidateMultiple : kF32Mr;
   static_assert(kCandidateMultiple % kKeys == 0);
   const std::size_t per_tile = ceil_div(args.next.size(), ceil_div(args.candidates, kKeys));
   std::span<const PartAddress> next = args.next.first(first_head == 0 ? args.next.size() : 0);
@@ -66,12 +66,12 @@ template <int Vectors>
 }
 
 inline void score_candidates(const ScoreArgs& args) {
-  constexpr int kPanelHeads = kPanelVectors * kLanes;
+  constexpr int kPanelHeads = kF32NrVectors * kLanes;
   static_assert(kPanelHeads % kHeadGroup == 0 || kHeadGroup % kPanelHeads == 0);
   std::fill_n(args.scores, round_up(args.candidates, kCandidateMultiple), 0.0F);
   for (int head = 0; head < args.heads; head += kPanelHeads) {
-    const int vectors = std::min(ceil_div(args.heads - head, kLanes), kPanelVectors);
-    with_count<kPanelVectors>(
+    const int vectors = std::min(ceil_div(args.heads - head, kLanes), kF32NrVectors);
+    dispatch_count<kF32NrVectors>(
         vectors, [&](auto count) { score_panel<decltype(count)::kValue>(args, head); });
   }
 }

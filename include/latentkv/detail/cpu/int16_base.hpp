@@ -27,30 +27,30 @@ class Int16GemmsBase {
 
   Int16GemmsBase(const AttentionShape& shape, int max_rows, Arena& arena)
       : widths_(shape),
-        logits_(arena.take<float>(Layout::kKeys * kRowsStride)),
+        logits_(arena.take<float>(Layout::kKeys * kLogitsStride)),
         probs_(arena.take<Int16Probs<Layout>>(1)),
         queries_(arena.take<Word>(max_rows * depth())),
         query_rows_(arena.take<Word>(kLanes * depth())),
         scales_(arena.take<QueryScales>(1)),
-        key_tile_{{arena.take<Word>(depth() / kLanes * Layout::kKeyVec2Stride),
-                   arena.take<Word>(widths_.value * Layout::kValueVec2Stride),
+        key_tile_{{arena.take<Word>(depth() / kLanes * Layout::kKeyVecPairStride),
+                   arena.take<Word>(widths_.value * Layout::kValueVecPairStride),
                    arena.take<KeyScales>(1),
-                   arena.take<float>(Layout::kBatchKeys * buffer_width())}} {}
+                   arena.take<float>(Layout::kQuantBatchKeys * buffer_width())}} {}
 
   static int keys_per_tile() { return Layout::kKeys; }
   float* logits() const { return logits_; }
 
   void load_queries(const AttentionShape& shape, const AttentionCall& call,
-                    const Tile& tile) const {
+                    const QTile& tile) const {
     key_tile_.scales->outlier_dominated = 0;
     probs_->reset(shape, call.cache.layout);
     const float logit_scale = softmax_scale_log2(shape);
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
       for (int row = first_row; row < first_row + kLanes; ++row) {
-        const RowParts parts = RowParts::of_query(shape, call.args, tile, row);
+        const RowViews parts = RowViews::of_query(shape, call.args, tile, row);
         Word* const words = query_rows_ + (row - first_row) * depth();
         Word* const rope_words = words + key_depth();
-        const QueryPart key = load_query_part(parts.key, in_halves(), key_tile_.buffer, words);
+        const QueryPart key = load_query_part(parts.key, split_acc(), key_tile_.buffer, words);
         const QueryPart rope = load_query_part(parts.rope, false, key_tile_.buffer, rope_words);
         Layout::arrange_query(words, widths_.key);
         Layout::arrange_query(rope_words, widths_.rope);
@@ -63,9 +63,9 @@ class Int16GemmsBase {
     }
   }
 
-  void allow_skips(float share, int rows) const { probs_->allow_skips(share, rows); }
+  void set_skip_budget(float share, int rows) const { probs_->set_skip_budget(share, rows); }
 
-  void pack_group(const KeyTileStep& step, int first_key) const {
+  void pack_group(const KeyTileArgs& step, int first_key) const {
     load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
                      step.prefetcher);
     probs_->add_key_group(*key_tile_.scales, first_key);
@@ -79,8 +79,8 @@ class Int16GemmsBase {
     probs_->flag_noisy_keys(*key_tile_.scales, tile_mask, rows, errors);
   }
 
-  bool many_rows_will_fail(const SoftmaxState& state, int rows) const {
-    return probs_->many_rows_will_fail(state, rows, widths_.value * kVec2Lanes);
+  bool should_fall_back(const SoftmaxState& state, int rows) const {
+    return probs_->should_fall_back(state, rows, widths_.value * kVecPairLanes);
   }
 
   static bool is_accurate(const AttentionShape& shape, const SoftmaxState& state, int row) {
@@ -94,17 +94,17 @@ class Int16GemmsBase {
     float query_rope[kMaxTileRows];
   };
 
-  /// Words in the key part of a query or key. A Vec2 makes kLanes words.
+  /// Words in the key part of a query or key. A vector pair makes kLanes words.
   std::ptrdiff_t key_depth() const {
-    return std::ptrdiff_t{Layout::padded_vec2s(widths_.key)} * kLanes;
+    return std::ptrdiff_t{Layout::padded_vec_pairs(widths_.key)} * kLanes;
   }
   /// Words in a whole query or key.
   std::ptrdiff_t depth() const {
-    return key_depth() + std::ptrdiff_t{Layout::padded_vec2s(widths_.rope)} * kLanes;
+    return key_depth() + std::ptrdiff_t{Layout::padded_vec_pairs(widths_.rope)} * kLanes;
   }
-  bool in_halves() const { return accumulates_in_halves(widths_.key); }
+  bool split_acc() const { return uses_split_accumulator(widths_.key); }
   std::ptrdiff_t buffer_width() const {
-    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kVec2Lanes;
+    return std::ptrdiff_t{std::max(widths_.key + widths_.rope, widths_.value)} * kVecPairLanes;
   }
 
   Widths widths_;

@@ -25,19 +25,19 @@ inline namespace LATENTKV_ISA {
 
 /// The max standard deviation of a row's relative rounding error. Two keys that share the attention
 /// give the widest tail, and the bound of 6e-3 is then four sigma away.
-inline constexpr float kMaxDeviation = 2e-3F;
+inline constexpr float kMaxRelativeStddev = 2e-3F;
 /// The estimate weights each key by its computed probability, which says nothing once the logit's
 /// noise nears 1. A row that sees a key with more noise than this is always recomputed.
 inline constexpr float kMaxKeyNoise = 0.25F;
 /// The max relative error that skipping may add to a row.
-inline constexpr float kMaxSkipped = 1e-3F;
+inline constexpr float kMaxSkipError = 1e-3F;
 /// The output's norm is not known while keys are skipped, so the largest p * |v| so far stands in
 /// for it. This smaller budget leaves room for values that partly cancel.
 inline constexpr float kSkipBudget = 4e-4F;
 
 /// The max L2 norm of the int16 codes of one part of a row.
-constexpr float max_code_norm(bool in_halves) {
-  return in_halves ? kMaxInt16Norm * std::numbers::sqrt2_v<float> : kMaxInt16Norm;
+constexpr float max_code_norm(bool split_acc) {
+  return split_acc ? kMaxInt16Norm * std::numbers::sqrt2_v<float> : kMaxInt16Norm;
 }
 
 /// The constants of the estimate for one shape and cache format.
@@ -50,9 +50,9 @@ struct NoiseModel {
   float value_variance;  ///< The expected squared norm of a value's rounding error, in codes.
 
   NoiseModel(const AttentionShape& shape, const RowLayout& layout) {
-    const bool in_halves = accumulates_in_halves(ceil_div(shape.key_dim(), kVec2Lanes));
-    const float query_norm = max_code_norm(in_halves);
-    const float key_norm = max_code_norm(in_halves && scales_halves(layout));
+    const bool split_acc = uses_split_accumulator(ceil_div(shape.key_dim(), kVecPairLanes));
+    const float query_norm = max_code_norm(split_acc);
+    const float key_norm = max_code_norm(split_acc && has_half_row_norms(layout));
     const float natural_stddev = std::sqrt(kRoundingVariance) * std::numbers::ln2_v<float>;
     key_noise = std::hypot(query_norm, key_norm) * natural_stddev;
     rope_noise = std::hypot(kMaxInt16Norm, kMaxInt16Norm) * natural_stddev;
@@ -66,8 +66,8 @@ struct NoiseModel {
 inline float query_noise(float scale, float part_noise) {
   // A part too small for a normal scale is quantised to zeros. This much covers that loss.
   constexpr float kMinNoise = 1e-25F;
-  // Up to here, a key too small for a normal scale cannot matter, and the product with any key's
-  // scale is finite. A larger query is always recomputed.
+  // Below this limit, noise times a key's scale stays finite, and keys quantised to zero are
+  // negligible. Above it the row is recomputed in f32.
   constexpr float kMaxNoise = 1e3F;
   const float noise = std::abs(scale) * part_noise;
   return noise <= kMaxNoise ? noise + kMinNoise : kInfinity;
@@ -121,22 +121,22 @@ class TileErrors {
 
 /// Whether the logits of the keys so far are too noisy, whatever the values.
 inline bool has_noisy_logits(const SoftmaxState& state, int row) {
-  return !(state.errors.logit[row] <= kMaxDeviation * state.row_sum[row] &&
+  return !(state.errors.logit[row] <= kMaxRelativeStddev * state.row_sum[row] &&
            state.errors.variance[row] < kInfinity);
 }
 
-/// A query's rounding is the same for all keys, so it does not average out where values are
-/// correlated with keys. Latents always are. For separate values the limit is wider, since long
-/// contexts of uncorrelated values exceed the narrow one and are accurate.
+/// A query's rounding error is shared by all keys, so it does not average out when values correlate
+/// with keys, as latents always do. Separate values get a looser limit, because the tight one would
+/// reject accurate long contexts.
 constexpr float max_correlated_error(const AttentionShape& shape) {
   return shape.values_alias_keys() ? 5e-3F : 4e-2F;
 }
 
 inline float accumulator_norm(const SoftmaxState& state, int row, int value_dim) {
   const float* const acc = state.acc + row * state.stride;
-  Vec2 squares{splat(0.0F), splat(0.0F)};
-  for (int column = 0; column < value_dim; column += kVec2Lanes) {
-    squares = add_squares(load_vec2(acc + column), squares);
+  VecPair squares{splat(0.0F), splat(0.0F)};
+  for (int column = 0; column < value_dim; column += kVecPairLanes) {
+    squares = add_squares(load_vec_pair(acc + column), squares);
   }
   return std::sqrt(reduce_add(squares.low + squares.high));
 }
@@ -152,8 +152,8 @@ inline bool is_within_bound(const AttentionShape& shape, const SoftmaxState& sta
   const float norm = accumulator_norm(state, row, shape.value_dim());
   return norm > kMinNorm && norm < kMaxNorm && !has_noisy_logits(state, row) &&
          errors.correlated[row] <= max_correlated_error(shape) * norm &&
-         std::sqrt(errors.variance[row]) <= kMaxDeviation * norm &&
-         errors.skipped[row] <= kMaxSkipped * norm;
+         std::sqrt(errors.variance[row]) <= kMaxRelativeStddev * norm &&
+         errors.skipped[row] <= kMaxSkipError * norm;
 }
 
 }  // namespace LATENTKV_ISA

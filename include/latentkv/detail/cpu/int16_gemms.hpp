@@ -16,9 +16,9 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 template <class Widths>
-class Int16Gemms : public Int16GemmsBase<Widths, PairLayout> {
+class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
  public:
-  using Base = Int16GemmsBase<Widths, PairLayout>;
+  using Base = Int16GemmsBase<Widths, VnniLayout>;
   using Word = std::int32_t;
   using Scope = NoScope;
   static constexpr std::string_view kName = LATENTKV_STRING(LATENTKV_ISA) "-int16";
@@ -26,40 +26,40 @@ class Int16Gemms : public Int16GemmsBase<Widths, PairLayout> {
   Int16Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
       : Base(shape, max_rows, arena) {}
 
-  /// Packs each group of keys, and multiplies it by up to kVec2Lanes rows at a time while it is in
-  /// L1.
-  void qk(const KeyTileStep& step) const {
-    const KeyRange keys = bounding_range(step.mask.any(), kGroupKeys);
-    for (int key = keys.begin; key < keys.end; key += kGroupKeys) {
+  /// Packs each micro-tile of keys, and multiplies it by up to kVecPairLanes rows at a time while
+  /// it is in L1.
+  void qk(const KeyTileArgs& step) const {
+    const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
+    for (int key = keys.begin; key < keys.end; key += kMicroTileKeys) {
       Base::pack_group(step, key);
-      const KeyBits group = keys_between(key, key + kGroupKeys);
-      for (int row = 0; row < step.tile.rows; row += kVec2Lanes) {
-        if ((step.mask.any(row, kVec2Lanes) & group) == 0) continue;
+      const KeyBits group = keys_between(key, key + kMicroTileKeys);
+      for (int row = 0; row < step.tile.rows; row += kVecPairLanes) {
+        if ((step.mask.any(row, kVecPairLanes) & group) == 0) continue;
         if (step.tile.rows - row <= kLanes) {
-          qk_tile<kGroupKeys, 1>(key, row, step.prefetcher);
+          qk_tile<kMicroTileKeys, 1>(key, row, step.prefetcher);
           continue;
         }
-        for (int first = key; first < key + kGroupKeys; first += kTileScalars) {
-          qk_tile<kTileScalars, 2>(first, row, step.prefetcher);
+        for (int first = key; first < key + kMicroTileKeys; first += kMr) {
+          qk_tile<kMr, 2>(first, row, step.prefetcher);
         }
       }
     }
   }
 
-  void pv(const KeyTileStep& step, const SoftmaxState& state) const {
-    const ProbColumns probs = probs_->prepare_pv(key_tile_, step);
+  void pv(const KeyTileArgs& step, const SoftmaxState& state) const {
+    const CompactedProbs probs = probs_->prepare_pv(key_tile_, step);
     int16_pv({probs.words, probs.scales, key_tile_.values, widths_.value}, probs.count, probs.rows,
              step, state);
   }
 
  private:
-  using Base::depth, Base::in_halves;
+  using Base::depth, Base::split_acc;
   using Base::key_tile_, Base::logits_, Base::probs_, Base::queries_, Base::scales_, Base::widths_;
 
   template <int Keys, int Vectors>
   [[gnu::noinline]] void qk_tile(int first_key, int first_row, Prefetcher& prefetcher) const {
     prefetcher.tick();
-    if (in_halves()) {
+    if (split_acc()) {
       qk_part<Keys, Vectors, false, 0, kLanes / 2>(first_key, first_row);
       prefetcher.tick();
       qk_part<Keys, Vectors, false, kLanes / 2, kLanes>(first_key, first_row);
@@ -69,34 +69,34 @@ class Int16Gemms : public Int16GemmsBase<Widths, PairLayout> {
     if (widths_.rope > 0) qk_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row);
   }
 
-  /// Accumulates words [FirstWord, EndWord) of each Vec2 of one part. The first call sets the
-  /// logits, and the others add to them.
+  /// Accumulates words [FirstWord, EndWord) of each vector pair of one part. The first call sets
+  /// the logits, and the others add to them.
   template <int Keys, int Vectors, bool IsRope, int FirstWord, int EndWord>
   LATENTKV_INLINE void qk_part(std::ptrdiff_t first_key, std::ptrdiff_t first_row) const {
     constexpr bool kAccumulates = IsRope || FirstWord > 0;
-    constexpr std::ptrdiff_t kQueryVec2Stride = std::ptrdiff_t{kLanes} * kLanes;
-    const std::ptrdiff_t first_vec2 = IsRope ? widths_.key : 0;
-    const Word* query = queries_ + first_row * depth() + first_vec2 * kQueryVec2Stride;
-    const Word* keys = key_tile_.key_words(first_key, first_vec2);
+    constexpr std::ptrdiff_t kQueryVecPairStride = std::ptrdiff_t{kLanes} * kLanes;
+    const std::ptrdiff_t first_vec_pair = IsRope ? widths_.key : 0;
+    const Word* query = queries_ + first_row * depth() + first_vec_pair * kQueryVecPairStride;
+    const Word* keys = key_tile_.key_words(first_key, first_vec_pair);
     RegisterTile<Word, Keys, Vectors> tile;
-    for (int vec2 = 0; vec2 < (IsRope ? widths_.rope : widths_.key); ++vec2) {
-      LATENTKV_UNROLL_SOME
+    for (int vec_pair = 0; vec_pair < (IsRope ? widths_.rope : widths_.key); ++vec_pair) {
+      LATENTKV_UNROLL_4
       for (std::ptrdiff_t word = FirstWord; word < EndWord; ++word) {
         tile.add(keys + word, kLanes, query + word * kLanes, depth() * kLanes);
       }
-      keys += PairLayout::kKeyVec2Stride;
-      query += kQueryVec2Stride;
+      keys += VnniLayout::kKeyVecPairStride;
+      query += kQueryVecPairStride;
     }
 
     const float* const key_scales =
         (IsRope ? key_tile_.scales->rope : key_tile_.scales->key) + first_key;
     const float* const query_scales = (IsRope ? scales_->query_rope : scales_->query) + first_row;
-    float* const logits = logits_ + first_key * kRowsStride + first_row;
+    float* const logits = logits_ + first_key * kLogitsStride + first_row;
     LATENTKV_UNROLL
     for (std::ptrdiff_t key = 0; key < Keys; ++key) {
       LATENTKV_UNROLL
       for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
-        float* const logit = logits + key * kRowsStride + vector * kLanes;
+        float* const logit = logits + key * kLogitsStride + vector * kLanes;
         const F32 scale = splat(key_scales[key]) * load(query_scales + vector * kLanes);
         const F32 dot = to_f32(tile.acc[key][vector]);
         store(logit, kAccumulates ? multiply_add(dot, scale, load(logit)) : dot * scale);

@@ -18,14 +18,15 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 /// The probabilities of the rows that need PV, one column for each.
-struct ProbColumns {
-  const std::int32_t* words;  ///< [keys / 2, kRowsStride]; stale outside the keys that rows see.
+struct CompactedProbs {
+  const std::int32_t* words;  ///< [keys / 2, kLogitsStride]; stale outside the keys that rows see.
   const float* scales;
   const int* rows;  ///< The tile's row for each column.
   int count;
 };
 
-/// Lives in a worker's scratch memory. `reset` comes first, and `allow_skips` before each range.
+/// Lives in a worker's scratch memory. `reset` comes first, and `set_skip_budget` before each
+/// range.
 template <class Layout>
 class Int16Probs {
  public:
@@ -44,17 +45,17 @@ class Int16Probs {
   }
 
   void add_key_group(const KeyScales& scales, int first_key) {
-    for (int key = first_key; key < first_key + Layout::kGroupKeys; ++key) {
+    for (int key = first_key; key < first_key + Layout::kMicroTileKeys; ++key) {
       max_key_scale_ = std::max(max_key_scale_, scales.key[key]);
       max_rope_scale_ = std::max(max_rope_scale_, scales.rope[key]);
     }
   }
 
   /// The range that follows may spend `share` of each row's budget for skipping.
-  void allow_skips(float share, int rows) {
+  void set_skip_budget(float share, int rows) {
     skip_budget_ = share * kSkipBudget;
     skipped_tiles_ = 0;
-    std::fill_n(max_term_, round_up(rows, kLanes), 0.0F);
+    std::fill_n(max_pv_norm_, round_up(rows, kLanes), 0.0F);
   }
 
   /// Multiplies the probabilities of kLanes rows by the values' scales, and quantises the result.
@@ -68,14 +69,14 @@ class Int16Probs {
     F32 max_prob = splat(0.0F);
     TileErrors tile_errors(key_noise_ + first_row, rope_noise_ + first_row);
     for (int key = keys.begin; key < keys.end; key += 2) {
-      float* const pair = probs + key * kRowsStride;
+      float* const pair = probs + key * kLogitsStride;
       const F32 even = load(pair) * splat(key_scales.value[key]);
-      const F32 odd = load(pair + kRowsStride) * splat(key_scales.value[key + 1]);
+      const F32 odd = load(pair + kLogitsStride) * splat(key_scales.value[key + 1]);
       tile_errors.add_key(load(pair), even, key_scales.key[key], key_scales.rope[key]);
-      tile_errors.add_key(load(pair + kRowsStride), odd, key_scales.key[key + 1],
+      tile_errors.add_key(load(pair + kLogitsStride), odd, key_scales.key[key + 1],
                           key_scales.rope[key + 1]);
       store(pair, even);
-      store(pair + kRowsStride, odd);
+      store(pair + kLogitsStride, odd);
       prob_sum = prob_sum + (even + odd);
       max_prob = maximum(max_prob, maximum(even, odd));
     }
@@ -89,12 +90,12 @@ class Int16Probs {
     if (reduce_add(needed_scale) == 0.0F) return;
 
     const F32 inv_scale = splat(1.0F) / maximum(scale, splat(std::numeric_limits<float>::min()));
-    const F32 offset = splat(kRoundingOffset);
+    const F32 offset = splat(kF32RoundingMagic);
     for (int key = keys.begin; key < keys.end; key += 2) {
-      const float* const pair = probs + key * kRowsStride;
+      const float* const pair = probs + key * kLogitsStride;
       const F32 even = multiply_add(load(pair), inv_scale, offset);
-      const F32 odd = multiply_add(load(pair + kRowsStride), inv_scale, offset);
-      store(words_ + key / 2 * kRowsStride + first_row, pack_low16(even, odd));
+      const F32 odd = multiply_add(load(pair + kLogitsStride), inv_scale, offset);
+      store(words_ + key / 2 * kLogitsStride + first_row, pack_low16(even, odd));
     }
   }
 
@@ -118,14 +119,15 @@ class Int16Probs {
     }
   }
 
-  /// Whether recomputing the rows that are likely to fail would cost more than int16 saves. A top
-  /// key that is still to come may save a row, so its term counts as part of the output.
-  bool many_rows_will_fail(const SoftmaxState& state, int rows, int value_dim) const {
+  /// Whether over 1/8 of the rows are likely to fail the error check, so that restarting in f32 is
+  /// cheaper. The output's norm is estimated as max(|acc|, largest p * |v|), which counts a
+  /// dominant key that is not accumulated yet.
+  bool should_fall_back(const SoftmaxState& state, int rows, int value_dim) const {
     int failing = 0;
     for (int row = 0; row < rows; ++row) {
       const float correlated = state.errors.correlated[row] / max_correlated_;
       const bool cancels =
-          correlated > max_term_[row] && correlated > accumulator_norm(state, row, value_dim);
+          correlated > max_pv_norm_[row] && correlated > accumulator_norm(state, row, value_dim);
       failing += cancels || has_noisy_logits(state, row) ? 1 : 0;
     }
     return failing * 8 > rows;
@@ -134,10 +136,9 @@ class Int16Probs {
   /// Whether the next key tile is likely to need PV. If not, its values are loaded only on demand.
   bool expects_pv() const { return skipped_tiles_ < 2; }
 
-  /// Picks the rows that need PV, and loads the values if they were left out. The rows must be
-  /// neighbours, so each gap among them is filled with the last such row: a skipped row costs at
-  /// most one copy.
-  ProbColumns prepare_pv(const Layout& key_tile, const KeyTileStep& step) {
+  /// Compacts the rows that need PV into adjacent columns, by moving the last such row into each
+  /// gap. Loads the values if that was deferred.
+  CompactedProbs prepare_pv(const Layout& key_tile, const KeyTileArgs& step) {
     int first = 0;
     int end = step.tile.rows;
     while (first < end && scales_[first] == 0.0F)
@@ -158,10 +159,10 @@ class Int16Probs {
   }
 
  private:
-  static void load_values(const Layout& key_tile, const KeyTileStep& step) {
+  static void load_values(const Layout& key_tile, const KeyTileArgs& step) {
     if (step.cache.layout.stored_value_dim() > 0) return;
-    const KeyRange keys = bounding_range(step.mask.any(), Layout::kGroupKeys);
-    for (int key = keys.begin; key < keys.end; key += Layout::kGroupKeys) {
+    const KeyRange keys = bounding_range(step.mask.any(), Layout::kMicroTileKeys);
+    for (int key = keys.begin; key < keys.end; key += Layout::kMicroTileKeys) {
       load_int16_group(step.cache, step.key_tile, key, true, key_tile, step.prefetcher);
     }
   }
@@ -171,8 +172,8 @@ class Int16Probs {
   LATENTKV_INLINE F32 skip_negligible_rows(int first_row, F32 rescale, F32 prob_sum, F32 max_prob,
                                            F32 scale, const RowErrors& errors) {
     const F32 value_norm = splat(model_.value_norm);
-    const F32 max_term = maximum(load(max_term_ + first_row) * rescale, max_prob * value_norm);
-    store(max_term_ + first_row, max_term);
+    const F32 max_term = maximum(load(max_pv_norm_ + first_row) * rescale, max_prob * value_norm);
+    store(max_pv_norm_ + first_row, max_term);
     const F32 before = load(errors.skipped + first_row) * rescale;
     const F32 after = multiply_add(prob_sum, value_norm, before);
     const auto is_negligible = after < max_term * splat(skip_budget_);
@@ -188,17 +189,17 @@ class Int16Probs {
   int move_column(int from, int to) {
     scales_[to] = scales_[from];
     for (std::ptrdiff_t word = 0; word < Layout::kKeys / 2; ++word) {
-      words_[word * kRowsStride + to] = words_[word * kRowsStride + from];
+      words_[word * kLogitsStride + to] = words_[word * kLogitsStride + from];
     }
     return from;
   }
 
-  std::int32_t words_[Layout::kKeys / 2 * kRowsStride];
+  std::int32_t words_[Layout::kKeys / 2 * kLogitsStride];
   float scales_[kMaxTileRows];
   int rows_[kMaxTileRows];
   float key_noise_[kMaxTileRows];
   float rope_noise_[kMaxTileRows];
-  float max_term_[kMaxTileRows];  ///< The largest p * |v| so far.
+  float max_pv_norm_[kMaxTileRows];  ///< The largest p * |v| so far.
   NoiseModel model_;
   float max_correlated_;
   float skip_budget_;

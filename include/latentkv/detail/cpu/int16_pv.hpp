@@ -15,10 +15,10 @@ inline namespace LATENTKV_ISA {
 
 /// The operands of PV for one key tile.
 struct Int16PvOperands {
-  const std::int32_t* probs;   ///< [kTileKeys / 2, kRowsStride]: a column for each row.
+  const std::int32_t* probs;   ///< [kTileKeys / 2, kLogitsStride]: a column for each row.
   const float* prob_scales;    ///< The scale of each column of `probs`.
-  const std::int32_t* values;  ///< As in PairLayout.
-  int vec2s;
+  const std::int32_t* values;  ///< As in VnniLayout.
+  int vec_pairs;
 };
 
 /// acc[row] += probs[:, row] * values, over `pairs` > 0 pairs of keys. The probabilities are
@@ -26,17 +26,17 @@ struct Int16PvOperands {
 template <int Rows>
 [[gnu::noinline]] void int16_pv_tile(const Int16PvOperands operands, int pairs, float* const* acc,
                                      Prefetcher& prefetcher) {
-  for (std::ptrdiff_t vec2 = 0; vec2 < operands.vec2s; ++vec2) {
+  for (std::ptrdiff_t vec_pair = 0; vec_pair < operands.vec_pairs; ++vec_pair) {
     prefetcher.tick();
-    const std::int32_t* const values = operands.values + vec2 * PairLayout::kValueVec2Stride;
+    const std::int32_t* const values = operands.values + vec_pair * VnniLayout::kValueVecPairStride;
     RegisterTile<std::int32_t, Rows, 2> tile;
     std::ptrdiff_t pair = 0;
     do {
-      tile.add(operands.probs + pair * kRowsStride, 1, values + pair * kVec2Lanes, kLanes);
+      tile.add(operands.probs + pair * kLogitsStride, 1, values + pair * kVecPairLanes, kLanes);
     } while (++pair < pairs);
     LATENTKV_UNROLL
     for (std::ptrdiff_t row = 0; row < Rows; ++row) {
-      float* const row_acc = acc[row] + vec2 * kVec2Lanes;
+      float* const row_acc = acc[row] + vec_pair * kVecPairLanes;
       LATENTKV_UNROLL
       for (std::ptrdiff_t vector = 0; vector < 2; ++vector) {
         float* const target = row_acc + vector * kLanes;
@@ -50,10 +50,10 @@ template <int Rows>
 /// Runs PV for the first `columns` columns of the probabilities. Column c belongs to the tile's row
 /// `row_of[c]`.
 inline void int16_pv(const Int16PvOperands& operands, int columns, const int* row_of,
-                     const KeyTileStep& step, const SoftmaxState& state) {
+                     const KeyTileArgs& step, const SoftmaxState& state) {
   for (int first = 0, count = 0; first < columns; first += count) {
-    count = next_tile_size(columns - first, kTileScalars);
-    float* acc[kTileScalars];
+    count = next_tile_size(columns - first, kMr);
+    float* acc[kMr];
     KeyBits visible = 0;
     for (int index = 0; index < count; ++index) {
       const int row = row_of[first + index];
@@ -64,10 +64,10 @@ inline void int16_pv(const Int16PvOperands& operands, int columns, const int* ro
     const KeyRange keys = bounding_range(visible, 2);
     const std::ptrdiff_t first_pair = keys.begin / 2;
     Int16PvOperands part = operands;
-    part.probs += first_pair * kRowsStride + first;
+    part.probs += first_pair * kLogitsStride + first;
     part.prob_scales += first;
-    part.values += first_pair * kVec2Lanes;
-    with_count<kTileScalars>(count, [&](auto rows) {
+    part.values += first_pair * kVecPairLanes;
+    dispatch_count<kMr>(count, [&](auto rows) {
       int16_pv_tile<decltype(rows)::kValue>(part, (keys.end - keys.begin) / 2, acc,
                                             step.prefetcher);
     });

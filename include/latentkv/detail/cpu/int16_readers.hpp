@@ -5,16 +5,16 @@
 // costs less than storing it in f32 between the passes. A reader provides:
 //
 //   kPrequantised             whether the row is stored as int16 with its scale
-//   open(row, buffer)         takes a StoredRow of whole Vec2s, and room for that row in f32
+//   open(row, buffer)         takes a RowView of whole vector pairs, and room for that row in f32
 //   set_inv_scale(inv_scale)  called once; after it, only `quants` may be called
-//   quants(vec2)              floats whose low 16 bits are round(value * inv_scale)
+//   quants(vec_pair)          floats whose low 16 bits are round(value * inv_scale)
 //
 // A prequantised reader also has the member `scale`. Every other reader has:
 //
-//   vec2s                     the number of Vec2s; 0 for a null row, which reads as zeros
-//   [vec2]                    the dequantised values
+//   vec_pairs                 the number of vector pairs; 0 for a null row, which reads as zeros
+//   [vec_pair]                the dequantised values
 //   sum_squares()             a vector whose lanes add up to the row's squared norm
-//   kSquaresPerLane           whether lane i of sum_squares() covers just lane i of the Vec2s
+//   kSquaresPerLane           whether lane i of sum_squares() covers just lane i of the vectors
 #pragma once
 
 #include <cstddef>
@@ -43,17 +43,18 @@ struct BlockArray {
   const std::byte* operator[](std::size_t index) const { return data + index * stride; }
 };
 
-inline int stored_vec2s(const StoredRow& row) {
-  return row.data == nullptr ? 0 : row.width / kVec2Lanes;
+inline int stored_vec_pairs(const RowView& row) {
+  return row.data == nullptr ? 0 : row.width / kVecPairLanes;
 }
 
-LATENTKV_INLINE Vec2 add_squares(const Vec2& values, const Vec2& acc) {
+LATENTKV_INLINE VecPair add_squares(const VecPair& values, const VecPair& acc) {
   return {multiply_add(values.low, values.low, acc.low),
           multiply_add(values.high, values.high, acc.high)};
 }
 
-LATENTKV_INLINE Vec2 quantise(const Vec2& values, F32 inv_scale) {
-  return multiply_add(values, inv_scale, Vec2{splat(kRoundingOffset), splat(kRoundingOffset)});
+LATENTKV_INLINE VecPair quantise(const VecPair& values, F32 inv_scale) {
+  return multiply_add(values, inv_scale,
+                      VecPair{splat(kF32RoundingMagic), splat(kF32RoundingMagic)});
 }
 
 /// Reads f32, f16 or bf16 in place.
@@ -62,33 +63,33 @@ struct FloatReader {
   static constexpr bool kPrequantised = false;
   static constexpr bool kSquaresPerLane = true;
 
-  BlockArray<kVec2Lanes * ElementLoader<Type>::kBytes> blocks;
-  int vec2s;
+  BlockArray<kVecPairLanes * ElementLoader<Type>::kBytes> blocks;
+  int vec_pairs;
   float inv_scale = 0.0F;
 
-  LATENTKV_INLINE static FloatReader open(const StoredRow& row, float* /*buffer*/) {
-    return {decltype(blocks)::at(row.data), stored_vec2s(row)};
+  LATENTKV_INLINE static FloatReader open(const RowView& row, float* /*buffer*/) {
+    return {decltype(blocks)::at(row.data), stored_vec_pairs(row)};
   }
 
-  LATENTKV_INLINE Vec2 operator[](std::size_t vec2) const {
-    return ElementLoader<Type>::load(blocks[vec2]);
+  LATENTKV_INLINE VecPair operator[](std::size_t vec_pair) const {
+    return ElementLoader<Type>::load(blocks[vec_pair]);
   }
 
   LATENTKV_INLINE F32 sum_squares() const {
     // Two sets of accumulators hide the FMA latency.
-    Vec2 even{splat(0.0F), splat(0.0F)};
-    Vec2 odd{splat(0.0F), splat(0.0F)};
-    for (int vec2 = 1; vec2 < vec2s; vec2 += 2) {
-      even = add_squares((*this)[vec2 - 1], even);
-      odd = add_squares((*this)[vec2], odd);
+    VecPair even{splat(0.0F), splat(0.0F)};
+    VecPair odd{splat(0.0F), splat(0.0F)};
+    for (int vec_pair = 1; vec_pair < vec_pairs; vec_pair += 2) {
+      even = add_squares((*this)[vec_pair - 1], even);
+      odd = add_squares((*this)[vec_pair], odd);
     }
-    if (vec2s % 2 != 0) even = add_squares((*this)[vec2s - 1], even);
+    if (vec_pairs % 2 != 0) even = add_squares((*this)[vec_pairs - 1], even);
     return (even.low + even.high) + (odd.low + odd.high);
   }
 
   void set_inv_scale(float value) { inv_scale = value; }
-  LATENTKV_INLINE Vec2 quants(std::size_t vec2) const {
-    return quantise((*this)[vec2], splat(inv_scale));
+  LATENTKV_INLINE VecPair quants(std::size_t vec_pair) const {
+    return quantise((*this)[vec_pair], splat(inv_scale));
   }
 };
 

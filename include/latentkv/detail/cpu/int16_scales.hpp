@@ -22,9 +22,9 @@ inline namespace LATENTKV_ISA {
 /// The variance of the error of rounding to an integer.
 inline constexpr float kRoundingVariance = 1.0F / 12;
 
-constexpr bool accumulates_in_halves(std::ptrdiff_t vec2s) {
+constexpr bool uses_split_accumulator(std::ptrdiff_t vec_pairs) {
   constexpr int kMinWidth = 256;
-  return vec2s * kVec2Lanes >= kMinWidth;
+  return vec_pairs * kVecPairLanes >= kMinWidth;
 }
 
 /// value = quantised * scale, and quantised = round(value * inv_scale).
@@ -44,12 +44,12 @@ constexpr bool is_in_safe_range(float scale) {
 /// that is not finite gets NaN.
 template <class Reader>
 [[gnu::noinline]] RowScale outlier_row_scale(const Reader& row, float norm_scale) {
-  float lanes[kVec2Lanes];
+  float lanes[kVecPairLanes];
   double scale = norm_scale;
   if (!is_in_safe_range(norm_scale)) {
     double squares = 0.0;
-    for (int vec2 = 0; vec2 < row.vec2s; ++vec2) {
-      store(lanes, row[vec2]);
+    for (int vec_pair = 0; vec_pair < row.vec_pairs; ++vec_pair) {
+      store(lanes, row[vec_pair]);
       for (const double value : lanes) {
         squares += value * value;
       }
@@ -60,8 +60,8 @@ template <class Reader>
   if (!(scale < std::numeric_limits<float>::max())) return {kNan, 0.0F};
 
   F32 absmax = splat(0.0F);
-  for (int vec2 = 0; vec2 < row.vec2s; ++vec2) {
-    const Vec2 values = row[vec2];
+  for (int vec_pair = 0; vec_pair < row.vec_pairs; ++vec_pair) {
+    const VecPair values = row[vec_pair];
     absmax = maximum(absmax,
                      maximum(maximum(values.low, -values.low), maximum(values.high, -values.high)));
   }
@@ -78,15 +78,15 @@ LATENTKV_INLINE F32 lane_indices() {
 
 /// Computes the scales of up to kLanes rows at once, one in each lane. A scalar square root and
 /// division for each row would stall the CPU.
-class RowScales {
+class Int16RowScales {
  public:
-  /// Rows with `in_halves` set must be added before the others.
+  /// Rows with `split_acc` set must be added before the others.
   template <class Reader>
-  LATENTKV_INLINE void add(const Reader& row, bool in_halves) {
+  LATENTKV_INLINE void add(const Reader& row, bool split_acc) {
     if constexpr (!Reader::kPrequantised) {
       squares_[count_++] = row.sum_squares();
       // Squares that mix lanes do not give the halves' norms. The whole norm bounds both halves.
-      if (in_halves && Reader::kSquaresPerLane) halved_rows_ = count_;
+      if (split_acc && Reader::kSquaresPerLane) split_acc_rows_ = count_;
     }
   }
 
@@ -110,7 +110,7 @@ class RowScales {
     // The second term propagates NaN.
     const F32 max_half = maximum(halves[0], halves[1]) + whole_row * splat(0.0F);
     const F32 norm_squared =
-        lane_indices() < splat(static_cast<float>(halved_rows_)) ? max_half : whole_row;
+        lane_indices() < splat(static_cast<float>(split_acc_rows_)) ? max_half : whole_row;
     const F32 scales = square_root(norm_squared) * splat(1.0F / kMaxInt16Norm);
     store(scales_, scales);
     store(inv_scales_, splat(1.0F) / scales);
@@ -119,20 +119,20 @@ class RowScales {
     constexpr float kSafeFraction =
         (kMaxInt16Code / kMaxInt16Norm) * (kMaxInt16Code / kMaxInt16Norm);
     store(outlier_margins_, max_lane - norm_squared * splat(kSafeFraction));
-    constexpr float kMinCodes = 32;
-    const F32 min_codes_squared = scales * scales * splat(kMinCodes * kMinCodes);
+    constexpr float kMinQuantLevels = 32;
+    const F32 min_codes_squared = scales * scales * splat(kMinQuantLevels * kMinQuantLevels);
     store(small_lane_squares_, min_lane < min_codes_squared ? min_lane : splat(0.0F));
   }
 
-  /// Whether outliers leave the other columns of row `index` only a few codes. Their rounding
-  /// errors may then all have one sign. This goes by the lane with the min norm, which in a row of
-  /// one Vec2 could be small by chance.
+  /// Whether outliers make the scale so large that the other columns get only a few quantisation
+  /// levels, which can bias their errors. It is judged from the lane with the smallest norm, so a
+  /// row of one vector pair is exempt.
   template <class Reader>
   LATENTKV_INLINE bool is_outlier_dominated(int index, const Reader& row) const {
     if constexpr (Reader::kPrequantised) {
       return false;
     } else {
-      return small_lane_squares_[index] > 0 && row.vec2s > 1;
+      return small_lane_squares_[index] > 0 && row.vec_pairs > 1;
     }
   }
 
@@ -155,7 +155,7 @@ class RowScales {
   float outlier_margins_[kLanes];
   float small_lane_squares_[kLanes];
   int count_ = 0;
-  int halved_rows_ = 0;
+  int split_acc_rows_ = 0;
 };
 
 }  // namespace LATENTKV_ISA

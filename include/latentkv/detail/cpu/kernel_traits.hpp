@@ -18,20 +18,20 @@ namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 /// Keys are loaded in groups of this many, and QK runs on each group while it is still in L1.
-inline constexpr int kGroupKeys = 12;
-static_assert(kTileKeys % kGroupKeys == 0 && kGroupKeys % kTileScalars == 0);
+inline constexpr int kMicroTileKeys = 12;
+static_assert(kTileKeys % kMicroTileKeys == 0 && kMicroTileKeys % kMr == 0);
 
 inline constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
 /// The stride between keys in an array [keys, rows]. Strides are an odd number of cache lines where
 /// possible, so that a column does not map to only a few cache sets.
-inline constexpr std::ptrdiff_t kRowsStride = kMaxTileRows + kLineFloats;
+inline constexpr std::ptrdiff_t kLogitsStride = kMaxTileRows + kLineFloats;
 
-/// A shape's widths in Vec2s, as compile-time constants: latent or nope, rope, and value.
+/// A shape's widths in vector pairs, as compile-time constants: latent or nope, rope, and value.
 template <int KeyDim, int RopeDim, int ValueDim>
 struct FixedWidths {
-  static constexpr int key = ceil_div(KeyDim, kVec2Lanes);
-  static constexpr int rope = ceil_div(RopeDim, kVec2Lanes);
-  static constexpr int value = ceil_div(ValueDim, kVec2Lanes);
+  static constexpr int key = ceil_div(KeyDim, kVecPairLanes);
+  static constexpr int rope = ceil_div(RopeDim, kVecPairLanes);
+  static constexpr int value = ceil_div(ValueDim, kVecPairLanes);
 
   explicit FixedWidths(const AttentionShape& /*shape*/) {}
 
@@ -42,16 +42,16 @@ struct FixedWidths {
   static std::string name() { return concat(KeyDim, "+", RopeDim); }
 };
 
-/// The widths in Vec2s as run-time values, for any shape.
+/// The widths in vector pairs as run-time values, for any shape.
 struct RuntimeWidths {
   int key;
   int rope;
   int value;
 
   explicit RuntimeWidths(const AttentionShape& shape)
-      : key(ceil_div(shape.key_dim(), kVec2Lanes)),
-        rope(ceil_div(shape.rope_dim(), kVec2Lanes)),
-        value(ceil_div(shape.value_dim(), kVec2Lanes)) {}
+      : key(ceil_div(shape.key_dim(), kVecPairLanes)),
+        rope(ceil_div(shape.rope_dim(), kVecPairLanes)),
+        value(ceil_div(shape.value_dim(), kVecPairLanes)) {}
 
   static std::string name() { return "any"; }
 };
@@ -62,12 +62,12 @@ inline float softmax_scale_log2(const AttentionShape& shape) {
 }
 
 /// The parts of a query or key.
-struct RowParts {
-  StoredRow key;
-  StoredRow rope;
-  StoredRow value;  ///< Has width 0 for a query, and where values alias keys.
+struct RowViews {
+  RowView key;
+  RowView rope;
+  RowView value;  ///< Has width 0 for a query, and where values alias keys.
 
-  static RowParts of_key(const CacheView& cache, const StoredKey& stored) {
+  static RowViews of_key(const CacheView& cache, const KeyPointers& stored) {
     const RowLayout& layout = cache.layout;
     return {{stored.key, layout.format(), cache.fp8_scale, layout.key_dim(), stored.scales},
             {stored.rope, rope_format(layout.format()), cache.fp8_scale, layout.rope_dim()},
@@ -75,8 +75,8 @@ struct RowParts {
   }
 
   /// Rows beyond the tile's last are zeros.
-  static RowParts of_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile,
-                           int row) {
+  static RowViews of_query(const AttentionShape& shape, const AttentionArgs& args,
+                           const QTile& tile, int row) {
     const auto part = [&](const InputView& view, int width) {
       const bool exists = row < tile.rows && width > 0;
       return array_row(exists ? view.at(tile.token(row), tile.head(row)) : nullptr, view.dtype,
@@ -86,22 +86,23 @@ struct RowParts {
   }
 };
 
-/// Writes a row's key part and rope part in whole Vec2s that start `vec2_stride` floats apart,
-/// scaled so that QK gives base-2 logits.
-inline void load_f32_query(const AttentionShape& shape, const AttentionArgs& args, const Tile& tile,
-                           int row, float* query, std::ptrdiff_t vec2_stride) {
+/// Writes a row's key part and rope part in whole vector pairs that start `vec_pair_stride` floats
+/// apart, scaled so that QK gives base-2 logits.
+inline void load_f32_query(const AttentionShape& shape, const AttentionArgs& args,
+                           const QTile& tile, int row, float* query,
+                           std::ptrdiff_t vec_pair_stride) {
   struct ScalingWriter {
     float* next;
     std::ptrdiff_t stride;
     F32 scale;
 
-    LATENTKV_INLINE void write(const Vec2& vec2) {
-      store(next, vec2 * scale);
+    LATENTKV_INLINE void write(const VecPair& vec_pair) {
+      store(next, vec_pair * scale);
       next += stride;
     }
-  } writer{query, vec2_stride, splat(softmax_scale_log2(shape))};
-  const RowParts parts = RowParts::of_query(shape, args, tile, row);
-  for (const StoredRow* part : {&parts.key, &parts.rope}) {
+  } writer{query, vec_pair_stride, splat(softmax_scale_log2(shape))};
+  const RowViews parts = RowViews::of_query(shape, args, tile, row);
+  for (const RowView* part : {&parts.key, &parts.rope}) {
     dequantise_row(*part, writer);
   }
 }

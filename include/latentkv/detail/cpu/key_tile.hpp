@@ -15,14 +15,14 @@
 namespace latentkv::detail {
 
 /// The stored parts of one key. All null for a key that must not be read.
-struct StoredKey {
+struct KeyPointers {
   const std::byte* key = nullptr;
   const std::byte* rope = nullptr;
   const std::byte* value = nullptr;
   const std::byte* scales = nullptr;
 
   /// The same token's parts, `heads` KV heads further on. All heads share the rope part.
-  StoredKey of_head(const CacheView& cache, int heads) const {
+  KeyPointers of_head(const CacheView& cache, int heads) const {
     return {key == nullptr ? nullptr : key + heads * cache.key.head_stride, rope,
             value == nullptr ? nullptr : value + heads * cache.value.head_stride, scales};
   }
@@ -31,16 +31,16 @@ struct StoredKey {
 struct KeyTile {
   int start = 0;  ///< The position of keys[0].
   KeyBits present = 0;
-  std::array<StoredKey, kKeyBitsWidth> keys;
+  std::array<KeyPointers, kKeyBitsWidth> keys;
 
   /// Locates the keys at positions [first, first + size) that also lie in `range`.
-  void locate(const AttentionCall& call, MaskKind mask, const Tile& tile, int first, int size,
+  void locate(const AttentionCall& call, MaskKind mask, const QTile& tile, int first, int size,
               KeyRange range) {
     start = first;
     present = 0;
     const int end = std::min(first + size, range.end);
     if (mask == MaskKind::sparse || first < range.begin || end < first + size) {
-      std::fill_n(keys.begin(), size, StoredKey{});
+      std::fill_n(keys.begin(), size, KeyPointers{});
     }
     const int page_size = call.cache.page_size;
     const MaskData& mask_data = call.args.mask;
@@ -69,10 +69,10 @@ struct KeyTile {
     const bool has_rope = cache.layout.rope_dim() > 0;
     const bool has_value = cache.layout.stored_value_dim() > 0;
     const bool has_scales = cache.layout.scale_bytes() > 0;
-    const StoredKey first{cache.key.at(page, token, kv_head),
-                          has_rope ? cache.rope.at(page, token) : nullptr,
-                          has_value ? cache.value.at(page, token, kv_head) : nullptr,
-                          has_scales ? cache.scales.at(page, token) : nullptr};
+    const KeyPointers first{cache.key.at(page, token, kv_head),
+                            has_rope ? cache.rope.at(page, token) : nullptr,
+                            has_value ? cache.value.at(page, token, kv_head) : nullptr,
+                            has_scales ? cache.scales.at(page, token) : nullptr};
     const std::int64_t key_stride = cache.key.token_stride;
     const std::int64_t rope_stride = has_rope ? cache.rope.token_stride : 0;
     const std::int64_t value_stride = has_value ? cache.value.token_stride : 0;
@@ -130,7 +130,7 @@ class Prefetcher {
     int head = head_;
     KeyBits remaining = remaining_;
     for (; credit > 0 && remaining != 0; credit -= expected_ticks_) {
-      const StoredKey& stored = key_tile_->keys[std::countr_zero(remaining)];
+      const KeyPointers& stored = key_tile_->keys[std::countr_zero(remaining)];
       prefetch_bytes(stored.key + head * key_head_stride_, key_bytes_);
       if (head == 0) prefetch_bytes(stored.rope, rope_bytes_);
       if (stored.scales != nullptr) prefetch_line(stored.scales);

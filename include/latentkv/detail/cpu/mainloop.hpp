@@ -7,15 +7,15 @@
 //   Scope             sets the thread up for the GEMMs while it lives
 //   load_queries(shape, call, tile)
 //   qk(step)          writes logits()
-//   logits()          [keys, kRowsStride]; the softmax overwrites it with the probabilities
+//   logits()          [keys, kLogitsStride]; the softmax overwrites it with the probabilities
 //   pv(step, state)   adds the probabilities times the values to the accumulators
 //
 // The int16 GEMMs set kApproximate, and also provide:
 //
-//   allow_skips(share, rows)                    starts a range that has this share of the keys
+//   set_skip_budget(share, rows)                starts a range that has this share of the keys
 //   prepare_probs(first_row, keys, ...)         quantises kLanes rows, and estimates their error
 //   flag_noisy_keys(tile_mask, rows, errors)    completes the key tile's error estimate
-//   many_rows_will_fail(state, rows)            whether f32 should take over
+//   should_fall_back(state, rows)               whether f32 should take over
 #pragma once
 
 #include <algorithm>
@@ -33,9 +33,9 @@ inline namespace LATENTKV_ISA {
 struct NoScope {};
 
 /// What the GEMMs need for one key tile.
-struct KeyTileStep {
+struct KeyTileArgs {
   const CacheView& cache;
-  const Tile& tile;
+  const QTile& tile;
   const KeyTile& key_tile;
   const KeyTileMask& mask;
   const KeyTile& next;
@@ -45,10 +45,10 @@ struct KeyTileStep {
 template <class Gemms>
 class Mainloop {
  public:
-  Mainloop(const Gemms& gemms, int value_vec2s, const PlanOptions& options,
-           const AttentionCall& call, const Tile& tile, const SoftmaxState& state)
+  Mainloop(const Gemms& gemms, int value_vec_pairs, const PlanOptions& options,
+           const AttentionCall& call, const QTile& tile, const SoftmaxState& state)
       : gemms_(gemms),
-        value_vec2s_(value_vec2s),
+        value_vec_pairs_(value_vec_pairs),
         mask_(options.mask),
         batch_invariant_(options.batch_invariant),
         call_(call),
@@ -58,7 +58,7 @@ class Mainloop {
   /// Returns false, and leaves the state undefined, if f32 would give accurate rows sooner.
   [[gnu::noinline]] bool attend(KeyRange keys) const {
     clear_state(state_, tile_.rows);
-    if constexpr (Gemms::kApproximate) prepare_skips(keys);
+    if constexpr (Gemms::kApproximate) init_pv_skipping(keys);
 
     const int tile_keys = gemms_.keys_per_tile();
     Prefetcher prefetcher(call_.cache, tile_.kv_heads);
@@ -72,14 +72,14 @@ class Mainloop {
       const KeyTileMask tile_mask(mask_, call_.args, tile_, *key_tile);
       if (tile_mask.any() == 0) continue;
       prefetcher.start(*next);
-      const KeyTileStep step{call_.cache, tile_, *key_tile, tile_mask, *next, prefetcher};
+      const KeyTileArgs step{call_.cache, tile_, *key_tile, tile_mask, *next, prefetcher};
       gemms_.qk(step);
       softmax(tile_mask);
       gemms_.pv(step, state_);
       if constexpr (Gemms::kApproximate) {
         constexpr int kTilesBetweenChecks = 8;
         const bool checks = !batch_invariant_ && tiles_done++ % kTilesBetweenChecks == 0;
-        if (checks && gemms_.many_rows_will_fail(state_, tile_.rows)) return false;
+        if (checks && gemms_.should_fall_back(state_, tile_.rows)) return false;
       }
     }
     return true;
@@ -91,38 +91,38 @@ class Mainloop {
     for (int row = 0; row < tile_.rows; row += kLanes) {
       tile_mask.apply(gemms_.logits(), row, keys);
       [[maybe_unused]] const F32 rescale =
-          update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_vec2s_);
+          update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_vec_pairs_);
       if constexpr (Gemms::kApproximate) gemms_.prepare_probs(row, keys, rescale, state_.errors);
     }
     if constexpr (Gemms::kApproximate) gemms_.flag_noisy_keys(tile_mask, tile_.rows, state_.errors);
   }
 
-  /// A key tile is negligible only beside a larger logit that the row has met. The largest are
-  /// usually the first and the last, so a long range looks at those before it starts.
-  void prepare_skips(KeyRange keys) const {
+  /// PV can be skipped only once the row max is large. The largest logits are usually at the sink
+  /// and the latest keys, so a long range seeds the row max from those first.
+  void init_pv_skipping(KeyRange keys) const {
     constexpr int kMinKeysToProbe = 16 * kTileKeys;
     const KeyRange all = tile_.keys;
     const int count = keys.end - keys.begin;
     // The share depends on the other rows and on the workers, so it would break batch invariance.
-    if (batch_invariant_ || count <= 0) return gemms_.allow_skips(0.0F, tile_.rows);
+    if (batch_invariant_ || count <= 0) return gemms_.set_skip_budget(0.0F, tile_.rows);
     const float share = static_cast<float>(count) / static_cast<float>(all.end - all.begin);
-    gemms_.allow_skips(share, tile_.rows);
+    gemms_.set_skip_budget(share, tile_.rows);
     if (count < kMinKeysToProbe) return;
-    if (keys.begin > all.begin) probe({all.begin, all.begin + kGroupKeys});
-    probe({all.end - kGroupKeys, all.end});
+    if (keys.begin > all.begin) seed_row_max({all.begin, all.begin + kMicroTileKeys});
+    seed_row_max({all.end - kMicroTileKeys, all.end});
     const float* const variances = state_.errors.variance;
     if (std::all_of(variances, variances + tile_.rows, [](float sum) { return sum < kInfinity; })) {
       return clear_sums(state_, tile_.rows);
     }
     // A noisy key may have left a max far above every true logit.
     clear_state(state_, tile_.rows);
-    gemms_.allow_skips(share, tile_.rows);
+    gemms_.set_skip_budget(share, tile_.rows);
   }
 
-  /// Runs QK and the softmax on one group of keys, for the maxima that they leave.
-  void probe(KeyRange keys) const {
+  /// Runs QK and the softmax on one micro-tile of keys, for the maxima that they leave.
+  void seed_row_max(KeyRange keys) const {
     KeyTile key_tile;
-    key_tile.locate(call_, mask_, tile_, keys.begin, kGroupKeys, keys);
+    key_tile.locate(call_, mask_, tile_, keys.begin, kMicroTileKeys, keys);
     const KeyTileMask tile_mask(mask_, call_.args, tile_, key_tile);
     if (tile_mask.any() == 0) return;
     Prefetcher idle(call_.cache, tile_.kv_heads);
@@ -131,11 +131,11 @@ class Mainloop {
   }
 
   const Gemms& gemms_;
-  int value_vec2s_;
+  int value_vec_pairs_;
   MaskKind mask_;
   bool batch_invariant_;
   const AttentionCall& call_;
-  const Tile& tile_;
+  const QTile& tile_;
   const SoftmaxState& state_;
 };
 

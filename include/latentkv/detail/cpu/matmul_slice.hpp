@@ -30,13 +30,13 @@ struct MatmulSlice {
   }
 };
 
-LATENTKV_INLINE Vec2 load_floats(const float* values, int count) {
+LATENTKV_INLINE VecPair load_floats(const float* values, int count) {
   return ElementLoader<DType::f32>::load(reinterpret_cast<const std::byte*>(values), count);
 }
 
-/// Adds to the first `count` of `values`, or to a whole Vec2 if there are more.
-LATENTKV_INLINE void add_floats(float* values, int count, const Vec2& addend) {
-  const Vec2 current = load_floats(values, count);
+/// Adds to the first `count` of `values`, or to a whole vector pair if there are more.
+LATENTKV_INLINE void add_floats(float* values, int count, const VecPair& addend) {
+  const VecPair current = load_floats(values, count);
   RowWriter(values, DType::f32, count)
       .write({current.low + addend.low, current.high + addend.high});
 }

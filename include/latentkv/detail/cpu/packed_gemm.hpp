@@ -12,20 +12,20 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Handles weights in either layout. A panel of kVec2Lanes output columns is packed as f32 with
+/// Handles weights in either layout. A panel of kVecPairLanes output columns is packed as f32 with
 /// those columns across the lanes, and the inputs are broadcast.
 class PackedGemm {
  public:
   static void run(const MatmulSlice& slice, bool transposed) {
     const int depth = transposed ? slice.weights.rows : slice.weights.cols;
-    alignas(kCacheLineBytes) float panel[kDepth * kVec2Lanes];
+    alignas(kCacheLineBytes) float panel[kDepth * kVecPairLanes];
     for (int token = 0; token < slice.tokens; token += kTokens) {
       for (int first = slice.begin; first < slice.end; first += kColumns) {
         for (int inner = 0; inner < depth; inner += kDepth) {
           for (int column = first; column < std::min(first + kColumns, slice.end);
-               column += kVec2Lanes) {
+               column += kVecPairLanes) {
             const PanelExtent extent{inner, std::min(kDepth, depth - inner), column,
-                                     std::min(kVec2Lanes, slice.end - column)};
+                                     std::min(kVecPairLanes, slice.end - column)};
             transposed ? pack_rows(slice, extent, panel) : pack_transposed(slice, extent, panel);
             multiply(slice, extent, panel, token, std::min(token + kTokens, slice.tokens));
           }
@@ -37,7 +37,7 @@ class PackedGemm {
  private:
   // The panel stays in L1. The inputs [kTokens, kDepth] and the outputs [kTokens, kColumns] stay in
   // L2.
-  static constexpr int kDepth = 4096 / kVec2Lanes;
+  static constexpr int kDepth = 4096 / kVecPairLanes;
   static constexpr int kTokens = 144;
   static constexpr int kColumns = 256;
 
@@ -48,15 +48,15 @@ class PackedGemm {
     int columns;
   };
 
-  /// Dequantises `count` weights of a stored row. May write up to one Vec2 beyond them.
+  /// Dequantises `count` weights of a stored row. May write up to one vector pair beyond them.
   static void dequantise(const MatmulSlice& slice, int row, int begin, int count, float* values) {
     with_element_loader(slice.weights.dtype, [&](auto loader) {
       for (int col = begin; col < begin + count;) {
         const int end = slice.scale_block_end(col, begin + count);
         const F32 scale = splat(slice.weights.scale_at(row, col) * loader.kLoadScale);
-        for (const std::byte* data = slice.weights.at(row, col); col < end; col += kVec2Lanes) {
+        for (const std::byte* data = slice.weights.at(row, col); col < end; col += kVecPairLanes) {
           store(values + (col - begin), loader.load(data, end - col) * scale);
-          data += kVec2Lanes * loader.kBytes;
+          data += kVecPairLanes * loader.kBytes;
         }
         col = end;
       }
@@ -65,23 +65,23 @@ class PackedGemm {
 
   /// Packs a panel whose output columns run along the stored rows.
   static void pack_rows(const MatmulSlice& slice, const PanelExtent& extent, float* panel) {
-    float row[2 * kVec2Lanes] = {};
+    float row[2 * kVecPairLanes] = {};
     for (std::ptrdiff_t inner = 0; inner < extent.depth; ++inner) {
       dequantise(slice, extent.inner + static_cast<int>(inner), extent.column, extent.columns, row);
-      store(panel + inner * kVec2Lanes, load_vec2(row));
+      store(panel + inner * kVecPairLanes, load_vec_pair(row));
     }
   }
 
   /// Packs a panel whose output columns are the stored rows.
   static void pack_transposed(const MatmulSlice& slice, const PanelExtent& extent, float* panel) {
-    alignas(kCacheLineBytes) float rows[kLanes][kDepth + kVec2Lanes];
-    for (int half = 0; half < kVec2Lanes; half += kLanes) {
+    alignas(kCacheLineBytes) float rows[kLanes][kDepth + kVecPairLanes];
+    for (int half = 0; half < kVecPairLanes; half += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
         const int row = extent.column + std::min(half + lane, extent.columns - 1);
         dequantise(slice, row, extent.inner, extent.depth, rows[lane]);
         store(rows[lane] + extent.depth, splat(0.0F));
-        if (row + kVec2Lanes < slice.end) {
-          prefetch_bytes(slice.weights.at(row + kVec2Lanes, extent.inner),
+        if (row + kVecPairLanes < slice.end) {
+          prefetch_bytes(slice.weights.at(row + kVecPairLanes, extent.inner),
                          extent.depth * dtype_bytes(slice.weights.dtype));
         }
       }
@@ -94,7 +94,7 @@ class PackedGemm {
         transpose(block);
         LATENTKV_UNROLL
         for (int offset = 0; offset < kLanes; ++offset) {
-          store(panel + (inner + offset) * kVec2Lanes + half, block[offset]);
+          store(panel + (inner + offset) * kVecPairLanes + half, block[offset]);
         }
       }
     }
@@ -103,8 +103,8 @@ class PackedGemm {
   static void multiply(const MatmulSlice& slice, const PanelExtent& extent, const float* panel,
                        int first_token, int end_token) {
     for (int token = first_token, tokens = 0; token < end_token; token += tokens) {
-      tokens = next_tile_size(end_token - token, kTileScalars);
-      with_count<kTileScalars>(tokens, [&](auto count) {
+      tokens = next_tile_size(end_token - token, kMr);
+      dispatch_count<kMr>(tokens, [&](auto count) {
         multiply_tile<decltype(count)::kValue>(slice, extent, panel, token);
       });
     }
@@ -115,9 +115,9 @@ class PackedGemm {
                                               const float* panel, int first_token) {
     const float* const input = slice.input + first_token * slice.input_stride + extent.inner;
     RegisterTile<float, Tokens, 2> tile;
-    LATENTKV_UNROLL_SOME
+    LATENTKV_UNROLL_4
     for (std::ptrdiff_t inner = 0; inner < extent.depth; ++inner) {
-      tile.add(input + inner, slice.input_stride, panel + inner * kVec2Lanes, kLanes);
+      tile.add(input + inner, slice.input_stride, panel + inner * kVecPairLanes, kLanes);
     }
     float* const output = slice.output + first_token * slice.output_stride + extent.column;
     LATENTKV_UNROLL

@@ -11,18 +11,18 @@ inline namespace LATENTKV_ISA {
 
 /// The number of scalars in a tile that is two vectors wide. The accumulators take three quarters
 /// of the registers; the rest hold the two vectors, the broadcast and one temporary.
-inline constexpr int kTileScalars = kRegisters * 3 / 8;
+inline constexpr int kMr = kRegisters * 3 / 8;
 
 /// A `Word` is four bytes of an operand: one f32, or a pair of int16.
-template <class Word, int Scalars, int Vectors>
+template <class Word, int Mr, int Vectors>
 struct RegisterTile {
   using Vector = decltype(splat(Word{}));
 
-  Vector acc[Scalars][Vectors];
+  Vector acc[Mr][Vectors];
 
   LATENTKV_INLINE RegisterTile() {
     LATENTKV_UNROLL
-    for (int scalar = 0; scalar < Scalars; ++scalar) {
+    for (int scalar = 0; scalar < Mr; ++scalar) {
       LATENTKV_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) {
         acc[scalar][vector] = splat(Word{});
@@ -45,7 +45,7 @@ struct RegisterTile {
   LATENTKV_INLINE void add(const Word* scalars, std::ptrdiff_t scalar_stride,
                            const Vector (&loaded)[Vectors]) {
     LATENTKV_UNROLL
-    for (int scalar = 0; scalar < Scalars; ++scalar) {
+    for (int scalar = 0; scalar < Mr; ++scalar) {
       const Vector broadcast = splat(scalars[scalar * scalar_stride]);
       LATENTKV_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) {
@@ -57,7 +57,7 @@ struct RegisterTile {
   /// Adds each acc[s] to the floats at rows[s * stride].
   LATENTKV_INLINE void add_to(float* rows, std::ptrdiff_t stride) const {
     LATENTKV_UNROLL
-    for (int scalar = 0; scalar < Scalars; ++scalar, rows += stride) {
+    for (int scalar = 0; scalar < Mr; ++scalar, rows += stride) {
       LATENTKV_UNROLL
       for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
         store(rows + vector * kLanes, load(rows + vector * kLanes) + acc[scalar][vector]);
@@ -67,17 +67,17 @@ struct RegisterTile {
 };
 
 template <int N>
-struct Count {
+struct IntConstant {
   static constexpr int kValue = N;
 };
 
-/// Calls visit(Count<count>{}), for a run-time `count` from 1 to Max.
+/// Calls visit(IntConstant<count>{}), for a run-time `count` from 1 to Max.
 template <int Max, class Visit>
-LATENTKV_INLINE void with_count(int count, const Visit& visit) {
+LATENTKV_INLINE void dispatch_count(int count, const Visit& visit) {
   if constexpr (Max > 1) {
-    if (count < Max) return with_count<Max - 1>(count, visit);
+    if (count < Max) return dispatch_count<Max - 1>(count, visit);
   }
-  visit(Count<Max>{});
+  visit(IntConstant<Max>{});
 }
 
 /// The size of the next register tile when `remaining` rows go into tiles of at most `max_size`. A

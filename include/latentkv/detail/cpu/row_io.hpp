@@ -26,7 +26,7 @@ struct ElementLoader {
                                       : Type == DType::fp8_e4m3fnuz ? 128
                                                                     : 1;
 
-  LATENTKV_INLINE static Vec2 load(const std::byte* data) {
+  LATENTKV_INLINE static VecPair load(const std::byte* data) {
     if constexpr (Type == DType::f32) return load_f32(data);
     if constexpr (Type == DType::f16) return load_f16(data);
     if constexpr (Type == DType::bf16) return load_bf16(data);
@@ -34,21 +34,22 @@ struct ElementLoader {
     if constexpr (Type == DType::fp8_e4m3fnuz) return load_e4m3fnuz_over_128(data);
   }
 
-  /// Reads `count` < kVec2Lanes elements and no byte beyond them. The rest of the Vec2 is zero.
-  [[gnu::noinline]] static void load_tail(const std::byte* data, int count, Vec2& vec2) {
-    std::array<std::byte, kVec2Lanes * kBytes> padded{};
+  /// Reads `count` < kVecPairLanes elements and no byte beyond them. The rest of the vector pair is
+  /// zero.
+  [[gnu::noinline]] static void load_tail(const std::byte* data, int count, VecPair& vec_pair) {
+    std::array<std::byte, kVecPairLanes * kBytes> padded{};
     std::memcpy(padded.data(), data, count * kBytes);
-    vec2 = load(padded.data());
+    vec_pair = load(padded.data());
   }
 
-  /// Loads the first `count` elements, or a whole Vec2 if there are more.
-  LATENTKV_INLINE static Vec2 load(const std::byte* data, int count) {
-    if (count >= kVec2Lanes) [[likely]] {
+  /// Loads the first `count` elements, or a whole vector pair if there are more.
+  LATENTKV_INLINE static VecPair load(const std::byte* data, int count) {
+    if (count >= kVecPairLanes) [[likely]] {
       return load(data);
     }
-    Vec2 vec2;
-    load_tail(data, count, vec2);
-    return vec2;
+    VecPair vec_pair;
+    load_tail(data, count, vec_pair);
+    return vec_pair;
   }
 };
 
@@ -65,7 +66,7 @@ LATENTKV_INLINE void with_element_loader(DType type, const Visit& visit) {
 }
 
 /// A row of values in memory, and the format that they are stored in.
-struct StoredRow {
+struct RowView {
   const std::byte* data;  ///< Null stands for a row of zeros.
   CacheFormat format;
   float fp8_scale;
@@ -73,38 +74,39 @@ struct StoredRow {
   const std::byte* scales = nullptr;  ///< For a format with a scale plane.
 };
 
-/// Passes columns [begin, end) of an array to `writer.write`, a Vec2 at a time. 8-bit elements are
-/// multiplied by `scale`.
+/// Passes columns [begin, end) of an array to `writer.write`, a vector pair at a time. 8-bit
+/// elements are multiplied by `scale`.
 template <DType Type, class Writer>
 LATENTKV_INLINE void dequantise_elements(const std::byte* data, int begin, int end, float scale,
                                          Writer& writer) {
   using Loader = ElementLoader<Type>;
   const F32 factor = splat(scale * Loader::kLoadScale);
   int column = begin;
-  LATENTKV_UNROLL_SOME
-  for (; column + kVec2Lanes <= end; column += kVec2Lanes) {
-    const Vec2 vec2 = Loader::load(data + column * Loader::kBytes);
-    writer.write(Loader::kBytes == 1 ? vec2 * factor : vec2);
+  LATENTKV_UNROLL_4
+  for (; column + kVecPairLanes <= end; column += kVecPairLanes) {
+    const VecPair vec_pair = Loader::load(data + column * Loader::kBytes);
+    writer.write(Loader::kBytes == 1 ? vec_pair * factor : vec_pair);
   }
   if (column < end) {
-    const Vec2 vec2 = Loader::load(data + column * Loader::kBytes, end - column);
-    writer.write(Loader::kBytes == 1 ? vec2 * factor : vec2);
+    const VecPair vec_pair = Loader::load(data + column * Loader::kBytes, end - column);
+    writer.write(Loader::kBytes == 1 ? vec_pair * factor : vec_pair);
   }
 }
 
-/// Writes Vec2s to an array of `width` f32, f16 or bf16 elements, dropping what lies beyond it.
+/// Writes vector pairs to an array of `width` f32, f16 or bf16 elements, dropping what lies beyond
+/// it.
 class RowWriter {
  public:
   RowWriter(void* data, DType type, int width)
       : next_(static_cast<std::byte*>(data)), type_(type), remaining_(width) {}
 
-  LATENTKV_INLINE void write(const Vec2& vec2) {
-    const int count = std::min(remaining_, kVec2Lanes);
-    if (count == kVec2Lanes && type_ == DType::f32) {
-      store(reinterpret_cast<float*>(next_), vec2);
+  LATENTKV_INLINE void write(const VecPair& vec_pair) {
+    const int count = std::min(remaining_, kVecPairLanes);
+    if (count == kVecPairLanes && type_ == DType::f32) {
+      store(reinterpret_cast<float*>(next_), vec_pair);
     } else {
-      float values[kVec2Lanes];
-      store(values, vec2);
+      float values[kVecPairLanes];
+      store(values, vec_pair);
       convert(values, type_, count, next_);
     }
     next_ += std::ptrdiff_t{count} * dtype_bytes(type_);
@@ -114,12 +116,12 @@ class RowWriter {
  private:
   [[gnu::noinline]] static void convert(const float* values, DType type, int count,
                                         std::byte* out) {
-    std::uint16_t halves[kVec2Lanes];
+    std::uint16_t halves[kVecPairLanes];
     if (type == DType::f16) {
       store_f16(reinterpret_cast<std::byte*>(halves), load(values));
       store_f16(reinterpret_cast<std::byte*>(halves + kLanes), load(values + kLanes));
     } else if (type == DType::bf16) {
-      for (int index = 0; index < kVec2Lanes; ++index) {
+      for (int index = 0; index < kVecPairLanes; ++index) {
         halves[index] = float_to_bf16(values[index]);
       }
     }

@@ -42,7 +42,7 @@ struct InvariantSplits {
 
 /// Where one worker's range ends and the next one's begins.
 struct SplitPoint {
-  TileId tile;
+  QTileId tile;
   int key = 0;  ///< 0: before the tile. Otherwise a position strictly inside the tile's keys.
   /// For a point inside a tile, the index of the partial state of the KV split that begins here. If
   /// this is the tile's first split point, the split that ends here has index `partial - 1`.
@@ -51,7 +51,7 @@ struct SplitPoint {
 
 /// A tile that is computed in KV splits, and the partial states to merge for it.
 struct SplitTile {
-  TileId tile;
+  QTileId tile;
   int first_partial = 0;
   int partials = 0;
 };
@@ -85,7 +85,7 @@ constexpr int max_partials(const PlanOptions& options) {
 
 class Scheduler {
  public:
-  Scheduler(const AttentionShape& shape, const PlanOptions& options, const Tiling& tiling,
+  Scheduler(const AttentionShape& shape, const PlanOptions& options, const QTiler& tiling,
             TileLimits limits)
       : tiling_(tiling),
         multiply_adds_per_pair_(shape.key_dim() + shape.rope_dim() + shape.value_dim()),
@@ -95,7 +95,7 @@ class Scheduler {
 
   void write(const Schedule& schedule, int workers) {
     double total_cost = 0;
-    for (TileId id = tiling_.first(); workers > 1 && id < tiling_.end(); id = tiling_.next(id)) {
+    for (QTileId id = tiling_.first(); workers > 1 && id < tiling_.end(); id = tiling_.next(id)) {
       total_cost += cost(tiling_.tile(id));
     }
     workers = static_cast<int>(std::clamp<double>(total_cost / kMinWorkPerWorker, 1, workers));
@@ -104,9 +104,9 @@ class Scheduler {
 
     int worker = 1;
     double done = 0;
-    for (TileId id = tiling_.first(); worker < workers && id < tiling_.end();
+    for (QTileId id = tiling_.first(); worker < workers && id < tiling_.end();
          id = tiling_.next(id)) {
-      const Tile tile = tiling_.tile(id);
+      const QTile tile = tiling_.tile(id);
       for (; worker < workers; ++worker) {
         const double fraction = (total_cost * worker / workers - done) / cost(tile);
         if (!place_split_point(schedule, worker, id, tile.keys, fraction)) break;
@@ -126,8 +126,8 @@ class Scheduler {
   static constexpr int kTileOverheadInKeys = 12;
 
   /// The estimated cost of a tile, in multiply-adds.
-  double cost(const Tile& tile) const {
-    const bool few = tile.rows_per_kv_head() <= limits_.few_rows;
+  double cost(const QTile& tile) const {
+    const bool few = tile.rows_per_kv_head() <= limits_.few_rows_threshold;
     const int rows = few ? tile.rows : round_up(tile.rows, limits_.row_multiple);
     const double keys = tile.keys.end - tile.keys.begin + kTileOverheadInKeys;
     return keys * (rows + kKeyLoadCostInRows * tile.kv_heads) * multiply_adds_per_pair_;
@@ -144,7 +144,7 @@ class Scheduler {
 
   /// Begins `worker`'s range at `fraction` of the tile. Returns false if the range has to begin
   /// after the tile.
-  bool place_split_point(const Schedule& schedule, int worker, TileId id, KeyRange keys,
+  bool place_split_point(const Schedule& schedule, int worker, QTileId id, KeyRange keys,
                          double fraction) {
     if (fraction >= 1) return false;
     const int wanted =
@@ -185,7 +185,7 @@ class Scheduler {
     used_partials_ += partials;
   }
 
-  const Tiling& tiling_;
+  const QTiler& tiling_;
   int multiply_adds_per_pair_;
   TileLimits limits_;
   bool invariant_;

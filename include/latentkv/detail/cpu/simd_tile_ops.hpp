@@ -18,14 +18,14 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-// Smaller tiles take longer to quantise than int16 saves them, as measured. Separate keys and
-// values are narrower than latents, and each is quantised for one GEMM only.
+// Below these measured sizes, quantising costs more than int16 saves. Separate K and V need larger
+// tiles: they are narrower, and each is quantised for one GEMM where a latent serves both.
 inline constexpr int kMinInt16LatentKeys = 32;
 inline constexpr int kMinInt16SeparateKeys = 200;
 inline constexpr int kMinInt16SeparateRows = 3 * kLanes;
 
 /// The number of rows for each KV head up to which the few-row GEMMs are the faster ones, as
-/// measured. It is at most kVec2Lanes.
+/// measured. It is at most kVecPairLanes.
 inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& options, bool int16) {
   // The main and the few-row GEMMs round differently.
   if (options.batch_invariant) return 0;
@@ -48,10 +48,10 @@ inline int choose_max_rows(const AttentionShape& shape, const PlanOptions& optio
   const int budget_bytes = (kLanes == 16 && !options.batch_invariant ? 600 : 400) << 10;
   const int row_bytes =
       (shape.key_dim() + shape.rope_dim()) * element_bytes + shape.value_dim() * 4;
-  const int budget_rows =
-      std::clamp(budget_bytes / row_bytes / kVec2Lanes * kVec2Lanes, kVec2Lanes, kMaxTileRows);
+  const int budget_rows = std::clamp(budget_bytes / row_bytes / kVecPairLanes * kVecPairLanes,
+                                     kVecPairLanes, kMaxTileRows);
   const std::int64_t tokens = options.mask == MaskKind::sparse ? 1 : options.max_query_tokens;
-  const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kVec2Lanes;
+  const bool spans_kv_heads = !options.batch_invariant && shape.group_size() <= kVecPairLanes;
   const int kv_heads = spans_kv_heads ? shape.num_kv_heads() : 1;
   const std::int64_t needed = shape.group_size() * tokens * kv_heads;
   return static_cast<int>(std::min<std::int64_t>(round_up(needed, kLanes), budget_rows));
@@ -88,19 +88,19 @@ class SimdTileOps final : public TileOps {
   }
 
   SoftmaxState allocate_state(Arena& arena) const override {
-    const std::int64_t stride = std::int64_t{widths_.value} * kVec2Lanes + kLineFloats;
+    const std::int64_t stride = std::int64_t{widths_.value} * kVecPairLanes + kLineFloats;
     const auto take_rows = [&] { return arena.take<float>(max_rows_); };
     return {take_rows(), take_rows(), arena.take<float>(max_rows_ * stride), stride,
             RowErrors{take_rows(), take_rows(), take_rows(), take_rows()}};
   }
 
-  void load_queries(const AttentionCall& call, const Tile& tile, Arena scratch) const override {
+  void load_queries(const AttentionCall& call, const QTile& tile, Arena scratch) const override {
     if (has_few_rows(tile))
       return few_row_gemms(call, tile, scratch).load_queries(shape_, call, tile);
     Gemms(shape_, max_rows_, scratch).load_queries(shape_, call, tile);
   }
 
-  bool attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
+  bool attend(const AttentionCall& call, const QTile& tile, KeyRange keys, Arena scratch,
               const SoftmaxState& state) const override {
     if (has_few_rows(tile)) {
       const FewRowGemms gemms = few_row_gemms(call, tile, scratch);
@@ -118,14 +118,14 @@ class SimdTileOps final : public TileOps {
     merge_state_row(state, other, row, widths_.value);
   }
 
-  void store_row(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
+  void store_row(const AttentionArgs& args, const QTile& tile, const SoftmaxState& state,
                  int row) const override {
     store_output_row(args, tile, state, row, shape_.value_dim());
   }
 
   const TileOps* fallback() const override { return fallback_.get(); }
 
-  bool prefers_fallback(const Tile& tile) const override {
+  bool prefers_fallback(const QTile& tile) const override {
     if (!Gemms::kApproximate || options_.batch_invariant || has_few_rows(tile)) return false;
     const int keys = tile.keys.end - tile.keys.begin;
     if (shape_.values_alias_keys()) return keys < kMinInt16LatentKeys;
@@ -140,9 +140,9 @@ class SimdTileOps final : public TileOps {
  private:
   using Gemms = MainGemms<Widths>;
 
-  bool has_few_rows(const Tile& tile) const { return tile.rows_per_kv_head() <= few_rows_; }
+  bool has_few_rows(const QTile& tile) const { return tile.rows_per_kv_head() <= few_rows_; }
 
-  FewRowGemms few_row_gemms(const AttentionCall& call, const Tile& tile, Arena scratch) const {
+  FewRowGemms few_row_gemms(const AttentionCall& call, const QTile& tile, Arena scratch) const {
     return {shape_, call.cache.layout.format(), max_rows_, tile, scratch};
   }
 

@@ -27,7 +27,7 @@ inline constexpr float kInitialRowMax = kMaskedLogit / 2;
 /// Which keys of one key tile each row of a tile sees.
 class KeyTileMask {
  public:
-  KeyTileMask(MaskKind mask, const AttentionArgs& args, const Tile& tile, const KeyTile& key_tile)
+  KeyTileMask(MaskKind mask, const AttentionArgs& args, const QTile& tile, const KeyTile& key_tile)
       : rows_(tile.rows) {
     const int head_rows = tile.rows_per_kv_head();
     int token = tile.first_token;
@@ -66,11 +66,11 @@ class KeyTileMask {
     if (maybe_masked == 0) return;
     const KeyBits visible = any(first_row, kLanes);
     for (KeyBits rest = maybe_masked & ~visible; rest != 0; rest &= rest - 1) {
-      store(logits + std::countr_zero(rest) * kRowsStride + first_row, splat(kMaskedLogit));
+      store(logits + std::countr_zero(rest) * kLogitsStride + first_row, splat(kMaskedLogit));
     }
     for (int row = first_row; row < std::min(first_row + kLanes, rows_); ++row) {
       for (KeyBits rest = visible & ~of_row(row); rest != 0; rest &= rest - 1) {
-        logits[std::countr_zero(rest) * kRowsStride + row] = kMaskedLogit;
+        logits[std::countr_zero(rest) * kLogitsStride + row] = kMaskedLogit;
       }
     }
   }
@@ -99,19 +99,19 @@ inline void clear_state(const SoftmaxState& state, int rows) {
 /// Turns the logits of kLanes rows into probabilities in place, and rescales `state` to the new row
 /// maxima. `keys` begins and ends on even keys. Returns the factors of the rescale.
 inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& state, int first_row,
-                          int rows, int value_vec2s) {
+                          int rows, int value_vec_pairs) {
   logits += first_row;
   const F32 old_max = load(state.row_max + first_row);
   F32 new_max = old_max;
   for (int key = keys.begin; key < keys.end; key += 2) {
-    const float* const pair = logits + key * kRowsStride;
-    new_max = maximum(new_max, maximum(load(pair), load(pair + kRowsStride)));
+    const float* const pair = logits + key * kLogitsStride;
+    new_max = maximum(new_max, maximum(load(pair), load(pair + kLogitsStride)));
   }
   F32 tile_row_sum = splat(0.0F);
-  LATENTKV_UNROLL_SOME
+  LATENTKV_UNROLL_4
   for (int key = keys.begin; key < keys.end; ++key) {
-    const F32 prob = exp2_nonpositive(load(logits + key * kRowsStride) - new_max);
-    store(logits + key * kRowsStride, prob);
+    const F32 prob = exp2_nonpositive(load(logits + key * kLogitsStride) - new_max);
+    store(logits + key * kLogitsStride, prob);
     tile_row_sum = tile_row_sum + prob;
   }
   const F32 rescale = exp2_nonpositive(old_max - new_max);
@@ -126,15 +126,15 @@ inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& stat
   for (int lane = 0; lane < std::min(rows, kLanes); ++lane) {
     if (rescales[lane] == 1.0F) continue;
     float* acc = state.acc + (first_row + lane) * state.stride;
-    for (int vec2 = 0; vec2 < value_vec2s; ++vec2, acc += kVec2Lanes) {
-      store(acc, load_vec2(acc) * splat(rescales[lane]));
+    for (int vec_pair = 0; vec_pair < value_vec_pairs; ++vec_pair, acc += kVecPairLanes) {
+      store(acc, load_vec_pair(acc) * splat(rescales[lane]));
     }
   }
   return rescale;
 }
 
 inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other, int row,
-                            int value_vec2s) {
+                            int value_vec_pairs) {
   const float new_max = std::max(state.row_max[row], other.row_max[row]);
   const F32 rescale = exp2_nonpositive(splat(state.row_max[row] - new_max));
   const F32 other_rescale = exp2_nonpositive(splat(other.row_max[row] - new_max));
@@ -151,15 +151,16 @@ inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other
   merge_error(&RowErrors::variance, rescale[0] * rescale[0], other_rescale[0] * other_rescale[0]);
   float* acc = state.acc + row * state.stride;
   const float* other_acc = other.acc + row * other.stride;
-  for (int vec2 = 0; vec2 < value_vec2s; ++vec2, acc += kVec2Lanes, other_acc += kVec2Lanes) {
-    store(acc, multiply_add(load_vec2(other_acc), other_rescale, load_vec2(acc) * rescale));
+  for (int vec_pair = 0; vec_pair < value_vec_pairs;
+       ++vec_pair, acc += kVecPairLanes, other_acc += kVecPairLanes) {
+    store(acc, multiply_add(load_vec_pair(other_acc), other_rescale, load_vec_pair(acc) * rescale));
   }
 }
 
 /// The epilogue of one row: divides by the row sum, applies the attention sink, and writes the
 /// output and the log-sum-exp.
-inline void store_output_row(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
-                             int row, int value_dim) {
+inline void store_output_row(const AttentionArgs& args, const QTile& tile,
+                             const SoftmaxState& state, int row, int value_dim) {
   const int token = tile.token(row);
   const int head = tile.head(row);
   const double row_sum = state.row_sum[row];
@@ -173,12 +174,12 @@ inline void store_output_row(const AttentionArgs& args, const Tile& tile, const 
 
   RowWriter writer(args.output.at(token, head), args.output.dtype, value_dim);
   const float* const acc = state.acc + row * state.stride;
-  const Vec2 zeros{splat(0.0F), splat(0.0F)};
-  for (int column = 0; column < value_dim; column += kVec2Lanes) {
+  const VecPair zeros{splat(0.0F), splat(0.0F)};
+  for (int column = 0; column < value_dim; column += kVecPairLanes) {
     // Adding zero turns -0 into 0: the sign of a zero accumulator depends on which masked keys were
     // processed.
-    const Vec2 scaled =
-        multiply_add(load_vec2(acc + column), splat(static_cast<float>(factor)), zeros);
+    const VecPair scaled =
+        multiply_add(load_vec_pair(acc + column), splat(static_cast<float>(factor)), zeros);
     writer.write(row_sum == 0.0 ? zeros : scaled);
   }
 }

@@ -46,15 +46,15 @@ class TileOps {
   virtual std::size_t scratch_bytes() const = 0;
   virtual SoftmaxState allocate_state(Arena& arena) const = 0;
 
-  virtual void load_queries(const AttentionCall& call, const Tile& tile, Arena scratch) const = 0;
+  virtual void load_queries(const AttentionCall& call, const QTile& tile, Arena scratch) const = 0;
   /// Overwrites `state` with the loaded queries' attention to `keys`. Returns false instead if
   /// `fallback` should do that.
-  virtual bool attend(const AttentionCall& call, const Tile& tile, KeyRange keys, Arena scratch,
+  virtual bool attend(const AttentionCall& call, const QTile& tile, KeyRange keys, Arena scratch,
                       const SoftmaxState& state) const = 0;
   /// Merges one row of `other` into `state`. Merging with an empty state, on either side, gives the
   /// non-empty one bit for bit.
   virtual void merge_row(const SoftmaxState& state, const SoftmaxState& other, int row) const = 0;
-  virtual void store_row(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
+  virtual void store_row(const AttentionArgs& args, const QTile& tile, const SoftmaxState& state,
                          int row) const = 0;
 
   /// Whether a row of the state over all the tile's keys is within the precision's error bound.
@@ -63,7 +63,7 @@ class TileOps {
   /// tiles and states.
   virtual const TileOps* fallback() const = 0;
   /// Whether the fallback computes this tile faster.
-  virtual bool prefers_fallback(const Tile& tile) const = 0;
+  virtual bool prefers_fallback(const QTile& tile) const = 0;
 };
 
 class TiledKernel final : public HostKernel {
@@ -89,7 +89,7 @@ class TiledKernel final : public HostKernel {
   static constexpr int kFastSegmentKeyTiles = 512;
   static constexpr int kNoSplit = std::numeric_limits<int>::max();
 
-  using RowSet = std::bitset<kMaxTileRows>;
+  using RowBitset = std::bitset<kMaxTileRows>;
 
   struct Workspace {
     Schedule schedule;
@@ -100,10 +100,10 @@ class TiledKernel final : public HostKernel {
   };
 
   /// One worker's pass over some keys of a tile.
-  struct TileRun {
+  struct TileContext {
     const TileOps* ops;  ///< Becomes its fallback if it gives up.
     const AttentionCall& call;
-    const Tile& tile;
+    const QTile& tile;
     Arena scratch;
     SoftmaxState segment_state;
     /// The cache format for which `ops` has loaded the queries into the scratch.
@@ -127,11 +127,12 @@ class TiledKernel final : public HostKernel {
     return ops_->allocate_state(arena);
   }
 
-  Tiling tiling_of(const AttentionArgs& args) const {
+  QTiler tiling_of(const AttentionArgs& args) const {
     return {shape(), options().mask, ops_->limits(), args, first_extra_key(args)};
   }
 
-  /// The extra cache's keys start a key tile, and in batch-invariant mode a split.
+  /// The position of the extra cache's first key: the mask's width, rounded up to a key tile, or to
+  /// a KV split in batch-invariant mode.
   int first_extra_key(const AttentionArgs& args) const {
     if (!args.extra) return kNoSplit;
     const int width = args.mask.sparse_width;
@@ -142,7 +143,7 @@ class TiledKernel final : public HostKernel {
   void reserve(Arena& arena) const override { partition(arena); }
 
   void schedule(const AttentionArgs& args, Arena arena, int workers) const override {
-    const Tiling tiling = tiling_of(args);
+    const QTiler tiling = tiling_of(args);
     Scheduler(shape(), options(), tiling, ops_->limits()).write(partition(arena).schedule, workers);
   }
 
@@ -160,18 +161,18 @@ class TiledKernel final : public HostKernel {
   }
 
   void attend_phase(const AttentionCall& call, const Workspace& workspace, int worker) const {
-    const Tiling tiling = tiling_of(call.args);
+    const QTiler tiling = tiling_of(call.args);
     const SplitPoint& from = workspace.schedule.split_points[worker];
     const SplitPoint& to = workspace.schedule.split_points[worker + 1];
-    for (TileId id = from.tile; id <= to.tile && id < tiling.end(); id = tiling.next(id)) {
+    for (QTileId id = from.tile; id <= to.tile && id < tiling.end(); id = tiling.next(id)) {
       const KeyRange range{id == from.tile ? from.key : 0, id == to.tile ? to.key : kNoSplit};
       if (range.begin == range.end) continue;
-      const Tile tile = tiling.tile(id);
+      const QTile tile = tiling.tile(id);
       const KeyRange keys{std::max(range.begin, tile.keys.begin),
                           std::min(range.end, tile.keys.end)};
-      TileRun run{ops_->prefers_fallback(tile) ? ops_->fallback() : ops_.get(), call, tile,
-                  element(workspace.scratch, worker, scratch_bytes_),
-                  state_at(workspace.segment_states, worker)};
+      TileContext run{ops_->prefers_fallback(tile) ? ops_->fallback() : ops_.get(), call, tile,
+                      element(workspace.scratch, worker, scratch_bytes_),
+                      state_at(workspace.segment_states, worker)};
 
       if (range.begin > 0) {
         attend_splits(run, keys, workspace, from.partial);
@@ -180,7 +181,7 @@ class TiledKernel final : public HostKernel {
       } else {
         const SoftmaxState state = state_at(workspace.unsplit_states, worker);
         attend_segments(run, keys, state);
-        RowSet inaccurate;
+        RowBitset inaccurate;
         for (int row = 0; row < tile.rows; ++row) {
           inaccurate[row] = !store_if_accurate(call.args, tile, state, row);
         }
@@ -193,10 +194,9 @@ class TiledKernel final : public HostKernel {
     return {begin, std::min(end, InvariantSplits::start(InvariantSplits::index(begin) + 1))};
   }
 
-  /// The keys from `begin` that are accumulated into one state. They lie in one cache. Beside a
-  /// dominant key, a key tile's probabilities can be too small to change an f32 accumulator, so
-  /// long ranges are accumulated in segments.
-  KeyRange next_segment(const TileRun& run, int begin, int end) const {
+  /// The next segment: keys of one cache that share an accumulator. Long ranges are summed in
+  /// segments, because small terms are lost when added to a large f32 accumulator.
+  KeyRange next_segment(const TileContext& run, int begin, int end) const {
     if (options().batch_invariant) return invariant_split(begin, end);
     const int first_extra = first_extra_key(run.call.args);
     if (begin < first_extra) end = std::min(end, first_extra);
@@ -205,7 +205,7 @@ class TiledKernel final : public HostKernel {
     return {begin, std::min(end, (begin / kTileKeys + key_tiles) * kTileKeys)};
   }
 
-  static bool attend_in_cache(TileRun& run, const AttentionCall& call, const Tile& tile,
+  static bool attend_in_cache(TileContext& run, const AttentionCall& call, const QTile& tile,
                               KeyRange keys, const SoftmaxState& state) {
     const CacheFormat format = call.cache.layout.format();
     if (std::exchange(run.loaded_for, format) != format) {
@@ -215,7 +215,7 @@ class TiledKernel final : public HostKernel {
   }
 
   /// TileOps knows of one cache, so it gets each list of slots as a call of its own.
-  bool attend_segment(TileRun& run, KeyRange keys, const SoftmaxState& state) const {
+  bool attend_segment(TileContext& run, KeyRange keys, const SoftmaxState& state) const {
     const AttentionCall& call = run.call;
     if (!call.args.extra) return attend_in_cache(run, call, run.tile, keys, state);
     const int first_extra = first_extra_key(call.args);
@@ -223,7 +223,7 @@ class TiledKernel final : public HostKernel {
     const SlotLists lists = is_extra ? SlotLists::extra(call.args) : SlotLists::first(call.args);
     AttentionArgs args = call.args;
     args.mask = lists.as_mask();
-    Tile tile = run.tile;
+    QTile tile = run.tile;
     tile.keys = {0, lists.length(tile.first_token)};
     const int offset = is_extra ? first_extra : 0;
     return attend_in_cache(run, {is_extra ? call.args.extra->cache : call.cache, args}, tile,
@@ -232,7 +232,7 @@ class TiledKernel final : public HostKernel {
   }
 
   /// Attends to the keys segment by segment, and merges each segment into `state`.
-  void attend_segments(TileRun& run, KeyRange keys, const SoftmaxState& state) const {
+  void attend_segments(TileContext& run, KeyRange keys, const SoftmaxState& state) const {
     const auto attend_from = [&](int begin, const SoftmaxState& target) {
       while (true) {
         const KeyRange segment = next_segment(run, begin, keys.end);
@@ -251,7 +251,8 @@ class TiledKernel final : public HostKernel {
 
   /// Attends to the keys after a split point. Batch-invariant splits must be merged in order, so
   /// each gets a partial state of its own.
-  void attend_splits(TileRun& run, KeyRange keys, const Workspace& workspace, int partial) const {
+  void attend_splits(TileContext& run, KeyRange keys, const Workspace& workspace,
+                     int partial) const {
     for (KeyRange split{0, keys.begin}; split.end < keys.end; ++partial) {
       split = options().batch_invariant ? invariant_split(split.end, keys.end) : keys;
       attend_segments(run, split, state_at(workspace.partials, partial));
@@ -262,10 +263,10 @@ class TiledKernel final : public HostKernel {
     const Schedule& schedule = workspace.schedule;
     for (const SplitTile& split_tile :
          std::span(schedule.split_tiles, schedule.counts->split_tiles)) {
-      const Tile tile = tiling_of(call.args).tile(split_tile.tile);
+      const QTile tile = tiling_of(call.args).tile(split_tile.tile);
       const SoftmaxState state = state_at(workspace.partials, split_tile.first_partial);
       const WorkRange rows = WorkRange::of(tile.rows, worker, schedule.counts->workers);
-      RowSet inaccurate;
+      RowBitset inaccurate;
       for (int row = static_cast<int>(rows.begin); row < rows.end; ++row) {
         for (int split = 1; split < split_tile.partials; ++split) {
           ops_->merge_row(state, state_at(workspace.partials, split_tile.first_partial + split),
@@ -277,7 +278,7 @@ class TiledKernel final : public HostKernel {
     }
   }
 
-  bool store_if_accurate(const AttentionArgs& args, const Tile& tile, const SoftmaxState& state,
+  bool store_if_accurate(const AttentionArgs& args, const QTile& tile, const SoftmaxState& state,
                          int row) const {
     // A tile that spans KV heads is in f32, though a NaN in it would fail the check.
     if (tile.kv_heads == 1 && !ops_->is_accurate(state, row)) return false;
@@ -288,7 +289,7 @@ class TiledKernel final : public HostKernel {
   /// Computes `rows` of the tile over all their keys in f32, and stores them. Rows that lie close
   /// together share one pass over the keys. Overwrites the worker's scratch and unsplit state.
   void recompute_rows(const AttentionCall& call, const Workspace& workspace, int worker,
-                      const Tile& tile, const RowSet& rows) const {
+                      const QTile& tile, const RowBitset& rows) const {
     if (rows.none()) return;
     const TileOps& ops = *ops_->fallback();
     const int max_gap = ops.limits().row_multiple;
@@ -299,9 +300,9 @@ class TiledKernel final : public HostKernel {
       for (int row = first; row < tile.rows && row <= last + max_gap; ++row) {
         if (rows[row]) last = row;
       }
-      const Tile slice = tile.slice(first, last + 1 - first);
-      TileRun run{&ops, call, slice, element(workspace.scratch, worker, scratch_bytes_),
-                  state_at(workspace.segment_states, worker)};
+      const QTile slice = tile.slice(first, last + 1 - first);
+      TileContext run{&ops, call, slice, element(workspace.scratch, worker, scratch_bytes_),
+                      state_at(workspace.segment_states, worker)};
       attend_segments(run, slice.keys, state);
       for (int row = first; row <= last; ++row) {
         if (rows[row]) ops.store_row(call.args, slice, state, row - first);

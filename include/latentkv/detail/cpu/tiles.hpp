@@ -41,7 +41,7 @@ constexpr KeyBits keys_between(std::int64_t begin, std::int64_t end) {
   return keys_below(end) & ~keys_below(begin);
 }
 
-struct Tile {
+struct QTile {
   int sequence;
   int kv_head;
   int group_size;
@@ -63,8 +63,8 @@ struct Tile {
   }
 
   /// The tile of `count` of these rows, from row `first`. There must be one KV head.
-  constexpr Tile slice(int first, int count) const {
-    Tile part = *this;
+  constexpr QTile slice(int first, int count) const {
+    QTile part = *this;
     part.first_token = token(first);
     part.first_head_in_group = (first_head_in_group + first) % group_size;
     part.rows = count;
@@ -73,24 +73,24 @@ struct Tile {
 };
 
 /// Orders the tiles of a call.
-struct TileId {
+struct QTileId {
   int sequence = 0;
   std::int64_t index = 0;
 
   // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 misreads the generated comparison with 0.
-  constexpr auto operator<=>(const TileId&) const = default;
+  constexpr auto operator<=>(const QTileId&) const = default;
 };
 
 struct TileLimits {
   int max_rows;
-  int row_multiple;  ///< The kernel computes this many rows at once, needed or not.
-  int few_rows;      ///< Up to this many rows for each KV head take the few-row GEMMs.
+  int row_multiple;        ///< The kernel computes this many rows at once, needed or not.
+  int few_rows_threshold;  ///< Up to this many rows for each KV head take the few-row GEMMs.
 };
 
-class Tiling {
+class QTiler {
  public:
   /// `first_extra_key` is the position of the extra cache's first key, at least the mask's width.
-  Tiling(const AttentionShape& shape, MaskKind mask, TileLimits limits, const AttentionArgs& args,
+  QTiler(const AttentionShape& shape, MaskKind mask, TileLimits limits, const AttentionArgs& args,
          int first_extra_key)
       : shape_(shape),
         mask_(mask),
@@ -98,27 +98,27 @@ class Tiling {
         args_(args),
         first_extra_key_(first_extra_key) {}
 
-  TileId first() const { return skip_empty({0, 0}); }
-  TileId next(TileId id) const { return skip_empty({id.sequence, id.index + 1}); }
-  TileId end() const { return {args_.batch.num_sequences(), 0}; }
+  QTileId first() const { return skip_empty({0, 0}); }
+  QTileId next(QTileId id) const { return skip_empty({id.sequence, id.index + 1}); }
+  QTileId end() const { return {args_.batch.num_sequences(), 0}; }
 
-  Tile tile(TileId id) const {
+  QTile tile(QTileId id) const {
     const RowGroups groups = row_groups(id.sequence);
     const std::int64_t row_group = id.index / groups.tiles;
     const std::int64_t first_row = id.index % groups.tiles * groups.tile_rows;
     const int group_size = shape_.group_size();
-    const std::int64_t token = row_group / groups.head_sets + first_row / group_size;
-    const int kv_head = static_cast<int>(row_group % groups.head_sets) * groups.kv_heads;
+    const std::int64_t token = row_group / groups.kv_head_blocks + first_row / group_size;
+    const int kv_head = static_cast<int>(row_group % groups.kv_head_blocks) * groups.kv_heads;
     const int kv_heads = std::min(groups.kv_heads, shape_.num_kv_heads() - kv_head);
     const auto head_rows = static_cast<int>(std::min(groups.tile_rows, groups.rows - first_row));
-    Tile tile{.sequence = id.sequence,
-              .kv_head = kv_head,
-              .group_size = group_size,
-              .first_token = args_.batch.query_offsets[id.sequence] + static_cast<int>(token),
-              .first_head_in_group = static_cast<int>(first_row % group_size),
-              .rows = head_rows * kv_heads,
-              .keys = {},
-              .kv_heads = kv_heads};
+    QTile tile{.sequence = id.sequence,
+               .kv_head = kv_head,
+               .group_size = group_size,
+               .first_token = args_.batch.query_offsets[id.sequence] + static_cast<int>(token),
+               .first_head_in_group = static_cast<int>(first_row % group_size),
+               .rows = head_rows * kv_heads,
+               .keys = {},
+               .kv_heads = kv_heads};
     tile.keys = keys_of(tile);
     return tile;
   }
@@ -132,7 +132,7 @@ class Tiling {
     std::int64_t tile_rows = 0;
     std::int64_t tiles = 0;  ///< In each row group.
     int kv_heads = 1;        ///< In each set but the last.
-    int head_sets = 1;
+    int kv_head_blocks = 1;
   };
 
   RowGroups row_groups(int sequence) const {
@@ -145,17 +145,17 @@ class Tiling {
     const std::int64_t balanced_rows = ceil_div(rows, ceil_div(rows, limits_.max_rows));
     const std::int64_t tile_rows = round_up(balanced_rows, limits_.row_multiple);
     const int max_kv_heads =
-        rows <= limits_.few_rows ? limits_.max_rows / static_cast<int>(rows) : 1;
-    const int head_sets = ceil_div(shape_.num_kv_heads(), max_kv_heads);
-    return {.count = head_sets * (sparse ? tokens : 1),
+        rows <= limits_.few_rows_threshold ? limits_.max_rows / static_cast<int>(rows) : 1;
+    const int kv_head_blocks = ceil_div(shape_.num_kv_heads(), max_kv_heads);
+    return {.count = kv_head_blocks * (sparse ? tokens : 1),
             .rows = rows,
             .tile_rows = tile_rows,
             .tiles = ceil_div(rows, tile_rows),
-            .kv_heads = ceil_div(shape_.num_kv_heads(), head_sets),
-            .head_sets = head_sets};
+            .kv_heads = ceil_div(shape_.num_kv_heads(), kv_head_blocks),
+            .kv_head_blocks = kv_head_blocks};
   }
 
-  TileId skip_empty(TileId id) const {
+  QTileId skip_empty(QTileId id) const {
     while (id < end()) {
       const RowGroups groups = row_groups(id.sequence);
       if (id.index < groups.count * groups.tiles) break;
@@ -164,7 +164,7 @@ class Tiling {
     return id;
   }
 
-  KeyRange keys_of(const Tile& tile) const {
+  KeyRange keys_of(const QTile& tile) const {
     if (mask_ == MaskKind::sparse) {
       const int extra_keys = SlotLists::extra(args_).length(tile.first_token);
       if (extra_keys > 0) return {0, first_extra_key_ + extra_keys};

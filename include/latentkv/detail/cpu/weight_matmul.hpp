@@ -76,7 +76,7 @@ class StagedMatmul {
       const int depth = std::min(kDepth, args.input_width() - inner);
       for (int token = 0; token < tokens; ++token) {
         const void* const row = args.input.at(first_token + token, head, inner);
-        dequantise_vec2s(array_row(row, args.input.dtype, depth), inputs[token], kVec2Lanes);
+        dequantise_vec_pairs(array_row(row, args.input.dtype, depth), inputs[token], kVecPairLanes);
       }
       slice.weights = args.transposed
                           ? weights.row_window(inner, depth).col_window(first_column, columns)
@@ -87,8 +87,8 @@ class StagedMatmul {
     for (int token = 0; token < tokens; ++token) {
       RowWriter writer(args.output.at(first_token + token, head, first_column), args.output.dtype,
                        columns);
-      for (int column = 0; column < columns; column += kVec2Lanes) {
-        writer.write(load_vec2(acc[token] + column));
+      for (int column = 0; column < columns; column += kVecPairLanes) {
+        writer.write(load_vec_pair(acc[token] + column));
       }
     }
   }
@@ -111,19 +111,20 @@ inline void matmul_columns(const ProductArgs& args, int head, int begin, int end
   accumulate_matmul(slice, args);
 }
 
-/// Partitions the output columns of all heads among the workers, in whole Vec2s.
+/// Partitions the output columns of all heads among the workers, in whole vector pairs.
 inline void matmul_for_worker(const ProductArgs& args, int worker, int workers) {
   const int width = args.output_width();
-  const std::int64_t vec2s = ceil_div(width, kVec2Lanes);
-  const WorkRange range = WorkRange::of(args.heads * vec2s, worker, workers);
-  for (std::int64_t vec2 = range.begin; vec2 < range.end;) {
-    const std::int64_t head = vec2 / vec2s;
-    const std::int64_t end = std::min(range.end, (head + 1) * vec2s);
+  const std::int64_t vec_pairs = ceil_div(width, kVecPairLanes);
+  const WorkRange range = WorkRange::of(args.heads * vec_pairs, worker, workers);
+  for (std::int64_t vec_pair = range.begin; vec_pair < range.end;) {
+    const std::int64_t head = vec_pair / vec_pairs;
+    const std::int64_t end = std::min(range.end, (head + 1) * vec_pairs);
     const std::int64_t end_column =
-        std::min<std::int64_t>((end - head * vec2s) * kVec2Lanes, width);
-    matmul_columns(args, static_cast<int>(head), static_cast<int>(vec2 % vec2s * kVec2Lanes),
+        std::min<std::int64_t>((end - head * vec_pairs) * kVecPairLanes, width);
+    matmul_columns(args, static_cast<int>(head),
+                   static_cast<int>(vec_pair % vec_pairs * kVecPairLanes),
                    static_cast<int>(end_column));
-    vec2 = end;
+    vec_pair = end;
   }
 }
 

@@ -54,7 +54,7 @@ struct Amx {
 
   /// Like `load`, for words that should not displace others from L1.
   template <int Register>
-  LATENTKV_INLINE static void stream(const std::int32_t* words) {
+  LATENTKV_INLINE static void load_nontemporal(const std::int32_t* words) {
     asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
                  :
                  : "r"(words), "r"(kAmxRowBytes), "i"(Register)
@@ -117,7 +117,7 @@ struct BytePlanes {
 };
 
 /// For each lane: the pair of a's and b's low 16 bits, as pack_low16 but in one shuffle.
-LATENTKV_INLINE I32 pair_codes(F32 a, F32 b) {
+LATENTKV_INLINE I32 pack_low16_shuffle(F32 a, F32 b) {
   constexpr __mmask64 kUpperHalves = 0xCCCCCCCCCCCCCCCC;
   const I32 lower_half = _mm512_set4_epi32(0x0D0C0000, 0x09080000, 0x05040000, 0x01000000);
   return _mm512_mask_shuffle_epi8(_mm512_castps_si512(a), kUpperHalves, _mm512_castps_si512(b),

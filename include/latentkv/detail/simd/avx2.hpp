@@ -27,7 +27,7 @@ using F32 = __m256;
 // types.
 using I32 = std::int32_t __attribute__((vector_size(32)));
 
-struct Vec2 {
+struct VecPair {
   F32 low;
   F32 high;
 };
@@ -54,18 +54,18 @@ LATENTKV_INLINE float reduce_add(F32 a) {
   return _mm_cvtss_f32(two + _mm_movehdup_ps(two));
 }
 
-LATENTKV_INLINE void store_sums(float* sums, const F32 (&four)[4]) {
+LATENTKV_INLINE void reduce_add4(float* sums, const F32 (&four)[4]) {
   const F32 halves =
       _mm256_hadd_ps(_mm256_hadd_ps(four[0], four[1]), _mm256_hadd_ps(four[2], four[3]));
   _mm_storeu_ps(sums, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
 }
 
-LATENTKV_INLINE F32 in_register(F32 a) {
+LATENTKV_INLINE F32 keep_in_register(F32 a) {
   asm("" : "+x"(a));
   return a;
 }
 
-LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
+LATENTKV_INLINE F32 shift_to_exponent(F32 a) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), kF32MantissaBits));
 }
 
@@ -97,7 +97,7 @@ LATENTKV_INLINE __m128i load_16_bytes(const std::byte* bytes) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(bytes));
 }
 
-LATENTKV_INLINE Vec2 convert_f16(__m256i data) {
+LATENTKV_INLINE VecPair convert_f16(__m256i data) {
   return {_mm256_cvtph_ps(_mm256_castsi256_si128(data)),
           _mm256_cvtph_ps(_mm256_extracti128_si256(data, 1))};
 }
@@ -106,13 +106,13 @@ LATENTKV_INLINE F32 splat_f16(std::uint16_t bits) {
   return _mm256_cvtph_ps(_mm_set1_epi16(static_cast<std::int16_t>(bits)));
 }
 
-LATENTKV_INLINE Vec2 load_f32(const std::byte* data) {
+LATENTKV_INLINE VecPair load_f32(const std::byte* data) {
   const auto* const vectors = reinterpret_cast<const __m256i_u*>(data);
   return {_mm256_castsi256_ps(_mm256_loadu_si256(vectors)),
           _mm256_castsi256_ps(_mm256_loadu_si256(vectors + 1))};
 }
 
-LATENTKV_INLINE Vec2 load_f16(const std::byte* data) {
+LATENTKV_INLINE VecPair load_f16(const std::byte* data) {
   return {_mm256_cvtph_ps(load_16_bytes(data)), _mm256_cvtph_ps(load_16_bytes(data + 16))};
 }
 
@@ -126,7 +126,7 @@ LATENTKV_INLINE F32 load_8_bf16(const std::byte* data) {
   return _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, spread));
 }
 
-LATENTKV_INLINE Vec2 load_bf16(const std::byte* data) {
+LATENTKV_INLINE VecPair load_bf16(const std::byte* data) {
   return {load_8_bf16(data), load_8_bf16(data + 16)};
 }
 
@@ -135,7 +135,7 @@ LATENTKV_INLINE F32 load_8_i8(const std::byte* data) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
 }
 
-LATENTKV_INLINE Vec2 load_i8(const std::byte* data) {
+LATENTKV_INLINE VecPair load_i8(const std::byte* data) {
   return {load_8_i8(data), load_8_i8(data + 8)};
 }
 
@@ -143,12 +143,12 @@ LATENTKV_INLINE __m256i sign_extend_i16(const std::byte* data) {
   return _mm256_cvtepi16_epi32(load_16_bytes(data));
 }
 
-LATENTKV_INLINE Vec2 load_i16(const std::byte* data) {
+LATENTKV_INLINE VecPair load_i16(const std::byte* data) {
   return {_mm256_cvtepi32_ps(sign_extend_i16(data)),
           _mm256_cvtepi32_ps(sign_extend_i16(data + 16))};
 }
 
-LATENTKV_INLINE Vec2 load_i16_bits(const std::byte* data) {
+LATENTKV_INLINE VecPair load_i16_bits(const std::byte* data) {
   return {_mm256_castsi256_ps(sign_extend_i16(data)),
           _mm256_castsi256_ps(sign_extend_i16(data + 16))};
 }
@@ -163,7 +163,7 @@ LATENTKV_INLINE __m256i e4m3_over_256_as_f16(const std::byte* data) {
   return fields ^ (carried & _mm256_set1_epi16(kF16TopExponentBit));
 }
 
-LATENTKV_INLINE Vec2 load_e4m3_over_256(const std::byte* data) {
+LATENTKV_INLINE VecPair load_e4m3_over_256(const std::byte* data) {
   return convert_f16(e4m3_over_256_as_f16(data));
 }
 
@@ -173,7 +173,7 @@ LATENTKV_INLINE __m256i e4m3fnuz_over_128_as_f16(const std::byte* data) {
   return _mm256_andnot_si256(_mm256_set1_epi16(kF16TopExponentBit), fields) | is_nan;
 }
 
-LATENTKV_INLINE Vec2 load_e4m3fnuz_over_128(const std::byte* data) {
+LATENTKV_INLINE VecPair load_e4m3fnuz_over_128(const std::byte* data) {
   return convert_f16(e4m3fnuz_over_128_as_f16(data));
 }
 

@@ -35,7 +35,7 @@ inline constexpr int kRegisters = 32;
 using F32 = __m512;
 using I32 = __m512i;
 
-struct Vec2 {
+struct VecPair {
   F32 low;
   F32 high;
 };
@@ -59,7 +59,7 @@ LATENTKV_INLINE float reduce_add(F32 a) {
   return _mm512_reduce_add_ps(a);
 }
 
-LATENTKV_INLINE void store_sums(float* sums, const F32 (&four)[4]) {
+LATENTKV_INLINE void reduce_add4(float* sums, const F32 (&four)[4]) {
   const F32 first = _mm512_unpacklo_ps(four[0], four[1]) + _mm512_unpackhi_ps(four[0], four[1]);
   const F32 second = _mm512_unpacklo_ps(four[2], four[3]) + _mm512_unpackhi_ps(four[2], four[3]);
   // Each 128-bit quarter holds a part of the four sums.
@@ -69,14 +69,14 @@ LATENTKV_INLINE void store_sums(float* sums, const F32 (&four)[4]) {
   _mm_storeu_ps(sums, _mm512_castps512_ps128(halves) + _mm512_extractf32x4_ps(halves, 1));
 }
 
-LATENTKV_INLINE F32 in_register(F32 a) {
+LATENTKV_INLINE F32 keep_in_register(F32 a) {
 #ifndef LATENTKV_EMULATED_INTRINSICS
   asm("" : "+v"(a));
 #endif
   return a;
 }
 
-LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
+LATENTKV_INLINE F32 shift_to_exponent(F32 a) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), kF32MantissaBits));
 }
 
@@ -103,7 +103,7 @@ LATENTKV_INLINE __m256i load_32_bytes(const std::byte* bytes) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(bytes));
 }
 
-LATENTKV_INLINE Vec2 convert_f16(I32 data) {
+LATENTKV_INLINE VecPair convert_f16(I32 data) {
   return {_mm512_cvtph_ps(_mm512_castsi512_si256(data)),
           _mm512_cvtph_ps(_mm512_extracti64x4_epi64(data, 1))};
 }
@@ -112,12 +112,12 @@ LATENTKV_INLINE F32 splat_f16(std::uint16_t bits) {
   return _mm512_cvtph_ps(_mm256_set1_epi16(static_cast<std::int16_t>(bits)));
 }
 
-LATENTKV_INLINE Vec2 load_f32(const std::byte* data) {
+LATENTKV_INLINE VecPair load_f32(const std::byte* data) {
   return {_mm512_castsi512_ps(_mm512_loadu_si512(data)),
           _mm512_castsi512_ps(_mm512_loadu_si512(data + 64))};
 }
 
-LATENTKV_INLINE Vec2 load_f16(const std::byte* data) {
+LATENTKV_INLINE VecPair load_f16(const std::byte* data) {
   return {_mm512_cvtph_ps(load_32_bytes(data)), _mm512_cvtph_ps(load_32_bytes(data + 32))};
 }
 
@@ -125,7 +125,7 @@ LATENTKV_INLINE F32 load_16_bf16(const std::byte* data) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32_bytes(data)), 16));
 }
 
-LATENTKV_INLINE Vec2 load_bf16(const std::byte* data) {
+LATENTKV_INLINE VecPair load_bf16(const std::byte* data) {
   return {load_16_bf16(data), load_16_bf16(data + 32)};
 }
 
@@ -134,7 +134,7 @@ LATENTKV_INLINE F32 load_16_i8(const std::byte* data) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes));
 }
 
-LATENTKV_INLINE Vec2 load_i8(const std::byte* data) {
+LATENTKV_INLINE VecPair load_i8(const std::byte* data) {
   return {load_16_i8(data), load_16_i8(data + 16)};
 }
 
@@ -142,12 +142,12 @@ LATENTKV_INLINE I32 sign_extend_i16(const std::byte* data) {
   return _mm512_cvtepi16_epi32(load_32_bytes(data));
 }
 
-LATENTKV_INLINE Vec2 load_i16(const std::byte* data) {
+LATENTKV_INLINE VecPair load_i16(const std::byte* data) {
   return {_mm512_cvtepi32_ps(sign_extend_i16(data)),
           _mm512_cvtepi32_ps(sign_extend_i16(data + 32))};
 }
 
-LATENTKV_INLINE Vec2 load_i16_bits(const std::byte* data) {
+LATENTKV_INLINE VecPair load_i16_bits(const std::byte* data) {
   return {_mm512_castsi512_ps(sign_extend_i16(data)),
           _mm512_castsi512_ps(sign_extend_i16(data + 32))};
 }
@@ -162,7 +162,7 @@ LATENTKV_INLINE I32 e4m3_over_256_as_f16(const std::byte* data) {
   return fields ^ (carried & _mm512_set1_epi16(kF16TopExponentBit));
 }
 
-LATENTKV_INLINE Vec2 load_e4m3_over_256(const std::byte* data) {
+LATENTKV_INLINE VecPair load_e4m3_over_256(const std::byte* data) {
   return convert_f16(e4m3_over_256_as_f16(data));
 }
 
@@ -173,7 +173,7 @@ LATENTKV_INLINE I32 e4m3fnuz_over_128_as_f16(const std::byte* data) {
   return _mm512_mask_mov_epi16(numbers, is_nan, _mm512_set1_epi16(-1));
 }
 
-LATENTKV_INLINE Vec2 load_e4m3fnuz_over_128(const std::byte* data) {
+LATENTKV_INLINE VecPair load_e4m3fnuz_over_128(const std::byte* data) {
   return convert_f16(e4m3fnuz_over_128_as_f16(data));
 }
 

@@ -23,7 +23,7 @@ inline constexpr int kRegisters = 16;
 
 using F32 = float __attribute__((vector_size(16)));
 
-struct Vec2 {
+struct VecPair {
   F32 low;
   F32 high;
 };
@@ -47,17 +47,17 @@ LATENTKV_INLINE float reduce_add(F32 a) {
   return (a[0] + a[2]) + (a[1] + a[3]);
 }
 
-LATENTKV_INLINE void store_sums(float* sums, const F32 (&four)[4]) {
+LATENTKV_INLINE void reduce_add4(float* sums, const F32 (&four)[4]) {
   for (int index = 0; index < 4; ++index) {
     sums[index] = reduce_add(four[index]);
   }
 }
 
-LATENTKV_INLINE F32 in_register(F32 a) {
+LATENTKV_INLINE F32 keep_in_register(F32 a) {
   return a;
 }
 
-LATENTKV_INLINE F32 low_bits_to_exponent(F32 a) {
+LATENTKV_INLINE F32 shift_to_exponent(F32 a) {
   using U32 = std::uint32_t __attribute__((vector_size(16)));
   return std::bit_cast<F32>(std::bit_cast<U32>(a) << kF32MantissaBits);
 }
@@ -74,47 +74,48 @@ LATENTKV_INLINE void transpose(F32 (&rows)[kLanes]) {
 
 /// Value i of the result is convert(element i of `data`).
 template <class Element, class Convert>
-Vec2 convert_vec2(const std::byte* data, const Convert& convert) {
-  Vec2 vec2{};
+VecPair convert_vec_pair(const std::byte* data, const Convert& convert) {
+  VecPair vec_pair{};
   for (int lane = 0; lane < kLanes; ++lane) {
-    vec2.low[lane] = convert(read_unaligned<Element>(data, lane));
-    vec2.high[lane] = convert(read_unaligned<Element>(data, kLanes + lane));
+    vec_pair.low[lane] = convert(read_unaligned<Element>(data, lane));
+    vec_pair.high[lane] = convert(read_unaligned<Element>(data, kLanes + lane));
   }
-  return vec2;
+  return vec_pair;
 }
 
 LATENTKV_INLINE F32 splat_f16(std::uint16_t bits) {
   return splat(f16_to_float(bits));
 }
 
-LATENTKV_INLINE Vec2 load_f32(const std::byte* data) {
+LATENTKV_INLINE VecPair load_f32(const std::byte* data) {
   return {read_unaligned<F32>(data, 0), read_unaligned<F32>(data, 1)};
 }
 
-LATENTKV_INLINE Vec2 load_f16(const std::byte* data) {
-  return convert_vec2<std::uint16_t>(data, f16_to_float);
+LATENTKV_INLINE VecPair load_f16(const std::byte* data) {
+  return convert_vec_pair<std::uint16_t>(data, f16_to_float);
 }
 
-LATENTKV_INLINE Vec2 load_bf16(const std::byte* data) {
-  return convert_vec2<std::uint16_t>(data, bf16_to_float);
+LATENTKV_INLINE VecPair load_bf16(const std::byte* data) {
+  return convert_vec_pair<std::uint16_t>(data, bf16_to_float);
 }
 
-LATENTKV_INLINE Vec2 load_i8(const std::byte* data) {
-  return convert_vec2<std::int8_t>(data, [](std::int8_t bits) { return static_cast<float>(bits); });
+LATENTKV_INLINE VecPair load_i8(const std::byte* data) {
+  return convert_vec_pair<std::int8_t>(data,
+                                       [](std::int8_t bits) { return static_cast<float>(bits); });
 }
 
-LATENTKV_INLINE Vec2 load_i16(const std::byte* data) {
-  return convert_vec2<std::int16_t>(data,
-                                    [](std::int16_t bits) { return static_cast<float>(bits); });
+LATENTKV_INLINE VecPair load_i16(const std::byte* data) {
+  return convert_vec_pair<std::int16_t>(data,
+                                        [](std::int16_t bits) { return static_cast<float>(bits); });
 }
 
-inline Vec2 load_e4m3_over_256(const std::byte* data) {
-  return convert_vec2<std::uint8_t>(data,
-                                    [](std::uint8_t bits) { return e4m3_to_float(bits) / 256; });
+inline VecPair load_e4m3_over_256(const std::byte* data) {
+  return convert_vec_pair<std::uint8_t>(
+      data, [](std::uint8_t bits) { return e4m3_to_float(bits) / 256; });
 }
 
-inline Vec2 load_e4m3fnuz_over_128(const std::byte* data) {
-  return convert_vec2<std::uint8_t>(
+inline VecPair load_e4m3fnuz_over_128(const std::byte* data) {
+  return convert_vec_pair<std::uint8_t>(
       data, [](std::uint8_t bits) { return e4m3fnuz_to_float(bits) / 128; });
 }
 

@@ -2,17 +2,17 @@
 //
 //   kLanes, kRegisters       f32 values in a vector; vector registers
 //   F32                      a vector, with the operators + - * /
-//   Vec2                     two vectors of consecutive values; rows are processed a Vec2 at a time
+//   VecPair                  two vectors of consecutive values; rows are processed in these
 //   splat, load, store       at any address aligned to one element
 //   multiply_add(a, b, acc)  a * b + acc
 //   maximum(a, b)            NaN if b is NaN
 //   reduce_add(a)            the horizontal sum
-//   store_sums(sums, four)   the horizontal sums of four vectors
-//   in_register(a)           a, which the compiler may not reload from memory for each use
-//   low_bits_to_exponent(a)  each lane's bits, shifted left by 23
+//   reduce_add4(sums, four)  stores the horizontal sums of four vectors
+//   keep_in_register(a)      a, which the compiler may not reload from memory for each use
+//   shift_to_exponent(a)     each lane's bits, shifted left by 23
 //   transpose(rows)          transposes kLanes vectors in place
 //   load_f32, load_f16, load_bf16, load_i8, load_i16, load_e4m3_over_256, load_e4m3fnuz_over_128
-//                            kVec2Lanes elements at any alignment, converted to a Vec2
+//                            kVecPairLanes elements at any alignment, converted to a VecPair
 //   splat_f16, store_f16
 //
 // Where LATENTKV_HAS_INT16_GEMM is 1, also:
@@ -20,10 +20,10 @@
 //   I32                      kLanes int32, or kLanes pairs of int16; splat, load and store
 //   multiply_add(a, b, acc)  for each lane: the dot product of the two int16 pairs, plus acc
 //   pack_low16(a, b)         for each lane: the pair of a's and b's low 16 bits
-//   load_i16_bits(data)      a Vec2 with one unconverted int16 in each lane's low 16 bits
+//   load_i16_bits(data)      a VecPair with one unconverted int16 in each lane's low 16 bits
 //   sum_squares_32_i8(data)  the squares of 32 int8, summed into the lanes in any arrangement
 //   e4m3_over_256_as_f16, e4m3fnuz_over_128_as_f16
-//                            one vector of kVec2Lanes f16 values, which convert_f16 makes a Vec2
+//                            one vector of f16 values, which convert_f16 makes a VecPair
 //   to_f32(a), square_root(a)
 #pragma once
 
@@ -38,27 +38,28 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-inline constexpr int kVec2Lanes = 2 * kLanes;
+inline constexpr int kVecPairLanes = 2 * kLanes;
 
 /// 1.5 * 2^23. Adding this to a small number rounds the number to an integer, and leaves that
 /// integer in the sum's low bits, in two's complement.
-inline constexpr float kRoundingOffset = 12582912.0F;
+inline constexpr float kF32RoundingMagic = 12582912.0F;
 
-LATENTKV_INLINE Vec2 load_vec2(const float* values) {
+LATENTKV_INLINE VecPair load_vec_pair(const float* values) {
   return {load(values), load(values + kLanes)};
 }
 
-LATENTKV_INLINE void store(float* values, const Vec2& vec2) {
-  store(values, vec2.low);
-  store(values + kLanes, vec2.high);
+LATENTKV_INLINE void store(float* values, const VecPair& vec_pair) {
+  store(values, vec_pair.low);
+  store(values + kLanes, vec_pair.high);
 }
 
-LATENTKV_INLINE Vec2 operator*(const Vec2& vec2, F32 factor) {
-  return {vec2.low * factor, vec2.high * factor};
+LATENTKV_INLINE VecPair operator*(const VecPair& vec_pair, F32 factor) {
+  return {vec_pair.low * factor, vec_pair.high * factor};
 }
 
-LATENTKV_INLINE Vec2 multiply_add(const Vec2& vec2, F32 factor, const Vec2& acc) {
-  return {multiply_add(vec2.low, factor, acc.low), multiply_add(vec2.high, factor, acc.high)};
+LATENTKV_INLINE VecPair multiply_add(const VecPair& vec_pair, F32 factor, const VecPair& acc) {
+  return {multiply_add(vec_pair.low, factor, acc.low),
+          multiply_add(vec_pair.high, factor, acc.high)};
 }
 
 /// 2^x for x <= 0, within 2e-7. Exactly 1 at 0, and exactly 0 from -95.5 down. That cut-off keeps
@@ -67,9 +68,10 @@ LATENTKV_INLINE F32 exp2_nonpositive(F32 x) {
   // A minimax fit of (2^f - 1) / f on [-1/2, 1/2], highest power first.
   constexpr float kCoefficients[] = {0.00132647352F, 0.00967151753F, 0.0555073377F, 0.24022242F,
                                      0.693146978F};
-  // The exponent field is 0 at -kCutOff, and the series is scaled up to make good the smaller bias.
+  // The exponent has a bias of kCutOff instead of 127, so that x = -kCutOff gives exactly 0. The
+  // polynomial is scaled by 2^(127 - kCutOff) to compensate.
   constexpr int kCutOff = 96;
-  constexpr float kBiasedOffset = kRoundingOffset + kCutOff;
+  constexpr float kBiasedOffset = kF32RoundingMagic + kCutOff;
   constexpr float kOne = 1U << (kF32Bias - kCutOff);
 
   x = maximum(splat(-float{kCutOff}), x);
@@ -80,7 +82,7 @@ LATENTKV_INLINE F32 exp2_nonpositive(F32 x) {
   for (int power = 1; power < std::ssize(kCoefficients); ++power) {
     series = multiply_add(series, fraction, splat(kCoefficients[power] * kOne));
   }
-  return multiply_add(series, fraction, splat(kOne)) * low_bits_to_exponent(biased);
+  return multiply_add(series, fraction, splat(kOne)) * shift_to_exponent(biased);
 }
 
 }  // namespace LATENTKV_ISA

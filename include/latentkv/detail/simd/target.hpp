@@ -67,10 +67,10 @@
 // Instrumented builds gain nothing from that, and would take many times longer to compile.
 #if defined(LATENTKV_COMPACT_KERNELS) || defined(LATENTKV_EMULATED_INTRINSICS)
 #define LATENTKV_UNROLL
-#define LATENTKV_UNROLL_SOME
+#define LATENTKV_UNROLL_4
 #define LATENTKV_INLINE inline
 #else
 #define LATENTKV_UNROLL LATENTKV_PRAGMA(GCC unroll 16)
-#define LATENTKV_UNROLL_SOME LATENTKV_PRAGMA(GCC unroll 4)
+#define LATENTKV_UNROLL_4 LATENTKV_PRAGMA(GCC unroll 4)
 #define LATENTKV_INLINE [[gnu::always_inline]] inline
 #endif

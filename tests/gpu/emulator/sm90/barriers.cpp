@@ -204,7 +204,7 @@ void mbarrier_arrive(const std::uint64_t* address, Site site) {
   grid::yield();
 }
 
-void mbarrier_track_copies(const std::uint64_t* address, Site site) {
+void cp_async_mbarrier_arrive(const std::uint64_t* address, Site site) {
   const Epoch copies = races::close_copies(grid::thread());
   find_for_arrival(address, site).arrived[copies.agent] = copies.time;
 }

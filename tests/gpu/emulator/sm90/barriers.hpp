@@ -12,7 +12,7 @@ void check_barriers_at_exit();
 
 void mbarrier_init(std::uint64_t* address, int arrivals, Site site);
 void mbarrier_arrive(const std::uint64_t* address, Site site);
-void mbarrier_track_copies(const std::uint64_t* address, Site site);
+void cp_async_mbarrier_arrive(const std::uint64_t* address, Site site);
 bool mbarrier_test(const std::uint64_t* address, int parity, Site site);
 void mbarrier_wait(const std::uint64_t* address, int parity, Site site);
 

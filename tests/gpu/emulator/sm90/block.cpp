@@ -202,7 +202,7 @@ void set_registers(int count, bool increases, Site site) {
   SetRegistersOperands operands{count, site};
   grid::run_collective(run_set_registers, &operands, site);
   while (count - own > free_registers) {
-    grid::wait_while(free_registers, free_registers, "increase_registers beyond the block's pool",
+    grid::wait_while(free_registers, free_registers, "warpgroup_reg_alloc beyond the block's pool",
                      site);
   }
   free_registers -= count - own;

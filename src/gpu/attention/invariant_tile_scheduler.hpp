@@ -1,4 +1,4 @@
-// The work iterator of kernels that also take batch-invariant plans (invariant_schedule.hpp).
+// The tile scheduler of kernels that also take batch-invariant plans (invariant_schedule.hpp).
 #pragma once
 
 #include <cstdint>
@@ -8,15 +8,16 @@
 
 namespace latentkv::detail::gpu {
 
-/// Acts as WorkIterator unless the plan is batch-invariant. Then every split is stored as a partial
-/// output, and the kernel calls `merge` after its epilogue. The choice is made at run time, so that
-/// one instantiation of a kernel serves both.
+/// Acts as TileScheduler unless the plan is batch-invariant. Then every split is stored as a
+/// partial output, and the kernel calls `merge` after its epilogue. The choice is made at run time,
+/// so that one instantiation of a kernel serves both.
 template <class Gpu>
-class AnyPlanIterator : private WorkIterator<Gpu> {
-  using Base = WorkIterator<Gpu>;
+class InvariantTileScheduler : private TileScheduler<Gpu> {
+  using Base = TileScheduler<Gpu>;
 
  public:
-  LATENTKV_DEVICE AnyPlanIterator(const Schedule& planned, int kv_heads) : Base(planned, kv_heads) {
+  LATENTKV_DEVICE InvariantTileScheduler(const Schedule& planned, int kv_heads)
+      : Base(planned, kv_heads) {
     if (planned.batch_invariant) find_split();
   }
 
@@ -84,15 +85,15 @@ class AnyPlanIterator : private WorkIterator<Gpu> {
     ScheduleHeader header;
     QTile tile;
     SplitRange splits;
-    PoolBuffers buffers;
+    ChunkBuffers buffers;
   };
 
   LATENTKV_DEVICE Item load_item() const {
     const Schedule& plan = schedule();
-    const ScheduleHeader header = load_record<Gpu>(plan.header);
-    const QTile tile = load_record<Gpu>(plan.tiles + tile_index(header));
+    const ScheduleHeader header = load_struct<Gpu>(plan.header);
+    const QTile tile = load_struct<Gpu>(plan.tiles + tile_index(header));
     return {header, tile, SplitRange::of(plan, tile.keys),
-            PoolBuffers::of<Gpu>(plan, header, tile_index(header), kv_head())};
+            ChunkBuffers::of<Gpu>(plan, header, tile_index(header), kv_head())};
   }
 
   /// The splits of the chunks that start in this group's range. A whole tile is one chunk.

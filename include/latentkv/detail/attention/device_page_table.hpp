@@ -15,16 +15,16 @@ namespace latentkv::detail {
 
 /// Rows are placed one after another, with room to grow. When the memory is full, a new *epoch*
 /// starts at its beginning, and every row is placed again when it is next in a step.
-class UploadedTable {
+class DevicePageTable {
  public:
-  explicit UploadedTable(std::size_t group) : group_(group) {}
+  explicit DevicePageTable(std::size_t group) : group_(group) {}
 
   std::span<const std::int32_t> entries() const {
     return {reinterpret_cast<const std::int32_t*>(memory_.data.get()),
             memory_.size / sizeof(std::int32_t)};
   }
 
-  /// Makes room for the rows as they will be after the extensions. `upload` then does not allocate.
+  /// Makes room for the rows as they will be after the appends. `upload` then does not allocate.
   Status reserve(const Backend& backend, SequenceTable& table,
                  std::span<const SequenceAppend> appends) {
     const PageGroup& pages = table.groups()[group_];
@@ -36,12 +36,12 @@ class UploadedTable {
       if (!fits(append.sequence->lists[group_].uploaded, size)) moved += capacity_for(size);
     }
     if (changes_.size == 0) {
-      changed_pages_.reserve(RowCopier::kMaxPairs);
-      LATENTKV_ASSIGN(changes_, backend.allocate(RowCopier::kMaxPairs * sizeof(std::int32_t)));
+      changed_pages_.reserve(SlotCopier::kMaxPairs);
+      LATENTKV_ASSIGN(changes_, backend.allocate(SlotCopier::kMaxPairs * sizeof(std::int32_t)));
     }
     if (used_ + moved > std::ssize(entries())) LATENTKV_TRY(start_epoch(backend, table, all));
     for (const SequenceAppend& append : appends) {
-      UploadedRow& row = table.sequence_of(append).lists[group_].uploaded;
+      DeviceTableRow& row = table.sequence_of(append).lists[group_].uploaded;
       const int size = pages.pages_for(append.range.end);
       if (fits(row, size)) continue;
       row = {epoch_, static_cast<std::int32_t>(used_), static_cast<int>(capacity_for(size)), 0};
@@ -52,7 +52,7 @@ class UploadedTable {
 
   /// Long runs of entries are uploaded in place. Short ones are uploaded together, and scattered.
   Status upload(const Backend& backend, SequenceTable& table,
-                std::span<const SequenceAppend> appends, RowCopier& copier, Stream stream) {
+                std::span<const SequenceAppend> appends, SlotCopier& copier, Stream stream) {
     constexpr int kMinRun = 64;
     copier.clear();
     changed_pages_.clear();
@@ -86,7 +86,7 @@ class UploadedTable {
     return size + size / 2 + kMinSpare;
   }
 
-  bool fits(const UploadedRow& row, int size) const {
+  bool fits(const DeviceTableRow& row, int size) const {
     return row.epoch == epoch_ && size <= row.capacity;
   }
 
@@ -110,7 +110,7 @@ class UploadedTable {
   }
 
   /// `copy_cache` moves stored bytes, so it scatters entries as rows of one f32.
-  Status scatter(const Backend& backend, RowCopier& copier, Stream stream) {
+  Status scatter(const Backend& backend, SlotCopier& copier, Stream stream) {
     if (copier.is_empty()) return {};
     LATENTKV_ASSIGN(const AttentionShape shape, AttentionShape::absorbed(1, 1, 0, 1));
     LATENTKV_ASSIGN(const RowLayout word, RowLayout::create(shape, CacheFormat::f32));

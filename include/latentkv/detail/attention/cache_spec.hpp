@@ -19,7 +19,7 @@
 namespace latentkv::detail {
 
 /// The rows of one kind that one module caches.
-struct ArraySpec {
+struct CacheTensorSpec {
   std::string name;  ///< Such as "3.entries".
   RowLayout layout;
   std::size_t group;
@@ -36,15 +36,15 @@ struct ModuleArrays {
   std::optional<std::size_t> state;
 };
 
-class CachePlan {
+class CacheSpec {
  public:
   std::vector<PageGroupSpec> groups = {{}};
-  std::vector<ArraySpec> arrays;
+  std::vector<CacheTensorSpec> arrays;
   std::vector<ModuleArrays> modules;
 
-  static Result<CachePlan> create(const ModelArchConfig& config, const CacheOptions& options) {
+  static Result<CacheSpec> create(const ModelArchConfig& config, const CacheOptions& options) {
     LATENTKV_TRY(check_options(options));
-    CachePlan plan;
+    CacheSpec plan;
     std::int64_t page_tokens = options.page_size;
     for (const AttentionConfig& module : config.attentions()) {
       page_tokens =
@@ -60,12 +60,12 @@ class CachePlan {
     return plan;
   }
 
-  static Result<CachePlan> create(const AttentionShape& shape, int num_layers,
+  static Result<CacheSpec> create(const AttentionShape& shape, int num_layers,
                                   const CacheOptions& options) {
     LATENTKV_TRY(check_range("num_layers", num_layers, 1, kMaxLayers));
     LATENTKV_ASSIGN(const RowLayout layout, RowLayout::create(shape, options.cache_format));
     LATENTKV_TRY(check_options(options));
-    CachePlan plan;
+    CacheSpec plan;
     plan.groups[0].page_size = options.page_size;
     for (int layer = 0; layer < num_layers; ++layer) {
       const std::size_t rows = plan.add_array("rows", layout, 0, 1, options.rope_layout);
@@ -79,7 +79,7 @@ class CachePlan {
   std::int64_t page_bytes(std::size_t group) const {
     constexpr std::int64_t kMaxBytes = std::int64_t{1} << 62;
     std::int64_t bytes = 0;
-    for (const ArraySpec& array : arrays) {
+    for (const CacheTensorSpec& array : arrays) {
       if (array.group != group) continue;
       const auto own = checked_product({rows_per_page(array), array.layout.row_bytes()});
       bytes += std::min(own.value_or(kMaxBytes), kMaxBytes - bytes);
@@ -87,7 +87,7 @@ class CachePlan {
     return bytes;
   }
 
-  int rows_per_page(const ArraySpec& array) const {
+  int rows_per_page(const CacheTensorSpec& array) const {
     return groups[array.group].page_size / array.tokens_per_row;
   }
 
@@ -116,11 +116,11 @@ class CachePlan {
     return arrays.size() - 1;
   }
 
-  /// Modules with the same reach share a group.
+  /// Modules with the same lookback share a group.
   std::size_t group_for(const PageGroupSpec& spec) {
     for (std::size_t group = 1; group < groups.size(); ++group) {
       if (groups[group].lookback == spec.lookback &&
-          groups[group].checkpoint_period == spec.checkpoint_period) {
+          groups[group].snapshot_interval == spec.snapshot_interval) {
         return group;
       }
     }
@@ -186,11 +186,10 @@ class CachePlan {
         std::int64_t{group.lookback.tokens} + group.lookback.period - 1 + options.max_rollback;
     const std::int64_t kept = sequences * (ceil_div(kept_tokens, size) + 1);
     std::int64_t added = options.max_step_tokens / size + sequences;
-    if (group.checkpoint_period > 0) {
-      const std::int64_t checkpoints =
-          options.max_step_tokens / group.checkpoint_period + sequences;
+    if (group.snapshot_interval > 0) {
+      const std::int64_t snapshots = options.max_step_tokens / group.snapshot_interval + sequences;
       added =
-          std::min(added, kept + checkpoints * ceil_div<std::int64_t>(group.lookback.tokens, size));
+          std::min(added, kept + snapshots * ceil_div<std::int64_t>(group.lookback.tokens, size));
     }
     // A short cache needs no more than all its tokens, for each of the sequences that may share
     // them.
