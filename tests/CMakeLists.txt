@@ -24,6 +24,12 @@ else()
   target_link_libraries(latentkv_test_main INTERFACE latentkv_test_runner)
 endif()
 
+# Replaces operator new, to count allocations and make them fail.
+add_library(latentkv_test_allocations OBJECT support/allocations.cpp)
+target_link_libraries(latentkv_test_allocations PRIVATE latentkv::core)
+target_include_directories(latentkv_test_allocations PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+latentkv_configure(latentkv_test_allocations CHECKS)
+
 # latentkv_add_test(<name> SOURCES ... [LIBRARIES ...] [USES_TEST_DATA] [COMPUTES])
 #
 # Builds test_<name>. With USES_TEST_DATA its cases tagged [data] form a second test, <name>.data,

@@ -99,8 +99,8 @@ class AbsorbedLauncher {
 
   template <CacheFormat Format, DType Type, class Api>
   static Result<MainKernel> add(const Device<Api>& device, const MainKernel& otherwise) {
-    return prefer<WgmmaAbsorbedKernel<typename Api::HopperGpu, Format, Type>>(device, Type,
-                                                                              otherwise);
+    return with_fallback<WgmmaAbsorbedKernel<typename Api::HopperGpu, Format, Type>>(device, Type,
+                                                                                     otherwise);
   }
 };
 
@@ -121,9 +121,9 @@ struct PrefillLauncher {
     using Gpu = typename Api::HopperGpu;
     LATENTKV_ASSIGN(const MainKernel main, Fallback::make(device, request));
     if (request.options.cache_format == CacheFormat::f16) {
-      return prefer<WgmmaPrefillKernel<Gpu, Tiling, DType::f16>>(device, DType::f16, main);
+      return with_fallback<WgmmaPrefillKernel<Gpu, Tiling, DType::f16>>(device, DType::f16, main);
     }
-    return prefer<WgmmaPrefillKernel<Gpu, Tiling, DType::bf16>>(device, DType::bf16, main);
+    return with_fallback<WgmmaPrefillKernel<Gpu, Tiling, DType::bf16>>(device, DType::bf16, main);
   }
 };
 

@@ -1,7 +1,7 @@
 // The primitives that the GPU kernels are written over. A kernel is a template on a `Gpu`: a struct
 // of static functions that CUDA, HIP and the tests' emulator each supply.
 //
-//   kArch, kLanes          The kind of matrix instruction, and the warp size: 32 or 64.
+//   kArch, kLanes            The kind of matrix instruction, and the warp size: 32 or 64.
 //   thread(), block()        threadIdx.x and blockIdx.x. blocks() is gridDim.x.
 //   shared_memory()          Dynamic shared memory, aligned to 16 bytes.
 //   barrier()                __syncthreads().

@@ -3,8 +3,7 @@ latentkv_add_test(conformance SOURCES conformance_test.cpp
 latentkv_add_test(
   attention
   SOURCES allocation_test.cpp contract_test.cpp host_process_test.cpp pitfalls_test.cpp
-          ../support/allocations.cpp
-  LIBRARIES latentkv::latentkv latentkv_conformance)
+  LIBRARIES latentkv_test_allocations latentkv::latentkv latentkv_conformance)
 latentkv_add_test(precision SOURCES precision_test.cpp COMPUTES
                   LIBRARIES latentkv::latentkv latentkv_conformance)
 latentkv_add_test(sharding SOURCES sharding_test.cpp COMPUTES)

@@ -1,7 +1,7 @@
 set(sources attention_test.cpp boundary_test.cpp config_test.cpp constants_test.cpp
             operations_test.cpp page_table_test.cpp serving_test.cpp)
-latentkv_add_test(c_api SOURCES ${sources} frozen_abi.c ../support/allocations.cpp
-                  LIBRARIES latentkv::c latentkv::io Threads::Threads)
+latentkv_add_test(c_api SOURCES ${sources} frozen_abi.c
+                  LIBRARIES latentkv_test_allocations latentkv::c latentkv::io Threads::Threads)
 set_source_files_properties(
   constants_test.cpp
   PROPERTIES COMPILE_DEFINITIONS LATENTKV_C_HEADER="${PROJECT_SOURCE_DIR}/include/latentkv/latentkv.h")
