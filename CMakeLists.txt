@@ -15,6 +15,7 @@ endif()
 option(LATENTKV_BUILD_IO "Build latentkv::io, the config and checkpoint readers"
        ${PROJECT_IS_TOP_LEVEL})
 option(LATENTKV_BUILD_TOOLS "Build the latentkv command and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(LATENTKV_BUILD_PYTHON "Build the Python package's native module; pip sets it" OFF)
 option(LATENTKV_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
 option(LATENTKV_OPENMP "Run the CPU back end on OpenMP where the compiler has it" ON)
 option(LATENTKV_AVX512 "Build the AVX-512 kernels on x86-64" ON)
@@ -68,6 +69,14 @@ if(LATENTKV_BUILD_TOOLS)
   add_subdirectory(src/program)
   add_subdirectory(src/cli)
   add_subdirectory(examples)
+endif()
+
+if(LATENTKV_BUILD_PYTHON)
+  if(NOT LATENTKV_BUILD_TOOLS OR BUILD_SHARED_LIBS OR NOT CMAKE_POSITION_INDEPENDENT_CODE)
+    message(FATAL_ERROR "LATENTKV_BUILD_PYTHON needs LATENTKV_BUILD_TOOLS, static libraries and "
+                        "CMAKE_POSITION_INDEPENDENT_CODE")
+  endif()
+  add_subdirectory(python)
 endif()
 
 if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)

@@ -13,8 +13,8 @@ TOP_HEADERS = [
 ]
 # From the top down. Folders in one row are peers.
 LAYERS = [
-    ["examples", "tests", "bench"],
-    ["src/cli", "src/c_api", "include/latentkv/latentkv.h"],
+    ["examples", "tests", "bench", "python/tests"],
+    ["python/native", "src/cli", "src/c_api", "include/latentkv/latentkv.h"],
     ["src/program"],
     ["src/timing"],
     ["src/conformance"],
@@ -41,6 +41,7 @@ THIRD_PARTY = {
     "hip/hip_": ("hip", "src/conformance"),
     "boost/": ("tests",),
     "mpi.h": ("examples",),
+    "nanobind/": ("python/native", "python/tests"),
 }
 SEARCHED = [".", "include", "src", "tests", "examples"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
