@@ -52,7 +52,7 @@ CachePlane to_plane(Array& array, const CacheView& cache, int heads, std::int64_
 void place_packed(Array& rows, CacheView& cache) {
   const RowLayout& layout = cache.layout;
   const CachePlane whole = to_plane(rows, cache, 1, layout.row_bytes());
-  const bool scales_follow_page = detail::scales_follow_page(layout.format());
+  const bool scales_follow_page = detail::block_scaling(layout.format()).scales_follow_page;
   if (scales_follow_page && whole.token_stride != layout.row_bytes()) {
     refuse(rows.name(), " has tokens ", whole.token_stride, " bytes apart, expected ",
            layout.row_bytes(), ": each page of ", to_string(layout.format()), " is contiguous");
