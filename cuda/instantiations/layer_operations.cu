@@ -1,4 +1,5 @@
 #include "gpu/operations/batch_setup.hpp"
+#include "gpu/operations/chunk_setup.hpp"
 #include "gpu/operations/compressed_history.hpp"
 #include "gpu/operations/matmul.hpp"
 #include "gpu/operations/merge.hpp"
@@ -14,6 +15,7 @@ LATENTKV_INSTANTIATE(MergeKernel);
 LATENTKV_INSTANTIATE(TransformKernel);
 LATENTKV_INSTANTIATE(TokenSetupKernel);
 LATENTKV_INSTANTIATE(PaddingKernel);
+LATENTKV_INSTANTIATE(ChunkSetupKernel);
 LATENTKV_INSTANTIATE(SelectionKernel);
 LATENTKV_INSTANTIATE(MergeSelectionKernel);
 LATENTKV_INSTANTIATE(SlotListKernel);

@@ -14,9 +14,15 @@
 
 #include "common/staging.hpp"
 #include "latentkv/attention/paged_cache.hpp"
-#include "latentkv/layer/gqa_layer.hpp"
-#include "latentkv/layer/mla_layer.hpp"
-#include "latentkv/layer/shared_row_layer.hpp"
+#include "latentkv/layer/mla_options.hpp"
+#include "latentkv/layer/shared_row_weights.hpp"
+
+// Only attention_module.cpp needs the layers' headers, which take long to compile.
+namespace latentkv {
+class GqaLayer;
+class MlaLayer;
+class SharedRowLayer;
+}  // namespace latentkv
 
 namespace example {
 
@@ -33,8 +39,9 @@ class AttentionModule {
                               const latentkv::TensorSource& source, const std::string& prefix,
                               const latentkv::WeightOptions& options);
 
+  /// Chooses the activations' type itself, from the weights and the cache format.
   static Result<AttentionModule> create(const latentkv::BackendPtr& backend, const Weights& weights,
-                                        const latentkv::MlaOptions& options);
+                                        latentkv::MlaOptions options);
 
   const latentkv::AttentionConfig& config() const;
   std::string_view kernel_name() const;

@@ -9,7 +9,7 @@
 
 #include "common/errors.hpp"
 #include "latentkv/attention/paged_cache.hpp"
-#include "latentkv/layer/latent_attention.hpp"
+#include "latentkv/layer/mla_options.hpp"
 #include "program/backends.hpp"
 #include "program/command_line.hpp"
 

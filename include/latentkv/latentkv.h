@@ -643,6 +643,9 @@ typedef struct latentkv_batch {
   size_t num_page_entries;     /**< Compressed: the length of `pages`. */
   const int32_t* page_offsets; /**< Compressed: [num_sequences + 1] */
   const int32_t* first_slots;  /**< Contiguous: [num_sequences] */
+  /** Optional: at least the sum of kv_lengths, also in every replay of a graph. It bounds the work
+   * of MLA's expanded form on a GPU. 0 means unknown. */
+  int64_t max_total_kv_length;
 } latentkv_batch;
 
 /** Positions [begin, end) of a sequence. What lies outside [0, kv_len) is ignored. */
@@ -862,6 +865,9 @@ typedef struct latentkv_layer_options {
   const latentkv_plan_options* plan;
   latentkv_mla_form form; /**< MLA only. */
   int32_t chunk_keys; /**< MLA only: the keys that the expanded form holds at once. 0 means 512. */
+  /** On a GPU, f16 or bf16 activations put every matmul on matrix cores. A CPU keeps f32. */
+  latentkv_dtype activation_type;
+  int32_t reserved; /**< 0 */
 } latentkv_layer_options;
 
 typedef struct latentkv_layer_info {
@@ -947,6 +953,22 @@ void latentkv_layer_destroy(latentkv_layer* layer);
 
 latentkv_status latentkv_layer_get_info(const latentkv_layer* layer, latentkv_layer_info* info);
 
+/** Lets the layers of a step share RoPE's tables and attention's schedule on a GPU. It serves one
+ * call at a time. They are made again when a layer that has used them comes back, and when the
+ * stream, a paged cache's step, or the address or size of an index array differs. */
+typedef struct latentkv_step_schedule latentkv_step_schedule;
+
+latentkv_status latentkv_step_schedule_create(latentkv_step_schedule** schedule);
+
+void latentkv_step_schedule_destroy(latentkv_step_schedule* schedule);
+
+/** Admits a layer; latentkv_layer_forward refuses any other. May allocate back end memory. */
+latentkv_status latentkv_step_schedule_add(latentkv_step_schedule* schedule,
+                                           const latentkv_layer* layer);
+
+/** Call it if index arrays change in place, and the next layer has not run since they last did. */
+latentkv_status latentkv_step_schedule_reset(latentkv_step_schedule* schedule);
+
 /** One step through a layer. latentkv_paged_cache_get_step fills in all that concerns the cache. A
  * per-token array has the batch's num_tokens entries. */
 typedef struct latentkv_layer_args {
@@ -977,6 +999,7 @@ typedef struct latentkv_layer_args {
   /** Optional, host. The call is refused unless it points to the value `step`. */
   const int64_t* open_step;
   int64_t step;
+  latentkv_step_schedule* schedule; /**< Optional. Pass the same to all layers of a step. */
 } latentkv_layer_args;
 
 /** Caches the new tokens and writes the output. On success nothing is allocated. */

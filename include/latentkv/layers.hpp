@@ -6,4 +6,5 @@
 #include "latentkv/layer/gqa_layer.hpp"
 #include "latentkv/layer/mla_layer.hpp"
 #include "latentkv/layer/shared_row_layer.hpp"
+#include "latentkv/layer/step_schedule.hpp"
 #include "latentkv/layer/tensor_map.hpp"

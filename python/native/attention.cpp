@@ -6,7 +6,7 @@
 #include "attention_args.hpp"
 #include "bindings.hpp"
 #include "errors.hpp"
-#include "latentkv/detail/layer/private_operations.hpp"
+#include "latentkv/detail/attention/layer_backend.hpp"
 #include "settings.hpp"
 
 namespace latentkv::python {
@@ -96,11 +96,14 @@ Result<std::span<const std::int32_t>> pad_on_device(const Backend& backend,
                                                     const AttentionArgs& args, int tokens,
                                                     std::span<std::byte> memory, Stream stream) {
   auto* const clamped = reinterpret_cast<std::int32_t*>(memory.data());
-  const detail::PrivateOperations operations{backend, stream};
+  const auto& device = static_cast<const detail::DeviceLayerBackend&>(backend);
+  LATENTKV_TRY(device.check_address("query_offsets", args.batch.query_offsets.data()));
   for (const OutputView& rows : {args.output, args.lse}) {
     if (rows.data == nullptr) continue;
-    LATENTKV_TRY(operations.check_address("the result", rows.data));
-    LATENTKV_TRY(operations.pad_batch({args.batch.query_offsets, clamped, tokens, rows}));
+    LATENTKV_TRY(device.check_address("the result", rows.data));
+    detail::FusedOps ops;
+    ops.padding = {args.batch.query_offsets, clamped, tokens, rows};
+    LATENTKV_TRY(device.run_fused(ops, stream));
   }
   return std::span<const std::int32_t>(clamped, args.batch.query_offsets.size());
 }

@@ -79,6 +79,7 @@ Result<Batch> to_batch(const latentkv_batch& given, const PlanOptions& options, 
   if (options.mask == MaskKind::sparse) return batch;
   LATENTKV_ASSIGN(batch.kv_lengths, to_span("batch.kv_lengths", given.kv_lengths, sequences));
   LATENTKV_ASSIGN(batch.page_table, to_page_table(given));
+  batch.max_total_kv_length = given.max_total_kv_length;
   return batch;
 }
 

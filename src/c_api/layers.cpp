@@ -37,6 +37,10 @@ struct latentkv_layer {
   int selection_width;
 };
 
+struct latentkv_step_schedule {
+  StepSchedule schedule;
+};
+
 struct latentkv_latent_attention {
   BackendPtr backend;
   AttentionShape shape;
@@ -50,16 +54,19 @@ namespace {
 constexpr EnumTable<MlaForm, 3> kFormTable{
     LATENTKV_FORM_AUTOMATIC, {MlaForm::automatic, MlaForm::absorbed, MlaForm::expanded}};
 
-struct LayerCall {
+struct ForwardArgs {
   CacheView cache;
   LayerArgs args;
 };
 
 Result<MlaOptions> to_layer_options(const latentkv_layer_options* caller) {
   LATENTKV_ASSIGN(const latentkv_layer_options given, read_struct("options", caller));
+  LATENTKV_TRY(check_reserved("options", given.reserved));
   LATENTKV_TRY(check_not_null("options.plan", given.plan));
   MlaOptions options;
   LATENTKV_ASSIGN(options.plan, to_plan_options(given.plan));
+  LATENTKV_ASSIGN(options.plan.activation_type,
+                  kDTypeTable.from_c("activation_type", given.activation_type));
   LATENTKV_ASSIGN(options.form, kFormTable.from_c("form", given.form));
   options.chunk_keys = or_default(given.chunk_keys, options.chunk_keys);
   return options;
@@ -108,8 +115,8 @@ Result<CompressedCache> to_compressed(const latentkv_layer_args& given, int sequ
   return CompressedCache{entries, entry_table, state, state_table};
 }
 
-Result<LayerCall> to_layer_call(const latentkv_layer& layer, const latentkv_layer_args* caller,
-                                Indices indices) {
+Result<ForwardArgs> to_forward_args(const latentkv_layer& layer, const latentkv_layer_args* caller,
+                                    Indices indices) {
   LATENTKV_ASSIGN(const latentkv_layer_args given, read_struct("args", caller));
   LATENTKV_TRY(check_reserved("args", given.reserved));
   LATENTKV_TRY(detail::check_ticket({given.open_step, given.step}));
@@ -136,7 +143,8 @@ Result<LayerCall> to_layer_call(const latentkv_layer& layer, const latentkv_laye
   if (given.entries != nullptr) {
     LATENTKV_ASSIGN(args.compressed, to_compressed(given, batch.num_sequences));
   }
-  return LayerCall{cache, args};
+  if (given.schedule != nullptr) args.schedule = &given.schedule->schedule;
+  return ForwardArgs{cache, args};
 }
 
 }  // namespace
@@ -240,11 +248,41 @@ latentkv_status latentkv_layer_get_info(const latentkv_layer* layer, latentkv_la
   });
 }
 
+latentkv_status latentkv_step_schedule_create(latentkv_step_schedule** schedule) {
+  return guarded(__func__, [&]() -> Status {
+    LATENTKV_TRY(check_not_null("schedule", schedule));
+    *schedule = new latentkv_step_schedule;
+    return {};
+  });
+}
+
+void latentkv_step_schedule_destroy(latentkv_step_schedule* schedule) {
+  delete schedule;
+}
+
+latentkv_status latentkv_step_schedule_add(latentkv_step_schedule* schedule,
+                                           const latentkv_layer* layer) {
+  return guarded(__func__, [&]() -> Status {
+    LATENTKV_TRY(check_not_null("schedule", schedule));
+    LATENTKV_TRY(check_not_null("layer", layer));
+    return std::visit([&](const auto& own) { return schedule->schedule.add(own); }, layer->layer);
+  });
+}
+
+latentkv_status latentkv_step_schedule_reset(latentkv_step_schedule* schedule) {
+  return guarded(__func__, [&]() -> Status {
+    LATENTKV_TRY(check_not_null("schedule", schedule));
+    schedule->schedule.reset();
+    return {};
+  });
+}
+
 latentkv_status latentkv_layer_forward(const latentkv_layer* layer, const latentkv_layer_args* args,
                                        void* workspace, size_t workspace_bytes, void* stream) {
   return guarded(__func__, [&]() -> Status {
     LATENTKV_TRY(check_not_null("layer", layer));
-    LATENTKV_ASSIGN(const LayerCall call, to_layer_call(*layer, args, indices_of(*layer->backend)));
+    LATENTKV_ASSIGN(const ForwardArgs call,
+                    to_forward_args(*layer, args, indices_of(*layer->backend)));
     LATENTKV_ASSIGN(const auto scratch, to_bytes("workspace", workspace, workspace_bytes));
     const auto forward = [&](const auto& own) {
       return own.forward(call.cache, call.args, scratch, {stream});
@@ -257,7 +295,7 @@ latentkv_status latentkv_layer_validate(const latentkv_layer* layer,
                                         const latentkv_layer_args* args) {
   return guarded(__func__, [&]() -> Status {
     LATENTKV_TRY(check_not_null("layer", layer));
-    LATENTKV_ASSIGN(const LayerCall call, to_layer_call(*layer, args, Indices::on_host));
+    LATENTKV_ASSIGN(const ForwardArgs call, to_forward_args(*layer, args, Indices::on_host));
     return std::visit([&](const auto& own) { return own.validate(call.cache, call.args); },
                       layer->layer);
   });

@@ -88,6 +88,7 @@ latentkv_layer_args describe_step(const CacheView& rows, const LayerArgs& step,
                                   ModuleStructs& structs) {
   structs.rows = describe(rows);
   structs.batch = describe_batch(step, step.batch.page_table);
+  structs.batch.max_total_kv_length = step.batch.max_total_kv_length;
   latentkv_layer_args args{.cache = &structs.rows,
                            .batch = &structs.batch,
                            .positions = step.positions.data(),

@@ -15,18 +15,19 @@
 #include "gpu/operations/batch_setup.hpp"
 #include "gpu/operations/cache_access.hpp"
 #include "gpu/operations/cache_copy.hpp"
+#include "gpu/operations/chunk_setup.hpp"
 #include "gpu/operations/compressed_history.hpp"
 #include "gpu/operations/matmul.hpp"
 #include "gpu/operations/merge.hpp"
 #include "gpu/operations/top_k.hpp"
 #include "gpu/operations/transform.hpp"
-#include "latentkv/attention/backend.hpp"
 #include "latentkv/detail/attention/check_arguments.hpp"
+#include "latentkv/detail/attention/layer_backend.hpp"
 
 namespace latentkv::detail::gpu {
 
 template <class Api, class AttentionKernels>
-class DeviceBackend final : public Backend {
+class DeviceBackend final : public DeviceLayerBackend {
  public:
   static Result<BackendPtr> open(int ordinal) {
     LATENTKV_ASSIGN(DeviceProperties chip, Device<Api>::read_properties(ordinal));
@@ -43,7 +44,7 @@ class DeviceBackend final : public Backend {
                              MergeKernel<Gpu>, TransformKernel<Gpu>, SimtMatmulKernel<Gpu>,
                              TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
                              MergeSelectionKernel<Gpu>, SlotListKernel<Gpu>, CompressKernel<Gpu>,
-                             InvariantCombineKernel<Gpu>>();
+                             InvariantCombineKernel<Gpu>, ChunkSetupKernel<Gpu>>();
     LATENTKV_TRY(loaded);
     if constexpr (Gpu::kArch != Arch::generic) {
       LATENTKV_TRY(device.template load<MmaMatmulKernel<Gpu>>());
@@ -52,14 +53,12 @@ class DeviceBackend final : public Backend {
   }
 
   explicit DeviceBackend(Device<Api> device)
-      : Backend(BackendKey()),
-        device_(std::move(device)),
+      : device_(std::move(device)),
         name_(concat(Api::kName, "-", device_.chip().architecture,
                      device_.chip().uses_wgmma ? "-wgmma" : "")) {}
 
   std::string_view name() const override { return name_; }
   int threads() const override { return 1; }
-  bool is_device() const override { return true; }
 
   Result<Buffer> allocate(std::size_t bytes) const override { return device_.allocate(bytes); }
 
@@ -124,8 +123,16 @@ class DeviceBackend final : public Backend {
     return gpu::set_up_tokens(device_, setup, stream);
   }
 
-  Status pad_batch(const PaddingArgs& args, Stream stream) const override {
-    return gpu::pad_batch(device_, args, stream);
+  Status cache_latents(const LatentWrite& write, Stream stream) const override {
+    return gpu::cache_latents(device_, write, stream);
+  }
+
+  Status run_fused(const FusedOps& ops, Stream stream) const override {
+    return gpu::run_fused(*this, device_, ops, stream);
+  }
+
+  Status set_up_chunk(const ChunkSetup& setup, Stream stream) const override {
+    return gpu::set_up_chunk(device_, setup, stream);
   }
 
   Status list_slots(const SlotListArgs& args, Stream stream) const override {

@@ -200,6 +200,7 @@ FIELD(batch, pages, 40, 8);
 FIELD(batch, num_page_entries, 48, 8);
 FIELD(batch, page_offsets, 56, 8);
 FIELD(batch, first_slots, 64, 8);
+FIELD(batch, max_total_kv_length, 72, 8);
 
 SIZE(key_range, 8);
 FIELD(key_range, begin, 0, 4);
@@ -278,6 +279,7 @@ FIELD(attention_args, drafts, 224, 8);
 FIELD(layer_options, plan, 8, 8);
 FIELD(layer_options, form, 16, 4);
 FIELD(layer_options, chunk_keys, 20, 4);
+FIELD(layer_options, activation_type, 24, 4);
 
 FIELD(layer_info, kernel_name, 8, 8);
 FIELD(layer_info, workspace_bytes, 16, 8);
@@ -308,6 +310,7 @@ FIELD(layer_args, sparse_slots, 184, 8);
 FIELD(layer_args, sparse_width, 192, 4);
 FIELD(layer_args, open_step, 200, 8);
 FIELD(layer_args, step, 208, 8);
+FIELD(layer_args, schedule, 216, 8);
 
 FIELD(cache_options, budget_bytes, 8, 8);
 FIELD(cache_options, max_tokens, 16, 8);

@@ -39,10 +39,13 @@ struct Served {
     });
     const auto plan = sized<latentkv_plan_options>(
         {.cache_format = LATENTKV_CACHE_F32, .max_query_tokens = 64, .max_kv_length = 64});
-    const auto options = sized<latentkv_layer_options>({.plan = &plan});
+    // A CPU ignores the activations' type.
+    const auto options =
+        sized<latentkv_layer_options>({.plan = &plan, .activation_type = LATENTKV_DTYPE_BF16});
     layer = made(latentkv_layer_destroy, [&](auto** out) {
       return latentkv_layer_create(backend.get(), weights.get(), &options, out);
     });
+    ok(latentkv_step_schedule_add(schedule.get(), layer.get()));
     const auto sizes = sized<latentkv_cache_options>({.max_tokens = 256,
                                                       .cache_format = LATENTKV_CACHE_F32,
                                                       .page_size = page_size,
@@ -78,6 +81,8 @@ struct Served {
     ok(latentkv_paged_cache_get_step(cache.get(), 0, &args));
     args.input = c_input(states, 1, kHidden);
     args.output = c_output(states, 1, kHidden);
+    args.schedule = schedule.get();
+    CHECK(args.batch->max_total_kv_length == end);
     ok(latentkv_layer_validate(layer.get(), &args));
     const std::int64_t allocations = allocation_count();
     const latentkv_status status =
@@ -92,8 +97,28 @@ struct Served {
   Handle<latentkv_backend> backend = c_cpu_backend();
   Handle<latentkv_layer> layer = {nullptr, latentkv_layer_destroy};
   Handle<latentkv_paged_cache> cache = {nullptr, latentkv_paged_cache_destroy};
+  Handle<latentkv_step_schedule> schedule =
+      made(latentkv_step_schedule_destroy, latentkv_step_schedule_create);
   std::vector<std::byte> workspace;
 };
+
+TEST_CASE("C: a layer refuses a schedule that it has not been added to") {
+  Served served("gqa_window_head_dim_zero");
+  const Served other("gqa_window_head_dim_zero");
+  latentkv_sequence_id id = -1;
+  ok(latentkv_paged_cache_add_sequence(served.cache.get(), nullptr, 0, 0, &id));
+  ok(latentkv_step_schedule_reset(served.schedule.get()));
+  served.check_up_to(id, 2);
+  Floats states = served.recorded("attn_input", 0, 2);
+  auto args = sized<latentkv_layer_args>();
+  ok(latentkv_paged_cache_get_step(served.cache.get(), 0, &args));
+  args.input = c_input(states, 1, kHidden);
+  args.output = c_output(states, 1, kHidden);
+  args.schedule = other.schedule.get();
+  CHECK(latentkv_layer_forward(served.layer.get(), &args, served.workspace.data(),
+                               served.workspace.size(),
+                               nullptr) == LATENTKV_ERROR_INVALID_ARGUMENT);
+}
 
 TEST_CASE("C: layers of every kind match transformers through hits, forks, rollbacks and swaps") {
   const char* name = GENERATE("v4_three_kinds", "glm_shared_selection", "gqa_window_head_dim_zero");

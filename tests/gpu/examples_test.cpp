@@ -93,12 +93,13 @@ TEST_CASE("under the emulator every module of both DeepSeek-V4 checkpoints match
   RecordedModules(emulated(Arch::nvidia), published("deepseek-v4/deepseek_v4_published")).check(2);
 }
 
-TEST_CASE("on a GPU the examples compare with the reference, and refuse the expanded form") {
+TEST_CASE("on a GPU the examples compare with the reference, in both forms") {
   const std::string folder = own("v3_fp8_indivisible_hidden");
-  const ConfigKeys report = json_of(attention_layer(folder, choose(Arch::nvidia) + "--json"));
-  const double error = must(report.get_double("rel_error"));
-  CHECK((error > 0 && error < kBf16Tolerance));
-  check_fails(attention_layer(folder, "--backend cuda --form expanded"), 1, {"expanded", "device"});
+  for (const char* form : {"auto", "expanded"}) {
+    const std::string options = concat(choose(Arch::nvidia), "--json --form ", form);
+    const double error = must(json_of(attention_layer(folder, options)).get_double("rel_error"));
+    CHECK((error > 0 && error < kBf16Tolerance));
+  }
 }
 
 TEST_CASE(

@@ -71,6 +71,52 @@ TEST_CASE("a block that takes many tiles of a matmul keeps them apart") {
   CHECK(is_right);
 }
 
+TEST_CASE("an indexer's scores on matrix cores select what the reference selects") {
+  constexpr int kHeads = 70;
+  constexpr int kWidth = 40;
+  constexpr int kKeys = 70;
+  constexpr int kTop = 20;
+  const auto select_on = [&](const BackendPtr& backend, DType type) {
+    // Small integers are exact in every type, and so are their sums.
+    conformance::Random random(3);
+    const auto draw = [&](int count) {
+      Floats values(count);
+      std::generate(values.begin(), values.end(),
+                    [&] { return static_cast<float>(random.between(-4, 4)); });
+      return OnDevice(backend, values);
+    };
+    const OnDevice keys = draw(kKeys * kWidth);
+    const OnDevice queries = draw(kHeads * kWidth);
+    const OnDevice head_weights = draw(kHeads);
+    const OnDevice<std::int32_t> indices(backend, {0, 1, kKeys});
+    const OnDevice selection(backend, std::vector<std::int32_t>(kTop));
+    const auto shape = detail::SelectionShape::of(
+        {.num_heads = kHeads, .head_dim = kWidth, .top_k = kTop}, {.max_kv_length = kKeys});
+    const auto& own = static_cast<const detail::LayerBackend&>(*backend);
+    const Buffer workspace = must(backend->allocate(own.selection_bytes(shape)));
+    must(own.select_keys(
+        {.shape = shape,
+         .keys = must(CacheView::packed(latent_layout(kWidth, 0), keys.bytes(), kKeys)),
+         .batch = {indices.span().first(2), indices.span().last(1),
+                   PageTableView::contiguous(indices.span().first(1))},
+         .tokens = 1,
+         .queries = queries.data(),
+         .head_weights = head_weights.data(),
+         .selection = selection.data(),
+         .compute_type = type},
+        workspace.span(), {}));
+    return selection.get();
+  };
+  const std::vector expected = select_on(reference_backend(), DType::f32);
+  DType type = DType::f16;
+  for (const Arch arch : emulator::kArchs) {
+    const emulator::ScopedSettings scoped;
+    type = type == DType::f16 ? DType::bf16 : DType::f16;
+    CHECK(select_on(emulated(arch), type) == expected);
+    CHECK(emulator::counts().matrix_instructions > 0);
+  }
+}
+
 TEST_CASE("a device stores the reference's bytes for extreme values in every format") {
   constexpr int kWidth = 192;
   constexpr float kLargest = std::numeric_limits<float>::max();

@@ -71,6 +71,9 @@ struct RunnerSetup {
   int max_step_tokens = 200;
   CacheFormat format = CacheFormat::f32;
   MlaForm form = MlaForm::automatic;
+  DType activation_type = DType::f32;
+  DType matrix_type = DType::f32;
+  bool shares_schedule = true;
 };
 
 class ModelRunner {
@@ -80,14 +83,16 @@ class ModelRunner {
 
   explicit ModelRunner(const ModelArchConfig& model, const RunnerSetup& setup = {})
       : cache(must(PagedCache::create(setup.backend, model, cache_options(setup)))),
-        backend_(setup.backend) {
-    const PlanOptions plan{.cache_format = setup.format,
-                           .batch_invariant = setup.batch_invariant,
-                           .max_sequences = kSequences,
-                           .max_query_tokens = setup.max_step_tokens,
-                           .max_kv_length = setup.max_tokens};
+        backend_(setup.backend),
+        shares_schedule_(setup.shares_schedule) {
+    PlanOptions plan{.cache_format = setup.format,
+                     .batch_invariant = setup.batch_invariant,
+                     .max_sequences = kSequences,
+                     .max_query_tokens = setup.max_step_tokens,
+                     .max_kv_length = setup.max_tokens};
+    plan.activation_type = setup.activation_type;
     for (const AttentionConfig& config : model.attentions()) {
-      const DummyWeights source(DType::f32, layers_.size());
+      const DummyWeights source(setup.matrix_type, layers_.size());
       if (config.kind() == AttentionKind::mla) {
         add(MlaLayer::create(backend_, must(MlaWeights::create(config, source, "")),
                              {plan, setup.form}));
@@ -114,8 +119,9 @@ class ModelRunner {
     const OutputView view = hidden_view(reinterpret_cast<float*>(states.data.get()));
     for (std::size_t index = 0; index < layers_.size(); ++index) {
       LATENTKV_TRY(backend_->upload(std::as_bytes(std::span(hidden)), states.span()));
-      LATENTKV_TRY(
-          layers_[index](cache.views()[index], step.args(index, view, view), workspace_.span()));
+      LayerArgs args = step.args(index, view, view);
+      if (shares_schedule_) args.schedule = &schedule_;
+      LATENTKV_TRY(layers_[index](cache.views()[index], args, workspace_.span()));
       LATENTKV_TRY(backend_->download(states.span(), std::as_writable_bytes(std::span(output))));
       std::transform(hidden.begin(), hidden.end(), output.begin(), hidden.begin(), std::plus());
     }
@@ -154,6 +160,7 @@ class ModelRunner {
     const Layer layer = must(std::move(made));
     if (layer.workspace_bytes() > workspace_.size)
       workspace_ = must(backend_->allocate(layer.workspace_bytes()));
+    must(schedule_.add(layer));
     layers_.push_back(
         [layer](const CacheView& rows, const LayerArgs& args, std::span<std::byte> workspace) {
           return layer.forward(rows, args, workspace);
@@ -164,6 +171,8 @@ class ModelRunner {
   std::vector<std::function<Status(const CacheView&, const LayerArgs&, std::span<std::byte>)>>
       layers_;
   Buffer workspace_;
+  StepSchedule schedule_;
+  bool shares_schedule_;
 };
 
 inline Tokens concatenated(Tokens first, const Tokens& second) {

@@ -284,7 +284,7 @@ TEST_CASE("regression: a hit on an imported sequence makes no checkpoint of rows
   CHECK(must(runner.cache.length(runner.cache.add_from_prefix(std::span(tokens).first(17)))) == 0);
 }
 
-TEST_CASE("regression: an f32 output in a bf16 input's memory is right in every slice") {
+TEST_CASE("regression: an f32 output in a bf16 input's memory is right in every micro-batch") {
   constexpr int kTokens = 5000;
   AttentionFields fields = windowed(mla_fields());
   fields.dims.q_lora_rank = 0;
@@ -307,7 +307,7 @@ TEST_CASE("regression: an f32 output in a bf16 input's memory is right in every 
   CHECK((shared == apart));
 }
 
-TEST_CASE("a step longer than a slice equals the same tokens in short steps") {
+TEST_CASE("a step longer than a micro-batch equals the same tokens in short steps") {
   // So many heads make the slices 256 and 768 tokens long.
   AttentionFields fields = windowed(mla_fields());
   fields.dims = {.hidden_size = kHidden,

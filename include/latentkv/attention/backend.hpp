@@ -12,7 +12,6 @@
 #include "latentkv/attention/problem.hpp"
 #include "latentkv/config/attention_shape.hpp"
 #include "latentkv/core/status.hpp"
-#include "latentkv/detail/attention/layer_operations.hpp"
 
 namespace latentkv {
 
@@ -31,8 +30,6 @@ struct Buffer {
 };
 
 namespace detail {
-
-struct PrivateOperations;
 
 /// What a back end passes to Backend's constructor, so that only the library derives from it.
 struct BackendKey {
@@ -127,22 +124,10 @@ class Backend {
 
  private:
   friend class Plan;
-  friend struct detail::PrivateOperations;
 
   /// `options` has been checked, and its `max_workers` is at least 1.
   virtual Result<std::shared_ptr<const detail::AttentionKernel>> make_kernel(
       const AttentionShape& shape, const PlanOptions& options) const = 0;
-
-  /// Refuses an array that the back end cannot reach. Null passes.
-  virtual Status check_address(std::string_view name, const void* address) const = 0;
-  virtual Status set_up_tokens(const detail::TokenSetup& setup, Stream stream) const = 0;
-  virtual Status pad_batch(const detail::PaddingArgs& args, Stream stream) const = 0;
-  virtual Status list_slots(const detail::SlotListArgs& args, Stream stream) const = 0;
-  virtual Status compress(const detail::CompressArgs& args, Stream stream) const = 0;
-  /// The size of `select_keys`' workspace, at any alignment.
-  virtual std::size_t selection_bytes(const detail::SelectionShape& shape) const = 0;
-  virtual Status select_keys(const detail::SelectionArgs& args, std::span<std::byte> workspace,
-                             Stream stream) const = 0;
 };
 
 using BackendPtr = std::shared_ptr<const Backend>;

@@ -9,6 +9,8 @@
 
 namespace latentkv {
 
+class StepSchedule;
+
 /// What a module with compressed history caches beside its window, in rows of `CompressedLayouts`.
 /// The batch's `kv_lengths` hold for both tables.
 struct CompressedCache {
@@ -60,6 +62,8 @@ struct LayerArgs {
   /// For a module with compressed history. `batch`'s table and `slots` are then its window's.
   std::optional<CompressedCache> compressed;
   StepTicket ticket;
+  /// Optional: lets the layers of a step share their schedule. Pass the same one to all of them.
+  StepSchedule* schedule = nullptr;
 };
 
 }  // namespace latentkv

@@ -13,6 +13,9 @@
 #include "latentkv/detail/attention/check_indices.hpp"
 
 namespace latentkv {
+namespace detail {
+class LayerOps;
+}
 
 /// Immutable, and cheap to copy. Any number of threads may share one; concurrent calls need
 /// separate workspaces. After `create`, no successful call allocates or locks.
@@ -68,7 +71,7 @@ class Plan {
   }
 
  private:
-  friend struct detail::PrivateOperations;
+  friend class detail::LayerOps;
 
   Plan(const AttentionShape& shape, const PlanOptions& options, const RowLayout& layout,
        std::shared_ptr<const detail::AttentionKernel> kernel)

@@ -62,6 +62,11 @@ struct PlanOptions {
   /// The format of `AttentionArgs::extra`'s cache, if calls may have one. It needs a sparse mask
   /// and an absorbed shape.
   std::optional<CacheFormat> extra_cache_format;
+  /// For layers and LatentAttention on a GPU: the type of their activations. With f16 or bf16 their
+  /// matmuls round both operands to it, and run on matrix cores. A CPU and a Plan ignore it.
+  DType activation_type = DType::f32;
+
+  bool operator==(const PlanOptions&) const = default;
 };
 
 /// The sequences of one call. Prefill and decode may be mixed.
@@ -72,6 +77,10 @@ struct Batch {
   /// [sequences]: keys in the cache, the queries' own included.
   std::span<const std::int32_t> kv_lengths;
   PageTableView page_table;
+  /// Optional: at least the sum of `kv_lengths`, also in every replay of a graph. It tells host
+  /// code how many keys MLA's expanded form has to expand on a GPU. 0 means unknown. A Plan ignores
+  /// it.
+  std::int64_t max_total_kv_length = 0;
 
   int num_sequences() const {
     return query_offsets.empty() ? 0 : static_cast<int>(query_offsets.size()) - 1;

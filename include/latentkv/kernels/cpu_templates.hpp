@@ -58,7 +58,7 @@ class SimdBackend : public HostBackend {
   void score_keys(const ScoreArgs& args) const override { score_candidates(args); }
 
   void transform_row(const TransformArgs& args, std::int64_t token, int head) const override {
-    if (args.output.dtype != DType::f32 || !inputs_are_f32(args)) {
+    if (args.output.dtype != DType::f32 || !suits_transform_f32(args)) {
       return HostBackend::transform_row(args, token, head);
     }
     transform_f32(args, token, head, static_cast<float*>(args.output.at(token, head)));
@@ -67,7 +67,7 @@ class SimdBackend : public HostBackend {
   void transform_and_quantise(const CachePart& part, const TransformArgs& transform,
                               std::int64_t token, PartAddress stored) const override {
     constexpr int kMaxStackWidth = 2048;
-    if (part.width > kMaxStackWidth || !inputs_are_f32(transform)) {
+    if (part.width > kMaxStackWidth || !suits_transform_f32(transform)) {
       return HostBackend::transform_and_quantise(part, transform, token, stored);
     }
     float values[kMaxStackWidth];

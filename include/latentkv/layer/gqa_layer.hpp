@@ -8,8 +8,8 @@
 #include <string_view>
 #include <utility>
 
+#include "latentkv/detail/layer/head_ops.hpp"
 #include "latentkv/detail/layer/layer_common.hpp"
-#include "latentkv/detail/layer/padded_attention.hpp"
 
 namespace latentkv {
 
@@ -35,76 +35,79 @@ class GqaLayer {
   Status forward(const CacheView& cache, const LayerArgs& args, std::span<std::byte> workspace,
                  Stream stream = {}) const {
     LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
-    LATENTKV_ASSIGN(const int tokens, common_.check(cache, args));
-    if (tokens == 0) return {};
     detail::Arena arena(workspace);
-    const Scratch scratch = partition(arena, tokens);
-    const AttentionArgs attention{.batch = args.batch,
-                                  .mask = common_.mask(args, scratch.common),
-                                  .query = scratch.queries.input(),
-                                  .output = scratch.common.attention_output.output(),
-                                  .sinks = tensors_->output.sinks.span()};
-    LATENTKV_TRY(common_.check_addresses(args, workspace));
-    LATENTKV_TRY(common_.set_up_tokens(args, scratch.common, stream));
-    const detail::PaddedAttention padded{common_.backend(), plan_};
-    LATENTKV_TRY(
-        padded.check(plan_.shape(), cache, attention, tokens, plan_.options().max_query_tokens));
-    LATENTKV_TRY(common_.check_agrees(cache, args, scratch.common));
+    LATENTKV_ASSIGN(const detail::LayerStep step,
+                    common_.begin_step(plan_.layout(), cache, args, workspace, arena, stream));
+    if (step.tokens == 0) return {};
+    const detail::LayerOps& ops = step.ops;
+    const Scratch scratch = partition(arena, step.tokens);
+    LATENTKV_TRY(ops.multiply({detail::projection(tensors_->query, args.input, scratch.queries),
+                               detail::projection(tensors_->key, args.input, scratch.keys),
+                               detail::projection(tensors_->value, args.input, scratch.values)}));
+    LATENTKV_TRY(cache_tokens(step, cache, args, scratch));
 
-    LATENTKV_TRY(common_.projector(stream).project(tensors_->query, args.input, scratch.queries));
-    LATENTKV_TRY(common_.rotate_and_scale_queries(scratch.queries, 0, scratch.common, stream));
-    LATENTKV_TRY(cache_tokens(cache, args, scratch, stream));
-    LATENTKV_TRY(padded.attend(cache, attention, tokens, scratch.offsets, scratch.plan, stream));
-    return common_.project_output(tensors_->output, args, scratch.common, stream);
+    AttentionArgs attention{.batch = args.batch,
+                            .mask = step.tables.mask(config().fields(), args),
+                            .query = scratch.queries.input(),
+                            .output = scratch.heads.values.output(),
+                            .sinks = tensors_->output.sinks.span()};
+    detail::FusedOps prepare;
+    prepare.transform = detail::query_transform(config().fields(), scratch.queries, 0, step.tables);
+    prepare.padding = ops.pad(attention, step.tokens, scratch.offsets);
+    LATENTKV_TRY(ops.run(prepare));
+    LATENTKV_TRY(ops.attend(plan_, cache, attention, scratch.plan, step.shared_plan));
+    return scratch.heads.project(ops, tensors_->output, args.input, args.output);
   }
 
   /// Checks every index of a call whose index arrays are in host memory, and that they agree.
   /// `forward` does so itself on a CPU, but cannot on a GPU.
   Status validate(const CacheView& cache, const LayerArgs& args) const {
-    return common_.validate(cache, args);
+    return common_.validate(plan_.layout(), cache, args);
   }
 
  private:
+  friend class StepSchedule;
+
   using Tensors = std::shared_ptr<const detail::GqaTensors>;
 
   struct Scratch {
-    detail::LayerCommon::Scratch common;
-    detail::Rows queries;   ///< [tokens, heads, head_dim]
-    detail::Rows keys;      ///< [tokens, kv_heads, head_dim]
-    detail::Rows values;    ///< [tokens, kv_heads, v]
+    detail::Rows queries;  ///< [tokens, heads, head_dim]
+    detail::Rows keys;     ///< [tokens, kv_heads, head_dim], in f32: the cache write rounds them.
+    detail::Rows values;   ///< [tokens, kv_heads, v], in f32.
+    detail::HeadOutputs heads;
     std::int32_t* offsets;  ///< [sequences + 1]
     std::span<std::byte> plan;
   };
 
   GqaLayer(Tensors tensors, detail::LayerCommon common, Plan plan)
       : tensors_(std::move(tensors)), common_(std::move(common)), plan_(std::move(plan)) {
-    detail::Arena arena;
+    detail::Arena arena = common_.measuring_arena();
     partition(arena, 0);
     workspace_bytes_ = arena.bytes();
   }
 
+  const Plan& plan() const { return plan_; }
+
   Scratch partition(detail::Arena& arena, int tokens) const {
     const int capacity = common_.options().max_query_tokens;
     const AttentionShape& shape = plan_.shape();
-    return {common_.partition(arena, tokens),
-            detail::take_rows(arena, capacity, tokens, shape.num_heads(), shape.key_dim()),
+    const DType type = common_.ops().activation_type();
+    return {detail::take_rows(arena, capacity, tokens, shape.num_heads(), shape.key_dim(), type),
             detail::take_rows(arena, capacity, tokens, shape.num_kv_heads(), shape.key_dim()),
             detail::take_rows(arena, capacity, tokens, shape.num_kv_heads(), shape.value_dim()),
+            detail::HeadOutputs::take(arena, config().fields(), capacity, tokens, type),
             arena.take<std::int32_t>(common_.options().max_sequences + 1),
             detail::take_bytes(arena, plan_.workspace_bytes())};
   }
 
-  Status cache_tokens(const CacheView& cache, const LayerArgs& args, const Scratch& scratch,
-                      Stream stream) const {
-    const detail::Projector projector = common_.projector(stream);
-    LATENTKV_TRY(projector.project(tensors_->key, args.input, scratch.keys));
-    LATENTKV_TRY(projector.project(tensors_->value, args.input, scratch.values));
+  Status cache_tokens(const detail::LayerStep& step, const CacheView& cache, const LayerArgs& args,
+                      const Scratch& scratch) const {
     TransformArgs rotate = scratch.keys.in_place();
-    rotate.rotation = common_.rotation(scratch.common);
-    LATENTKV_TRY(common_.backend().transform_rows(rotate, stream));
+    rotate.rotation = detail::rotation_by(step.tables.cos_sin, config().rope().layout);
+    LATENTKV_TRY(step.ops.transform(rotate));
     const TokenRows<InputView> rows{.key = scratch.keys.input(), .value = scratch.values.input()};
-    return common_.backend().write_cache(cache, args.slots.first(scratch.keys.tokens), rows,
-                                         stream);
+    return step.ops.backend().write_cache(cache, args.slots.first(step.tokens), rows,
+                                          step.ops.stream());
   }
 
   Tensors tensors_;  ///< In the back end's memory.

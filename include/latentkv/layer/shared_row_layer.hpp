@@ -11,7 +11,6 @@
 #include <utility>
 
 #include "latentkv/detail/layer/compressed_history.hpp"
-#include "latentkv/detail/layer/padded_attention.hpp"
 #include "latentkv/layer/shared_row_weights.hpp"
 
 namespace latentkv {
@@ -49,10 +48,7 @@ class SharedRowLayer {
 
   /// The entries of `LayerArgs::selection` for each token, which are slots of compressed entries; 0
   /// without an indexer.
-  int selection_width() const {
-    return fields().indexer ? detail::CompressedHistory::list_width(fields(), common_.options())
-                            : 0;
-  }
+  int selection_width() const { return detail::selection_width(fields(), common_.options()); }
 
   /// Caches the new tokens' rows in `window`, at `args.slots`, and their entries and state in
   /// `args.compressed`. Writes `args.output`. The window needs pages only for the rows that the
@@ -60,47 +56,44 @@ class SharedRowLayer {
   Status forward(const CacheView& window, const LayerArgs& args, std::span<std::byte> workspace,
                  Stream stream = {}) const {
     LATENTKV_TRY(detail::check_workspace(workspace, workspace_bytes()));
-    LATENTKV_ASSIGN(const int tokens, common_.check(window, args));
-    if (tokens == 0) return {};
-    LATENTKV_TRY(common_.check_paged_rows(window, args.batch.page_table, args.batch));
-    if (common_.reads_indices()) LATENTKV_TRY(common_.check_window_pages(window, args.batch));
-    if (has_history()) LATENTKV_TRY(history().check(args, tokens));
     detail::Arena arena(workspace);
-    const Scratch scratch = partition(arena, tokens);
-    const AttentionArgs attention = attention_args(args, scratch);
-    const detail::PaddedAttention padded{common_.backend(), plan_};
-    LATENTKV_TRY(padded.check_sizes(window, attention));
-    LATENTKV_TRY(common_.check_addresses(args, workspace));
-    LATENTKV_TRY(common_.check_agrees(window, args, scratch.common));
-
-    LATENTKV_TRY(common_.set_up_tokens(args, scratch.common, stream));
-    LATENTKV_TRY(make_queries(args, scratch, stream));
-    LATENTKV_TRY(update_window(window, args, scratch, stream));
+    LATENTKV_ASSIGN(const detail::LayerStep step,
+                    common_.begin_step(plan_.layout(), window, args, workspace, arena, stream));
+    if (step.tokens == 0) return {};
+    const detail::LayerOps& ops = step.ops;
+    const Scratch scratch = partition(arena, step.tokens);
+    LATENTKV_TRY(
+        ops.multiply({detail::projection(tensors_->q_a_proj, args.input, scratch.query_latent),
+                      detail::projection(tensors_->kv_proj, args.input, scratch.rows)}));
+    AttentionArgs attention = attention_args(args, scratch);
+    LATENTKV_TRY(make_queries(step, ops.pad(attention, step.tokens, scratch.offsets), scratch));
+    LATENTKV_TRY(update_window(step, window, args, scratch));
     if (has_history()) {
-      LATENTKV_TRY(history().update(args, scratch.common, scratch.history, stream));
-      LATENTKV_TRY(history().list_entries(args, scratch.query_latent.input(), scratch.common,
-                                          scratch.history, stream));
+      LATENTKV_TRY(history().update(step, args, scratch.history));
+      LATENTKV_TRY(
+          history().list_entries(step, args, scratch.query_latent.input(), scratch.history));
     }
-    LATENTKV_TRY(padded.attend(window, attention, tokens, scratch.offsets, scratch.plan, stream));
-    return project_output(args, scratch, stream);
+    LATENTKV_TRY(ops.attend(plan_, window, attention, scratch.plan, step.shared_plan));
+    return project_output(step, args.output, scratch);
   }
 
   /// Checks every index of a call whose index arrays are in host memory, and that they agree.
   /// `forward` does so itself on a CPU, but cannot on a GPU.
   Status validate(const CacheView& cache, const LayerArgs& args) const {
-    LATENTKV_TRY(common_.validate(cache, args));
-    return has_history() && args.batch.num_sequences() > 0 ? history().validate(args) : Status();
+    return common_.validate(plan_.layout(), cache, args);
   }
 
  private:
+  friend class StepSchedule;
+
   using Tensors = std::shared_ptr<const detail::SharedRowTensors>;
 
   struct Scratch {
-    detail::LayerCommon::Scratch common;
     detail::Rows query_latent;     ///< [tokens, 1, q_lora_rank]
     detail::Rows queries;          ///< [tokens, heads, head_dim]
     OutputView final_queries;      ///< `queries`, or a copy in the kernel's 16-bit type.
-    detail::Rows rows;             ///< [tokens, 1, head_dim]
+    detail::Rows rows;             ///< [tokens, 1, head_dim], in f32: the cache write rounds them.
+    detail::Rows head_outputs;     ///< [tokens, heads, head_dim]
     detail::Rows group_outputs;    ///< [tokens, o_groups, o_lora_rank]
     std::int32_t* window_slots;    ///< [tokens, window_width]
     std::int32_t* window_lengths;  ///< [tokens]
@@ -111,7 +104,7 @@ class SharedRowLayer {
 
   SharedRowLayer(Tensors tensors, detail::LayerCommon common, Plan plan)
       : tensors_(std::move(tensors)), common_(std::move(common)), plan_(std::move(plan)) {
-    detail::Arena arena;
+    detail::Arena arena = common_.measuring_arena();
     partition(arena, 0);
     workspace_bytes_ = arena.bytes();
   }
@@ -124,6 +117,7 @@ class SharedRowLayer {
 
   const AttentionFields& fields() const { return config().fields(); }
   const AttentionDims& dims() const { return config().dims(); }
+  const Plan& plan() const { return plan_; }
   int window_width() const { return window_width(config(), common_.options()); }
   bool has_history() const { return tensors_->compressor.has_value(); }
   detail::CompressedHistory history() const { return {*tensors_, common_}; }
@@ -131,24 +125,26 @@ class SharedRowLayer {
   Scratch partition(detail::Arena& arena, int tokens) const {
     using detail::take_rows;
     const std::int64_t capacity = common_.options().max_query_tokens;
+    const DType type = common_.ops().activation_type();
     const auto rows = [&](int heads, int width) {
-      return take_rows(arena, common_.options().max_query_tokens, tokens, heads, width);
+      return take_rows(arena, common_.options().max_query_tokens, tokens, heads, width, type);
     };
-    Scratch scratch{common_.partition(arena, tokens),
-                    rows(1, dims().q_lora_rank),
-                    rows(dims().num_heads, dims().head_size()),
-                    {},
-                    rows(1, dims().head_size()),
-                    rows(dims().o_groups, dims().o_lora_rank),
-                    arena.take<std::int32_t>(capacity * window_width()),
-                    arena.take<std::int32_t>(capacity),
-                    arena.take<std::int32_t>(common_.options().max_sequences + 1),
-                    detail::take_bytes(arena, plan_.workspace_bytes())};
+    Scratch scratch{
+        rows(1, dims().q_lora_rank),
+        rows(dims().num_heads, dims().head_size()),
+        {},
+        take_rows(arena, common_.options().max_query_tokens, tokens, 1, dims().head_size()),
+        rows(dims().num_heads, dims().value_dim()),
+        rows(dims().o_groups, dims().o_lora_rank),
+        arena.take<std::int32_t>(capacity * window_width()),
+        arena.take<std::int32_t>(capacity),
+        arena.take<std::int32_t>(common_.options().max_sequences + 1),
+        detail::take_bytes(arena, plan_.workspace_bytes())};
     scratch.final_queries = scratch.queries.output();
-    scratch.final_queries.dtype = detail::PrivateOperations::query_type(plan_);
-    if (scratch.final_queries.dtype != DType::f32) {
+    if (type == DType::f32) scratch.final_queries.dtype = detail::LayerOps::query_type(plan_);
+    if (scratch.final_queries.dtype != type) {
       scratch.final_queries.data =
-          arena.take<std::uint16_t>(capacity * scratch.queries.token_stride);
+          arena.take<std::uint16_t>(capacity * scratch.queries.view.token_stride);
     }
     if (has_history()) scratch.history = history().partition(arena, tokens);
     return scratch;
@@ -161,7 +157,7 @@ class SharedRowLayer {
                                   {scratch.window_lengths, tokens}};
     AttentionArgs attention{
         .batch = args.batch, .mask = lists.as_mask(), .query = scratch.final_queries};
-    attention.output = scratch.common.attention_output.output();
+    attention.output = scratch.head_outputs.output();
     attention.sinks = tensors_->sinks.span();
     if (has_history()) attention.extra = history().keys(args, scratch.history);
     return attention;
@@ -173,62 +169,64 @@ class SharedRowLayer {
   }
 
   RowNorm norm(const detail::SharedArray<float>& weight) const {
-    return {NormKind::rms, {weight.data()}, {}, static_cast<float>(fields().latent_norm_eps)};
+    return detail::rms_norm(weight, fields().latent_norm_eps);
   }
 
-  Status make_queries(const LayerArgs& args, const Scratch& scratch, Stream stream) const {
-    const detail::Projector projector = common_.projector(stream);
-    LATENTKV_TRY(projector.project(tensors_->q_a_proj, args.input, scratch.query_latent));
-    TransformArgs transform = scratch.query_latent.in_place();
-    transform.norm = norm(tensors_->q_a_norm);
-    LATENTKV_TRY(common_.backend().transform_rows(transform, stream));
-    LATENTKV_TRY(
-        projector.project(tensors_->q_b_proj, scratch.query_latent.input(), scratch.queries));
-    transform = scratch.queries.in_place();
-    transform.output = scratch.final_queries;
-    transform.norm = norm(tensors_->head_norm);
-    transform.rotation = rotation(scratch.common.cos_sin);
-    return common_.backend().transform_rows(transform, stream);
+  /// Takes the query latent to the final queries, and runs `padding` beside the last step.
+  Status make_queries(const detail::LayerStep& step, const detail::PaddingArgs& padding,
+                      const Scratch& scratch) const {
+    TransformArgs latent_norm = scratch.query_latent.in_place();
+    latent_norm.norm = norm(tensors_->q_a_norm);
+    LATENTKV_TRY(step.ops.transform(latent_norm));
+    LATENTKV_TRY(step.ops.multiply(
+        {detail::projection(tensors_->q_b_proj, scratch.query_latent.input(), scratch.queries)}));
+    detail::FusedOps finish;
+    finish.transform = scratch.queries.in_place();
+    finish.transform.output = scratch.final_queries;
+    finish.transform.norm = norm(tensors_->head_norm);
+    finish.transform.rotation = rotation(step.tables.cos_sin);
+    finish.padding = padding;
+    return step.ops.run(finish);
   }
 
   /// Caches the new rows, and lists those that each query sees.
-  Status update_window(const CacheView& window, const LayerArgs& args, const Scratch& scratch,
-                       Stream stream) const {
-    const int tokens = scratch.rows.tokens;
-    LATENTKV_TRY(common_.projector(stream).project(tensors_->kv_proj, args.input, scratch.rows));
-    LATENTKV_TRY(common_.cache_shared_rows(
-        scratch.rows, tensors_->kv_norm, fields().latent_norm_eps, rotation(scratch.common.cos_sin),
-        window, args.slots.first(tokens), stream));
-    return common_.operations(stream).list_slots({.batch = args.batch,
-                                                  .cache = window,
-                                                  .tokens = tokens,
-                                                  .tokens_per_row = 1,
-                                                  .width = window_width(),
-                                                  .slots = scratch.window_slots,
-                                                  .lengths = scratch.window_lengths});
+  Status update_window(const detail::LayerStep& step, const CacheView& window,
+                       const LayerArgs& args, const Scratch& scratch) const {
+    LATENTKV_TRY(detail::cache_shared_rows(step.ops, scratch.rows, norm(tensors_->kv_norm),
+                                           rotation(step.tables.cos_sin), window,
+                                           args.slots.first(step.tokens)));
+    return step.ops.backend().list_slots({.batch = args.batch,
+                                          .cache = window,
+                                          .tokens = step.tokens,
+                                          .tokens_per_row = 1,
+                                          .width = window_width(),
+                                          .slots = scratch.window_slots,
+                                          .lengths = scratch.window_lengths},
+                                         step.ops.stream());
   }
 
   /// The values were rotated as keys, so the output is first rotated back by the query's position.
-  Status project_output(const LayerArgs& args, const Scratch& scratch, Stream stream) const {
-    const detail::Rows& heads = scratch.common.attention_output;
-    const detail::Rows& cos_sin = scratch.common.inverse_cos_sin;
+  Status project_output(const detail::LayerStep& step, OutputView output,
+                        const Scratch& scratch) const {
+    const detail::Rows& heads = scratch.head_outputs;
+    const detail::Rows& cos_sin = step.tables.inverse_cos_sin;
     if (cos_sin.width > 0) {
       TransformArgs rotate = heads.columns(heads.width - cos_sin.width, cos_sin.width).in_place();
       rotate.rotation = detail::rotation_by(cos_sin, fields().rope.layout);
-      LATENTKV_TRY(common_.backend().transform_rows(rotate, stream));
+      LATENTKV_TRY(step.ops.transform(rotate));
     }
-    const detail::Projector projector = common_.projector(stream);
     const int groups = dims().o_groups;
     const int rank = dims().o_lora_rank;
-    LATENTKV_TRY(projector.multiply(
-        {.weights = tensors_->o_a_proj.view().row_window(0, rank),
-         .input = InputView::dense(heads.data, DType::f32, groups, tensors_->o_a_proj.inputs()),
-         .output = scratch.group_outputs.output(),
-         .tokens = heads.tokens,
-         .heads = groups,
-         .head_row_step = rank}));
-    return projector.multiply(
-        tensors_->o_b_proj.product(scratch.group_outputs.input(), args.output, heads.tokens));
+    InputView by_group = heads.input();
+    by_group.head_stride = tensors_->o_a_proj.inputs();
+    LATENTKV_TRY(step.ops.multiply({{.weights = tensors_->o_a_proj.view().row_window(0, rank),
+                                     .input = by_group,
+                                     .output = scratch.group_outputs.output(),
+                                     .tokens = step.tokens,
+                                     .heads = groups,
+                                     .head_row_step = rank}}));
+    return step.ops.multiply(
+        {tensors_->o_b_proj.product(scratch.group_outputs.input(), output, step.tokens)});
   }
 
   Tensors tensors_;  ///< In the back end's memory.

@@ -25,9 +25,11 @@ struct TokenSetupKernel {
 /// Zeroes the rows of padding tokens and clamps the query offsets. One block for each token.
 template <class Gpu>
 struct PaddingKernel {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = kRowThreads;
 
   PaddingArgs args;
+
+  constexpr int blocks() const { return args.tokens; }
 
   LATENTKV_DEVICE void operator()() const {
     const std::int32_t* const offsets = args.query_offsets.data();
@@ -48,19 +50,7 @@ struct PaddingKernel {
 
 template <class Api>
 Status set_up_tokens(const Device<Api>& device, const TokenSetup& setup, Stream stream) {
-  LATENTKV_TRY(device.check_accessible({{"query_offsets", address_of(setup.batch.query_offsets)},
-                                        {"kv_lengths", address_of(setup.batch.kv_lengths)},
-                                        {"positions", address_of(setup.positions)},
-                                        {"prompt_lengths", address_of(setup.prompt_lengths)},
-                                        {"mask.drafts", setup.drafts}}));
   return launch_on_rows(device, TokenSetupKernel<typename Api::Gpu>{setup}, setup.tokens, stream);
-}
-
-template <class Api>
-Status pad_batch(const Device<Api>& device, const PaddingArgs& args, Stream stream) {
-  LATENTKV_TRY(device.check_accessible({{"query_offsets", address_of(args.query_offsets)}}));
-  const PaddingKernel<typename Api::Gpu> kernel{args};
-  return device.launch(kernel, device.blocks_for(args.tokens), 0, stream);
 }
 
 }  // namespace latentkv::detail::gpu

@@ -6,6 +6,7 @@
 
 #include "gpu/operations/cache_parts.hpp"
 #include "gpu/operations/transform.hpp"
+#include "latentkv/detail/attention/layer_operations.hpp"
 #include "latentkv/detail/cache/row_codec.hpp"
 
 namespace latentkv::detail::gpu {
@@ -142,18 +143,28 @@ Status write_cache(const Device<Api>& device, const CacheView& cache,
   return launch_write(device, kernel, rows, stream);
 }
 
+template <class Gpu>
+WriteKernel<Gpu> latent_write_kernel(const LatentWrite& write) {
+  const RowLayout& layout = write.cache->layout;
+  return {CacheParts::of(*write.cache),
+          write.slots.data(),
+          std::ssize(write.slots),
+          {latent_transform(write.rows, layout), rope_transform(write.rows, layout), {}}};
+}
+
+template <class Api>
+Status cache_latents(const Device<Api>& device, const LatentWrite& write, Stream stream) {
+  return launch_write(device, latent_write_kernel<typename Api::Gpu>(write),
+                      TokenRows<InputView>{write.rows.latent, write.rows.rope}, stream);
+}
+
 template <class Api>
 Status write_latents(const Device<Api>& device, const CacheView& cache,
                      std::span<const std::int64_t> slots, const LatentRows& rows, Stream stream) {
   LATENTKV_TRY(check_latent_write(cache, std::ssize(slots), rows));
   if (slots.empty()) return {};
   LATENTKV_TRY(check_accessible(device, rows.norm, rows.rotation));
-  const WriteKernel<typename Api::Gpu> kernel{
-      CacheParts::of(cache),
-      slots.data(),
-      std::ssize(slots),
-      {latent_transform(rows, cache.layout), rope_transform(rows, cache.layout), {}}};
-  return launch_write(device, kernel, TokenRows<InputView>{rows.latent, rows.rope}, stream);
+  return cache_latents(device, {&cache, slots, rows}, stream);
 }
 
 template <class Api>

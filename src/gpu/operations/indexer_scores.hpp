@@ -1,10 +1,11 @@
-// An indexer's scores on a GPU, in f32. A block multiplies a tile of candidates by a tile of heads
-// through shared memory, so each key is dequantised once for 64 heads.
+// An indexer's scores on a GPU. A block multiplies a tile of candidates by a tile of heads through
+// shared memory, so each key is dequantised once for 64 heads. The product is in f32, or with a
+// 16-bit compute type on matrix cores.
 #pragma once
 
 #include <cstdint>
 
-#include "gpu/primitives.hpp"
+#include "gpu/mma.hpp"
 #include "latentkv/detail/attention/layer_operations.hpp"
 #include "latentkv/detail/cache/checked_slot.hpp"
 #include "latentkv/detail/cache/row_codec.hpp"
@@ -84,10 +85,18 @@ class ScoreTile {
   /// This many neighbouring lanes hold the heads of the same candidates.
   static constexpr int kHeadLanes = kSize / kPerThread;
 
-  struct alignas(kVecBytes) Shared {
-    // Transposed, so that a thread loads its four rows at once. The padding spreads the stores.
-    float keys[kDepth][kSize + kPerThread];
-    float queries[kDepth][kSize + kPerThread];
+  /// All rows are padded, to spread them over the banks.
+  union alignas(kVecBytes) Shared {
+    /// Transposed, so that a thread loads its four rows at once.
+    struct {
+      float keys[kDepth][kSize + kPerThread];
+      float queries[kDepth][kSize + kPerThread];
+    } f32;
+    struct {
+      std::uint16_t keys[kSize][kDepth + kVecValues];
+      std::uint16_t queries[kSize][kDepth + kVecValues];
+    } rounded;
+    float dots[kSize][kSize + kPerThread];  ///< [head, candidate], from the matrix cores.
   };
 
   /// The first of this thread's candidates in the tile.
@@ -106,7 +115,14 @@ class ScoreTile {
         Gpu::barrier();
         load_columns(args, candidate, token, first_head, column, shared);
         Gpu::barrier();
-        multiply(shared, dots);
+        if (!uses_mma(args)) {
+          multiply(shared, dots);
+        } else if constexpr (kHasMma) {
+          OnMatrixCores().multiply(Gpu::reload(args).compute_type, shared, dots);
+        }
+      }
+      if constexpr (kHasMma) {
+        if (uses_mma(args)) OnMatrixCores().transpose(shared, dots);
       }
       add_heads(Gpu::reload(args), token, first_head, dots, scores);
     }
@@ -121,6 +137,81 @@ class ScoreTile {
   /// This many neighbouring threads load one key and one head.
   static constexpr int kLoadLanes = kThreads / kSize;
 
+  static constexpr bool kHasMma = Gpu::kArch != Arch::generic;
+
+  static LATENTKV_DEVICE bool uses_mma(const SelectionArgs& args) {
+    return kHasMma && Gpu::reload(args).compute_type != DType::f32;
+  }
+
+  /// On matrix cores a warp accumulates one block of heads times some blocks of candidates. It
+  /// keeps them in the registers of `dots`, in the instruction's order, until `transpose`.
+  struct OnMatrixCores {
+    using Mma = WarpMma<Gpu>;
+    static constexpr int kBlocks = kSize / kMmaSize;  ///< Of heads, and of candidates.
+    static constexpr int kKeyBlocks = kBlocks * kBlocks / (kThreads / Gpu::kLanes);
+    static constexpr int kBlockValues = Mma::kLaneRows * Mma::kLaneColumns;
+    static_assert(kKeyBlocks * kBlockValues == kPerThread * kPerThread);
+
+    int thread = Gpu::reload(Gpu::thread());
+
+    constexpr int lane() const { return thread % Gpu::kLanes; }
+    constexpr int first_head() const { return thread / Gpu::kLanes % kBlocks * kMmaSize; }
+    constexpr int first_key(int block) const {
+      return (thread / Gpu::kLanes / kBlocks * kKeyBlocks + block) * kMmaSize;
+    }
+    static constexpr float& value(Float4 (&dots)[kPerThread], int block, int index) {
+      const int place = block * kBlockValues + index;
+      return dots[place / kPerThread][place % kPerThread];
+    }
+
+    LATENTKV_DEVICE void multiply(DType type, const Shared& shared,
+                                  Float4 (&dots)[kPerThread]) const {
+      constexpr int kStride = kDepth + kVecValues;
+      LATENTKV_GPU_UNROLL
+      for (int block = 0; block < kKeyBlocks; ++block) {
+        typename Mma::Accumulator acc = {};
+        LATENTKV_GPU_NO_UNROLL
+        for (int inner = 0; inner < kDepth; inner += kMmaSize) {
+          const auto heads =
+              Mma::load(&shared.rounded.queries[first_head()][inner], kStride, lane());
+          const auto keys =
+              Mma::load(&shared.rounded.keys[first_key(block)][inner], kStride, lane());
+          if (type == DType::f16) {
+            Mma::template multiply<DType::f16>(acc, heads, keys);
+          } else {
+            Mma::template multiply<DType::bf16>(acc, heads, keys);
+          }
+        }
+        LATENTKV_GPU_UNROLL
+        for (int index = 0; index < kBlockValues; ++index) {
+          value(dots, block, index) += acc.at[index / Mma::kLaneColumns][index % Mma::kLaneColumns];
+        }
+      }
+    }
+
+    /// Gives each thread the dot products that it would have accumulated in f32. The whole block
+    /// calls it.
+    LATENTKV_DEVICE void transpose(Shared& shared, Float4 (&dots)[kPerThread]) const {
+      Gpu::barrier();
+      LATENTKV_GPU_UNROLL
+      for (int block = 0; block < kKeyBlocks; ++block) {
+        LATENTKV_GPU_UNROLL
+        for (int index = 0; index < kBlockValues; ++index) {
+          const int head = first_head() + Mma::row(lane(), index / Mma::kLaneColumns);
+          const int position = Mma::first_position(lane()) + index % Mma::kLaneColumns;
+          shared.dots[head][first_key(block) + Mma::column_at(position)] =
+              value(dots, block, index);
+        }
+      }
+      Gpu::barrier();
+      LATENTKV_GPU_UNROLL
+      for (int index = 0; index < kPerThread; ++index) {
+        const int head = thread % kHeadLanes * kPerThread + index;
+        dots[index] = *reinterpret_cast<const Float4*>(&shared.dots[head][first_candidate()]);
+      }
+    }
+  };
+
   static LATENTKV_DEVICE void load_columns(const SelectionArgs& args,
                                            const Candidate<Gpu>& candidate, int token,
                                            int first_head, int first_column, Shared& shared) {
@@ -129,12 +220,20 @@ class ScoreTile {
     for (int offset = Gpu::thread() % kLoadLanes; offset < kDepth; offset += kLoadLanes) {
       const int column = first_column + offset;
       const bool exists = column < Gpu::reload(args).shape.head_dim;
-      shared.keys[offset][row] = exists ? candidate[column] : 0;
+      const float key = exists ? candidate[column] : 0;
       const SelectionArgs& reloaded = Gpu::reload(args);
       const std::int64_t head = std::int64_t{token} * reloaded.shape.heads + first_head + row;
-      shared.queries[offset][row] = exists && first_head + row < reloaded.shape.heads
-                                        ? reloaded.queries[head * reloaded.shape.head_dim + column]
-                                        : 0;
+      const float query = exists && first_head + row < reloaded.shape.heads
+                              ? reloaded.queries[head * reloaded.shape.head_dim + column]
+                              : 0;
+      if (uses_mma(args)) {
+        const std::uint32_t pair = pack_as<Gpu>(reloaded.compute_type, key, query);
+        shared.rounded.keys[row][offset] = static_cast<std::uint16_t>(pair);
+        shared.rounded.queries[row][offset] = static_cast<std::uint16_t>(pair >> 16);
+      } else {
+        shared.f32.keys[offset][row] = key;
+        shared.f32.queries[offset][row] = query;
+      }
     }
   }
 
@@ -142,8 +241,9 @@ class ScoreTile {
     const int first_key = first_candidate();
     const int first_head = Gpu::thread() % kHeadLanes * kPerThread;
     for (int column = 0; column < kDepth; ++column) {
-      const Float4 keys = *reinterpret_cast<const Float4*>(&shared.keys[column][first_key]);
-      const Float4 heads = *reinterpret_cast<const Float4*>(&shared.queries[column][first_head]);
+      const Float4 keys = *reinterpret_cast<const Float4*>(&shared.f32.keys[column][first_key]);
+      const Float4 heads =
+          *reinterpret_cast<const Float4*>(&shared.f32.queries[column][first_head]);
       LATENTKV_GPU_UNROLL
       for (int head = 0; head < kPerThread; ++head) {
         LATENTKV_GPU_UNROLL

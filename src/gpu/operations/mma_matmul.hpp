@@ -1,37 +1,23 @@
-// A matmul on matrix cores, for inputs and weights of the same 16-bit type. Accumulates in f32.
+// A matmul on matrix cores, in f16 or bf16. Accumulates in f32.
 //
-// A block copies a tile of weights and a tile of inputs into shared memory, unconverted. Each warp
-// computes 16 output columns for all the tile's tokens. Results are batch-invariant.
+// A block loads a tile of weights and a tile of inputs into shared memory. Values of the compute
+// type are copied; others are dequantised and rounded on the way, so weights stay in their stored
+// type. Each warp computes 16 output columns for all the tile's tokens. Results are
+// batch-invariant.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "gpu/mma.hpp"
+#include "gpu/operations/matmul_loads.hpp"
 #include "gpu/operations/matmul_tile.hpp"
 
 namespace latentkv::detail::gpu {
 
-/// Copies eight 16-bit values to shared memory, with zeros from value `count` on. `source` may have
-/// any alignment.
+/// One product of an MmaMatmulKernel.
 template <class Gpu>
-LATENTKV_DEVICE void copy_vec(const void* source, int count, std::uint16_t* target) {
-  if (count >= kVecValues && is_aligned(source, kVecBytes)) {
-    Vec16B* const vec = reinterpret_cast<Vec16B*>(target);
-    if constexpr (Gpu::kArch == Arch::nvidia) {
-      Gpu::copy_async(vec, static_cast<const Vec16B*>(source), /*wanted=*/true);
-    } else {
-      Gpu::store(vec, Gpu::load(static_cast<const Vec16B*>(source)));
-    }
-    return;
-  }
-  LATENTKV_GPU_NO_UNROLL
-  for (int index = 0; index < kVecValues; ++index) {
-    target[index] = index < count ? read_unaligned<std::uint16_t>(source, index) : std::uint16_t{0};
-  }
-}
-
-template <class Gpu>
-struct MmaMatmulKernel {
+struct MmaProduct {
   static constexpr int kWarps = 4;
   static constexpr int kThreads = kWarps * Gpu::kLanes;
   static constexpr int kTokenBlocks = 4;
@@ -48,85 +34,160 @@ struct MmaMatmulKernel {
     /// [kColumns, kDepthStride]; transposed, [kDepth, kColumnStride].
     std::uint16_t weights[max(kColumns * kDepthStride, kDepth* kColumnStride)];
     std::uint16_t inputs[kTokens][kDepthStride];
+    float inverse_rms[kTokens];
   };
 
   ProductArgs args;
+  std::int64_t tiles = 0;
+  DType type = DType::bf16;  ///< The compute type.
+  /// Unless null, the inputs pass through an RMSNorm with these weights. Their rows then consist of
+  /// whole, aligned vectors.
+  const float* norm_weight = nullptr;
+  float norm_epsilon = 0;
 
-  static constexpr bool supports(const ProductArgs& product) {
-    const WeightView& weights = product.weights;
-    return dtype_bytes(weights.dtype) == 2 && weights.dtype == product.input.dtype &&
-           weights.scales == nullptr;
+  static constexpr MmaProduct of(const ProductArgs& product, DType compute_type) {
+    return {product, Tile::count(product), compute_type};
   }
 
-  LATENTKV_DEVICE void operator()() const {
-    Shared& shared = *reinterpret_cast<Shared*>(Gpu::shared_memory());
-    for (std::int64_t index = Gpu::block(); index < Tile::count(args); index += Gpu::blocks()) {
-      const Tile tile = Tile::at(args, index);
-      Accumulator acc[kTokenBlocks] = {};
-      for (int step = 0; step < ceil_div(args.input_width(), kDepth); ++step) {
-        stage_weights(tile, step * kDepth, shared);
-        stage_inputs(tile, step * kDepth, shared);
-        if constexpr (Gpu::kArch == Arch::nvidia) {
-          Gpu::commit_copies();
-          Gpu::template wait_copies<0>();
-        }
-        Gpu::barrier();
-        accumulate(shared, tile.tokens, min(args.input_width() - step * kDepth, kDepth), acc);
-        Gpu::barrier();
-      }
-      epilogue(tile, acc);
+  /// The whole block calls it. Each step reloads the arguments, as CDNA has too few scalar
+  /// registers to hold them.
+  LATENTKV_DEVICE void compute(std::int64_t index) const {
+    const Tile tile = Tile::at(args, index);
+    if (norm_weight != nullptr) {
+      compute_inverse_rms(tile);
+      Gpu::barrier();
     }
+    Accumulator acc[kTokenBlocks] = {};
+    for (int inner = 0; inner < Gpu::reload(args).input_width();) {
+      Gpu::reload(*this).stage_weights(tile, inner);
+      Gpu::reload(*this).stage_inputs(tile, inner);
+      if constexpr (Gpu::kArch == Arch::nvidia) {
+        Gpu::commit_copies();
+        Gpu::template wait_copies<0>();
+      }
+      Gpu::barrier();
+      const int depth = min(Gpu::reload(args).input_width() - inner, kDepth);
+      Gpu::reload(*this).accumulate(tile.tokens, depth, acc);
+      Gpu::barrier();
+      inner += depth;
+    }
+    Gpu::reload(*this).epilogue(tile, acc);
   }
 
  private:
-  static LATENTKV_DEVICE int lane() { return Gpu::thread() % Gpu::kLanes; }
-  static LATENTKV_DEVICE int warp_column() { return Gpu::thread() / Gpu::kLanes * kMmaSize; }
+  /// This many neighbouring lanes load one token's inputs.
+  static constexpr int kLanesPerToken = kDepth / kVecValues;
 
-  LATENTKV_DEVICE void stage_weights(const Tile& tile, int inner, Shared& shared) const {
-    const WeightView weights = tile.weights(args);
+  static LATENTKV_DEVICE Shared& shared() {
+    return *reinterpret_cast<Shared*>(Gpu::shared_memory());
+  }
+  /// Reloaded, so that the lane masks that depend on it are not all held across the loops.
+  static LATENTKV_DEVICE int thread() { return Gpu::reload(Gpu::thread()); }
+  static LATENTKV_DEVICE int lane() { return thread() % Gpu::kLanes; }
+  static LATENTKV_DEVICE int warp_column() { return thread() / Gpu::kLanes * kMmaSize; }
+
+  /// The tile's inputs, as a matrix [tokens, input width].
+  LATENTKV_DEVICE WeightView input_matrix(const Tile& tile) const {
+    return {args.input.at(tile.first_token, tile.head), args.input.dtype, args.input.token_stride,
+            tile.tokens, args.input_width()};
+  }
+
+  LATENTKV_DEVICE void compute_inverse_rms(const Tile& tile) const {
+    const WeightView inputs = input_matrix(tile);
+    for (int first = 0; first < tile.tokens; first += kThreads / kLanesPerToken) {
+      const int token = first + thread() / kLanesPerToken;
+      float squares = 0;
+      for (int col = thread() % kLanesPerToken * kVecValues;
+           token < tile.tokens && col < inputs.cols; col += kDepth) {
+        Floatx8 values = load_aligned_vec<Gpu>(inputs.dtype, inputs.at(token, col));
+        LATENTKV_GPU_UNROLL
+        for (int index = 0; index < kVecValues; ++index) {
+          squares += values[index] * values[index];
+        }
+      }
+      const float mean =
+          warp_reduce_sum<Gpu, kLanesPerToken>(squares) / static_cast<float>(inputs.cols);
+      if (thread() % kLanesPerToken == 0) {
+        shared().inverse_rms[token] = 1 / std::sqrt(mean + norm_epsilon);
+      }
+    }
+  }
+
+  /// Stores the eight values from [row, col] of `matrix` in the compute type, with zeros outside
+  /// the matrix. `normalises` applies the norm.
+  LATENTKV_DEVICE void stage_vec(const WeightView& matrix, int row, int col, bool normalises,
+                                 std::uint16_t* target) const {
+    Vec16B* const vec = reinterpret_cast<Vec16B*>(target);
+    if (values_in_vec(matrix, row, col) <= 0) return Gpu::store(vec, Vec16B{});
+    if (!is_aligned_vec(matrix, row, col)) {
+      LATENTKV_GPU_NO_UNROLL
+      for (int index = 0; index < kVecValues; ++index) {
+        store_float<Gpu>(type, target, index, load_one_of_vec(matrix, row, col, index));
+      }
+      return;
+    }
+    const void* const source = matrix.at(row, col);
+    if (matrix.dtype == type && matrix.scales == nullptr && !normalises) {
+      if constexpr (Gpu::kArch == Arch::nvidia) {
+        return Gpu::copy_async(vec, static_cast<const Vec16B*>(source), /*wanted=*/true);
+      } else {
+        return Gpu::store(vec, Gpu::load(static_cast<const Vec16B*>(source)));
+      }
+    }
+    Floatx8 values = load_aligned_vec<Gpu>(matrix.dtype, source);
+    const float scale = normalises ? shared().inverse_rms[row] : matrix.scale_at(row, col);
+    Vec16B rounded;
+    LATENTKV_GPU_UNROLL
+    for (int index = 0; index < kVecValues; ++index) {
+      values[index] *= scale;
+      if (normalises) values[index] *= norm_weight[col + index];
+      if (index % 2 == 1) rounded[index / 2] = pack_as<Gpu>(type, values[index - 1], values[index]);
+    }
+    Gpu::store(vec, rounded);
+  }
+
+  LATENTKV_DEVICE void stage_weights(const Tile& tile, int inner) const {
     const int row_width = args.transposed ? kColumns : kDepth;
     const int first_row = args.transposed ? inner : tile.first_column;
     const int first_col = args.transposed ? tile.first_column : inner;
-    for (int value = Gpu::thread() * kVecValues; value < kColumns * kDepth;
-         value += kThreads * kVecValues) {
-      const int row = value / row_width;
-      const int col = value % row_width;
-      const int count = row < weights.rows - first_row ? weights.cols - first_col - col : 0;
+    const int col = thread() * kVecValues % row_width;
+    LATENTKV_GPU_NO_UNROLL
+    for (int row = thread() * kVecValues / row_width; row < kColumns * kDepth / row_width;
+         row += kThreads * kVecValues / row_width) {
       const int offset = row * (row_width + kVecValues) + col;
-      copy_vec<Gpu>(count > 0 ? weights.at(first_row + row, first_col + col) : nullptr, count,
-                    &shared.weights[offset]);
+      const MmaProduct& own = Gpu::reload(*this);
+      own.stage_vec(tile.weights(own.args), first_row + row, first_col + col, /*normalises=*/false,
+                    &shared().weights[offset]);
     }
   }
 
   /// Rows beyond the tile's tokens keep stale data, which reaches only outputs that are not stored.
-  LATENTKV_DEVICE void stage_inputs(const Tile& tile, int inner, Shared& shared) const {
-    for (int value = Gpu::thread() * kVecValues; value < tile.tokens * kDepth;
-         value += kThreads * kVecValues) {
-      const int token = value / kDepth;
-      const int col = value % kDepth;
-      const int count = args.input_width() - inner - col;
-      copy_vec<Gpu>(
-          count > 0 ? args.input.at(tile.first_token + token, tile.head, inner + col) : nullptr,
-          count, &shared.inputs[token][col]);
+  LATENTKV_DEVICE void stage_inputs(const Tile& tile, int inner) const {
+    const int col = thread() % kLanesPerToken * kVecValues;
+    LATENTKV_GPU_NO_UNROLL
+    for (int token = thread() / kLanesPerToken; token < tile.tokens;
+         token += kThreads / kLanesPerToken) {
+      const MmaProduct& own = Gpu::reload(*this);
+      own.stage_vec(own.input_matrix(tile), token, inner + col, own.norm_weight != nullptr,
+                    &shared().inputs[token][col]);
     }
   }
 
-  LATENTKV_DEVICE void accumulate(const Shared& shared, int tokens, int depth,
-                                  Accumulator (&acc)[kTokenBlocks]) const {
+  LATENTKV_DEVICE void accumulate(int tokens, int depth, Accumulator (&acc)[kTokenBlocks]) const {
     using Mma = WarpMma<Gpu>;
     for (int inner = 0; inner < depth; inner += kMmaSize) {
       const int along_columns = inner * kColumnStride + warp_column();
       const int along_depth = warp_column() * kDepthStride + inner;
       const auto weights =
           args.transposed
-              ? Mma::load_transposed(&shared.weights[along_columns], kColumnStride, lane())
-              : Mma::load(&shared.weights[along_depth], kDepthStride, lane());
+              ? Mma::load_transposed(&shared().weights[along_columns], kColumnStride, lane())
+              : Mma::load(&shared().weights[along_depth], kDepthStride, lane());
       LATENTKV_GPU_UNROLL
       for (int block = 0; block < kTokenBlocks; ++block) {
         const int first_token = block * kMmaSize;
         if (first_token >= tokens) continue;
-        const auto inputs = Mma::load(&shared.inputs[first_token][inner], kDepthStride, lane());
-        if (args.input.dtype == DType::f16) {
+        const auto inputs = Mma::load(&shared().inputs[first_token][inner], kDepthStride, lane());
+        if (type == DType::f16) {
           Mma::template multiply<DType::f16>(acc[block], inputs, weights);
         } else {
           Mma::template multiply<DType::bf16>(acc[block], inputs, weights);

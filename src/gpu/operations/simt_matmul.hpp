@@ -1,64 +1,27 @@
 // A matmul in f32, for every type of weights and activations.
 //
 // A block dequantises a tile of weights into shared memory, once for all the tile's tokens. A
-// thread accumulates one slice of K for one output column, and the epilogue adds up the slices. The
+// thread accumulates one split of K for one output column, and the epilogue adds up the splits. The
 // order of summation depends only on the weights' shape, so results are batch-invariant.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/operations/matmul_loads.hpp"
 #include "gpu/operations/matmul_tile.hpp"
 
 namespace latentkv::detail::gpu {
-
-struct Floatx8 {
-  Float4 halves[2];
-
-  constexpr float& operator[](int index) { return halves[index / 4][index % 4]; }
-};
-
-/// Loads eight values as f32. `address` is aligned to their size, or to 16 bytes if that is less.
-template <class Gpu>
-LATENTKV_DEVICE Floatx8 load_aligned_vec(DType type, const void* address) {
-  Floatx8 values;
-  if (type == DType::f32) {
-    values.halves[0] = Gpu::load(static_cast<const Float4*>(address));
-    values.halves[1] = Gpu::load(static_cast<const Float4*>(address) + 1);
-  } else if (dtype_bytes(type) == 2) {
-    const Vec16B pairs = Gpu::load(static_cast<const Vec16B*>(address));
-    LATENTKV_GPU_UNROLL
-    for (int index = 0; index < kVecValues; ++index) {
-      values[index] = type == DType::f16 ? unpack<Gpu, DType::f16>(pairs[index / 2], index % 2)
-                                         : unpack<Gpu, DType::bf16>(pairs[index / 2], index % 2);
-    }
-  } else {
-    const auto words = Gpu::load(static_cast<const Vector<std::uint32_t, 2>*>(address));
-    LATENTKV_GPU_UNROLL
-    for (int index = 0; index < kVecValues; ++index) {
-      const auto code = static_cast<std::uint8_t>(words[index / 4] >> (index % 4 * 8));
-      values[index] = type == DType::fp8_e4m3 ? e4m3_to_float(code) : e4m3fnuz_to_float(code);
-    }
-  }
-  return values;
-}
 
 /// Dequantises eight values from [row, col] of `matrix` to target[0], target[step] and so on.
 /// Values outside the matrix are zero. With a step of 1, `target` is aligned to 16 bytes.
 template <class Gpu>
 LATENTKV_DEVICE void stage_vec(const WeightView& matrix, int row, int col, float* target,
                                int step) {
-  const int count = row < matrix.rows ? min(matrix.cols - col, kVecValues) : 0;
-  const int alignment = min(kVecValues * dtype_bytes(matrix.dtype), kVecBytes);
-  const bool has_one_scale =
-      matrix.scales == nullptr ||
-      (matrix.first_col + col) % matrix.block_cols + kVecValues <= matrix.block_cols;
-  if (count < kVecValues || !has_one_scale || !is_aligned(matrix.at(row, col), alignment)) {
+  if (!is_aligned_vec(matrix, row, col)) {
     LATENTKV_GPU_NO_UNROLL
     for (int index = 0; index < kVecValues; ++index, target += step) {
-      *target = index >= count ? 0
-                               : load_element(matrix.dtype, matrix.at(row, col), index) *
-                                     matrix.scale_at(row, col + index);
+      *target = load_one_of_vec(matrix, row, col, index);
     }
     return;
   }
@@ -85,18 +48,18 @@ struct SimtMatmulKernel {
   static constexpr int kTokens = 16;
   static constexpr int kColumns = 32;
   static constexpr int kDepth = 128;
-  static constexpr int kSlices = kThreads / kColumns;
-  static constexpr int kSliceDepth = kDepth / kSlices;
+  static constexpr int kSplits = kThreads / kColumns;
+  static constexpr int kSplitDepth = kDepth / kSplits;
   /// The padding puts neighbouring columns' weights in different banks.
   static constexpr int kWeightStride = kDepth + 4;
   using Tile = MatmulTile<kTokens, kColumns>;
 
   struct Shared {
-    /// [kColumns, kWeightStride]. The epilogue reuses it as [kSlices, kTokens, kColumns].
+    /// [kColumns, kWeightStride]. The epilogue reuses it as [kSplits, kTokens, kColumns].
     float weights[kColumns * kWeightStride];
     float inputs[kTokens][kDepth];
   };
-  static_assert(kSlices * kTokens <= kWeightStride);
+  static_assert(kSplits * kTokens <= kWeightStride);
 
   ProductArgs args;
 
@@ -114,7 +77,7 @@ struct SimtMatmulKernel {
         accumulate(shared, Gpu::reload(tile.tokens), acc);
         Gpu::barrier();
       }
-      Gpu::reload(*this).reduce_slices(tile, acc, shared.weights);
+      Gpu::reload(*this).reduce_splits(tile, acc, shared.weights);
     }
   }
 
@@ -145,9 +108,9 @@ struct SimtMatmulKernel {
   }
 
   static LATENTKV_DEVICE void accumulate(const Shared& shared, int tokens, float (&acc)[kTokens]) {
-    const int first = Gpu::thread() / kColumns * kSliceDepth;
+    const int first = Gpu::thread() / kColumns * kSplitDepth;
     const int weight_row = Gpu::thread() % kColumns * kWeightStride;
-    for (int inner = first; inner < first + kSliceDepth; inner += 4) {
+    for (int inner = first; inner < first + kSplitDepth; inner += 4) {
       const Float4 weights = *reinterpret_cast<const Float4*>(&shared.weights[weight_row + inner]);
       LATENTKV_GPU_UNROLL
       for (int token = 0; token < kTokens; ++token) {
@@ -161,23 +124,23 @@ struct SimtMatmulKernel {
     }
   }
 
-  LATENTKV_DEVICE void reduce_slices(const Tile& tile, const float (&acc)[kTokens],
+  LATENTKV_DEVICE void reduce_splits(const Tile& tile, const float (&acc)[kTokens],
                                      float* partial) const {
     const int thread = Gpu::reload(Gpu::thread());
     const int column = thread % kColumns;
-    const int own_slice = thread / kColumns;
-    const auto place = [column](int slice, int token) {
-      return (slice * kTokens + token) * kColumns + column;
+    const int own_split = thread / kColumns;
+    const auto place = [column](int split, int token) {
+      return (split * kTokens + token) * kColumns + column;
     };
     LATENTKV_GPU_UNROLL
     for (int token = 0; token < kTokens; ++token) {
-      partial[place(own_slice, token)] = acc[token];
+      partial[place(own_split, token)] = acc[token];
     }
     Gpu::barrier();
-    for (int token = own_slice; token < tile.tokens; token += kSlices) {
+    for (int token = own_split; token < tile.tokens; token += kSplits) {
       float sum = 0;
-      for (int slice = 0; slice < kSlices; ++slice) {
-        sum += partial[place(slice, token)];
+      for (int split = 0; split < kSplits; ++split) {
+        sum += partial[place(split, token)];
       }
       tile.template epilogue<Gpu>(args, token, column, sum);
     }

@@ -64,6 +64,7 @@ struct Counts {
   int allocations = 0;
   int waits = 0;  ///< Stream synchronisations.
   int launches = 0;
+  std::map<std::string_view, int> kernels;  ///< The launches, by the kernel's mangled type name.
   std::int64_t matrix_instructions = 0;
   std::set<Site> barriers;
   std::set<Site> copy_waits;

@@ -38,6 +38,7 @@ int enter_outside_capture() {
 
 int run_now(const grid::Launch& launch) {
   ++counts().launches;
+  ++counts().kernels[launch.kernel.target_type().name()];
   const std::string fault = grid::run(launch);
   return fault.empty() ? 0 : fail(fault);
 }

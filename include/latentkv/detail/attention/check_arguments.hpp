@@ -144,6 +144,10 @@ inline Status check_plan_options(const PlanOptions& options) {
       check_range("mask", static_cast<int>(options.mask), 0, static_cast<int>(MaskKind::sparse)));
   LATENTKV_TRY(check_range("precision", static_cast<int>(options.precision), 0,
                            static_cast<int>(Precision::fast)));
+  if (dtype_bytes(options.activation_type) < 2) {
+    return unsupported("activation_type is ", to_string(options.activation_type),
+                       ", expected f32, f16 or bf16");
+  }
   LATENTKV_TRY(check_range("max_sequences", options.max_sequences, 1, kMaxCount - 1));
   LATENTKV_TRY(check_range("max_query_tokens", options.max_query_tokens, 1, kMaxKvLength));
   LATENTKV_TRY(check_range("max_kv_length", options.max_kv_length, 1, kMaxKvLength));

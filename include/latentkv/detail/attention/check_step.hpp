@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "latentkv/attention/layer_args.hpp"
@@ -16,6 +17,14 @@ inline Status check_ticket(const StepTicket& ticket) {
   if (ticket.open_step == nullptr || *ticket.open_step == ticket.step) return {};
   return invalid("these are the arguments of a step that has ended: a later step began, it was ",
                  "abandoned, or pages that it uses were given to another sequence");
+}
+
+inline Status check_total_kv_length(const Batch& batch) {
+  if (batch.max_total_kv_length == 0) return {};
+  const std::int64_t total =
+      std::accumulate(batch.kv_lengths.begin(), batch.kv_lengths.end(), std::int64_t{0});
+  return check_range("the sum of kv_lengths (max_total_kv_length bounds it)", total, 0,
+                     batch.max_total_kv_length);
 }
 
 /// Under a causal or tree mask, a sequence's queries are its last keys, so they must be cached

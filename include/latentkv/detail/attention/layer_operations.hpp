@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 
+#include "latentkv/attention/operations.hpp"
 #include "latentkv/attention/problem.hpp"
 #include "latentkv/config/attention_fields.hpp"
 #include "latentkv/detail/config/rope_angles.hpp"
@@ -42,6 +43,57 @@ struct PaddingArgs {
   std::int32_t* clamped_offsets = nullptr;  ///< Receives the offsets, clamped to [0, tokens].
   int tokens = 0;
   OutputView rows;  ///< Contiguous. A token outside the offsets gets zeros.
+};
+
+/// The arguments of `Backend::write_latents`.
+struct LatentWrite {
+  const CacheView* cache = nullptr;
+  std::span<const std::int64_t> slots;
+  LatentRows rows;
+};
+
+/// Operations that a GPU can run in one launch. One without tokens is absent. None reads what
+/// another writes, except that the products may read the result of `input_norm`.
+struct FusedOps {
+  static constexpr int kMaxProducts = 3;
+
+  std::span<const ProductArgs> products;
+  /// A plain RMSNorm with f32 weights. If there is one product, and the norm reads all its input, a
+  /// GPU may normalise the values as it loads them, and never store them.
+  TransformArgs input_norm;
+  TransformArgs transform;
+  LatentWrite write;
+  PaddingArgs padding;
+
+  /// With f16 or bf16, the products may round their inputs and weights to it.
+  DType compute_type = DType::f32;
+  bool batch_invariant = false;
+};
+
+/// One round of MLA's expanded form on a device. The keys that the batch's queries may see are
+/// numbered sequence after sequence, and the round takes a chunk of them. The results describe a
+/// batch over that chunk, under a ranges mask and with a contiguous page table.
+struct ChunkSetup {
+  /// Two more sequences, which see nothing, hold the tokens before and after the batch's.
+  static constexpr int kPaddingSequences = 2;
+
+  Batch batch;
+  CacheView cache;
+  MaskKind mask = MaskKind::causal;  ///< Causal, none or ranges.
+  const KeyRange* ranges = nullptr;
+  int sliding_window = 0;  ///< Unless 0, no range starts before a window of this many keys.
+  int tokens = 0;
+  int max_kv_length = 0;
+  /// The keys of all rounds. A sequence that ends beyond them sees nothing.
+  std::int64_t total_keys = 0;
+  std::int64_t first_key = 0;
+  int keys = 0;
+
+  std::int64_t* slots = nullptr;          ///< [keys]: where each is cached, or -1.
+  std::int32_t* query_offsets = nullptr;  ///< [sequences + kPaddingSequences + 1]
+  std::int32_t* kv_lengths = nullptr;     ///< [sequences + kPaddingSequences]
+  std::int32_t* first_slots = nullptr;    ///< [sequences + kPaddingSequences]
+  KeyRange* chunk_ranges = nullptr;       ///< [tokens]
 };
 
 /// The sizes of an indexer's top-k selection. A *candidate* is one key, or one complete pool of
@@ -112,6 +164,8 @@ struct SelectionArgs {
   std::int32_t* selection = nullptr;
   /// Optional, as `MaskData::drafts`. Only where a candidate is one token.
   const std::uint64_t* drafts = nullptr;
+  /// With f16 or bf16, a GPU may round queries and keys to it.
+  DType compute_type = DType::f32;
 };
 
 /// Lists, for each token, the slots of the last rows that it sees. A sequence has a row for every

@@ -78,8 +78,10 @@ class StepBuilder {
     const Arrays host = partition(host_arena, std::ssize(appends), tokens);
     fill(host, table, appends, tokens);
     const bool needs_mask = !drafts.empty() && add_drafts(host, appends, drafts);
-    const std::span written(reinterpret_cast<const std::byte*>(host.query_offsets),
-                            host_arena.bytes() - kCacheLineBytes);
+    // The drafts come last, so a step without a mask leaves them out.
+    const std::span written(
+        reinterpret_cast<const std::byte*>(host.query_offsets),
+        reinterpret_cast<const std::byte*>(host.drafts + (needs_mask ? tokens : 0)));
     LATENTKV_TRY(backend.upload(written, memory_.span(), stream));
 
     Arena arena(memory_.span());
@@ -92,6 +94,8 @@ class StepBuilder {
     CacheStep step;
     step.common_.batch.query_offsets = {placed.query_offsets, sequences + 1};
     step.common_.batch.kv_lengths = {placed.kv_lengths, sequences};
+    step.common_.batch.max_total_kv_length =
+        std::accumulate(host.kv_lengths, host.kv_lengths + sequences, std::int64_t{0});
     step.common_.positions = {placed.positions, tokens};
     if (needs_mask) step.common_.mask.drafts = {placed.drafts, drafts.size()};
     step.common_.ticket = {open_step_.get(), *open_step_};

@@ -19,7 +19,12 @@ inline bool inputs_are_f32(const TransformArgs& args) {
     return view.data == nullptr || view.dtype == DType::f32;
   };
   return is_f32(args.input) && is_f32(args.norm.weight) && is_f32(args.norm.bias) &&
-         is_f32(args.rotation.cos_sin) && is_f32(args.gate) && !args.rotation.deinterleave;
+         is_f32(args.rotation.cos_sin) && is_f32(args.gate);
+}
+
+/// `transform_f32` rotates in place, and so cannot move a pair to other columns.
+inline bool suits_transform_f32(const TransformArgs& args) {
+  return inputs_are_f32(args) && !args.rotation.deinterleave;
 }
 
 inline void norm_f32(const RowNorm& norm, int width, float* row) {

@@ -11,10 +11,10 @@
 #include <memory>
 #include <span>
 
-#include "latentkv/attention/backend.hpp"
 #include "latentkv/core/executor.hpp"
 #include "latentkv/detail/attention/check_indices.hpp"
 #include "latentkv/detail/attention/check_operations.hpp"
+#include "latentkv/detail/attention/layer_backend.hpp"
 #include "latentkv/detail/cache/part.hpp"
 #include "latentkv/detail/cache/row_codec.hpp"
 #include "latentkv/detail/core/arena.hpp"
@@ -36,9 +36,9 @@ struct WorkRange {
   }
 };
 
-class HostBackend : public Backend, private IndexerArithmetic {
+class HostBackend : public LayerBackend, private IndexerArithmetic {
  public:
-  explicit HostBackend(const Executor& executor) : Backend(BackendKey()), executor_(executor) {
+  explicit HostBackend(const Executor& executor) : executor_(executor) {
     executor_.workers = std::clamp(executor_.workers, 1, kMaxWorkers);
   }
 
@@ -84,19 +84,25 @@ class HostBackend : public Backend, private IndexerArithmetic {
   }
 
   Status write_latents(const CacheView& cache, std::span<const std::int64_t> slots,
-                       const LatentRows& rows, Stream /*stream*/) const final {
+                       const LatentRows& rows, Stream stream) const final {
     LATENTKV_TRY(check_latent_write(cache, std::ssize(slots), rows));
     LATENTKV_TRY(check_slots("slots", slots, cache));
     for (std::int64_t token = 0; token < std::ssize(slots); ++token) {
       if (slots[token] >= 0) LATENTKV_TRY(check_position(rows.rotation, token));
     }
+    return cache_latents({&cache, slots, rows}, stream);
+  }
+
+  Status cache_latents(const LatentWrite& args, Stream /*stream*/) const final {
+    const CacheView& cache = *args.cache;
+    const std::span<const std::int64_t> slots = args.slots;
     const auto write = [&](const CachePart& part, const TransformArgs& transform,
                            std::int64_t token) {
       if (part.width == 0 || slots[token] < 0) return;
       transform_and_quantise(part, transform, token, part.at(slots[token], cache.page_size, 0));
     };
-    const TransformArgs for_latent = latent_transform(rows, cache.layout);
-    const TransformArgs for_rope = rope_transform(rows, cache.layout);
+    const TransformArgs for_latent = latent_transform(args.rows, cache.layout);
+    const TransformArgs for_rope = rope_transform(args.rows, cache.layout);
     for_each_item(std::ssize(slots), cache.layout.row_bytes(), [&](std::int64_t token) {
       write(CachePart::key(cache), for_latent, token);
       write(CachePart::rope(cache), for_rope, token);
@@ -201,19 +207,11 @@ class HostBackend : public Backend, private IndexerArithmetic {
   virtual void merge_row(const MergeArgs& args, int token, int head) const = 0;
   virtual void multiply_slice(const ProductArgs& args, int worker, int workers) const = 0;
 
-  Status check_address(std::string_view /*name*/, const void* /*address*/) const final {
-    return {};
-  }
-
   Status set_up_tokens(const TokenSetup& setup, Stream /*stream*/) const final {
     for (int token = 0; token < setup.tokens; ++token) {
       set_up_token(SingleThread(), setup, token);
     }
     return {};
-  }
-
-  Status pad_batch(const PaddingArgs& /*args*/, Stream /*stream*/) const final {
-    return unsupported("a batch in host memory has no padding");
   }
 
   Status list_slots(const SlotListArgs& args, Stream /*stream*/) const final {

@@ -7,12 +7,22 @@
 #include <cstdint>
 #include <span>
 
-#include "latentkv/cache/compressed_layouts.hpp"
-#include "latentkv/detail/cache/lookback.hpp"
+#include "latentkv/detail/layer/head_ops.hpp"
 #include "latentkv/detail/layer/layer_common.hpp"
 #include "latentkv/layer/shared_row_weights.hpp"
 
 namespace latentkv::detail {
+
+/// Normalises and rotates `rows` in place, and caches them.
+inline Status cache_shared_rows(const LayerOps& ops, const Rows& rows, const RowNorm& norm,
+                                const Rotation& rotation, const CacheView& cache,
+                                std::span<const std::int64_t> slots) {
+  TransformArgs transform = rows.in_place();
+  transform.norm = norm;
+  transform.rotation = rotation;
+  LATENTKV_TRY(ops.transform(transform));
+  return ops.backend().write_cache(cache, slots, {.key = rows.input()}, ops.stream());
+}
 
 /// Holds references to its constructor's arguments.
 class CompressedHistory {
@@ -36,7 +46,7 @@ class CompressedHistory {
   /// The most entries that one query attends to; 0 without compressed history.
   static int list_width(const AttentionFields& fields, const PlanOptions& options) {
     if (fields.compress_ratio == 0) return 0;
-    if (fields.indexer) return SelectionShape::over_entries(*fields.indexer, options).width;
+    if (fields.indexer) return selection_width(fields, options);
     return std::max(options.max_kv_length / fields.compress_ratio, 1);
   }
 
@@ -44,43 +54,18 @@ class CompressedHistory {
     const int capacity = common_.options().max_query_tokens;
     const IndexerConfig indexer = fields_.indexer.value_or(IndexerConfig());
     const int state_width = state_columns(fields_.dims.head_size() + indexer.head_dim);
-    return {
-        take_rows(arena, capacity, tokens, 1, state_width),
-        take_rows(arena, capacity, tokens, 1, fields_.dims.head_size()),
-        take_rows(arena, capacity, tokens, 1, indexer.head_dim),
-        take_rows(arena, capacity, tokens, indexer.num_heads, indexer.head_dim),
-        take_rows(arena, capacity, tokens, 1, indexer.num_heads),
-        arena.take<std::int64_t>(capacity),
-        arena.take<std::int64_t>(capacity),
-        arena.take<std::int32_t>(std::int64_t{capacity} * list_width()),
-        arena.take<std::int32_t>(capacity),
-        take_bytes(arena,
-                   fields_.indexer ? common_.operations().selection_bytes(selection_shape()) : 0)};
-  }
-
-  /// Checks all that `update` and `list_entries` use, except the entries' layout.
-  Status check(const LayerArgs& args, int tokens) const {
-    if (!args.compressed) return missing_cache();
-    const CompressedCache& cache = *args.compressed;
-    LATENTKV_TRY(check_layouts(args));
-    if (fields_.indexer && !args.selection.empty()) {
-      LATENTKV_TRY(
-          check_size("selection", args.selection.size(), std::int64_t{tokens} * list_width()));
-    }
-    LATENTKV_TRY(common_.check_paged_rows(cache.entries, cache.entry_table, args.batch)
-                     .with_context("entries"));
-    LATENTKV_TRY(
-        common_.check_paged_rows(cache.state, cache.state_table, args.batch).with_context("state"));
-    return common_.reads_indices() ? check_tables(args) : Status();
-  }
-
-  /// Checks the tables of a call whose index arrays are in host memory, whatever the back end.
-  Status validate(const LayerArgs& args) const {
-    if (!args.compressed) return missing_cache();
-    const CompressedCache& cache = *args.compressed;
-    LATENTKV_TRY(check_paged(cache.entries, cache.entry_table, args.batch).with_context("entries"));
-    LATENTKV_TRY(check_paged(cache.state, cache.state_table, args.batch).with_context("state"));
-    return check_tables(args);
+    return {take_rows(arena, capacity, tokens, 1, state_width),
+            take_rows(arena, capacity, tokens, 1, fields_.dims.head_size()),
+            take_rows(arena, capacity, tokens, 1, indexer.head_dim),
+            take_rows(arena, capacity, tokens, indexer.num_heads, indexer.head_dim),
+            take_rows(arena, capacity, tokens, 1, indexer.num_heads),
+            arena.take<std::int64_t>(capacity),
+            arena.take<std::int64_t>(capacity),
+            arena.take<std::int32_t>(std::int64_t{capacity} * list_width()),
+            arena.take<std::int32_t>(capacity),
+            take_bytes(arena, fields_.indexer
+                                  ? common_.ops().backend().selection_bytes(selection_shape())
+                                  : 0)};
   }
 
   /// Where `list_entries` leaves each query's entries. `args` has been checked.
@@ -93,8 +78,8 @@ class CompressedHistory {
   }
 
   /// Caches the entries and indexer keys that the step completes, and its tokens' state.
-  Status update(const LayerArgs& args, const LayerCommon::Scratch& common, const Scratch& scratch,
-                Stream stream) const {
+  Status update(const LayerStep& step, const LayerArgs& args, const Scratch& scratch) const {
+    const LayerOps& ops = step.ops;
     const CompressedCache& cache = *args.compressed;
     CompressArgs pooling{.batch = entry_batch(args),
                          .entries = cache.entries,
@@ -103,97 +88,70 @@ class CompressedHistory {
                          .tokens = scratch.state.tokens,
                          .ratio = fields_.compress_ratio,
                          .overlaps = fields_.compressor.overlaps,
-                         .new_state = scratch.state.data};
+                         .new_state = scratch.state.floats()};
     pooling.entry_slots = scratch.entry_slots;
     pooling.state_slots = scratch.state_slots;
     LATENTKV_ASSIGN(pooling.compressors[0],
-                    project(*weights_.compressor, args.input, 0, scratch.entries, scratch, stream));
+                    project(ops, *weights_.compressor, args.input, 0, scratch.entries, scratch));
     if (weights_.indexer) {
-      LATENTKV_ASSIGN(pooling.compressors[1], project(weights_.indexer->compressor, args.input,
-                                                      state_columns(scratch.entries.width),
-                                                      scratch.index_keys, scratch, stream));
+      LATENTKV_ASSIGN(pooling.compressors[1],
+                      project(ops, weights_.indexer->compressor, args.input,
+                              state_columns(scratch.entries.width), scratch.index_keys, scratch));
     }
-    LATENTKV_TRY(common_.operations(stream).compress(pooling));
+    LATENTKV_TRY(ops.backend().compress(pooling, ops.stream()));
 
     const std::size_t tokens = scratch.state.tokens;
     const std::span<const std::int64_t> entry_slots(scratch.entry_slots, tokens);
-    const Rotation rotation = rotation_by(common.entry_cos_sin, fields_.rope.layout,
-                                          scratch.entries.width - common.entry_cos_sin.width);
-    LATENTKV_TRY(common_.cache_shared_rows(scratch.entries, weights_.compressor->norm,
-                                           fields_.latent_norm_eps, rotation, cache.entries,
-                                           entry_slots, stream));
+    const Rows& cos_sin = step.tables.entry_cos_sin;
+    const Rotation rotation =
+        rotation_by(cos_sin, fields_.rope.layout, scratch.entries.width - cos_sin.width);
+    LATENTKV_TRY(cache_shared_rows(ops, scratch.entries,
+                                   rms_norm(weights_.compressor->norm, fields_.latent_norm_eps),
+                                   rotation, cache.entries, entry_slots));
     if (weights_.indexer) {
-      LATENTKV_TRY(common_.cache_shared_rows(
-          scratch.index_keys, weights_.indexer->compressor.norm, fields_.indexer->key_norm_eps,
-          index_rotation(common.entry_cos_sin), *args.index_cache, entry_slots, stream));
+      const RowNorm norm =
+          rms_norm(weights_.indexer->compressor.norm, fields_.indexer->key_norm_eps);
+      LATENTKV_TRY(cache_shared_rows(ops, scratch.index_keys, norm, index_rotation(cos_sin),
+                                     *args.index_cache, entry_slots));
     }
-    return common_.backend().write_cache(cache.state, {scratch.state_slots, tokens},
-                                         {.key = scratch.state.input()}, stream);
+    return ops.backend().write_cache(cache.state, {scratch.state_slots, tokens},
+                                     {.key = scratch.state.input()}, ops.stream());
   }
 
   /// Lists every entry that a query sees, or with an indexer the best ones.
-  Status list_entries(const LayerArgs& args, InputView query_latent,
-                      const LayerCommon::Scratch& common, const Scratch& scratch,
-                      Stream stream) const {
-    const PrivateOperations operations = common_.operations(stream);
+  Status list_entries(const LayerStep& step, const LayerArgs& args, InputView query_latent,
+                      const Scratch& scratch) const {
+    const LayerOps& ops = step.ops;
     const int tokens = scratch.state.tokens;
-    LATENTKV_TRY(operations.list_slots({.batch = entry_batch(args),
-                                        .cache = args.compressed->entries,
-                                        .tokens = tokens,
-                                        .tokens_per_row = fields_.compress_ratio,
-                                        .width = list_width(),
-                                        .slots = weights_.indexer ? nullptr : scratch.lists,
-                                        .lengths = scratch.lengths}));
+    LATENTKV_TRY(ops.backend().list_slots({.batch = entry_batch(args),
+                                           .cache = args.compressed->entries,
+                                           .tokens = tokens,
+                                           .tokens_per_row = fields_.compress_ratio,
+                                           .width = list_width(),
+                                           .slots = weights_.indexer ? nullptr : scratch.lists,
+                                           .lengths = scratch.lengths},
+                                          ops.stream()));
     if (!weights_.indexer) return {};
-    const Projector projector = common_.projector(stream);
-    LATENTKV_TRY(projector.project(weights_.indexer->query, query_latent, scratch.index_queries));
-    LATENTKV_TRY(
-        projector.project(weights_.indexer->head_weights, args.input, scratch.head_weights));
+    LATENTKV_TRY(ops.multiply(
+        {projection(weights_.indexer->query, query_latent, scratch.index_queries),
+         projection(weights_.indexer->head_weights, args.input, scratch.head_weights)}));
     TransformArgs rotate = scratch.index_queries.in_place();
-    rotate.rotation = index_rotation(common.cos_sin);
-    LATENTKV_TRY(common_.backend().transform_rows(rotate, stream));
-    return operations.select_keys({.shape = selection_shape(),
-                                   .keys = *args.index_cache,
-                                   .batch = entry_batch(args),
-                                   .tokens = tokens,
-                                   .queries = scratch.index_queries.data,
-                                   .head_weights = scratch.head_weights.data,
-                                   .pool_bias = nullptr,
-                                   .selection = lists(args, scratch)},
-                                  scratch.selection_workspace);
+    rotate.rotation = index_rotation(step.tables.cos_sin);
+    LATENTKV_TRY(ops.transform(rotate));
+    return ops.backend().select_keys({.shape = selection_shape(),
+                                      .keys = *args.index_cache,
+                                      .batch = entry_batch(args),
+                                      .tokens = tokens,
+                                      .queries = scratch.index_queries.floats(),
+                                      .head_weights = scratch.head_weights.floats(),
+                                      .pool_bias = nullptr,
+                                      .selection = lists(args, scratch),
+                                      .drafts = nullptr,
+                                      .compute_type = ops.activation_type()},
+                                     scratch.selection_workspace, ops.stream());
   }
 
  private:
-  static Status missing_cache() {
-    return invalid("compressed is absent, but the module compresses its history");
-  }
-
-  /// Reads the tables, whose sizes have been checked.
-  Status check_tables(const LayerArgs& args) const {
-    const CompressedCache& cache = *args.compressed;
-    const Lookback lookback = Lookback::of_state(fields_);
-    for (int sequence = 0; sequence < args.batch.num_sequences(); ++sequence) {
-      const int length = args.batch.kv_lengths[sequence];
-      const int cached = std::max(length - count_queries(args.batch, sequence), 0);
-      if (cached == length) continue;
-      LATENTKV_TRY(check_pages(cache.entry_table, sequence, {0, length / fields_.compress_ratio},
-                               cache.entries)
-                       .with_context("entries"));
-      for (const int end : {cached, length}) {
-        LATENTKV_TRY(
-            check_pages(cache.state_table, sequence, {lookback.first_read(end), end}, cache.state)
-                .with_context("state"));
-      }
-    }
-    return {};
-  }
-
-  static Status check_paged(const CacheView& cache, const PageTableView& table,
-                            const Batch& batch) {
-    LATENTKV_TRY(check_cache(cache));
-    return check_page_table_size(table, batch.num_sequences());
-  }
-
   int list_width() const { return list_width(fields_, common_.options()); }
   SelectionShape selection_shape() const {
     return SelectionShape::over_entries(*fields_.indexer, common_.options());
@@ -215,31 +173,15 @@ class CompressedHistory {
                        indexer.rope_last ? indexer.head_dim - cos_sin.width : 0);
   }
 
-  Status check_layouts(const LayerArgs& args) const {
-    const CompressedCache& cache = *args.compressed;
-    if (fields_.indexer && !args.index_cache) {
-      return invalid("index_cache is absent, but the module has an indexer");
-    }
-    CacheFormats formats{.rows = cache.entries.layout.format()};
-    if (fields_.indexer) formats.index_keys = args.index_cache->layout.format();
-    LATENTKV_ASSIGN(const CompressedLayouts layouts,
-                    CompressedLayouts::create(common_.config(), formats));
-    LATENTKV_TRY(check_layout("compressed.state.layout", cache.state.layout, *layouts.state));
-    return fields_.indexer
-               ? check_index_cache(*args.index_cache, *layouts.index_keys, cache.entries)
-               : Status();
-  }
-
   /// Projects the tokens' values and gate logits into the state, from column `first`.
-  Result<CompressorColumns> project(const CompressorTensors& weights, InputView input, int first,
-                                    const Rows& pooled, const Scratch& scratch,
-                                    Stream stream) const {
-    const Projector projector = common_.projector(stream);
+  static Result<CompressorColumns> project(const LayerOps& ops, const CompressorTensors& weights,
+                                           InputView input, int first, const Rows& pooled,
+                                           const Scratch& scratch) {
     const int columns = weights.values.outputs();
-    LATENTKV_TRY(projector.project(weights.values, input, scratch.state.columns(first, columns)));
-    LATENTKV_TRY(
-        projector.project(weights.gate, input, scratch.state.columns(first + columns, columns)));
-    return CompressorColumns{first, pooled.width, weights.position_bias.data(), pooled.data};
+    LATENTKV_TRY(ops.multiply(
+        {projection(weights.values, input, scratch.state.columns(first, columns)),
+         projection(weights.gate, input, scratch.state.columns(first + columns, columns))}));
+    return CompressorColumns{first, pooled.width, weights.position_bias.data(), pooled.floats()};
   }
 
   const SharedRowTensors& weights_;

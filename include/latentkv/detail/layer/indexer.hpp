@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "latentkv/detail/layer/head_ops.hpp"
 #include "latentkv/detail/layer/layer_common.hpp"
 
 namespace latentkv::detail {
@@ -14,10 +15,11 @@ namespace latentkv::detail {
 class Indexer {
  public:
   struct Scratch {
-    Rows queries;       ///< [tokens, heads, width]
-    Rows head_weights;  ///< [tokens, 1, heads]
-    Rows new_rows;      ///< [tokens, 1, row]
-    Rows normed_input;  ///< [tokens, 1, hidden], if the queries are made from it.
+    Rows queries;        ///< [tokens, heads, width]
+    Rows head_weights;   ///< [tokens, 1, heads]
+    Rows new_rows;       ///< [tokens, 1, row]
+    Rows normed_input;   ///< [tokens, 1, hidden], if the queries are made from it.
+    float* head_scales;  ///< [tokens, heads], for a learned query scale.
     std::span<std::byte> selection_workspace;
   };
 
@@ -33,79 +35,82 @@ class Indexer {
             take_rows(arena, capacity, tokens, 1, shape_.heads),
             take_rows(arena, capacity, tokens, 1, shape_.row_width()),
             take_rows(arena, capacity, tokens, 1,
-                      config_.queries_from_input ? weights_.query.inputs() : 0),
-            take_bytes(arena, common_.operations().selection_bytes(shape_))};
+                      config_.queries_from_input ? weights_.query.inputs() : 0,
+                      common_.ops().activation_type()),
+            arena.take<float>(config_.learned_query_scale ? capacity * shape_.heads : 0),
+            take_bytes(arena, common_.ops().backend().selection_bytes(shape_))};
   }
 
   /// Caches the new tokens' keys and writes `selection` [tokens, selection_width]. `args` has been
   /// checked. `query_latent` has been normalised.
-  Status select(const LayerArgs& args, InputView query_latent, const LayerCommon::Scratch& common,
-                const Scratch& scratch, std::int32_t* selection, Stream stream) const {
-    const Rows& cos_sin = common.cos_sin;
-    const int first_rotated = config_.rope_last ? config_.head_dim - cos_sin.width : 0;
-    const Rotation rotation = rotation_by(cos_sin, config_.rope_layout, first_rotated);
-    LATENTKV_TRY(cache_keys(args, rotation, scratch.new_rows, stream));
-
-    const Projector projector = common_.projector(stream);
+  Status select(const LayerStep& step, const LayerArgs& args, InputView query_latent,
+                const Scratch& scratch, std::int32_t* selection) const {
+    const LayerOps& ops = step.ops;
     InputView source = query_latent;
     if (config_.queries_from_input) {
-      LATENTKV_TRY(normalise_input(args.input, scratch.normed_input, stream));
+      LATENTKV_TRY(normalise_input(ops, args.input, scratch.normed_input));
       source = scratch.normed_input.input();
     }
-    LATENTKV_TRY(projector.project(weights_.query, source, scratch.queries));
-    LATENTKV_TRY(common_.scale_heads(scratch.queries, weights_.query_scale, common, stream));
-    LATENTKV_TRY(projector.project(weights_.head_weights, args.input, scratch.head_weights));
+    const Rows keys = scratch.new_rows.columns(0, config_.head_dim);
+    LATENTKV_TRY(
+        ops.multiply({projection(weights_.key, args.input, keys),
+                      projection(weights_.query, source, scratch.queries),
+                      projection(weights_.head_weights, args.input, scratch.head_weights)}));
+
+    const Rows& cos_sin = step.tables.cos_sin;
+    const int first_rotated = config_.rope_last ? config_.head_dim - cos_sin.width : 0;
+    const Rotation rotation = rotation_by(cos_sin, config_.rope_layout, first_rotated);
+    LATENTKV_TRY(cache_keys(ops, args, rotation, scratch.new_rows));
+    LATENTKV_TRY(
+        scale_heads(ops, scratch.queries, weights_.query_scale, step.tables, scratch.head_scales));
     TransformArgs rotate = scratch.queries.in_place();
     rotate.rotation = rotation;
-    LATENTKV_TRY(common_.backend().transform_rows(rotate, stream));
+    LATENTKV_TRY(ops.transform(rotate));
 
-    return common_.operations(stream).select_keys({.shape = shape_,
-                                                   .keys = *args.index_cache,
-                                                   .batch = args.batch,
-                                                   .tokens = scratch.queries.tokens,
-                                                   .queries = scratch.queries.data,
-                                                   .head_weights = scratch.head_weights.data,
-                                                   .pool_bias = weights_.pool_bias.data(),
-                                                   .selection = selection,
-                                                   .drafts = LayerCommon::drafts(args)},
-                                                  scratch.selection_workspace);
+    return ops.backend().select_keys({.shape = shape_,
+                                      .keys = *args.index_cache,
+                                      .batch = args.batch,
+                                      .tokens = step.tokens,
+                                      .queries = scratch.queries.floats(),
+                                      .head_weights = scratch.head_weights.floats(),
+                                      .pool_bias = weights_.pool_bias.data(),
+                                      .selection = selection,
+                                      .drafts = drafts_or_null(args),
+                                      .compute_type = ops.activation_type()},
+                                     scratch.selection_workspace, ops.stream());
   }
 
  private:
-  Status normalise_input(InputView input, const Rows& output, Stream stream) const {
+  Status normalise_input(const LayerOps& ops, InputView input, const Rows& output) const {
     TransformArgs transform = output.in_place();
     transform.input = input;
     transform.norm = {NormKind::layer,
                       {weights_.input_norm_weight.data()},
                       {weights_.input_norm_bias.data()},
                       static_cast<float>(config_.key_norm_eps)};
-    return common_.backend().transform_rows(transform, stream);
+    return ops.transform(transform);
   }
 
-  /// A cached row is a key, followed by its pooling logits if the indexer pools keys.
-  Status cache_keys(const LayerArgs& args, const Rotation& rotation, const Rows& rows,
-                    Stream stream) const {
-    const Projector projector = common_.projector(stream);
+  /// A cached row is a key, followed by its pooling logits if the indexer pools keys. `rows` holds
+  /// the keys' projections.
+  Status cache_keys(const LayerOps& ops, const LayerArgs& args, const Rotation& rotation,
+                    const Rows& rows) const {
     const int width = config_.head_dim;
-    const Rows keys = rows.columns(0, width);
-    LATENTKV_TRY(projector.project(weights_.key, args.input, keys));
-    TransformArgs transform = keys.in_place();
+    TransformArgs transform = rows.columns(0, width).in_place();
     transform.norm = {config_.key_norm,
                       {weights_.key_norm_weight.data()},
                       {weights_.key_norm_bias.data()},
                       static_cast<float>(config_.key_norm_eps)};
     transform.rotation = rotation;
-    LATENTKV_TRY(common_.backend().transform_rows(transform, stream));
+    LATENTKV_TRY(ops.transform(transform));
     if (shape_.has_pool_logits) {
+      const WeightView gate =
+          WeightView::dense(weights_.pool_gate.data(), DType::f32, width, weights_.key.inputs());
       LATENTKV_TRY(
-          projector.multiply({.weights = WeightView::dense(weights_.pool_gate.data(), DType::f32,
-                                                           width, weights_.key.inputs()),
-                              .input = args.input,
-                              .output = rows.columns(width, width).output(),
-                              .tokens = rows.tokens}));
+          ops.multiply({{gate, args.input, rows.columns(width, width).output(), rows.tokens}}));
     }
-    return common_.backend().write_cache(*args.index_cache, args.slots.first(rows.tokens),
-                                         {.key = rows.input()}, stream);
+    return ops.backend().write_cache(*args.index_cache, args.slots.first(rows.tokens),
+                                     {.key = rows.input()}, ops.stream());
   }
 
   const IndexerConfig& config_;

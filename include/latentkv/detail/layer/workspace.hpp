@@ -20,9 +20,11 @@ inline Status check_workspace_rows(std::string_view field, std::int64_t rows, st
 }
 
 /// Allocates rows for `capacity` tokens, and returns the first `tokens` of them.
-inline Rows take_rows(Arena& arena, int capacity, int tokens, int heads, int width) {
-  return Rows::dense(arena.take<float>(std::int64_t{capacity} * heads * width), tokens, heads,
-                     width);
+inline Rows take_rows(Arena& arena, int capacity, int tokens, int heads, int width,
+                      DType type = DType::f32) {
+  void* const data =
+      arena.take<std::byte>(std::int64_t{capacity} * heads * width * dtype_bytes(type));
+  return {OutputView::dense(data, type, heads, width), tokens, heads, width};
 }
 
 inline std::span<std::byte> take_bytes(Arena& arena, std::size_t bytes) {

@@ -1,4 +1,5 @@
-// MLA's expanded form for one sequence, a chunk of keys at a time, so that memory stays bounded.
+// MLA's expanded form on a CPU, for one sequence, a chunk of keys at a time, so that memory stays
+// bounded.
 #pragma once
 
 #include <algorithm>
@@ -9,16 +10,10 @@
 #include <span>
 #include <utility>
 
-#include "latentkv/attention/plan.hpp"
-#include "latentkv/detail/layer/batch_slices.hpp"
-#include "latentkv/detail/layer/workspace.hpp"
+#include "latentkv/detail/layer/key_chunk.hpp"
+#include "latentkv/detail/layer/micro_batch.hpp"
 
 namespace latentkv::detail {
-
-/// Whether what a query sees under `mask` is one range of positions.
-constexpr bool is_range_mask(MaskKind mask) {
-  return mask == MaskKind::causal || mask == MaskKind::none || mask == MaskKind::ranges;
-}
 
 /// The positions that query `token` of `sequence` sees under a range mask; {0, 0} if none.
 inline KeyRange visible_range(MaskKind mask, const Batch& batch, const MaskData& data, int sequence,
@@ -32,17 +27,16 @@ inline KeyRange visible_range(MaskKind mask, const Batch& batch, const MaskData&
 
 /// For each chunk: gathers its latents, expands them through `kv_b_proj` into every head's keys and
 /// values, attends to those, and merges the state into the output.
-class ExpandedAttention {
+class HostExpandedAttention {
  public:
-  static Result<ExpandedAttention> create(BackendPtr backend, const AttentionShape& shape, int rank,
-                                          PlanOptions options, int chunk_keys) {
-    const MaskKind mask = options.mask;
-    options.cache_format = CacheFormat::f32;
-    options.mask = MaskKind::ranges;
-    options.max_sequences = 1;
-    options.max_kv_length = std::min(chunk_keys, options.max_kv_length);
-    LATENTKV_ASSIGN(Plan plan, Plan::create(backend, shape, options));
-    return ExpandedAttention(std::move(backend), std::move(plan), mask, rank);
+  static Result<HostExpandedAttention> create(const BackendPtr& backend,
+                                              const AttentionShape& shape, int rank,
+                                              const PlanOptions& options, int chunk_keys) {
+    PlanOptions inner =
+        KeyChunk::plan_options(options, std::min(chunk_keys, options.max_kv_length), DType::f32);
+    inner.max_sequences = 1;
+    LATENTKV_ASSIGN(Plan plan, Plan::create(backend, shape, inner));
+    return HostExpandedAttention(std::move(plan), options.mask, rank);
   }
 
   const Plan& plan() const { return plan_; }
@@ -50,8 +44,8 @@ class ExpandedAttention {
   void reserve(Arena& arena) const { partition(arena); }
 
   /// `args` has been checked and holds one sequence, whose queries start at 0.
-  Status attend(const CacheView& cache, const WeightView& kv_b_proj, AttentionArgs args,
-                Arena arena, Stream stream) const {
+  Status attend(const LayerOps& ops, const CacheView& cache, const WeightView& kv_b_proj,
+                AttentionArgs args, Arena arena) const {
     const Scratch scratch = partition(arena);
     const int queries = args.batch.query_offsets.back();
     for (int token = 0; token < queries; ++token) {
@@ -65,82 +59,42 @@ class ExpandedAttention {
     KeyRange keys{bounds.begin, bounds.begin};
     do {
       keys = {keys.end, keys.end + std::min(chunk_keys(), bounds.end - keys.end)};
-      LATENTKV_TRY(expand(cache, kv_b_proj, args.batch.page_table, keys, scratch, stream));
-      LATENTKV_TRY(add_chunk(args, keys, bounds, scratch, stream));
+      for (int key = keys.begin; key < keys.end; ++key) {
+        scratch.chunk.slots[key - keys.begin] = args.batch.page_table.slot(0, key, cache.page_size);
+      }
+      LATENTKV_TRY(scratch.chunk.expand(ops, cache, kv_b_proj, keys.end - keys.begin));
+      LATENTKV_TRY(add_chunk(ops, args, keys, bounds, scratch));
     } while (keys.end < bounds.end);
     return {};
   }
 
  private:
   struct Scratch {
-    KeyRange* visible;    ///< [queries], as positions in the sequence.
-    KeyRange* in_chunk;   ///< [queries], as positions in the chunk.
-    std::int64_t* slots;  ///< [chunk]
-    float* latents;       ///< [chunk, rank]
-    float* ropes;         ///< [chunk, rope]
-    float* expanded;      ///< [heads, chunk, nope + v]: a head's keys are contiguous.
+    KeyRange* visible;   ///< [queries], as positions in the sequence.
+    KeyRange* in_chunk;  ///< [queries], as positions in the chunk.
+    KeyChunk chunk;
     float* lse;           ///< [queries, heads], over the chunks so far.
     float* chunk_output;  ///< [queries, heads, v]
     float* chunk_lse;     ///< [queries, heads]
     std::span<std::byte> plan;
   };
 
-  ExpandedAttention(BackendPtr backend, Plan plan, MaskKind mask, int rank)
-      : backend_(std::move(backend)), plan_(std::move(plan)), mask_(mask), rank_(rank) {}
+  HostExpandedAttention(Plan plan, MaskKind mask, int rank)
+      : plan_(std::move(plan)), mask_(mask), rank_(rank) {}
 
   int chunk_keys() const { return plan_.options().max_kv_length; }
   int heads() const { return plan_.shape().num_heads(); }
-  int expanded_width() const { return plan_.shape().key_dim() + plan_.shape().value_dim(); }
   OutputView lse_view(float* lse) const { return OutputView::dense(lse, DType::f32, heads(), 1); }
 
   Scratch partition(Arena& arena) const {
     const std::int64_t queries = plan_.options().max_query_tokens;
-    const std::int64_t keys = chunk_keys();
     return {arena.take<KeyRange>(queries),
             arena.take<KeyRange>(queries),
-            arena.take<std::int64_t>(keys),
-            arena.take<float>(keys * rank_),
-            arena.take<float>(keys * plan_.shape().rope_dim()),
-            arena.take<float>(keys * heads() * expanded_width()),
+            KeyChunk::take(arena, plan_, rank_, DType::f32),
             arena.take<float>(queries * heads()),
             arena.take<float>(queries * heads() * plan_.shape().value_dim()),
             arena.take<float>(queries * heads()),
             take_bytes(arena, plan_.workspace_bytes())};
-  }
-
-  Status expand(const CacheView& cache, const WeightView& kv_b_proj, const PageTableView& table,
-                KeyRange keys, const Scratch& scratch, Stream stream) const {
-    const int count = keys.end - keys.begin;
-    for (int key = 0; key < count; ++key) {
-      scratch.slots[key] = table.slot(0, keys.begin + key, cache.page_size);
-    }
-    const TokenRows<OutputView> rows{
-        .key = OutputView::dense(scratch.latents, DType::f32, 1, rank_),
-        .rope = OutputView::dense(scratch.ropes, DType::f32, 1, plan_.shape().rope_dim())};
-    LATENTKV_TRY(backend_->gather_cache(cache, {scratch.slots, static_cast<std::size_t>(count)},
-                                        rows, stream));
-    const int width = expanded_width();
-    return backend_->multiply(
-        {.weights = kv_b_proj.row_window(0, width),
-         .input = {scratch.latents, DType::f32, rank_, /*head_stride=*/0},
-         .output = {scratch.expanded, DType::f32, width, std::int64_t{width} * chunk_keys()},
-         .tokens = count,
-         .heads = heads(),
-         .head_row_step = width},
-        stream);
-  }
-
-  /// The expanded chunk, as a cache of one page.
-  CacheView chunk_cache(const Scratch& scratch) const {
-    constexpr std::int64_t kBytes = sizeof(float);
-    const std::int64_t row = expanded_width() * kBytes;
-    const std::int64_t head = row * chunk_keys();
-    return {.layout = plan_.layout(),
-            .num_pages = 1,
-            .page_size = chunk_keys(),
-            .key = {scratch.expanded, 0, row, head},
-            .rope = {scratch.ropes, 0, plan_.shape().rope_dim() * kBytes, 0},
-            .value = {scratch.expanded + plan_.shape().key_dim(), 0, row, head}};
   }
 
   /// The tokens from the first to the last that sees one of `keys`.
@@ -155,8 +109,8 @@ class ExpandedAttention {
 
   /// The first chunk's state goes straight into the output. Sinks are passed only to the last call.
   /// Those two calls take every query, and the others only the queries that see the chunk.
-  Status add_chunk(const AttentionArgs& all, KeyRange keys, KeyRange bounds, const Scratch& scratch,
-                   Stream stream) const {
+  Status add_chunk(const LayerOps& ops, const AttentionArgs& all, KeyRange keys, KeyRange bounds,
+                   const Scratch& scratch) const {
     const std::span<const float> sinks = keys.end == bounds.end ? all.sinks : all.sinks.first(0);
     const bool is_first = keys.begin == bounds.begin;
     KeyRange tokens{0, all.batch.query_offsets.back()};
@@ -183,16 +137,15 @@ class ExpandedAttention {
       chunk.output = OutputView::dense(scratch.chunk_output, DType::f32, heads(), width);
       chunk.lse = lse_view(scratch.chunk_lse);
     }
-    LATENTKV_TRY(plan_.attend(chunk_cache(scratch), chunk, scratch.plan, stream));
+    LATENTKV_TRY(ops.attend(plan_, scratch.chunk.as_cache(plan_), chunk, scratch.plan, nullptr));
     if (is_first) return {};
 
     const std::array states = {AttentionState{args.output, args.lse},
                                AttentionState{chunk.output, chunk.lse}};
-    return backend_->merge_states({states, args.output, args.lse, sinks, queries, heads(), width},
-                                  stream);
+    return ops.backend().merge_states(
+        {states, args.output, args.lse, sinks, queries, heads(), width});
   }
 
-  BackendPtr backend_;
   Plan plan_;
   MaskKind mask_;  ///< The caller's mask. The plan's mask is always `ranges`.
   int rank_;
