@@ -5,6 +5,7 @@ import ctypes
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -67,6 +68,9 @@ def compare(library: ctypes.CDLL, workload: Workload, rounds: int) -> Comparison
     ):
         variant = our_variant(job, workload)
         candidates.append((name, variant, checked_error(name, variant.output(), expected, bound)))
+    # The types that PyTorch's bf16 forms get. The values differ from the others' by their rounding.
+    bf16 = Job.attention(library, replace(workload, cache=b"bf16", bf16_queries=True))
+    candidates.append(("fast bf16", our_variant(bf16, workload), bf16.check(ERROR_BOUNDS[True])))
     peers = {
         "ggml flash": ggml_variants(library, problem, flash=True),
         "ggml matmul": ggml_variants(library, problem, flash=False),
@@ -130,13 +134,12 @@ def cache_bandwidth(library: ctypes.CDLL, name: str, workload: Workload, rounds:
 def peaked_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
     """The tail of 4096 keys holds about 1e-5 of the weight at a lead of 20, and 2% at 12."""
     ratios = []
-    for heads, context, leads in ((16, 4096, (20, 12)), (16, 32768, (20,)), (128, 4096, (20,))):
-        base = Workload(heads, context)
+    sizes = ((16, 4096, (20, 12)), (16, 32768, (20,)), (128, 4096, (20,)))
+    for cache, (heads, context, leads) in product(("f16", "bf16"), sizes):
+        base = Workload(heads, context, cache=cache.encode())
+        name = f"over random ones: {heads} × {context}, {cache}"
         peaked = {
-            f"Peaked logits, lead {lead}, over random ones: {heads} × {context}": replace(
-                base, sink_lead=lead
-            )
-            for lead in leads
+            f"Peaked logits, lead {lead}, {name}": replace(base, sink_lead=lead) for lead in leads
         }
         ratios += relative_speeds(library, base, peaked, 3 * rounds)
     return ratios

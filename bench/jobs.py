@@ -35,6 +35,7 @@ class Workload:
     threads: int = 1
     kv_heads: int = 0
     sink_lead: int = 0
+    bf16_queries: bool = False
 
 
 def load_library(path: Path) -> ctypes.CDLL:
@@ -76,11 +77,13 @@ class Job:
     def work(self) -> float:
         return float(self.library.job_work(self.handle))
 
-    def check(self, bound: float) -> None:
+    def check(self, bound: float) -> float:
+        """Runs the job, and returns its relative error."""
         self()
-        error = self.library.job_error(self.handle)
+        error = float(self.library.job_error(self.handle))
         if not error <= bound:
             raise RuntimeError(f"latentkv's error is {error:.1e}, expected at most {bound}")
+        return error
 
     def kernel(self) -> str:
         name = ctypes.create_string_buffer(64)

@@ -193,7 +193,7 @@ extern "C" {
 
 Job* attention_job(int heads, int context, int queries, int batch, int min_context, int prefill,
                    int sparse, int latent, int rope, const char* format, bool fast, bool invariant,
-                   int threads, int kv_heads, int sink_lead) {
+                   int threads, int kv_heads, int sink_lead, bool bf16_queries) {
   return or_null(AttentionJob::create({.heads = heads,
                                        .context = context,
                                        .queries = queries,
@@ -206,7 +206,8 @@ Job* attention_job(int heads, int context, int queries, int batch, int min_conte
                                        .precision = fast ? Precision::fast : Precision::exact,
                                        .batch_invariant = invariant,
                                        .kv_heads = kv_heads,
-                                       .sink_lead = sink_lead},
+                                       .sink_lead = sink_lead,
+                                       .bf16_queries = bf16_queries},
                                       format, threads));
 }
 

@@ -12,9 +12,10 @@ import matplotlib
 from jobs import Workload
 from matplotlib.figure import Figure
 
-OURS = ("fast", "exact")
+FAST = ("fast", "fast bf16")
+OURS = (*FAST, "exact")
 PEERS = ("ggml flash", "ggml matmul", "PyTorch")
-COLOURS = ("#0b5cad", "#6fb1e8", "#d9d9d9", "#8c8c8c", "#e8a33d")
+COLOURS = ("#0b5cad", "#2a9d8f", "#6fb1e8", "#d9d9d9", "#8c8c8c", "#e8a33d")
 
 
 @dataclass
@@ -40,8 +41,8 @@ class Comparison:
     def best_peer(self) -> str:
         return max(PEERS, key=lambda name: self.entries[name].gflops)
 
-    def speedup(self) -> float:
-        return self.entries["fast"].gflops / self.entries[self.best_peer()].gflops
+    def speedup(self, name: str) -> float:
+        return self.entries[name].gflops / self.entries[self.best_peer()].gflops
 
 
 @dataclass
@@ -69,7 +70,7 @@ def peers_table(threads: int, comparisons: Sequence[Comparison]) -> str:
             each.label(),
             *(f"{each.entries[name].gflops:.0f}" for name in OURS + PEERS),
             each.entries[each.best_peer()].variant,
-            f"{each.speedup():.2f}×",
+            " / ".join(f"{each.speedup(name):.2f}×" for name in FAST),
             " / ".join(
                 f"{each.entries[name].gflops / each.core_peak_gflops / threads:.0%}"
                 for name in OURS
@@ -78,23 +79,24 @@ def peers_table(threads: int, comparisons: Sequence[Comparison]) -> str:
         for each in comparisons
     ]
     header = ("Heads × tokens", *OURS, *PEERS, "Best peer's form", "fast over it", "Of FMA peak")
-    speedups = [each.speedup() for each in comparisons if not each.workload.prefill]
-    return (
-        f"### GFLOP/s on {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n"
-        f"Decode over the best peer: geometric mean {statistics.geometric_mean(speedups):.2f}×, "
-        f"min {min(speedups):.2f}×.\n"
-    )
+    text = f"### GFLOP/s on {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n"
+    for name in FAST:
+        speedups = [each.speedup(name) for each in comparisons if not each.workload.prefill]
+        mean = statistics.geometric_mean(speedups)
+        text += f"Decode, {name} over the best peer: geometric mean {mean:.2f}×, "
+        text += f"min {min(speedups):.2f}×.\n"
+    return text
 
 
 def write_tables(setting: str, comparisons: Sequence[Comparison], ratios: Sequence[Ratio]) -> str:
     peak = statistics.median(each.core_peak_gflops for each in comparisons)
-    kernel = comparisons[0].entries["fast"].variant
+    kernels = " and ".join(f"`{comparisons[0].entries[name].variant}`" for name in FAST)
     errors = ", ".join(
         f"{name} {max(each.entries[name].error for each in comparisons):.0e}"
         for name in OURS + PEERS
     )
     sections = [
-        f"{setting}\nKernel `{kernel}`. One core's f32 FMA peak: {peak:.0f} GFLOP/s.\n"
+        f"{setting}\nKernels {kernels}. One core's f32 FMA peak: {peak:.0f} GFLOP/s.\n"
         f"Largest relative errors: {errors}.\n"
     ]
     for threads in sorted({each.workload.threads for each in comparisons}):
@@ -116,9 +118,9 @@ def write_chart(comparisons: Sequence[Comparison], path: Path) -> None:
     shown = [each for each in comparisons if each.workload.threads == 1]
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     axes = figure.subplots()
-    width = 0.16
+    width = 0.14
     for index, (name, colour) in enumerate(zip(OURS + PEERS, COLOURS, strict=True)):
-        positions = [position + (index - 2) * width for position in range(len(shown))]
+        positions = [position + (index - 2.5) * width for position in range(len(shown))]
         label = f"latentkv {name}" if name in OURS else name
         axes.bar(
             positions,
@@ -135,6 +137,6 @@ def write_chart(comparisons: Sequence[Comparison], path: Path) -> None:
     )
     axes.set(xlabel="heads × tokens", ylabel="GFLOP/s on one thread")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=6, frameon=False)
+    figure.legend(loc="outside upper center", ncols=7, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -160,6 +160,7 @@ void add_bench_command(Command& program) {
                   "Time GQA with this many KV heads of width 128 instead of MLA");
   command.add_int("--sink-lead", workload.sink_lead, 1, 1000,
                   "Use peaked logits: a sink and local keys, this far above a flat tail");
+  command.add_flag("--bf16-queries", workload.bf16_queries, "Pass bf16 queries, not f32 ones");
   command.add_flag("--invariant", workload.batch_invariant, "Use batch-invariant mode");
   options->backend.declare(command);
   command.add_double("--seconds", options->seconds, 0, 3600, "How long to measure");

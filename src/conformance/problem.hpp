@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "conformance/aligned_allocator.hpp"
 #include "conformance/mirror.hpp"
 #include "conformance/relative_error.hpp"
 #include "latentkv/attention/plan.hpp"
@@ -137,7 +138,7 @@ class Problem {
 
   ProblemSpec spec_;
   CacheView cache_;
-  std::vector<std::byte> cache_memory_;
+  std::vector<std::byte, AlignedAllocator<std::byte>> cache_memory_;
   std::vector<std::int32_t> query_offsets_;
   std::vector<std::int32_t> lengths_;
   std::vector<std::int32_t> pages_;

@@ -58,13 +58,13 @@ bool has_avx2() {
 constexpr int kTileDataComponent = 18;
 
 bool has_amx() {
-  constexpr unsigned kTileAndInt8Bits = 3U << 24;
+  constexpr unsigned kAmxBits = 1U << 22 | 1U << 24 | 1U << 25;  // BF16, TILE and INT8.
   unsigned eax = 0;
   unsigned ebx = 0;
   unsigned ecx = 0;
   unsigned edx = 0;
   if (!has_avx512vnni() || __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) == 0 ||
-      (edx & kTileAndInt8Bits) != kTileAndInt8Bits) {
+      (edx & kAmxBits) != kAmxBits) {
     return false;
   }
   // XCR0 lists the components that the operating system saves.

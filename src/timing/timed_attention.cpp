@@ -50,6 +50,7 @@ Result<conformance::ProblemSpec> describe(const Workload& workload) {
                                 .sparse_width = workload.sparse,
                                 .sparse_gaps = false,
                                 .page_size = workload.page_size};
+  if (workload.bf16_queries) spec.query_type = DType::bf16;
   if (workload.extra > 0) {
     spec.extra = {workload.extra_format.value_or(workload.format), workload.extra,
                   workload.page_size};
@@ -79,7 +80,8 @@ Result<TimedAttention> TimedAttention::create(conformance::ProblemSpec spec,
   if (backend->is_device()) spec.query_type = conformance::with_mma_queries(spec).query_rounding;
   LATENTKV_ASSIGN(auto problem, conformance::Problem::create(spec));
   LATENTKV_ASSIGN(Plan plan, Plan::create(backend, spec.shape, problem->plan_options()));
-  LATENTKV_ASSIGN(conformance::PreparedCall call, problem->place(backend, spec.query_type));
+  const DType output_type = backend->is_device() ? spec.query_type : DType::f32;
+  LATENTKV_ASSIGN(conformance::PreparedCall call, problem->place(backend, output_type));
   LATENTKV_ASSIGN(Buffer workspace, backend->allocate(plan.workspace_bytes()));
   return TimedAttention(std::move(problem), std::move(plan), std::move(call), std::move(workspace));
 }

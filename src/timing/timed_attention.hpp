@@ -36,6 +36,7 @@ struct Workload {
   /// If positive, each query also attends to this many random slots of a second cache.
   int extra = 0;
   std::optional<CacheFormat> extra_format;  ///< By default, `format`.
+  bool bf16_queries = false;                ///< On a CPU, in place of f32. The output stays f32.
 };
 
 Result<conformance::ProblemSpec> describe(const Workload& workload);

@@ -40,7 +40,7 @@ TEST_CASE("the AMX back end leaves the engine's signal stack and tile configurat
   const BackendPtr amx = must(cpu_backend({.threads = 1, .instruction_set = "amx"}));
   const BackendPtr vnni = must(cpu_backend({.threads = 1, .instruction_set = "avx512vnni"}));
   conformance::Random random(1);
-  // Both parts are an odd number of chunks wide.
+  // Both parts are an odd number of vector pairs wide.
   const HardProblem problem(must(AttentionShape::absorbed(40, 288, 32, 1.0 / 16)), 1, 1000, 3,
                             random);
   const std::vector<float> exact = problem.attend(amx, Precision::exact);

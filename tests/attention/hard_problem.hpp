@@ -216,7 +216,7 @@ inline AttentionShape draw_hard_shape(conformance::Random& random) {
   }
 }
 
-inline HardProblem draw_hard_problem(std::uint64_t seed) {
+inline HardProblem draw_hard_problem(std::uint64_t seed, bool in_bf16) {
   conformance::Random random(seed);
   const AttentionShape shape = draw_hard_shape(random);
   const int tokens = shape.num_heads() == 1 ? random.between(48, 70) : random.pick({1, 1, 2});
@@ -227,6 +227,7 @@ inline HardProblem draw_hard_problem(std::uint64_t seed) {
   problem.batch_invariant = random.one_in(4);
   problem.format = kCacheFormats[random.bits() % kCacheFormats.size()];
   if (!RowLayout::create(shape, problem.format).ok()) problem.format = CacheFormat::f32;
+  if (in_bf16) problem.format = CacheFormat::bf16;
 
   const std::ptrdiff_t width = problem.width;
   const int value_dim = shape.value_dim();

@@ -50,27 +50,34 @@ int count_equal_rows(const HardProblem& problem, std::span<const float> first,
   return count;
 }
 
+bool is_amx(const BackendPtr& backend) {
+  return backend->name() == "cpu-amx";
+}
+
 bool has_int16(const BackendPtr& backend) {
   const std::string_view name = backend->name();
-  return name == "cpu-avx2" || name == "cpu-avx512vnni" || name == "cpu-amx";
+  return name == "cpu-avx2" || name == "cpu-avx512vnni" || is_amx(backend);
 }
 
 TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search") {
   const char* const requested = std::getenv("LATENTKV_SEARCH_CASES");
   const int cases = requested == nullptr ? kSearchCases : std::stoi(requested);
   const std::vector<BackendPtr> backends = cpu_backends();
+  // AMX has a kernel of its own for bf16, which needs as many cases as all other formats together.
+  const bool all_bf16 = GENERATE(false, true);
+  if (all_bf16 && !is_amx(backends[0])) return;
   int checked = 0;
   double max_error = 0;
   for (int seed = 0; seed < cases; ++seed) {
-    const HardProblem problem = draw_hard_problem(seed);
+    const HardProblem problem = draw_hard_problem(seed, all_bf16);
     const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
     if (!(error_of(problem.attend(backends[0], Precision::exact), expected) <= 1e-4)) continue;
     ++checked;
     for (const BackendPtr& backend : backends) {
-      if (!has_int16(backend)) continue;
+      if (!has_int16(backend) || (all_bf16 && !is_amx(backend))) continue;
       const double error =
           error_of(problem.attend(backend, Precision::fast, 1 + seed % 3), expected);
-      INFO(backend->name() << ", seed " << seed);
+      INFO(backend->name() << ", seed " << seed << (all_bf16 ? ", bf16" : ""));
       CHECK(error <= kFastBound);
       max_error = std::max(max_error, error);
     }
@@ -80,9 +87,11 @@ TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search")
 }
 
 TEST_CASE("fast keeps its bound with huge outliers and at the ends of f32's range") {
+  const CacheFormat format = GENERATE(CacheFormat::f32, CacheFormat::bf16);
   for (const auto& [size, outlier] :
        {std::pair{1.0F, 100.0F}, {1.0F, 1000.0F}, {1e-30F, 1.0F}, {1e-34F, 1.0F}, {1e37F, 1.0F}}) {
     HardProblem problem = deepseek_problem(1, 200, 10);
+    problem.format = format;
     for (int column = 0; column < problem.width; ++column) {
       const float factor = size * (column % 64 == 3 ? outlier : 1);
       problem.scale_column(column, factor, 1 / factor);
@@ -264,8 +273,47 @@ TEST_CASE("fast skips negligible keys in just the peaked rows, with any number o
   }
 }
 
+TEST_CASE("AMX's bf16 kernel skips negligible keys in the blocks whose rows are all peaked") {
+  const BackendPtr backend = cpu_backends()[0];
+  if (!is_amx(backend)) return;
+  const int peak = GENERATE(0, 2399);
+  const int workers = GENERATE(1, 2);
+  HardProblem problem = skip_problem(peak, 0xFFFF'FF7FU);
+  problem.format = CacheFormat::bf16;
+  const std::vector<float> found = problem.attend(backend, Precision::fast, workers);
+  CHECK(error_of(found, problem.attend(reference_backend(), Precision::exact)) <= 2e-3);
+  for (std::size_t row = 0; row < 32; ++row) {
+    CHECK((found[row * 512] == 0) == (row >= 16));
+  }
+}
+
+TEST_CASE("AMX's bf16 kernel is nearly as accurate as exact, in every format that it takes") {
+  const BackendPtr backend = cpu_backends()[0];
+  if (!is_amx(backend)) return;
+  HardProblem problem = deepseek_problem(2, 300, 10);
+  problem.batch_invariant = true;
+  for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::fp8, CacheFormat::fp8_fnuz,
+                                   CacheFormat::fp8_v4, CacheFormat::mxfp8, CacheFormat::nvfp4}) {
+    problem.format = format;
+    INFO(to_string(format));
+    const std::vector<float> found = problem.attend(backend, Precision::fast);
+    CHECK(error_of(found, problem.attend(reference_backend(), Precision::exact)) <= 1e-4);
+    CHECK(count_equal_rows(problem, found, problem.attend(backend, Precision::exact)) == 0);
+  }
+}
+
+TEST_CASE("fast keeps its bound where a tiny element meets a huge one") {
+  // AMX reads a subnormal number as zero: here a query's low part, or a key.
+  const float key_factor = GENERATE(1e37F, 1e-39F);
+  HardProblem problem = deepseek_problem(1, 100, 1);
+  problem.format = CacheFormat::bf16;
+  problem.scale_column(problem.width - 1, key_factor, key_factor > 1 ? 2e-35F : 5e37F);
+  check_fast_bound(problem);
+}
+
 TEST_CASE("exact and batch-invariant plans skip no key") {
   HardProblem problem = skip_problem(0, ~0U);
+  problem.format = GENERATE(CacheFormat::f16, CacheFormat::bf16);
   for (const BackendPtr& backend : cpu_backends()) {
     INFO(backend->name());
     problem.batch_invariant = false;
@@ -278,6 +326,7 @@ TEST_CASE("exact and batch-invariant plans skip no key") {
 TEST_CASE("fast keeps its bound when the top keys cancel, and the skipped ones are the output") {
   conformance::Random random(2);
   HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 1000, 1, random);
+  problem.format = GENERATE(CacheFormat::f32, CacheFormat::bf16);
   problem.scale_column(problem.width - 1, 0, 0);
   problem.set_lead(0, 15);
   std::copy_n(problem.keys.begin(), problem.width, problem.keys.begin() + problem.width);

@@ -4,9 +4,12 @@
 
 #include <array>
 #include <bit>
+#include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 
 class EmulatedAmx {
  public:
@@ -27,18 +30,46 @@ class EmulatedAmx {
   }
 
   template <int Register>
-  static void load(const std::int32_t* words) {
-    std::memcpy(tile(Register).data(), words, sizeof(Tile));
+  static void load(const void* rows, std::ptrdiff_t stride = sizeof(Row)) {
+    for (int row = 0; row < kRows; ++row) {
+      std::memcpy(&tile(Register)[row], static_cast<const char*>(rows) + row * stride, sizeof(Row));
+    }
   }
 
   template <int Register>
-  static void load_nontemporal(const std::int32_t* words) {
-    load<Register>(words);
+  static void load_nontemporal(const void* rows, std::ptrdiff_t stride = sizeof(Row)) {
+    load<Register>(rows, stride);
   }
 
   template <int Register>
-  static void store(std::int32_t* words) {
-    std::memcpy(words, tile(Register).data(), sizeof(Tile));
+  static void store(void* rows, std::ptrdiff_t stride = sizeof(Row)) {
+    for (int row = 0; row < kRows; ++row) {
+      std::memcpy(static_cast<char*>(rows) + row * stride, &tile(Register)[row], sizeof(Row));
+    }
+  }
+
+  /// The even and the odd products have a sum each, and subnormal numbers count as zero.
+  template <int Acc, int A, int B>
+  static void multiply_add_bf16() {
+    static_assert(Acc != A && Acc != B && A != B);
+    Tile& acc = tile(Acc);
+    const Tile& a = tile(A);
+    const Tile& b = tile(B);
+    for (int row = 0; row < kRows; ++row) {
+      std::array<float, kRowWords> even{};
+      std::array<float, kRowWords> odd{};
+      for (int word = 0; word < kRowWords; ++word) {
+        for (int column = 0; column < kRowWords; ++column) {
+          even[column] = add_product(even[column], a[row][word] << 16, b[word][column] << 16);
+          odd[column] = add_product(odd[column], a[row][word], b[word][column]);
+        }
+      }
+      for (int column = 0; column < kRowWords; ++column) {
+        const float before = flushed(std::bit_cast<float>(acc[row][column]));
+        const float after = flushed(before + flushed(even[column] + odd[column]));
+        acc[row][column] = std::bit_cast<std::uint32_t>(after);
+      }
+    }
   }
 
   template <int Acc, int A, bool SignedA, int B, bool SignedB>
@@ -59,8 +90,20 @@ class EmulatedAmx {
  private:
   static constexpr int kRows = 16;
   static constexpr int kRowWords = 16;
-  using Tile = std::array<std::array<std::uint32_t, kRowWords>, kRows>;
+  using Row = std::array<std::uint32_t, kRowWords>;
+  using Tile = std::array<Row, kRows>;
   using ConfigBytes = std::array<std::uint8_t, 64>;
+
+  static float flushed(float value) {
+    return std::abs(value) < std::numeric_limits<float>::min() ? 0.0F : value;
+  }
+
+  /// The factors are the bf16 values in the upper halves of `a` and `b`.
+  static float add_product(float sum, std::uint32_t a, std::uint32_t b) {
+    constexpr std::uint32_t kUpperHalf = 0xFFFF0000;
+    return flushed(std::fma(flushed(std::bit_cast<float>(a & kUpperHalf)),
+                            flushed(std::bit_cast<float>(b & kUpperHalf)), sum));
+  }
 
   template <bool Signed>
   static int byte_of(std::uint32_t word, int index) {

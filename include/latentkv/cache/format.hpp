@@ -156,6 +156,11 @@ constexpr int width_multiple(CacheFormat format) {
   return 1;
 }
 
+/// Whether `CacheView::fp8_scale` and `fp8_value_scale` apply.
+constexpr bool has_cache_scale(CacheFormat format) {
+  return format == CacheFormat::fp8 || format == CacheFormat::fp8_fnuz;
+}
+
 /// Whether `format` stores only MLA latents, and so no separate values.
 constexpr bool is_mla_only(CacheFormat format) {
   return format == CacheFormat::fp8_block || has_scale_plane(format);

@@ -25,6 +25,7 @@ class F32Gemms {
   using Scope = NoScope;
   static constexpr std::string_view kName = LATENTKV_STRING(LATENTKV_ISA) "-f32";
   static constexpr bool kApproximate = false;
+  static constexpr bool kQuantises = false;
   static constexpr int kElementBytes = sizeof(float);
 
   F32Gemms(const AttentionShape& shape, int max_rows, Arena& arena)

@@ -19,6 +19,7 @@ class FewRowGemms {
  public:
   static constexpr std::string_view kName = LATENTKV_STRING(LATENTKV_ISA) "-f32dot";
   static constexpr bool kApproximate = false;
+  static constexpr bool kQuantises = false;
 
   /// Whether keys of this shape and format are read in place. Others are dequantised into a buffer.
   static bool reads_in_place(const AttentionShape& shape, CacheFormat format) {

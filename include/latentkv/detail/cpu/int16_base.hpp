@@ -23,6 +23,7 @@ class Int16GemmsBase {
  public:
   using Word = std::int32_t;
   static constexpr bool kApproximate = true;
+  static constexpr bool kQuantises = true;
   static constexpr int kElementBytes = sizeof(std::int16_t);
 
   Int16GemmsBase(const AttentionShape& shape, int max_rows, Arena& arena)
@@ -71,8 +72,9 @@ class Int16GemmsBase {
     probs_->add_key_group(*key_tile_.scales, first_key);
   }
 
-  void prepare_probs(int first_row, KeyRange keys, F32 rescale, const RowErrors& errors) const {
-    probs_->quantise_rows(logits_, *key_tile_.scales, first_row, keys, rescale, errors);
+  void prepare_probs(int first_row, KeyRange keys, const SoftmaxUpdate& update,
+                     const RowErrors& errors) const {
+    probs_->quantise_rows(logits_, *key_tile_.scales, first_row, keys, update.rescale, errors);
   }
 
   void flag_noisy_keys(const KeyTileMask& tile_mask, int rows, const RowErrors& errors) const {

@@ -26,6 +26,9 @@ inline constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
 /// possible, so that a column does not map to only a few cache sets.
 inline constexpr std::ptrdiff_t kLogitsStride = kMaxTileRows + kLineFloats;
 
+/// How many rows ahead a tile's queries and outputs are prefetched.
+inline constexpr int kPrefetchRows = 6;
+
 /// A shape's widths in vector pairs, as compile-time constants: latent or nope, rope, and value.
 template <int KeyDim, int RopeDim, int ValueDim>
 struct FixedWidths {
@@ -74,10 +77,16 @@ struct RowViews {
             {stored.value, layout.format(), cache.fp8_value_scale, layout.stored_value_dim()}};
   }
 
-  /// Rows beyond the tile's last are zeros.
+  /// Rows beyond the tile's last are zeros. In prefill, rows lie a whole token apart, which the
+  /// hardware prefetcher does not follow, so this also prefetches a later row.
   static RowViews of_query(const AttentionShape& shape, const AttentionArgs& args,
                            const QTile& tile, int row) {
     const auto part = [&](const InputView& view, int width) {
+      const int ahead = row + kPrefetchRows;
+      if (ahead < tile.rows && width > 0) {
+        prefetch_bytes(static_cast<const std::byte*>(view.at(tile.token(ahead), tile.head(ahead))),
+                       width * dtype_bytes(view.dtype));
+      }
       const bool exists = row < tile.rows && width > 0;
       return array_row(exists ? view.at(tile.token(row), tile.head(row)) : nullptr, view.dtype,
                        width);

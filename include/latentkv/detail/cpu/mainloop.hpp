@@ -4,17 +4,18 @@
 // The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
 //   kApproximate, keys_per_tile()
+//   kQuantises        whether it quantises the keys to int16
 //   Scope             sets the thread up for the GEMMs while it lives
 //   load_queries(shape, call, tile)
 //   qk(step)          writes logits()
 //   logits()          [keys, kLogitsStride]; the softmax overwrites it with the probabilities
 //   pv(step, state)   adds the probabilities times the values to the accumulators
 //
-// The int16 GEMMs set kApproximate, and also provide:
+// The GEMMs of `fast` set kApproximate, and also provide:
 //
 //   set_skip_budget(share, rows)                starts a range that has this share of the keys
-//   prepare_probs(first_row, keys, ...)         quantises kLanes rows, and estimates their error
-//   flag_noisy_keys(tile_mask, rows, errors)    completes the key tile's error estimate
+//   prepare_probs(first_row, keys, ...)         converts kLanes rows, and estimates their error
+//   flag_noisy_keys(tile_mask, rows, errors)    if kQuantises, completes the key tile's estimate
 //   should_fall_back(state, rows)               whether f32 should take over
 #pragma once
 
@@ -87,14 +88,18 @@ class Mainloop {
 
  private:
   void softmax(const KeyTileMask& tile_mask) const {
-    const KeyRange keys = bounding_range(tile_mask.any(), 2);
+    // The other GEMMs' PV reads every row's probabilities of all keys that any row sees.
+    constexpr bool kByRowBlock = Gemms::kApproximate && !Gemms::kQuantises;
     for (int row = 0; row < tile_.rows; row += kLanes) {
+      const KeyBits visible = kByRowBlock ? tile_mask.any(row, kLanes) : tile_mask.any();
+      if (visible == 0) continue;
+      const KeyRange keys = bounding_range(visible, 2);
       tile_mask.apply(gemms_.logits(), row, keys);
-      [[maybe_unused]] const F32 rescale =
+      [[maybe_unused]] const SoftmaxUpdate update =
           update_softmax(gemms_.logits(), keys, state_, row, tile_.rows - row, value_vec_pairs_);
-      if constexpr (Gemms::kApproximate) gemms_.prepare_probs(row, keys, rescale, state_.errors);
+      if constexpr (Gemms::kApproximate) gemms_.prepare_probs(row, keys, update, state_.errors);
     }
-    if constexpr (Gemms::kApproximate) gemms_.flag_noisy_keys(tile_mask, tile_.rows, state_.errors);
+    if constexpr (Gemms::kQuantises) gemms_.flag_noisy_keys(tile_mask, tile_.rows, state_.errors);
   }
 
   /// PV can be skipped only once the row max is large. The largest logits are usually at the sink

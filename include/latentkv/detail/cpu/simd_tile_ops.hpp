@@ -155,7 +155,7 @@ class SimdTileOps final : public TileOps {
   std::unique_ptr<const TileOps> fallback_;
 };
 
-inline bool uses_int16(const AttentionShape& shape, const PlanOptions& options) {
+inline bool is_approximate(const AttentionShape& shape, const PlanOptions& options) {
   // Batch-invariant mode cannot choose by the tile, so it chooses for a decode step.
   const int min_group = shape.values_alias_keys() ? 5 : kMinInt16SeparateRows;
   const bool too_few = options.batch_invariant && shape.group_size() < min_group;
@@ -170,7 +170,7 @@ std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
     if (!Widths::fits(shape)) return make_tile_ops<Others...>(shape, options);
   }
 #if LATENTKV_HAS_INT16_GEMM
-  if (uses_int16(shape, options)) {
+  if (is_approximate(shape, options)) {
     return std::unique_ptr<const TileOps>(new SimdTileOps<Widths, Int16Gemms>(shape, options));
   }
 #endif

@@ -96,10 +96,15 @@ inline void clear_state(const SoftmaxState& state, int rows) {
   std::fill_n(state.acc, rows * state.stride, 0.0F);
 }
 
+struct SoftmaxUpdate {
+  F32 rescale;   ///< The factor that the state was multiplied by.
+  F32 tile_sum;  ///< The sum of the key tile's probabilities.
+};
+
 /// Turns the logits of kLanes rows into probabilities in place, and rescales `state` to the new row
-/// maxima. `keys` begins and ends on even keys. Returns the factors of the rescale.
-inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& state, int first_row,
-                          int rows, int value_vec_pairs) {
+/// maxima. `keys` begins and ends on even keys.
+inline SoftmaxUpdate update_softmax(float* logits, KeyRange keys, const SoftmaxState& state,
+                                    int first_row, int rows, int value_vec_pairs) {
   logits += first_row;
   const F32 old_max = load(state.row_max + first_row);
   F32 new_max = old_max;
@@ -120,7 +125,7 @@ inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& stat
         multiply_add(load(state.row_sum + first_row), rescale, tile_row_sum));
 
   // After the first few key tiles a row's maximum seldom changes, so most rows skip the rescale.
-  if (reduce_add(splat(1.0F) - rescale) == 0.0F) return rescale;
+  if (reduce_add(splat(1.0F) - rescale) == 0.0F) return {rescale, tile_row_sum};
   float rescales[kLanes];
   store(rescales, rescale);
   for (int lane = 0; lane < std::min(rows, kLanes); ++lane) {
@@ -130,7 +135,7 @@ inline F32 update_softmax(float* logits, KeyRange keys, const SoftmaxState& stat
       store(acc, load_vec_pair(acc) * splat(rescales[lane]));
     }
   }
-  return rescale;
+  return {rescale, tile_row_sum};
 }
 
 inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other, int row,
@@ -172,6 +177,11 @@ inline void store_output_row(const AttentionArgs& args, const QTile& tile,
     if (!args.sinks.empty()) factor *= sink_rescale(lse, args.sinks[head]);
   }
 
+  if (const int ahead = row + kPrefetchRows; ahead < tile.rows) {
+    prefetch_bytes(
+        static_cast<const std::byte*>(args.output.at(tile.token(ahead), tile.head(ahead))),
+        value_dim * dtype_bytes(args.output.dtype));
+  }
   RowWriter writer(args.output.at(token, head), args.output.dtype, value_dim);
   const float* const acc = state.acc + row * state.stride;
   const VecPair zeros{splat(0.0F), splat(0.0F)};

@@ -1,4 +1,4 @@
-// The AMX instructions on 8-bit integers. They are inline assembly, so they need no compiler flag;
+// The AMX instructions on int8 and bf16. They are inline assembly, so they need no compiler flag;
 // a caller must check the CPU, and have the operating system's permission.
 #pragma once
 
@@ -34,6 +34,11 @@ struct alignas(64) AmxConfig {
 #ifdef LATENTKV_EMULATED_INTRINSICS
 using Amx = EmulatedAmx;
 #else
+// Follows each tile instruction. While the core's other hardware thread is busy, tile instructions
+// that come back to back run a third slower than with these between them, as measured on Emerald
+// Rapids. On a core of its own they cost nothing.
+#define LATENTKV_AMX_PADDING "\n.rept 12\nnop\n.endr"
+
 struct Amx {
   static void configure(const AmxConfig& config) { asm volatile("ldtilecfg %0" : : "m"(config)); }
   static void read_config(AmxConfig& config) { asm volatile("sttilecfg %0" : "=m"(config)); }
@@ -43,47 +48,65 @@ struct Amx {
     asm volatile("tilezero %%tmm%c0" : : "i"(Register));
   }
 
-  /// Loads kAmxWords consecutive words.
+  /// Loads kAmxRows rows of kAmxRowBytes, which start `stride` bytes apart.
   template <int Register>
-  LATENTKV_INLINE static void load(const std::int32_t* words) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
+  LATENTKV_INLINE static void load(const void* rows, std::ptrdiff_t stride = kAmxRowBytes) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" LATENTKV_AMX_PADDING
                  :
-                 : "r"(words), "r"(kAmxRowBytes), "i"(Register)
+                 : "r"(rows), "r"(stride), "i"(Register)
                  : "memory");
   }
 
-  /// Like `load`, for words that should not displace others from L1.
+  /// Like `load`, for rows that should not displace others from L1.
   template <int Register>
-  LATENTKV_INLINE static void load_nontemporal(const std::int32_t* words) {
-    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
+  LATENTKV_INLINE static void load_nontemporal(const void* rows,
+                                               std::ptrdiff_t stride = kAmxRowBytes) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" LATENTKV_AMX_PADDING
                  :
-                 : "r"(words), "r"(kAmxRowBytes), "i"(Register)
+                 : "r"(rows), "r"(stride), "i"(Register)
                  : "memory");
   }
 
   template <int Register>
-  // NOLINTNEXTLINE(readability-non-const-parameter): the assembly writes through it.
-  LATENTKV_INLINE static void store(std::int32_t* words) {
-    asm volatile("tilestored %%tmm%c2, (%0,%1,1)"
+  LATENTKV_INLINE static void store(void* rows, std::ptrdiff_t stride = kAmxRowBytes) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)" LATENTKV_AMX_PADDING
                  :
-                 : "r"(words), "r"(kAmxRowBytes), "i"(Register)
+                 : "r"(rows), "r"(stride), "i"(Register)
                  : "memory");
+  }
+
+  /// In f32, acc[m][n] += the sum over k of the dot product of the two bf16 of a[m][k] and b[k][n].
+  /// Subnormal inputs and results count as zero.
+  template <int Acc, int A, int B>
+  LATENTKV_INLINE static void multiply_add_bf16() {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" LATENTKV_AMX_PADDING
+                 :
+                 : "i"(Acc), "i"(A), "i"(B));
   }
 
   /// acc[m][n] += the sum over k of the dot product of the four bytes of a[m][k] and b[k][n].
   template <int Acc, int A, bool SignedA, int B, bool SignedB>
   LATENTKV_INLINE static void multiply_add() {
     if constexpr (SignedA && SignedB) {
-      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Acc), "i"(A), "i"(B));
+      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" LATENTKV_AMX_PADDING
+                   :
+                   : "i"(Acc), "i"(A), "i"(B));
     } else if constexpr (SignedA) {
-      asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Acc), "i"(A), "i"(B));
+      asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" LATENTKV_AMX_PADDING
+                   :
+                   : "i"(Acc), "i"(A), "i"(B));
     } else if constexpr (SignedB) {
-      asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Acc), "i"(A), "i"(B));
+      asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" LATENTKV_AMX_PADDING
+                   :
+                   : "i"(Acc), "i"(A), "i"(B));
     } else {
-      asm volatile("tdpbuud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Acc), "i"(A), "i"(B));
+      asm volatile("tdpbuud %%tmm%c2, %%tmm%c1, %%tmm%c0" LATENTKV_AMX_PADDING
+                   :
+                   : "i"(Acc), "i"(A), "i"(B));
     }
   }
 };
+#undef LATENTKV_AMX_PADDING
 #endif
 
 /// Configures the calling thread's tile registers, and puts the engine's configuration back when it
