@@ -70,8 +70,8 @@ class Torch(Framework):
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str | None = None) -> Array:
         if dtype is None:
-            return like.new_empty(shape)
-        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
+            return like.new_empty(*shape)
+        return like.new_empty(*shape, dtype=getattr(self._torch, dtype))
 
     def adopt(self, result: Array, like: Array) -> Array:
         return result

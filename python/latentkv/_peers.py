@@ -16,10 +16,13 @@ def check_tensor(
         raise TypeError(f"{name} is a {type(tensor).__name__}, expected a tensor")
     if dtype is not None and tensor.dtype != dtype:
         raise InvalidArgumentError(f"{name} has type {tensor.dtype}, expected {dtype}")
-    sizes = zip(tensor.shape, shape, strict=False)
-    if tensor.ndim != len(shape) or any(own != size for own, size in sizes if size is not None):
+    sizes = tensor.shape
+    fits = len(sizes) == len(shape)
+    for axis, size in enumerate(shape):
+        fits = fits and (size is None or sizes[axis] == size)
+    if not fits:
         expected = ", ".join("any" if size is None else str(size) for size in shape)
-        raise InvalidArgumentError(f"{name} has shape {list(tensor.shape)}, expected [{expected}]")
+        raise InvalidArgumentError(f"{name} has shape {list(sizes)}, expected [{expected}]")
     return tensor
 
 

@@ -126,13 +126,35 @@ class Plan:
         if is_traced(query):
             out, lse = self._trace(cache, extra_cache, arrays, out, lse)
         else:
-            arrays.update(cache._arrays("cache"))
-            extra = None
-            if extra_cache is not None:
-                arrays.update(extra_cache._arrays("extra_cache"))
-                extra = extra_cache._fields
-            out, lse = attend(self._fields, cache._fields, extra, arrays, out, lse, return_lse)
+            out, lse = self._run(cache, extra_cache, arrays, out, lse, return_lse)
         return (out, lse) if return_lse else out
+
+    def _run(
+        self,
+        cache: CacheView,
+        extra_cache: CacheView | None,
+        arrays: dict[str, Array],
+        out: Array | None,
+        lse: Array | None,
+        return_lse: bool,
+    ) -> tuple[Array, Array]:
+        query, heads = arrays["query"], self.shape.num_heads
+        framework = framework_of("query", query)
+        tokens = shape_of("query", query, 3, 2)[0]
+        arrays["out"], arrays["lse"] = out, lse
+        if out is None:
+            arrays["out"] = framework.empty(query, (tokens, heads, self.shape.value_dim))
+        if lse is None and return_lse:
+            arrays["lse"] = framework.empty(query, (tokens, heads), "float32")
+        arrays.update(cache._arrays("cache"))
+        if extra_cache is not None:
+            arrays.update(extra_cache._arrays("extra_cache"))
+        attend(self._fields, cache._fields, extra_cache._fields if extra_cache else None, arrays)
+        if out is None:
+            out = framework.adopt(arrays["out"], query)
+        if lse is None and return_lse:
+            lse = framework.adopt(arrays["lse"], query)
+        return out, lse
 
     def _trace(
         self,
@@ -163,33 +185,13 @@ def store(name: str, result: Array, target: Array | None) -> Array:
 
 
 def attend(
-    plan: PlanFields,
-    cache: CacheFields,
-    extra_cache: CacheFields | None,
-    arrays: dict[str, Array],
-    out: Array | None,
-    lse: Array | None,
-    needs_lse: bool,
-) -> tuple[Array, Array]:
-    """Allocates the results that are missing, and adds all of them to `arrays`."""
-    shape, options, backend = plan
-    _, heads, _, _, _, value_dim, _ = shape
+    plan: PlanFields, cache: CacheFields, extra_cache: CacheFields | None, arrays: dict[str, Array]
+) -> bool:
+    """Fills in arrays["out"] and arrays["lse"]. Returns False if the latter holds no -inf."""
     query = arrays["query"]
     framework = framework_of("query", query)
-    tokens = shape_of("query", query, 3, 2)[0]
-    makes_out = out is None
-    makes_lse = needs_lse and lse is None
-    if makes_out:
-        out = framework.empty(query, (tokens, heads, value_dim))
-    if makes_lse:
-        lse = framework.empty(query, (tokens, heads), "float32")
     queue = framework.queue(query)
-    if queue is not None and arrays["query_offsets"] is None:
-        arrays["query_offsets"] = framework.count_up(query, tokens + 1)
-    arrays["out"] = out
-    arrays["lse"] = lse
-    _native.attend(shape, options, backend, cache, extra_cache, export(arrays), queue)
-    return (
-        framework.adopt(out, query) if makes_out else out,
-        framework.adopt(lse, query) if makes_lse else lse,
-    )
+    if queue is not None and arrays.get("query_offsets") is None:
+        arrays["query_offsets"] = framework.count_up(query, query.shape[0] + 1)
+    shape, options, backend = plan
+    return _native.attend(shape, options, backend, cache, extra_cache, export(arrays), queue)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ._arrays import is_traced
-from ._cache_view import CacheView
+from ._cache_view import CacheFields
 from ._errors import Error, InvalidArgumentError
 from ._peers import check_tensor, renamed
-from ._plan import Plan
+from ._plan import Plan, attend
 from ._shape import AttentionShape
 
 __all__ = [
@@ -47,6 +47,17 @@ _DECODE_NAMES = _COMMON_NAMES | {
     "extra_lengths": "extra_topk_length",
     "extra.lengths": "extra_topk_length",
 }
+
+# A GPU needs these to be contiguous.
+_INDEX_ARRAYS = (
+    "block_table",
+    "kv_lengths",
+    "sparse_slots",
+    "sparse_lengths",
+    "extra_slots",
+    "extra_lengths",
+    "sinks",
+)
 
 # How many elements of keys are gathered at once for max_logits: enough to fill a GPU, and few
 # enough to stay in a CPU's cache.
@@ -114,8 +125,8 @@ def flash_mla_with_kvcache(
     return decode(
         q,
         k_cache,
-        block_table if indices is None else None,
-        cache_seqlens if indices is None else None,
+        block_table,
+        cache_seqlens,
         head_dim_v,
         softmax_scale,
         causal,
@@ -162,37 +173,65 @@ def _plan_for(heads: int, width: int, value_width: int, scale: float, mask: str)
     return Plan(AttentionShape.absorbed(heads, value_width, width - value_width, scale), mask=mask)
 
 
-def _view(name: str, rows: Tensor, shape: AttentionShape, is_fp8: bool) -> CacheView:
+def _describe(name: str, rows: Tensor, plan: Plan, is_fp8: bool) -> CacheFields:
+    format = None
     if is_fp8:
-        return CacheView(shape, rows, format="fp8_block" if shape.rope_dim > 0 else "fp8_v4")
-    if rows.itemsize == 1:
+        format = "fp8_block" if plan.shape.rope_dim > 0 else "fp8_v4"
+    elif rows.itemsize == 1:
         raise InvalidArgumentError(f"{name} has type {rows.dtype}, but is not declared to be FP8")
-    return CacheView(shape, rows)
+    return plan.shape._fields, format, 1.0, 1.0
 
 
-def _mark_empty_rows(lse: Tensor) -> Tensor:
-    return lse.nan_to_num_(math.nan, math.inf, math.inf)
+def _sizes(name: str, tensor: Tensor, axes: int) -> torch.Size:
+    if not isinstance(tensor, Tensor) or tensor.ndim != axes:
+        check_tensor(name, tensor, (None,) * axes)
+    return tensor.shape
 
 
-def _contiguous(name: str, indices: Tensor | None) -> Tensor | None:
-    """Only a GPU needs it."""
-    if indices is None or isinstance(indices, Tensor) and indices.is_cpu:
-        return indices
-    if not isinstance(indices, Tensor):
-        raise TypeError(f"{name} is a {type(indices).__name__}, expected a tensor")
-    return indices.contiguous()
+def _slot_lists(name: str, indices: Tensor, batch: int, queries: int) -> Tensor:
+    return check_tensor(name, indices, (batch, queries, None)).flatten(0, 1)
 
 
-def _slot_lists(name: str, indices: Tensor | None, batch: int, queries: int) -> Tensor | None:
-    if indices is None:
-        return None
-    return check_tensor(name, indices, (batch, queries, None)).flatten(0, 1).contiguous()
+def _for_each_query(name: str, lengths: Tensor, batch: int, queries: int) -> Tensor:
+    check_tensor(name, lengths, (batch,))
+    return lengths if queries == 1 else lengths[:, None].expand(-1, queries).flatten()
 
 
-def _for_each_query(name: str, lengths: Tensor | None, batch: int, queries: int) -> Tensor | None:
-    if lengths is None:
-        return None
-    return check_tensor(name, lengths, (batch,))[:, None].expand(-1, queries).contiguous().view(-1)
+def _attend(
+    plan: Plan, cache: CacheFields, extra: CacheFields | None, arrays: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """The query is [tokens, h, d] or [b, 1, h, d], and the results have the matching shapes."""
+    query = arrays["query"]
+    *leading, heads, _ = query.shape
+    out = arrays["out"] = query.new_empty(*leading, heads, plan.shape.value_dim)
+    lse = arrays["lse"] = query.new_empty(leading[0], heads, *leading[1:], dtype=torch.float32)
+    if not query.is_cpu:
+        for name in _INDEX_ARRAYS:
+            if isinstance(arrays.get(name), Tensor):
+                arrays[name] = arrays[name].contiguous()
+    if attend(plan._fields, cache, extra, arrays):
+        lse.nan_to_num_(math.nan, math.inf, math.inf)
+    return out, lse
+
+
+def _attend_by_kv_head(
+    plan: Plan, cache: CacheFields, arrays: dict[str, Any], kv_heads: int
+) -> tuple[Tensor, Tensor]:
+    """Each KV head is a latent cache of its own, for one group of the query's heads."""
+    group, sinks = plan.shape.num_heads, arrays["sinks"]
+    if sinks is not None:
+        check_tensor("attn_sink", sinks, (kv_heads * group,))
+    states = []
+    for kv_head in range(kv_heads):
+        heads = slice(kv_head * group, (kv_head + 1) * group)
+        own = {
+            "query": arrays["query"][..., heads, :],
+            "cache.data": arrays["cache.data"][:, :, kv_head],
+            "sinks": None if sinks is None else sinks[heads],
+        }
+        states.append(_attend(plan, cache, None, arrays | own))
+    outs, lses = zip(*states, strict=True)
+    return torch.cat(outs, dim=-2), torch.cat(lses, dim=1)
 
 
 def _decode(
@@ -211,53 +250,48 @@ def _decode(
     topk_length: Tensor | None,
     extra_topk_length: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    batch, queries, heads, width = check_tensor("q", q, (None,) * 4).shape
-    kv_heads = check_tensor("k_cache", k_cache, (None,) * 4).shape[2]
-    if kv_heads != 1 and (kv_heads == 0 or heads % kv_heads != 0 or indices is not None):
+    batch, queries, heads, width = _sizes("q", q, 4)
+    kv_heads = _sizes("k_cache", k_cache, 4)[2]
+    is_sparse = indices is not None or extra_k_cache is not None
+    if kv_heads != 1 and (kv_heads == 0 or heads % kv_heads != 0 or is_sparse):
         raise InvalidArgumentError(
             f"k_cache has {kv_heads} heads, expected 1 or, without indices, a divisor of {heads}"
         )
     scale = max(width, 1) ** -0.5 if softmax_scale is None else softmax_scale
     mask = "sparse" if indices is not None else "causal" if causal else "none"
     plan = _plan_for(heads // kv_heads, width, head_dim_v, scale, mask)
+    cache, extra = _describe("k_cache", k_cache, plan, is_fp8_kvcache), None
 
-    arguments: dict[str, Any] = {
-        "block_table": _contiguous("block_table", block_table),
-        "kv_lengths": _contiguous("cache_seqlens", cache_seqlens),
-        "sparse_slots": _slot_lists("indices", indices, batch, queries),
-        "sparse_lengths": _for_each_query("topk_length", topk_length, batch, queries),
-        "extra_slots": _slot_lists(
-            "extra_indices_in_kvcache", extra_indices_in_kvcache, batch, queries
-        ),
-        "extra_lengths": _for_each_query("extra_topk_length", extra_topk_length, batch, queries),
-    }
-    if queries != 1:
-        offsets = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-        arguments["query_offsets"] = offsets.mul_(queries)
+    arrays = {"query": q, "cache.data": k_cache, "sinks": attn_sink}
+    if indices is None:
+        arrays["block_table"], arrays["kv_lengths"] = block_table, cache_seqlens
+    else:
+        arrays["sparse_slots"] = _slot_lists("indices", indices, batch, queries)
+    if topk_length is not None:
+        arrays["sparse_lengths"] = _for_each_query("topk_length", topk_length, batch, queries)
     if extra_k_cache is not None:
-        check_tensor("extra_k_cache", extra_k_cache, (None, None, 1, None))
-        arguments["extra_cache"] = _view("extra_k_cache", extra_k_cache, plan.shape, is_fp8_kvcache)
-
-    def attend(query: Tensor, rows: Tensor, sinks: Tensor | None) -> Any:
-        cache = _view("k_cache", rows, plan.shape, is_fp8_kvcache)
-        try:
-            return plan.attend(query, cache, sinks=sinks, return_lse=True, **arguments)
-        except Error as error:
-            raise renamed(error, _DECODE_NAMES) from None
-
-    query = q.flatten(0, 1)
-    if kv_heads == 1:
-        out, lse = attend(query, k_cache, attn_sink)
-    else:  # Each KV head is a latent cache of its own, for one group of the query's heads.
-        sinks: Any = [None] * kv_heads
-        if attn_sink is not None:
-            sinks = check_tensor("attn_sink", attn_sink, (heads,)).chunk(kv_heads)
-        states = map(attend, query.chunk(kv_heads, dim=1), k_cache.unbind(2), sinks)
-        out, lse = (torch.cat(parts, dim=1) for parts in zip(*states, strict=True))
+        arrays["extra_cache.data"] = check_tensor("extra_k_cache", extra_k_cache, (None,) * 4)
+        extra = _describe("extra_k_cache", extra_k_cache, plan, is_fp8_kvcache)
+    if (slots := extra_indices_in_kvcache) is not None:
+        arrays["extra_slots"] = _slot_lists("extra_indices_in_kvcache", slots, batch, queries)
+    if (lengths := extra_topk_length) is not None:
+        arrays["extra_lengths"] = _for_each_query("extra_topk_length", lengths, batch, queries)
     if queries != 1:
-        lse = lse.view(batch, queries, heads).transpose(1, 2).contiguous()
-    out = out.view(batch, queries, heads, head_dim_v)
-    return out, _mark_empty_rows(lse).view(batch, heads, queries)
+        arrays["query"] = q.flatten(0, 1)
+        offsets = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+        arrays["query_offsets"] = offsets.mul_(queries)
+
+    try:
+        if kv_heads == 1:
+            out, lse = _attend(plan, cache, extra, arrays)
+        else:
+            out, lse = _attend_by_kv_head(plan, cache, arrays, kv_heads)
+    except Error as error:
+        raise renamed(error, _DECODE_NAMES) from None
+    if queries == 1:
+        return out, lse
+    lse = lse.view(batch, queries, heads).transpose(1, 2).contiguous()
+    return out.view(batch, queries, heads, head_dim_v), lse
 
 
 def _max_logits(q: Tensor, keys: Tensor, slots: Tensor, scale: float) -> Tensor:
@@ -290,21 +324,16 @@ def _prefill(
     if topk_length is not None:
         check_tensor("topk_length", topk_length, (tokens,), torch.int32)
         is_valid &= torch.arange(slots.shape[1], device=slots.device) < topk_length[:, None]
-    slots = slots.where(is_valid, -1).contiguous()
+    slots = slots.where(is_valid, -1)
 
     plan = _plan_for(heads, width, d_v, sm_scale, "sparse")
+    arrays = {"query": q, "cache.data": kv, "sinks": attn_sink}  # Each key is a page.
+    arrays.update(sparse_slots=slots, sparse_lengths=topk_length)
     try:
-        out, lse = plan.attend(
-            q,
-            _view("kv", kv, plan.shape, is_fp8=False),  # Each key is a page.
-            sparse_slots=slots,
-            sparse_lengths=_contiguous("topk_length", topk_length),
-            sinks=attn_sink,
-            return_lse=True,
-        )
+        out, lse = _attend(plan, _describe("kv", kv, plan, is_fp8=False), None, arrays)
     except Error as error:
         raise renamed(error, _PREFILL_NAMES) from None
-    return out, _max_logits(q, kv[:, 0], slots, sm_scale), _mark_empty_rows(lse)
+    return out, _max_logits(q, kv[:, 0], slots, sm_scale), lse
 
 
 _decode_operator = torch.library.custom_op(

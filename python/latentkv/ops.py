@@ -91,9 +91,9 @@ def attend(
     cache = (_fields(cache_shape), cache_format, fp8_scale, fp8_value_scale)
     extra = (_fields(extra_shape), extra_format, extra_fp8_scale, extra_fp8_value_scale)
     out, lse = _empty_state(plan, query, out_dtype)
-    return _plan.attend(
-        _fields(plan), cache, extra if extra_shape else None, arrays, out, lse, True
-    )
+    arrays.update(out=out, lse=lse)
+    _plan.attend(_fields(plan), cache, extra if extra_shape else None, arrays)
+    return out, lse
 
 
 @attend.register_fake

@@ -139,6 +139,14 @@ void Array::add_head_axis(int ndim) {
   strides_[last - 1] = strides_[last] * shape_[last];
 }
 
+void Array::squeeze(int axis, int ndim) {
+  if (ndim_ != ndim + 1 || shape_[axis] != 1) return;
+  for (ndim_ = ndim; axis < ndim; ++axis) {
+    shape_[axis] = shape_[axis + 1];
+    strides_[axis] = strides_[axis + 1];
+  }
+}
+
 void Array::expect_type(std::initializer_list<std::string_view> names) const {
   if (std::ranges::any_of(names, [&](std::string_view name) { return has_type(name); })) return;
   std::string expected;

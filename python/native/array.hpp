@@ -50,6 +50,8 @@ class Array {
 
   /// Gives an array that lacks the axis of its heads one of length 1, so that it has `ndim` axes.
   void add_head_axis(int ndim);
+  /// Removes that axis if it has length 1, and the array one axis more than `ndim`.
+  void squeeze(int axis, int ndim);
 
   void expect_type(std::initializer_list<std::string_view> names) const;
   void expect_shape(std::initializer_list<std::int64_t> expected) const;

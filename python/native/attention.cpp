@@ -1,4 +1,5 @@
 // Plan.attend. Python's plans have no capacities, so the library's are made as calls need them.
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <variant>
@@ -42,11 +43,13 @@ std::shared_ptr<const AnyPlan> find_plan(const BackendPtr& backend, const ShapeF
   return plans[std::move(key)] = std::make_shared<const AnyPlan>(std::move(made));
 }
 
-/// Returns the number of tokens. Without `query_rope`, `query` holds both parts.
+/// Returns the number of tokens. Without `query_rope`, `query` holds both parts. It and the results
+/// may have FlashMLA's shapes for one query in each sequence, which saves making views of them.
 int take_queries(Call& call, Array& query, const AttentionShape& shape, AttentionArgs& args) {
   const int heads = shape.num_heads();
   Array* const rope = call.take_optional("query_rope");
   const int width = shape.key_dim() + (rope == nullptr ? shape.rope_dim() : 0);
+  query.squeeze(1, 3);
   args.query = query.rows(kAny, heads, width);
   const std::int64_t tokens = query.size(0);
   check(detail::check_range("the query's token count", tokens, 0, kMaxKvLength));
@@ -59,10 +62,12 @@ int take_queries(Call& call, Array& query, const AttentionShape& shape, Attentio
 void take_results(Call& call, const AttentionShape& shape, int tokens, AttentionArgs& args) {
   const int heads = shape.num_heads();
   Array& output = call.take("out", Access::write);
+  output.squeeze(1, 3);
   args.output = output.rows(tokens, heads, shape.value_dim());
   output.expect_contiguous();
   call.expect_no_overlap(output);
-  if (const Array* const lse = call.take_optional("lse", Access::write)) {
+  if (Array* const lse = call.take_optional("lse", Access::write)) {
+    lse->squeeze(2, 2);
     lse->expect_type({"float32"});
     lse->expect_shape({tokens, heads});
     lse->expect_contiguous();
@@ -155,7 +160,8 @@ void run_attention(Call& call, const AnyPlan& any_plan, const AttentionShape& sh
   });
 }
 
-void attend(const ShapeFields& shape_fields, const OptionFields& option_fields,
+/// Returns whether the log-sum-exp may hold -infinity, which only the host's memory can rule out.
+bool attend(const ShapeFields& shape_fields, const OptionFields& option_fields,
             const std::optional<BackendFields>& backend, const CacheFields& cache_fields,
             const std::optional<CacheFields>& extra_fields, const nb::dict& arrays, Queue queue) {
   const AttentionShape shape = to_shape(shape_fields);
@@ -186,6 +192,9 @@ void attend(const ShapeFields& shape_fields, const OptionFields& option_fields,
   options.plan.max_kv_length = kMaxKvLength / 2;  // The most that a plan with an extra cache takes.
   const auto plan = find_plan(call.backend(), shape_fields, option_fields, options, kv_b_proj.cols);
   run_attention(call, *plan, shape, cache, kv_b_proj, args, tokens);
+  if (!call.is_host() || args.lse.data == nullptr) return true;
+  const std::span lse(static_cast<const float*>(args.lse.data), tokens * args.lse.token_stride);
+  return std::ranges::find(lse, -detail::kInfinity) != lse.end();
 }
 
 }  // namespace

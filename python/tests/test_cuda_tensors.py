@@ -12,7 +12,7 @@ import torch
 from reference import int32
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from latentkv import _arrays, _native, _plan, flash_mla
+from latentkv import _arrays, _native, _plan, flash_mla, flashinfer
 from latentkv.flashinfer import BatchMLAPagedAttentionWrapper
 
 GPU = torch.device("cuda", 1)
@@ -31,6 +31,7 @@ def calls(monkeypatch):
             assert array.device == GPU
             assert array.is_contiguous() or array.dtype != torch.int32
         recorded.append(arrays)
+        return True
 
     framework = _arrays.Torch()
     framework.export = lambda tensor: tensor
@@ -38,7 +39,7 @@ def calls(monkeypatch):
     streams = {GPU: SimpleNamespace(cuda_stream=STREAM)}
     monkeypatch.setattr(torch.cuda, "current_stream", streams.__getitem__)
     monkeypatch.setattr(_native, "attend", attend)
-    for module in (_plan, flash_mla):
+    for module in (_plan, flash_mla, flashinfer.mla):
         monkeypatch.setattr(module, "is_traced", lambda tensor: False)
     return recorded
 

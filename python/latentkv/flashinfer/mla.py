@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arrays import is_traced
 from .._cache_view import CacheView
 from .._errors import Error, InvalidArgumentError, UnsupportedError
 from .._peers import check_tensor
-from .._plan import Plan
+from .._plan import Plan, attend
 from .._shape import AttentionShape
 from ._metadata import Batch, MLAPlanMetadata, check_metadata, forms_of
 
@@ -55,8 +56,8 @@ class _Planned:
 
     def split(
         self, names: tuple[str, str, str], whole: object, first: object, second: object
-    ) -> tuple[Tensor, Tensor]:
-        """The latent and rope parts of a query or cache, from any of the forms that `run` takes."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """A query or cache in any of `run`'s forms, as its two parts or as one packed tensor."""
         name, first_name, second_name = names
         if whole is not None and (first is not None or second is not None):
             raise TypeError(f"give {name}, or {first_name} and {second_name}, but not both")
@@ -70,10 +71,8 @@ class _Planned:
         middle = shape.num_heads if is_query else self.page_size
         dtype = self.q_data_type if is_query else self.kv_data_type
         if whole is not None:
-            packed = check_tensor(
-                name, whole, (None, middle, shape.key_dim + shape.rope_dim), dtype
-            )
-            return packed[..., : shape.key_dim], packed[..., shape.key_dim :]
+            width = shape.key_dim + shape.rope_dim
+            return check_tensor(name, whole, (None, middle, width), dtype), None
         latent = check_tensor(first_name, first, (None, middle, shape.key_dim), dtype)
         rope = check_tensor(second_name, second, (latent.shape[0], middle, shape.rope_dim), dtype)
         return latent, rope
@@ -97,6 +96,29 @@ class _Planned:
         if ckv_scale is not None or kpe_scale is not None:
             raise InvalidArgumentError("ckv_scale or kpe_scale is given, but the cache is not FP8")
         return 1.0, 1.0
+
+    def scale_query(
+        self, query: Tensor, rope: Tensor | None, q_scale: float | Tensor | None, rope_scale: float
+    ) -> tuple[Tensor, Tensor | None]:
+        """Dequantises it. The cache has one scale, so `rope_scale` makes up the rope keys' own."""
+        if self.q_data_type in _FP8:
+            scale = 1.0 if q_scale is None else _check_scale("q_scale", q_scale)
+            query, rope = query.float() * scale, None if rope is None else rope.float() * scale
+        elif q_scale is not None:
+            raise InvalidArgumentError("q_scale is given, but the query is not FP8")
+        if rope_scale == 1:
+            return query, rope
+        if rope is None:
+            query, rope = query.split([self.plan.shape.key_dim, self.plan.shape.rope_dim], dim=-1)
+        return query, rope.float() * rope_scale
+
+    def attend(self, cache: CacheView, arrays: dict[str, Any]) -> None:
+        """`arrays` has Plan.attend's names, and includes the results."""
+        arrays.update(vars(self.batch))
+        if is_traced(arrays["query"]):
+            self.plan.attend(cache=cache, **arrays)
+        else:
+            attend(self.plan._fields, cache._fields, None, arrays | cache._arrays("cache"))
 
 
 class BatchMLAPagedAttentionWrapper:
@@ -288,37 +310,23 @@ class BatchMLAPagedAttentionWrapper:
         if tokens < planned.tokens or (tokens > planned.tokens and not self._use_cuda_graph):
             raise InvalidArgumentError(f"the query has {tokens} tokens, expected {planned.tokens}")
 
-        if planned.q_data_type in _FP8:
-            q_scale = 1.0 if q_scale is None else _check_scale("q_scale", q_scale)
-            q_nope, q_pe = q_nope.float() * q_scale, q_pe.float() * q_scale
-        elif q_scale is not None:
-            raise InvalidArgumentError("q_scale is given, but the query is not FP8")
         ckv_scale, kpe_scale = planned.kv_scales(ckv_scale, kpe_scale)
-        if kpe_scale != ckv_scale:  # The cache has one scale, so the query takes the difference.
-            q_pe = q_pe.float() * (kpe_scale / ckv_scale)
+        q_nope, q_pe = planned.scale_query(q_nope, q_pe, q_scale, kpe_scale / ckv_scale)
 
-        if out is None:
-            out = q_nope.new_empty(q_nope.shape, dtype=planned.output_dtype)
-        check_tensor("out", out, tuple(q_nope.shape), planned.output_dtype)
-        target = out if out.is_contiguous() else out.new_empty(out.shape)
-        results = planned.plan.attend(
-            q_nope,
-            CacheView(planned.plan.shape, ckv, kpe, fp8_scale=ckv_scale),
-            query_rope=q_pe,
-            query_offsets=planned.batch.query_offsets,
-            kv_lengths=planned.batch.kv_lengths,
-            block_table=planned.batch.block_table,
-            page_offsets=planned.batch.page_offsets,
-            sinks=sinks,
-            out=target,
-            lse=lse,
-            return_lse=needs_lse,
-        )
-        if target is not out:
-            out.copy_(target)
-        if lse_mode == "base2":
-            results[1].mul_(math.log2(math.e))
-        return (out, results[1]) if return_lse else out
+        shape = planned.plan.shape
+        sizes = (tokens, shape.num_heads, shape.value_dim)
+        if out is None or not check_tensor("out", out, sizes, planned.output_dtype).is_contiguous():
+            target = q_nope.new_empty(*sizes, dtype=planned.output_dtype)
+        else:
+            target = out
+        if needs_lse and lse is None:
+            lse = q_nope.new_empty(tokens, shape.num_heads, dtype=torch.float32)
+        arrays = {"query": q_nope, "query_rope": q_pe, "sinks": sinks, "out": target, "lse": lse}
+        planned.attend(CacheView(shape, ckv, kpe, fp8_scale=ckv_scale), arrays)
+        out = target if out is None or out is target else out.copy_(target)
+        if lse is not None and not return_lse_base_on_e:
+            lse.mul_(math.log2(math.e))
+        return (out, lse) if return_lse else out
 
     def _check_capturable(self, batch: Batch) -> None:
         for tensor in batch.tensors():
