@@ -200,7 +200,7 @@ latentkv_status latentkv_cache_view_packed(const latentkv_shape* shape,
                                            void* memory, size_t bytes, latentkv_cache_view* view);
 
 /** Views one array [pages, page_size, kv_heads, the part's bytes] for each part: FlashInfer's ckv
- * and kpe, or vLLM's K and V. Pass null and 0 for a part that the shape lacks. */
+ * and kpe, or its K and V. Pass null and 0 for a part that the shape lacks. */
 latentkv_status latentkv_cache_view_planar(const latentkv_shape* shape,
                                            latentkv_cache_format format, int32_t page_size,
                                            void* key, size_t key_bytes, void* rope,

@@ -79,7 +79,7 @@ struct CacheView {
   }
 
   /// A separate array [pages, page_size, kv_heads, width] for each part: FlashInfer's `ckv` and
-  /// `kpe`, or vLLM's K and V. Pass an empty span for a part that the layout lacks. Each key is
+  /// `kpe`, or its K and V. Pass an empty span for a part that the layout lacks. Each key is
   /// followed by its scales.
   static Result<CacheView> planar(const RowLayout& layout, std::span<std::byte> key,
                                   std::span<std::byte> rope, std::span<std::byte> value,
