@@ -2,6 +2,7 @@
 
 Arrays come from NumPy, PyTorch, JAX or any other producer of DLPack, and are read in place.
 latentkv.flash_mla and latentkv.flashinfer have the calls of those libraries.
+latentkv.transformers runs the MLA models of transformers on these kernels.
 """
 
 from . import _native
