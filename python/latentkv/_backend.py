@@ -42,3 +42,19 @@ class Backend:
     def full_name(self) -> str:
         """The name with the choices made, such as "cpu-avx2"."""
         return _native.open_backend(self._fields)
+
+
+def _checked(backend: object) -> Backend:
+    if not isinstance(backend, Backend):
+        raise TypeError(f"backend is a {type(backend).__name__}, expected a Backend")
+    return backend
+
+
+def fields_of(backend: Backend | None) -> BackendFields | None:
+    """An optional back end, as the native module takes it."""
+    return None if backend is None else _checked(backend)._fields
+
+
+def text_of(backend: Backend | None) -> str | None:
+    """An optional back end, as the operators take it."""
+    return None if backend is None else _checked(backend)._text

@@ -5,7 +5,7 @@ from typing import Any
 
 from . import _native
 from ._arrays import Array, export, framework_of, is_traced, shape_of
-from ._backend import Backend, BackendFields
+from ._backend import Backend, BackendFields, fields_of, text_of
 from ._shape import AttentionShape, ShapeFields
 
 CacheFields = tuple[ShapeFields, str | None, float, float]
@@ -75,12 +75,11 @@ class CacheView:
         if is_traced(key):
             from . import ops
 
-            text = backend._text if backend else None
-            ops.write_cache(*self._operands(), slots, key, rope, value, text)
+            ops.write_cache(*self._operands(), slots, key, rope, value, text_of(backend))
         else:
             arrays = self._arrays("cache")
             arrays.update(slots=slots, key=key, rope=rope, value=value)
-            write_cache(self._fields, backend._fields if backend else None, arrays)
+            write_cache(self._fields, fields_of(backend), arrays)
 
     def read(self, slots: Array, *, backend: Backend | None = None) -> tuple[Array, Array, Array]:
         """Dequantises the tokens in `slots`, int64 [tokens]. -1 gives zeros.
@@ -92,12 +91,10 @@ class CacheView:
         if is_traced(slots):
             from . import ops
 
-            text = backend._text if backend else None
-            key, rope, value = ops.read_cache(*self._operands(), slots, text)
+            key, rope, value = ops.read_cache(*self._operands(), slots, text_of(backend))
         else:
             arrays = self._arrays("cache") | {"slots": slots}
-            fields = backend._fields if backend else None
-            key, rope, value = read_cache(self._fields, fields, arrays)
+            key, rope, value = read_cache(self._fields, fields_of(backend), arrays)
         return key, rope, key if self._shape.kind == "absorbed" else value
 
     def _arrays(self, name: str) -> dict[str, Array | None]:

@@ -79,7 +79,7 @@ class Layer:
 
         Args:
             hidden: [tokens, input_size] in float32, float16 or bfloat16, after the layer's input
-                norm, sequence after sequence.
+                norm, sequence after sequence. On a GPU, the activations inside have its type.
         """
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_compiling():

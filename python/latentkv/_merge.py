@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from . import _native
 from ._arrays import Array, export, framework_of, is_traced, shape_of
-from ._backend import Backend, BackendFields
+from ._backend import Backend, BackendFields, fields_of, text_of
 from ._errors import InvalidArgumentError
 
 
@@ -33,10 +33,9 @@ def merge_states(
     if is_traced(outputs[0]):
         from . import ops
 
-        text = backend._text if backend else None
-        out, lse = ops.merge_states(list(outputs), list(lses), sinks, text)
+        out, lse = ops.merge_states(list(outputs), list(lses), sinks, text_of(backend))
         return out, lse
-    return merge(outputs, lses, sinks, backend._fields if backend else None)
+    return merge(outputs, lses, sinks, fields_of(backend))
 
 
 def merge(

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native
-from ._backend import Backend
+from ._backend import Backend, fields_of
 from ._cache_view import CacheView
 from ._config import ModelConfig
 from ._errors import InvalidArgumentError
@@ -95,12 +95,11 @@ class PagedCache:
     ) -> None:
         if fp8_scale != 1 and not {format, entry_format, index_format}.intersection(_PLAIN_FP8):
             raise InvalidArgumentError(f"fp8_scale is given, but the format is {format}")
-        self._backend = backend or Backend()
+        where = self._where = fields_of(backend) or Backend()._fields
         options = (
             (format, page_size, budget_bytes, max_tokens, fp8_scale, entry_format, index_format)
             + (trim_windows, max_sequences, max_step_tokens, max_rollback, rope_layout)
         )  # fmt: skip
-        where = self._backend._fields
         if isinstance(model, ModelConfig) and num_layers is None:
             self._handle = _native.cache_for_config(where, options, model._handle)
             self._shapes = [attention.shape for attention in model.attentions]
@@ -213,6 +212,7 @@ class PagedCache:
 
     def _stream(self) -> int:
         torch = sys.modules.get("torch")
-        if self._backend.name in ("cuda", "hip") and torch and torch.cuda.is_initialized():
-            return int(torch.cuda.current_stream(self._backend.device).cuda_stream)
+        name, device, _, _ = self._where
+        if name in ("cuda", "hip") and torch and torch.cuda.is_initialized():
+            return int(torch.cuda.current_stream(device).cuda_stream)
         return 0

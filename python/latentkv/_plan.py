@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _native
 from ._arrays import Array, export, framework_of, is_traced, shape_of
-from ._backend import Backend, BackendFields
+from ._backend import Backend, BackendFields, fields_of
 from ._cache_view import CacheFields, CacheView
 from ._errors import InvalidArgumentError
 from ._shape import AttentionShape, ShapeFields
@@ -45,7 +45,7 @@ class Plan:
             raise TypeError(f"shape is a {type(self.shape).__name__}, expected an AttentionShape")
         options = (self.mask, self.precision, self.batch_invariant, self.form)
         _native.check_options(options)
-        fields = (self.shape._fields, options, self.backend._fields if self.backend else None)
+        fields = (self.shape._fields, options, fields_of(self.backend))
         object.__setattr__(self, "_fields", fields)
         object.__setattr__(self, "_text", json.dumps(fields, default=int))
 
@@ -95,7 +95,8 @@ class Plan:
                 `extra_lengths`. Its keys join the same softmax.
             sinks: Optional, float32 [heads]: a logit that joins the softmax's denominator only.
             kv_b_proj: [heads * (key_dim + value_dim), kv_lora_rank]. With it, a plan of an expanded
-                shape reads a cache of latents, whose shape is the absorbed one.
+                shape reads a cache of latents, whose shape is the absorbed one. On a GPU the
+                products have the query's type, and the expanded form covers all of `block_table`.
             out: A contiguous array to hold the output.
             lse: A contiguous array to hold the log-sum-exp.
 

@@ -16,8 +16,8 @@ namespace {
 constexpr std::size_t kMaxKeptPlans = 1024;
 
 /// The latent's width is 0 for a Plan, which reads the cache in its own shape.
-using PlanKey = std::tuple<const Backend*, int, int, CacheFormat, std::optional<CacheFormat>, int,
-                           ShapeFields, OptionFields>;
+using PlanKey = std::tuple<const Backend*, int, int, CacheFormat, std::optional<CacheFormat>, DType,
+                           int, ShapeFields, OptionFields>;
 using AnyPlan = std::variant<Plan, LatentAttention>;
 
 /// Needs the GIL. The result is shared, so it outlives its place in the table.
@@ -32,6 +32,7 @@ std::shared_ptr<const AnyPlan> find_plan(const BackendPtr& backend, const ShapeF
               plan.max_query_tokens,
               plan.cache_format,
               plan.extra_cache_format,
+              plan.activation_type,
               latent_width,
               shape,
               fields};
@@ -179,6 +180,10 @@ bool attend(const ShapeFields& shape_fields, const OptionFields& option_fields,
   WeightView kv_b_proj;
   if (const Array* const given = call.take_optional("kv_b_proj")) {
     kv_b_proj = to_kv_b_proj(*given, shape, cache);
+    if (!call.is_host()) {
+      options.plan.activation_type = args.query.dtype;
+      args.batch.max_total_kv_length = std::ssize(args.batch.page_table.pages()) * cache.page_size;
+    }
   } else if (options.form != MlaForm::automatic) {
     refuse("the plan has a form, but kv_b_proj is missing");
   }

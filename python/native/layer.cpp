@@ -29,18 +29,18 @@ AnyLayer make_layer(const BackendPtr& backend, const SharedRowWeights& weights,
 }
 
 /// Gives a layer with an indexer the step's selection, to write or, if it shares one, to read.
-Status lend_selection(const MlaLayer& layer, OpenStep& open, LayerArgs& args) {
-  const std::size_t entries = std::size_t(open.step.tokens()) * layer.selection_width();
+Status lend_selection(const MlaLayer& layer, const Backend& backend, Buffer& selection,
+                      LayerArgs& args) {
+  const std::size_t entries = args.positions.size() * layer.selection_width();
   if (entries == 0) return {};
-  if (open.selection.size != entries * sizeof(std::int32_t)) {
+  if (selection.size != entries * sizeof(std::int32_t)) {
     if (layer.config().fields().indexer->shared) {
       return detail::invalid("this module shares an earlier module's selection, but no module ",
                              "with such an indexer has run the step");
     }
-    const Backend& backend = *open.cache->backend().backend;
-    LATENTKV_ASSIGN(open.selection, backend.allocate(entries * sizeof(std::int32_t)));
+    LATENTKV_ASSIGN(selection, backend.allocate(entries * sizeof(std::int32_t)));
   }
-  args.selection = {reinterpret_cast<std::int32_t*>(open.selection.data.get()), entries};
+  args.selection = {reinterpret_cast<std::int32_t*>(selection.data.get()), entries};
   return {};
 }
 
@@ -62,26 +62,30 @@ class LayerSet {
     const OutputView output =
         call.take("out", Access::write).rows(tokens, 1, config().dims().hidden_size);
 
-    const AnyLayer& layer = layer_for(open);
+    const AnyLayer& layer = layer_for(open, call.is_host() ? DType::f32 : input.dtype);
     const std::span<std::byte> workspace =
         call.workspace(std::visit([](const auto& own) { return own.workspace_bytes(); }, layer));
     const auto run = [&](PagedCache& cache) -> Status {
       LayerArgs args = open.step.args(module_, input, output);
       args.prompt_lengths = {reinterpret_cast<const std::int32_t*>(open.prompt_lengths.data.get()),
                              open.prompt_lengths.size / sizeof(std::int32_t)};
+      Buffer selection = open.selection;
       if (const auto* const mla = std::get_if<MlaLayer>(&layer)) {
-        LATENTKV_TRY(lend_selection(*mla, open, args));
+        LATENTKV_TRY(lend_selection(*mla, *call.backend(), selection, args));
       }
       const auto forward_own = [&](const auto& own) {
         return own.forward(cache.views()[module_], args, workspace, call.stream());
       };
-      return std::visit(forward_own, layer);
+      LATENTKV_TRY(std::visit(forward_own, layer));
+      open.selection = selection;
+      return {};
     };
     call.run([&] { return open.cache->locked(run); });
   }
 
  private:
-  using Key = std::tuple<const Backend*, CacheFormat, std::optional<CacheFormat>, int, int, int>;
+  using Key =
+      std::tuple<const Backend*, CacheFormat, std::optional<CacheFormat>, DType, int, int, int>;
 
   /// A layer's workspace grows little with the context, so short ones all share a layer.
   static constexpr int kMinKvLength = 4096;
@@ -92,10 +96,11 @@ class LayerSet {
   }
 
   /// Releases the GIL, since making a layer may upload its weights. No layer is ever removed.
-  const AnyLayer& layer_for(OpenStep& open) {
+  const AnyLayer& layer_for(OpenStep& open, DType activation_type) {
     const nb::gil_scoped_release unlocked;
     MlaOptions options = options_;
     PlanOptions& plan = options.plan;
+    plan.activation_type = activation_type;
     plan.cache_format = open.cache->views()[module_].layout.format();
     const auto compressed =
         open.cache->locked([&](PagedCache&) { return open.step.args(module_).compressed; });
@@ -105,8 +110,9 @@ class LayerSet {
     plan.max_kv_length = capacity_for("a sequence's length", std::max(open.longest, kMinKvLength));
 
     const BackendPtr& backend = open.cache->backend().backend;
-    const Key key{backend.get(),      plan.cache_format,     plan.extra_cache_format,
-                  plan.max_sequences, plan.max_query_tokens, plan.max_kv_length};
+    const Key key{backend.get(),     plan.cache_format,  plan.extra_cache_format,
+                  activation_type,   plan.max_sequences, plan.max_query_tokens,
+                  plan.max_kv_length};
     const std::scoped_lock lock(mutex_);
     if (const auto entry = layers_.find(key); entry != layers_.end()) return entry->second;
     const auto make = [&](const auto& own) { return make_layer(backend, own, options); };

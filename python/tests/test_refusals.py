@@ -121,6 +121,11 @@ def test_settings_and_merges(call, message):
         call()
 
 
+def test_a_back_end_is_not_a_name():
+    with pytest.raises(TypeError, match="backend is a str, expected a Backend"):
+        Plan(SHAPE, backend="cpu")
+
+
 def test_a_scale_has_no_default():
     with pytest.raises(TypeError, match="softmax_scale"):
         AttentionShape.absorbed(3, 32, 8)

@@ -84,8 +84,8 @@ def streams(monkeypatch):
     return _arrays.FRAMEWORKS[StreamArray]
 
 
-def download(array, *shape):
-    tensor = torch.empty(shape)
+def download(array, *shape, dtype=torch.float32):
+    tensor = torch.empty(shape, dtype=dtype)
     EMULATOR.copy_array(tensor, array)
     return tensor
 
@@ -159,6 +159,19 @@ def test_sparse_slots_and_kv_b_proj_agree_with_the_cpu(streams):
     assert_near(download(out, 2, 3, 12), expected.double())
 
 
+@pytest.mark.parametrize("form", ["absorbed", "expanded"])
+def test_both_forms_with_16_bit_activations_agree_with_the_cpu(streams, form):
+    paged = Paged.random([9, 30], 4, 40, torch.float16)
+    tensors = {"query": torch.randn(7, 3, 24).half(), "kv_b_proj": torch.randn(3 * 28, 32) / 6}
+    tensors |= {"query_offsets": int32([0, 5, 7]), **paged.indices()}
+    plan = Plan(AttentionShape.expanded(3, 16, 8, 12, 0.2), form=form)
+    cache, arrays = CacheView(SHAPE, StreamArray.of(paged.rows)), upload(StreamArray, **tensors)
+    out = streams.capture(lambda: plan.attend(cache=cache, **arrays))
+    assert EMULATOR.replay()
+    expected = plan.attend(cache=CacheView(SHAPE, paged.rows), **tensors)
+    assert_near(download(out, 7, 3, 12, dtype=torch.float16), expected.double(), 2e-3)
+
+
 def test_arrays_on_different_devices_are_refused():
     paged = Paged.random([9], 4, 40)
     cache = CacheView(SHAPE, DeviceArray.of(paged.rows))
@@ -173,7 +186,8 @@ def test_arrays_on_different_devices_are_refused():
 
 
 @pytest.mark.parametrize("name", ["v32_no_shared_experts", "minicpm3_longrope"])
-def test_a_layer(streams, name):
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 2e-5), (torch.float16, 2e-3)])
+def test_a_layer(streams, name, dtype, tolerance):
     folder = FIXTURES / "checkpoints" / name
     config, recorded = latentkv.load_config(folder), load_file(folder / "expected.safetensors")
     hidden, expected = recorded["attn_input"], recorded["attn_output"]
@@ -182,5 +196,5 @@ def test_a_layer(streams, name):
     step = cache.begin_step([cache.add_sequence()], [len(hidden)], prompt_lengths=[len(hidden)])
     with pytest.raises(ValueError, match="hidden is on cpu, expected cuda:1"):
         layer.forward(hidden, step)
-    out = layer.forward(StreamArray.of(hidden), step)
-    assert_near(download(out, *expected.shape), expected.double(), 2e-5)
+    out = layer.forward(StreamArray.of(hidden.to(dtype)), step)
+    assert_near(download(out, *expected.shape, dtype=dtype), expected.double(), tolerance)
