@@ -77,6 +77,13 @@ Result<latentkv::ConfigFile> read_config(const CommonOptions& options) {
   return config;
 }
 
+Result<latentkv::Linear> load_linear(const latentkv::TensorSource& source, const std::string& name,
+                                     int outputs, int inputs, bool has_bias,
+                                     const latentkv::WeightOptions& options) {
+  return latentkv::Linear::load(source, name, outputs, inputs, has_bias, options.scale_block,
+                                options.quantisation);
+}
+
 Result<ModelWeights> ModelWeights::open(const CommonOptions& options,
                                         const latentkv::ConfigKeys& keys) {
   ModelWeights weights(dummy_dtype(options.dummy_type), options.seed);

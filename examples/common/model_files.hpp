@@ -23,6 +23,11 @@ bool is_gguf(const std::string& path);
 /// Reads the config and prints its warnings.
 Result<latentkv::ConfigFile> read_config(const CommonOptions& options);
 
+/// `Linear::load`. It is out of line so that the dequantisers are compiled once, with the modules'.
+Result<latentkv::Linear> load_linear(const latentkv::TensorSource& source, const std::string& name,
+                                     int outputs, int inputs, bool has_bias,
+                                     const latentkv::WeightOptions& options);
+
 /// A checkpoint or dummy weights. Records which tensors were loaded, because an unused tensor
 /// belongs to a part of the model that would otherwise be left out silently.
 class ModelWeights final : public latentkv::TensorSource {

@@ -102,9 +102,8 @@ Result<Decoder> Decoder::load(const BackendPtr& backend, const ModelArchConfig& 
 Result<Decoder::OuterWeights> Decoder::load_outer_weights(const ModelWeights& weights,
                                                           const DecoderConfig& config) {
   const auto load_table = [&](const std::string& name) {
-    const WeightOptions options = weights.options();
-    return Linear::load(weights, name, config.vocab_size, config.hidden_size, /*has_bias=*/false,
-                        options.scale_block, options.quantisation);
+    return load_linear(weights, name, config.vocab_size, config.hidden_size, /*has_bias=*/false,
+                       weights.options());
   };
   LATENTKV_ASSIGN(const Linear embeddings, load_table(weights.prefix() + "embed_tokens"));
   LATENTKV_ASSIGN(RmsNorm norm, RmsNorm::load(weights, weights.prefix() + "norm", config));

@@ -23,8 +23,7 @@ struct MlpShape {
 Result<Mlp> load_mlp(const latentkv::TensorSource& source, const std::string& prefix,
                      const MlpShape& shape) {
   const auto load = [&](const char* name, int outputs, int inputs) {
-    return Linear::load(source, prefix + name, outputs, inputs, shape.bias,
-                        shape.options.scale_block, shape.options.quantisation);
+    return load_linear(source, prefix + name, outputs, inputs, shape.bias, shape.options);
   };
   LATENTKV_ASSIGN(const Linear gate, load("gate_proj", shape.inner, shape.hidden));
   LATENTKV_ASSIGN(const Linear up, load("up_proj", shape.inner, shape.hidden));
@@ -137,9 +136,8 @@ Result<FeedForward> FeedForward::load(const ModelWeights& weights, const std::st
   shape.bias = false;
   LATENTKV_ASSIGN(block.experts_, load_experts(weights, prefix + "mlp.experts.", experts, shape));
   block.routing_ = config.router;
-  LATENTKV_ASSIGN(block.router_,
-                  Linear::load(weights, prefix + "mlp.gate", experts, shape.hidden, shape.bias,
-                               shape.options.scale_block, shape.options.quantisation));
+  LATENTKV_ASSIGN(block.router_, load_linear(weights, prefix + "mlp.gate", experts, shape.hidden,
+                                             shape.bias, shape.options));
   if (config.router.selection_bias) {
     const std::string name = prefix + "mlp.gate.e_score_correction_bias";
     LATENTKV_ASSIGN(block.selection_bias_, latentkv::load_floats(weights, name, {experts}));
