@@ -112,13 +112,17 @@ class _Planned:
             query, rope = query.split([self.plan.shape.key_dim, self.plan.shape.rope_dim], dim=-1)
         return query, rope.float() * rope_scale
 
-    def attend(self, cache: CacheView, arrays: dict[str, Any]) -> None:
+    def attend(
+        self, ckv: Tensor, kpe: Tensor | None, fp8_scale: float, arrays: dict[str, Any]
+    ) -> None:
         """`arrays` has Plan.attend's names, and includes the results."""
+        shape = self.plan.shape
         arrays.update(vars(self.batch))
         if is_traced(arrays["query"]):
-            self.plan.attend(cache=cache, **arrays)
+            self.plan.attend(cache=CacheView(shape, ckv, kpe, fp8_scale=fp8_scale), **arrays)
         else:
-            attend(self.plan._fields, cache._fields, None, arrays | cache._arrays("cache"))
+            arrays["cache.data"], arrays["cache.rope"] = ckv, kpe
+            attend(self.plan._fields, (shape._fields, None, fp8_scale, 1.0), None, arrays)
 
 
 class BatchMLAPagedAttentionWrapper:
@@ -322,7 +326,7 @@ class BatchMLAPagedAttentionWrapper:
         if needs_lse and lse is None:
             lse = q_nope.new_empty(tokens, shape.num_heads, dtype=torch.float32)
         arrays = {"query": q_nope, "query_rope": q_pe, "sinks": sinks, "out": target, "lse": lse}
-        planned.attend(CacheView(shape, ckv, kpe, fp8_scale=ckv_scale), arrays)
+        planned.attend(ckv, kpe, ckv_scale, arrays)
         out = target if out is None or out is target else out.copy_(target)
         if lse is not None and not return_lse_base_on_e:
             lse.mul_(math.log2(math.e))
