@@ -308,7 +308,7 @@ TEST_CASE("regression: an f32 output in a bf16 input's memory is right in every 
 }
 
 TEST_CASE("a step longer than a micro-batch equals the same tokens in short steps") {
-  // So many heads make the slices 256 and 768 tokens long.
+  // So many heads make the micro-batches 256 and 768 tokens long.
   AttentionFields fields = windowed(mla_fields());
   fields.dims = {.hidden_size = kHidden,
                  .num_heads = 512,
