@@ -105,9 +105,7 @@ def _recognise(name: str, kind: type[Any]) -> Framework:
 
 def framework_of(name: str, array: Array) -> Framework:
     kind = type(array)
-    if kind not in FRAMEWORKS:
-        FRAMEWORKS[kind] = _recognise(name, kind)
-    return FRAMEWORKS[kind]
+    return FRAMEWORKS.get(kind) or FRAMEWORKS.setdefault(kind, _recognise(name, kind))
 
 
 def export(arrays: Mapping[str, Array | None]) -> dict[str, object]:

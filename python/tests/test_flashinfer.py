@@ -187,6 +187,8 @@ UNSUPPORTED += ["bmm2_scale", "skip_softmax_threshold_scale_factor"]
     + [
         ({"query": torch.ones(2, 3, 40)}, "2 tokens, expected 1"),
         ({"query": torch.ones(1, 3, 40).half()}, "query has type"),
+        ({"query": (torch.ones(1, 3, 32), torch.ones(2, 3, 8))}, "query_rope has shape"),
+        ({"kv_cache": (torch.ones(2, 4, 32), torch.ones(1, 4, 8))}, "cache.rope has shape"),
         ({"q_nope": torch.ones(1, 3, 32)}, "not both"),
         ({"kv_cache": torch.ones(2, 8, 40)}, "kv_cache has shape"),
         ({"kv_cache": torch.ones(1, 4, 40)}, "is 1, expected 0"),

@@ -28,6 +28,15 @@ def _check_choice(name: str, value: object, *choices: object) -> None:
         raise UnsupportedError(f"{name} is {value!r}, expected {expected}")
 
 
+def _check_rows(name: str, tensor: object, middle: int, width: int, dtype: torch.dtype) -> Tensor:
+    """`check_tensor` for [any, middle, width], but quicker where it passes."""
+    if isinstance(tensor, Tensor) and tensor.dtype is dtype and tensor.ndim == 3:
+        _, own_middle, own_width = tensor.shape
+        if own_middle == middle and own_width == width:
+            return tensor
+    return check_tensor(name, tensor, (None, middle, width), dtype)
+
+
 def _refuse_given(**arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
@@ -71,11 +80,9 @@ class _Planned:
         middle = shape.num_heads if is_query else self.page_size
         dtype = self.q_data_type if is_query else self.kv_data_type
         if whole is not None:
-            width = shape.key_dim + shape.rope_dim
-            return check_tensor(name, whole, (None, middle, width), dtype), None
-        latent = check_tensor(first_name, first, (None, middle, shape.key_dim), dtype)
-        rope = check_tensor(second_name, second, (latent.shape[0], middle, shape.rope_dim), dtype)
-        return latent, rope
+            return _check_rows(name, whole, middle, shape.key_dim + shape.rope_dim, dtype), None
+        latent = _check_rows(first_name, first, middle, shape.key_dim, dtype)
+        return latent, _check_rows(second_name, second, middle, shape.rope_dim, dtype)
 
     def check_options(self, lse_mode: str, sinks: Tensor | None) -> None:
         if self.lse_mode not in (None, lse_mode):
