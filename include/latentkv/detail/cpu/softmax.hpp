@@ -29,6 +29,12 @@ class KeyTileMask {
  public:
   KeyTileMask(MaskKind mask, const AttentionArgs& args, const QTile& tile, const KeyTile& key_tile)
       : rows_(tile.rows) {
+    // In a causal prefill, most key tiles lie before the first token, and so before all of them.
+    if (mask == MaskKind::causal && args.mask.drafts.empty() &&
+        visible_keys(mask, args, tile.sequence, tile.first_token, key_tile.start) == ~KeyBits{0}) {
+      any_ = all_ = key_tile.present;
+      return;
+    }
     const int head_rows = tile.rows_per_kv_head();
     int token = tile.first_token;
     for (int row = 0, end = tile.group_size - tile.first_head_in_group; row < head_rows; ++token) {
