@@ -65,6 +65,8 @@ class CacheView:
     ) -> None:
         """Quantises tokens into the cache. They are float32, float16 or bfloat16.
 
+        No argument may be a view of the cache's memory.
+
         Args:
             slots: int64 [tokens], all different. -1 is skipped.
             key: [tokens, kv_heads, key_dim]; for MLA, the normalised latents. With one KV head and

@@ -79,7 +79,8 @@ nb::dlpack::dtype to_dlpack_type(std::string_view name) {
   refuse("the type ", name, " is not supported");
 }
 
-Array::Array(std::string name, nb::handle exported, Access access) : name_(std::move(name)) {
+Array::Array(std::string name, nb::handle exported, Access access)
+    : name_(std::move(name)), access_(access) {
   nb::object true_type = nb::none();
   if (nb::isinstance<nb::tuple>(exported)) {
     if (access == Access::write && !nb::cast<bool>(exported[2])) {

@@ -33,6 +33,7 @@ class Array {
   Array(std::string name, nb::handle exported, Access access);
 
   const std::string& name() const { return name_; }
+  Access access() const { return access_; }
   Device device() const { return Device::from_dlpack(array_.device_type(), array_.device_id()); }
   /// Writable only if the array was taken with Access::write.
   std::byte* data() const { return static_cast<std::byte*>(const_cast<void*>(array_.data())); }
@@ -69,6 +70,7 @@ class Array {
   std::int64_t extent_bytes() const;
 
   std::string name_;
+  Access access_;
   nb::ndarray<nb::ro> array_;
   nb::dlpack::dtype type_;
   int ndim_ = 0;

@@ -60,6 +60,17 @@ void Call::expect_no_overlap(const Array& output) const {
   }
 }
 
+void Call::expect_inputs_apart_from_outputs() const {
+  for (const Array& output : arrays_) {
+    if (output.access() != Access::write) continue;
+    for (const Array& input : arrays_) {
+      if (input.access() == Access::read && input.overlaps(output)) {
+        refuse(input.name(), " overlaps the memory of ", output.name(), ", expected a copy");
+      }
+    }
+  }
+}
+
 Stream Call::stream() const {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream's handle as an integer.
   return {queue_ ? reinterpret_cast<void*>(std::get<0>(*queue_)) : nullptr};

@@ -36,6 +36,8 @@ class Call {
   /// Refuses an array that has not been taken. `reason` completes "x is given, but".
   void expect_no_more(std::string_view reason) const;
   void expect_no_overlap(const Array& output) const;
+  /// The weaker check for outputs that may interleave, as a cache's keys and rope keys do.
+  void expect_inputs_apart_from_outputs() const;
 
   /// An array must have been taken, as for all that follows.
   const BackendPtr& backend() const { return backend_->backend; }

@@ -43,6 +43,7 @@ void write_cache(const CacheFields& fields, const std::optional<BackendFields>& 
   const CacheView cache = take_cache(call, "cache", fields, Access::write);
   const std::span<const std::int64_t> slots = take_slots(call);
   const TokenRows<OutputView> rows = take_rows(call, cache.layout, std::ssize(slots), Access::read);
+  call.expect_inputs_apart_from_outputs();
   call.run([&] {
     return call.backend()->write_cache(cache, slots, {rows.key, rows.rope, rows.value},
                                        call.stream());

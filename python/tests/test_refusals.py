@@ -101,6 +101,17 @@ def test_write(change, message):
     assert not rows.any()
 
 
+def test_a_write_does_not_read_the_cache_that_it_changes():
+    rows = torch.randn(4, 4, 40)
+    before, slots = rows.clone().view(16, 40), torch.arange(1, 9)
+    cache = CacheView(SHAPE, *rows.split([32, 8], dim=-1))
+    with pytest.raises(InvalidArgumentError, match="key overlaps the memory of cache.data"):
+        cache.write(slots, rows.view(16, 40)[:8])
+    assert torch.equal(rows.view(16, 40), before)
+    cache.write(slots, *before[:8].split([32, 8], dim=-1))
+    assert torch.equal(rows.view(16, 40)[slots], before[:8])
+
+
 @pytest.mark.parametrize(
     "call, message",
     [
