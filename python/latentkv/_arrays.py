@@ -142,3 +142,16 @@ def is_traced(array: Array) -> bool:
         or torch.overrides.has_torch_function_unary(array)
         or torch.jit.is_tracing()
     )
+
+
+def as_operands(*arguments: Any) -> list[Any]:
+    """Lets an operator read what an eager call does: NumPy's arrays, and tensors with gradients."""
+    torch = sys.modules["torch"]
+    operands = []
+    for argument in arguments:
+        if isinstance(argument, np.ndarray):
+            argument = torch.from_numpy(argument)
+        elif isinstance(argument, torch.Tensor) and argument.requires_grad:
+            argument = argument.detach()
+        operands.append(argument)
+    return operands

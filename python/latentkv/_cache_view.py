@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _native
-from ._arrays import Array, export, framework_of, is_traced, shape_of
+from ._arrays import Array, as_operands, export, framework_of, is_traced, shape_of
 from ._backend import Backend, BackendFields, fields_of, text_of
 from ._shape import AttentionShape, ShapeFields
 
@@ -77,7 +77,8 @@ class CacheView:
         if is_traced(key):
             from . import ops
 
-            ops.write_cache(*self._operands(), slots, key, rope, value, text_of(backend))
+            inputs = as_operands(slots, key, rope, value)
+            ops.write_cache(*self._operands(), *inputs, text_of(backend))
         else:
             arrays = self._arrays("cache")
             arrays.update(slots=slots, key=key, rope=rope, value=value)
@@ -93,7 +94,8 @@ class CacheView:
         if is_traced(slots):
             from . import ops
 
-            key, rope, value = ops.read_cache(*self._operands(), slots, text_of(backend))
+            operands = as_operands(*self._operands(), slots)
+            key, rope, value = ops.read_cache(*operands, text_of(backend))
         else:
             arrays = self._arrays("cache") | {"slots": slots}
             key, rope, value = read_cache(self._fields, fields_of(backend), arrays)

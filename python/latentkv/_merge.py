@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from . import _native
-from ._arrays import Array, export, framework_of, is_traced, shape_of
+from ._arrays import Array, as_operands, export, framework_of, is_traced, shape_of
 from ._backend import Backend, BackendFields, fields_of, text_of
 from ._errors import InvalidArgumentError
 
@@ -33,7 +33,8 @@ def merge_states(
     if is_traced(outputs[0]):
         from . import ops
 
-        out, lse = ops.merge_states(list(outputs), list(lses), sinks, text_of(backend))
+        states = as_operands(*outputs), as_operands(*lses)
+        out, lse = ops.merge_states(*states, *as_operands(sinks), text_of(backend))
         return out, lse
     return merge(outputs, lses, sinks, fields_of(backend))
 

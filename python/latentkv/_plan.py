@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from . import _native
-from ._arrays import Array, export, framework_of, is_traced, shape_of
+from ._arrays import Array, as_operands, export, framework_of, is_traced, shape_of
 from ._backend import Backend, BackendFields, fields_of
 from ._cache_view import CacheFields, CacheView
 from ._errors import InvalidArgumentError
@@ -169,7 +169,8 @@ class Plan:
 
         extra = extra_cache._operands() if extra_cache else (None, None, None, "", None, 1.0, 1.0)
         out_dtype = arrays["query"].dtype if out is None else out.dtype
-        results = ops.attend(self._text, *cache._operands(), *extra, *arrays.values(), out_dtype)
+        operands = as_operands(*cache._operands(), *extra, *arrays.values())
+        results = ops.attend(self._text, *operands, out_dtype)
         return store("out", results[0], out), store("lse", results[1], lse)
 
 

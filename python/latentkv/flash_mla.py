@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arrays import is_traced
+from ._arrays import as_operands, is_traced
 from ._cache_view import CacheFields
 from ._errors import Error, InvalidArgumentError
 from ._peers import check_tensor, renamed
@@ -121,8 +121,7 @@ def flash_mla_with_kvcache(
         raise InvalidArgumentError("num_splits is given, expected None")
     if causal and indices is not None:
         raise InvalidArgumentError("causal is set, but indices make their own mask")
-    decode = _decode_operator if is_traced(q) else _decode
-    return decode(
+    arguments = (
         q,
         k_cache,
         block_table,
@@ -138,6 +137,10 @@ def flash_mla_with_kvcache(
         topk_length,
         extra_topk_length,
     )
+    if is_traced(q):
+        out, lse = _decode_operator(*as_operands(*arguments))
+        return out, lse
+    return _decode(*arguments)
 
 
 def flash_mla_sparse_fwd(
@@ -162,8 +165,11 @@ def flash_mla_sparse_fwd(
         The output [s, h, d_v], the greatest scaled logit and the log-sum-exp, both float32 [s, h].
         The greatest logit of a query that sees no key is -inf.
     """
-    prefill = _prefill_operator if is_traced(q) else _prefill
-    return prefill(q, kv, indices, sm_scale, d_v, attn_sink, topk_length)
+    arguments = (q, kv, indices, sm_scale, d_v, attn_sink, topk_length)
+    if is_traced(q):
+        out, max_logits, lse = _prefill_operator(*as_operands(*arguments))
+        return out, max_logits, lse
+    return _prefill(*arguments)
 
 
 @functools.lru_cache(maxsize=256)

@@ -241,7 +241,8 @@ def test_operators():
     rows, indices = torch.randn(4, 8, 1, 576), int32([[[0, 5]], [[-1, 7]], [[1, 2]]])
     inputs = (torch.randn(2, 3, 4, 576), rows, int32([[3, 0], [1, 2]]), int32([9, 16]), indices)
     compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(*inputs), both(*inputs), atol=0, rtol=0)
+    trained = (inputs[0].clone().requires_grad_(), *inputs[1:])
+    torch.testing.assert_close(compiled(*trained), both(*inputs), atol=0, rtol=0)
 
     operators = torch.ops.latentkv
     for queries in (1, 3):

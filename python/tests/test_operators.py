@@ -45,6 +45,24 @@ def test_one_compiled_graph_serves_every_batch():
         check_decode(decode, [50, 2])
 
 
+def test_a_compiled_call_takes_inputs_with_gradients():
+    paged, (query, new_rows, *rest) = decode_inputs([9, 30])
+    decode = torch.compile(Decode(), fullgraph=True, backend="aot_eager")
+    out, _ = decode(query.requires_grad_(), new_rows.requires_grad_(), *rest)
+    assert not out.requires_grad and not paged.rows.requires_grad
+    assert_near(out, paged.attention(query.detach(), [1, 1], 32, 0.2)[0])
+
+
+def test_a_paged_caches_indices_serve_under_a_default_device():
+    cache, row = latentkv.PagedCache(SHAPE, 1, max_tokens=64, format="f32"), torch.randn(1, 40)
+    view, sequences = cache.view(0), [cache.add_sequence()]
+    with torch.device("cpu"):  # As any function mode does, it sends calls through the operators.
+        view.write(cache.append(sequences, [1]), row)
+        lengths, table = cache.batch(sequences)
+        out = PLAN.attend(torch.ones(1, 3, 40), view, kv_lengths=lengths, block_table=table)
+    assert_near(out, row[:, None, :32].expand(1, 3, 32).double())
+
+
 def test_export():
     program = torch.export.export(Decode(), decode_inputs([9, 30])[1])
     check_decode(program.module(), [30, 4])
