@@ -263,7 +263,7 @@ def _decode(
         raise InvalidArgumentError(
             f"k_cache has {kv_heads} heads, expected 1 or, without indices, a divisor of {heads}"
         )
-    scale = max(width, 1) ** -0.5 if softmax_scale is None else softmax_scale
+    scale = max(width, 1) ** -0.5 if softmax_scale is None else float(softmax_scale)
     mask = "sparse" if indices is not None else "causal" if causal else "none"
     plan = _plan_for(heads // kv_heads, width, head_dim_v, scale, mask)
     cache, extra = _describe("k_cache", k_cache, plan, is_fp8_kvcache), None
@@ -332,7 +332,7 @@ def _prefill(
         is_valid &= torch.arange(slots.shape[1], device=slots.device) < topk_length[:, None]
     slots = slots.where(is_valid, -1)
 
-    plan = _plan_for(heads, width, d_v, sm_scale, "sparse")
+    plan = _plan_for(heads, width, d_v, float(sm_scale), "sparse")
     arrays = {"query": q, "cache.data": kv, "sinks": attn_sink}  # Each key is a page.
     arrays.update(sparse_slots=slots, sparse_lengths=topk_length)
     try:

@@ -192,6 +192,17 @@ def test_metadata_serves_any_lengths():
         assert_decoded(results, *paged.attention(q[:, 0], [1] * len(lengths), 512, 576**-0.5))
 
 
+def test_a_scale_in_a_tensor_is_read_at_every_call():
+    paged, q, scale = Paged.random([9], 64, 576), torch.randn(1, 1, 2, 576), torch.empty(())
+    keys, indices = paged.rows.flatten(0, 1), paged.slots(0).int()[None, None]
+    for value in (0.125, 0.03125):
+        scale.fill_(value)
+        expected = paged.attention(q[0], [1], 512, value)
+        results = decode(q, paged.rows, *paged.indices().values(), softmax_scale=scale)
+        assert_decoded(results, *expected)
+        assert_near(flash_mla_sparse_fwd(q[0], keys.nan_to_num(), indices, scale)[0], expected[0])
+
+
 LISTS = int32([[[0, 1]]])
 
 
