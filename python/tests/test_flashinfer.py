@@ -161,6 +161,7 @@ def metadata(**change):
             "max_q",
         ),
         ({"kv_len_arr": int32([5])}, "needs metadata, or else"),
+        ({"metadata": ()}, "metadata is a tuple"),
         ({"sm_scale": None}, "sm_scale"),
         ({"kv_data_type": torch.float8_e5m2}, "kv_data_type"),
         ({"use_profiler": True}, "use_profiler"),

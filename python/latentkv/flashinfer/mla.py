@@ -238,6 +238,10 @@ class BatchMLAPagedAttentionWrapper:
         has_csr, has_dense = forms_of(flat)
         if has_csr + has_dense + (metadata is not None) != 1:
             raise TypeError("plan() needs metadata, or else the fields of one of its two forms")
+        if not isinstance(metadata, (MLAPlanMetadata, type(None))):
+            raise TypeError(
+                f"metadata is a {type(metadata).__name__}, expected latentkv's MLAPlanMetadata"
+            )
         batch = check_metadata(metadata or flat, page_size)
         shape = AttentionShape.absorbed(num_heads, head_dim_ckv, head_dim_kpe, sm_scale)
         self._planned = _Planned(
@@ -278,7 +282,7 @@ class BatchMLAPagedAttentionWrapper:
         bmm1_scale: float | Tensor | None = None,
         bmm2_scale: float | Tensor | None = None,
     ) -> Any:
-        """Runs the planned batch, without waiting for the GPU.
+        """Runs the planned batch. It waits for the GPU only to read a scale that is there.
 
         The arguments that are not described here are not supported, and must be None.
 
