@@ -45,6 +45,14 @@ class AmxBf16Gemms {
         value_tiles_(arena.take<Word>(widths_.value * kValueWords)),
         copies_(arena.take<std::byte>(kKeys * copy_stride_)) {}
 
+  // A block of rows takes the same time however few it holds. These limits are measured.
+  static int few_rows(const AttentionShape& shape, bool /*in_place*/) {
+    return shape.values_alias_keys() ? 4 : 12;
+  }
+  static bool is_too_small(const AttentionShape& shape, const QTile& tile) {
+    return tile.keys.end - tile.keys.begin < (shape.values_alias_keys() ? 32 : 48);
+  }
+
   static int keys_per_tile() { return kKeys; }
   float* logits() const { return logits_; }
 

@@ -18,6 +18,12 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
+// Below these measured sizes, quantising costs more than int16 saves. Separate K and V need larger
+// tiles: they are narrower, and each is quantised for one GEMM where a latent serves both.
+inline constexpr int kMinInt16LatentKeys = 32;
+inline constexpr int kMinInt16SeparateKeys = 200;
+inline constexpr int kMinInt16SeparateRows = 3 * kLanes;
+
 template <class Widths, class Layout>
 class Int16GemmsBase {
  public:
@@ -37,6 +43,19 @@ class Int16GemmsBase {
                    arena.take<Word>(widths_.value * Layout::kValueVecPairStride),
                    arena.take<KeyScales>(1),
                    arena.take<float>(Layout::kQuantBatchKeys * buffer_width())}} {}
+
+  static int few_rows(const AttentionShape& shape, bool in_place) {
+    if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
+    if (!in_place) return kLanes / 2;
+    if (shape.key_dim() >= 512) return kLanes * 3 / 4;
+    return kLanes == 16 ? 20 : kLanes;
+  }
+
+  static bool is_too_small(const AttentionShape& shape, const QTile& tile) {
+    const int keys = tile.keys.end - tile.keys.begin;
+    if (shape.values_alias_keys()) return keys < kMinInt16LatentKeys;
+    return keys < kMinInt16SeparateKeys || tile.rows < kMinInt16SeparateRows;
+  }
 
   static int keys_per_tile() { return Layout::kKeys; }
   float* logits() const { return logits_; }

@@ -18,26 +18,21 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-// Below these measured sizes, quantising costs more than int16 saves. Separate K and V need larger
-// tiles: they are narrower, and each is quantised for one GEMM where a latent serves both.
-inline constexpr int kMinInt16LatentKeys = 32;
-inline constexpr int kMinInt16SeparateKeys = 200;
-inline constexpr int kMinInt16SeparateRows = 3 * kLanes;
-
-/// The number of rows for each KV head up to which the few-row GEMMs are the faster ones, as
+/// The number of rows for each KV head up to which the few-row GEMMs are faster than `Gemms`, as
 /// measured. It is at most kVecPairLanes.
-inline int choose_few_rows(const AttentionShape& shape, const PlanOptions& options, bool int16) {
+template <class Gemms>
+int choose_few_rows(const AttentionShape& shape, const PlanOptions& options) {
   // The main and the few-row GEMMs round differently.
   if (options.batch_invariant) return 0;
   if (kLanes < 8) return kLanes / 2;
   const bool in_place = FewRowGemms::reads_in_place(shape, options.cache_format);
-  if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
-  if (!in_place) return kLanes / 2;
-  if (int16) {
-    if (shape.key_dim() >= 512) return kLanes * 3 / 4;
-    return kLanes == 16 ? 20 : kLanes;
+  if constexpr (Gemms::kApproximate) {
+    return Gemms::few_rows(shape, in_place);
+  } else {
+    if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
+    if (!in_place) return kLanes / 2;
+    return kLanes == 16 ? 28 : kLanes;
   }
-  return kLanes == 16 ? 28 : kLanes;
 }
 
 /// More rows amortise the packing of a key tile better. But the rows' queries and accumulators are
@@ -68,7 +63,7 @@ class SimdTileOps final : public TileOps {
         options_(options),
         widths_(shape),
         max_rows_(max_rows),
-        few_rows_(choose_few_rows(shape, options, Gemms::kApproximate)) {
+        few_rows_(choose_few_rows<Gemms>(shape, options)) {
     const bool only_few = std::int64_t{shape.group_size()} * options.max_query_tokens <= few_rows_;
     name_ = concat(only_few ? FewRowGemms::kName : Gemms::kName, "-", Widths::name());
     if constexpr (Gemms::kApproximate) {
@@ -126,10 +121,10 @@ class SimdTileOps final : public TileOps {
   const TileOps* fallback() const override { return fallback_.get(); }
 
   bool prefers_fallback(const QTile& tile) const override {
-    if (!Gemms::kApproximate || options_.batch_invariant || has_few_rows(tile)) return false;
-    const int keys = tile.keys.end - tile.keys.begin;
-    if (shape_.values_alias_keys()) return keys < kMinInt16LatentKeys;
-    return keys < kMinInt16SeparateKeys || tile.rows < kMinInt16SeparateRows;
+    if constexpr (Gemms::kApproximate) {
+      return !options_.batch_invariant && !has_few_rows(tile) && Gemms::is_too_small(shape_, tile);
+    }
+    return false;
   }
 
   bool is_accurate(const SoftmaxState& state, int row) const override {
@@ -155,12 +150,14 @@ class SimdTileOps final : public TileOps {
   std::unique_ptr<const TileOps> fallback_;
 };
 
+#if LATENTKV_HAS_INT16_GEMM
 inline bool is_approximate(const AttentionShape& shape, const PlanOptions& options) {
   // Batch-invariant mode cannot choose by the tile, so it chooses for a decode step.
   const int min_group = shape.values_alias_keys() ? 5 : kMinInt16SeparateRows;
   const bool too_few = options.batch_invariant && shape.group_size() < min_group;
   return options.precision == Precision::fast && !too_few;
 }
+#endif
 
 /// Uses the first listed FixedWidths that fits the shape, or else RuntimeWidths.
 template <class Widths = RuntimeWidths, class... Others>
