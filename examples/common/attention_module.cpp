@@ -10,17 +10,6 @@ namespace example {
 
 using namespace latentkv;
 
-namespace {
-
-/// 16 bits, unless the weights or the cache are more precise than that type. A CPU ignores it.
-DType activation_type(DType matrices, CacheFormat cache) {
-  if (matrices == DType::f32 || cache == CacheFormat::f32) return DType::f32;
-  if (matrices == DType::f16) return DType::f16;
-  return cache == CacheFormat::f16 ? DType::f32 : DType::bf16;
-}
-
-}  // namespace
-
 double count_weights(const AttentionConfig& config) {
   double count = 0;
   for (const ExpectedTensor& tensor : expected_tensors(config)) {
@@ -49,9 +38,7 @@ Result<AttentionModule::Weights> AttentionModule::load(const AttentionConfig& co
 }
 
 Result<AttentionModule> AttentionModule::create(const BackendPtr& backend, const Weights& weights,
-                                                MlaOptions options) {
-  const DType matrices = std::visit([](const auto& own) { return own.matrix_type(); }, weights);
-  options.plan.activation_type = activation_type(matrices, options.plan.cache_format);
+                                                const MlaOptions& options) {
   if (const auto* const grouped = std::get_if<GqaWeights>(&weights)) {
     LATENTKV_ASSIGN(GqaLayer layer, GqaLayer::create(backend, *grouped, options.plan));
     return AttentionModule(std::make_shared<const GqaLayer>(std::move(layer)));

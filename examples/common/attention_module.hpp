@@ -39,9 +39,8 @@ class AttentionModule {
                               const latentkv::TensorSource& source, const std::string& prefix,
                               const latentkv::WeightOptions& options);
 
-  /// Chooses the activations' type itself, from the weights and the cache format.
   static Result<AttentionModule> create(const latentkv::BackendPtr& backend, const Weights& weights,
-                                        latentkv::MlaOptions options);
+                                        const latentkv::MlaOptions& options);
 
   const latentkv::AttentionConfig& config() const;
   std::string_view kernel_name() const;

@@ -33,6 +33,7 @@ struct CommonOptions {
   latentkv::cli::BackendOptions backend;
   bool json = false;
   bool allow_unused_tensors = false;
+  std::string activations = "f32";
 
   void declare(latentkv::cli::Command& command) {
     command.add_string("--model", model, "A checkpoint folder, a GGUF file, or a config file");
@@ -49,6 +50,8 @@ struct CommonOptions {
                     "Prefill this many of the given tokens, and decode the rest one by one");
     command.add_int("--chunk", chunk, 1, kMaxTokens, "Maximum tokens in a prefill step");
     command.add_choice("--form", form, {"auto", "absorbed", "expanded"}, "How MLA is computed");
+    command.add_choice("--activations", activations, {"f32", "f16", "bf16"},
+                       "On a GPU, the activations' type in attention modules");
     command.add_flag("--batch-invariant", batch_invariant,
                      "Make the output's bits independent of chunking, paging and threads");
     command.add_int("--page-size", page_size, 1, kMaxTokens, "Tokens in a cache page");
@@ -65,6 +68,8 @@ struct CommonOptions {
                                           .max_kv_length = context}};
     if (form == "absorbed") options.form = latentkv::MlaForm::absorbed;
     if (form == "expanded") options.form = latentkv::MlaForm::expanded;
+    if (activations == "f16") options.plan.activation_type = latentkv::DType::f16;
+    if (activations == "bf16") options.plan.activation_type = latentkv::DType::bf16;
     return options;
   }
 

@@ -96,10 +96,21 @@ TEST_CASE("under the emulator every module of both DeepSeek-V4 checkpoints match
 TEST_CASE("on a GPU the examples compare with the reference, in both forms") {
   const std::string folder = own("v3_fp8_indivisible_hidden");
   for (const char* form : {"auto", "expanded"}) {
-    const std::string options = concat(choose(Arch::nvidia), "--json --form ", form);
+    const std::string options =
+        concat(choose(Arch::nvidia), "--json --activations bf16 --form ", form);
     const double error = must(json_of(attention_layer(folder, options)).get_double("rel_error"));
     CHECK((error > 0 && error < kBf16Tolerance));
   }
+}
+
+TEST_CASE("on a GPU the examples keep f32 activations unless they are told otherwise") {
+  const auto error_with = [](std::string_view options) {
+    const std::string all = concat(choose(Arch::nvidia), "--json ", options);
+    return must(json_of(attention_layer(own("glm_shared_selection"), all)).get_double("rel_error"));
+  };
+  const double by_default = error_with("");
+  CHECK(by_default < kBf16Tolerance);
+  CHECK(by_default < error_with("--activations bf16"));
 }
 
 TEST_CASE(
@@ -108,8 +119,10 @@ TEST_CASE(
     "[data]") {
   for (const Arch arch : emulator::kArchs) {
     CAPTURE(arch);
-    CHECK(attention_error(published("checkpoints/real_geometry"),
-                          choose(arch) + "--cache bf16 --prefill 40 --chunk 24 --page-size 16") <
+    CHECK(attention_error(
+              published("checkpoints/real_geometry"),
+              choose(arch) +
+                  "--cache bf16 --activations bf16 --prefill 40 --chunk 24 --page-size 16") <
           kBf16Tolerance);
   }
 }

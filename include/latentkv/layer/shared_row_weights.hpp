@@ -121,7 +121,6 @@ class SharedRowWeights {
   }
 
   const AttentionConfig& config() const { return config_; }
-  DType matrix_type() const { return tensors_->on_host().o_b_proj.view().dtype; }
 
  private:
   friend class SharedRowLayer;

@@ -180,8 +180,6 @@ class MlaWeights {
 
   /// The config of the heads that these weights hold.
   const AttentionConfig& config() const { return config_; }
-  /// The type in which the output projection is held, as a guide to an `activation_type`.
-  DType matrix_type() const { return tensors_->on_host().output.o_proj.view().dtype; }
 
  private:
   friend class MlaLayer;
@@ -219,7 +217,6 @@ class GqaWeights {
   }
 
   const AttentionConfig& config() const { return config_; }
-  DType matrix_type() const { return tensors_->on_host().output.o_proj.view().dtype; }
 
  private:
   friend class GqaLayer;
