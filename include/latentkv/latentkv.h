@@ -644,7 +644,7 @@ typedef struct latentkv_batch {
   const int32_t* page_offsets; /**< Compressed: [num_sequences + 1] */
   const int32_t* first_slots;  /**< Contiguous: [num_sequences] */
   /** Optional: at least the sum of kv_lengths, also in every replay of a graph. It bounds the work
-   * of MLA's expanded form on a GPU. 0 means unknown. */
+   * of MLA's expanded form on a GPU, where a sequence beyond it gets NaN. 0 means unknown. */
   int64_t max_total_kv_length;
 } latentkv_batch;
 
@@ -954,8 +954,9 @@ void latentkv_layer_destroy(latentkv_layer* layer);
 latentkv_status latentkv_layer_get_info(const latentkv_layer* layer, latentkv_layer_info* info);
 
 /** Lets the layers of a step share RoPE's tables and attention's schedule on a GPU. It serves one
- * call at a time. They are made again when a layer that has used them comes back, and when the
- * stream, a paged cache's step, or the address or size of an index array differs. */
+ * call at a time, and needs the arguments' open_step and step: with arrays of your own, a counter
+ * of their changes. A layer reuses them only if it directly follows the layer added before it, with
+ * the same step, stream and index arrays. */
 typedef struct latentkv_step_schedule latentkv_step_schedule;
 
 latentkv_status latentkv_step_schedule_create(latentkv_step_schedule** schedule);
@@ -966,7 +967,7 @@ void latentkv_step_schedule_destroy(latentkv_step_schedule* schedule);
 latentkv_status latentkv_step_schedule_add(latentkv_step_schedule* schedule,
                                            const latentkv_layer* layer);
 
-/** Call it if index arrays change in place, and the next layer has not run since they last did. */
+/** Makes the next layer of each kind schedule again. */
 latentkv_status latentkv_step_schedule_reset(latentkv_step_schedule* schedule);
 
 /** One step through a layer. latentkv_paged_cache_get_step fills in all that concerns the cache. A

@@ -143,6 +143,7 @@ Result<ForwardArgs> to_forward_args(const latentkv_layer& layer, const latentkv_
   if (given.entries != nullptr) {
     LATENTKV_ASSIGN(args.compressed, to_compressed(given, batch.num_sequences));
   }
+  args.ticket = {given.open_step, given.step};
   if (given.schedule != nullptr) args.schedule = &given.schedule->schedule;
   return ForwardArgs{cache, args};
 }

@@ -38,13 +38,12 @@ class DeviceBackend final : public DeviceLayerBackend {
     LATENTKV_ASSIGN(Device<Api> device, Device<Api>::open(ordinal, std::move(chip)));
     using Gpu = typename Api::Gpu;
     // Attention's main kernel is loaded by its plan.
-    const Status loaded =
-        device.template load<ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>,
-                             ScalePlaneWriteKernel<Gpu>, GatherKernel<Gpu>, CopyKernel<Gpu>,
-                             MergeKernel<Gpu>, TransformKernel<Gpu>, SimtMatmulKernel<Gpu>,
-                             TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
-                             MergeSelectionKernel<Gpu>, SlotListKernel<Gpu>, CompressKernel<Gpu>,
-                             InvariantCombineKernel<Gpu>, ChunkSetupKernel<Gpu>>();
+    const Status loaded = device.template load<
+        ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>, ScalePlaneWriteKernel<Gpu>,
+        GatherKernel<Gpu>, CopyKernel<Gpu>, MergeKernel<Gpu>, TransformKernel<Gpu>,
+        SimtMatmulKernel<Gpu>, TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
+        MergeSelectionKernel<Gpu>, SlotListKernel<Gpu>, CompressKernel<Gpu>,
+        InvariantCombineKernel<Gpu>, ChunkSetupKernel<Gpu>, ChunkOverflowKernel<Gpu>>();
     LATENTKV_TRY(loaded);
     if constexpr (Gpu::kArch != Arch::generic) {
       LATENTKV_TRY(device.template load<MmaMatmulKernel<Gpu>>());
@@ -133,6 +132,10 @@ class DeviceBackend final : public DeviceLayerBackend {
 
   Status set_up_chunk(const ChunkSetup& setup, Stream stream) const override {
     return gpu::set_up_chunk(device_, setup, stream);
+  }
+
+  Status mark_overflow(const ChunkOverflow& overflow, Stream stream) const override {
+    return gpu::mark_overflow(device_, overflow, stream);
   }
 
   Status list_slots(const SlotListArgs& args, Stream stream) const override {

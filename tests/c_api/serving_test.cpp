@@ -102,7 +102,7 @@ struct Served {
   std::vector<std::byte> workspace;
 };
 
-TEST_CASE("C: a layer refuses a schedule that it has not been added to") {
+TEST_CASE("C: a layer refuses a schedule that it has not been added to, or one without a step") {
   Served served("gqa_window_head_dim_zero");
   const Served other("gqa_window_head_dim_zero");
   latentkv_sequence_id id = -1;
@@ -115,6 +115,11 @@ TEST_CASE("C: a layer refuses a schedule that it has not been added to") {
   args.input = c_input(states, 1, kHidden);
   args.output = c_output(states, 1, kHidden);
   args.schedule = other.schedule.get();
+  CHECK(latentkv_layer_forward(served.layer.get(), &args, served.workspace.data(),
+                               served.workspace.size(),
+                               nullptr) == LATENTKV_ERROR_INVALID_ARGUMENT);
+  args.schedule = served.schedule.get();
+  args.open_step = nullptr;
   CHECK(latentkv_layer_forward(served.layer.get(), &args, served.workspace.data(),
                                served.workspace.size(),
                                nullptr) == LATENTKV_ERROR_INVALID_ARGUMENT);

@@ -114,6 +114,10 @@ bool all_finite(const Floats& values) {
                      [](float value) { return std::isfinite(value); });
 }
 
+bool all_nan(const Floats& values) {
+  return std::all_of(values.begin(), values.end(), [](float value) { return std::isnan(value); });
+}
+
 template <class Layer>
 void check_replays(const AttentionFields& fields, Arch arch, DType activations = DType::f32,
                    MlaForm form = MlaForm::automatic) {
@@ -349,25 +353,37 @@ TEST_CASE("a stale schedule is made again, and a foreign one is refused") {
   CHECK(schedules(0, arrays));
   CHECK(!schedules(1, arrays));
 
-  // The arrays change in place, and a layer comes back.
+  LayerArgs without_ticket = arrays.args(host.cache);
+  without_ticket.schedule = &schedule;
+  check_error(layers[0].layer.forward(layers[0].cache.views().front(), without_ticket,
+                                      arrays.workspace.bytes()),
+              {"needs args.ticket"});
+
+  // The arrays change in place under one ticket, but the layers run out of turn.
   begin(arrays, {0, 1, 2});
   CHECK(schedules(1, arrays));
-  CHECK(!schedules(0, arrays));
+  CHECK(schedules(0, arrays));
+  CHECK(!schedules(1, arrays));
   CHECK(schedules(1, arrays));
-  // Layer 0 has not used that schedule, so only the engine can tell that it is stale.
   begin(arrays, {1, 1, 1});
+  CHECK(schedules(0, arrays));
+  // Layer 1 is in turn, so only a reset, the ticket or other arrays tell of a change.
   schedule.reset();
-  CHECK(schedules(0, arrays));
-  CHECK(!schedules(1, arrays));
   CHECK(schedules(1, arrays));
-  // A PagedCache's steps tell by their tickets.
-  begin(arrays, {1, 0, 2});
+  CHECK(schedules(0, arrays));
   ++open_step;
+  CHECK(schedules(1, arrays));
   CHECK(schedules(0, arrays));
   CHECK(!schedules(1, arrays));
-  CHECK(schedules(1, arrays));
   const DeviceStep others(backend, 3, layers[0].layer.workspace_bytes());
   begin(others, {3, 0, 0});
+  CHECK(schedules(0, others));
+  {
+    const emulator::ScopedSettings scoped;
+    must(forward(1, arrays));
+    CHECK(launches_of("ScheduleKernel") == 1);
+  }
+  CHECK(schedules(1, others));
   CHECK(schedules(0, others));
   CHECK(!schedules(1, others));
 
@@ -646,10 +662,40 @@ TEST_CASE("a device's expanded form gives the reference's states under every ran
     CHECK(relative_error(found.output, expected.output) < kExactTolerance);
     CHECK(relative_error(found.lse, expected.lse) < kExactTolerance);
   }
-  // A bound that is too low is refused on a CPU. On a device the sequence beyond it sees nothing.
+  // A bound that is too low is refused on a CPU. On a device the sequence beyond it gets NaN.
   check_error(attend_on(reference_backend(), 20), {"max_total_kv_length"});
-  std::fill(expected.output.begin() + 4 * kRow, expected.output.end(), 0);
-  CHECK(relative_error(must(attend_on(emulated(), 20)).output, expected.output) < kExactTolerance);
+  const States cut = must(attend_on(emulated(), 20));
+  const auto part = [](const Floats& values, std::ptrdiff_t begin, std::ptrdiff_t end) {
+    return Floats(values.begin() + begin, values.begin() + end);
+  };
+  CHECK(relative_error(part(cut.output, 0, 4 * kRow), part(expected.output, 0, 4 * kRow)) <
+        kExactTolerance);
+  CHECK(all_nan(part(cut.output, 4 * kRow, 8 * kRow)));
+  CHECK(all_nan(part(cut.lse, std::ptrdiff_t{3} * kHeads, std::ssize(cut.lse))));
+  CHECK(part(cut.output, 8 * kRow, kTokens * kRow) == Floats(kRow, 0));
+}
+
+TEST_CASE("a replay with more keys than were captured for gives NaN to the sequences beyond") {
+  const BackendPtr backend = emulated(GENERATE(Arch::nvidia, Arch::cdna));
+  Harness<> device(dense_fields(), setup_on(backend, DType::bf16, MlaForm::expanded));
+  Harness<> host(dense_fields());
+  const DeviceStep arrays(backend, 8, device.layer.workspace_bytes());
+  LayerArgs args = arrays.args(device.cache);
+  args.batch.max_total_kv_length = 6;
+  emulator::Graph graph;
+  must(graph.capture([&](Stream stream) {
+    return device.layer.forward(device.cache.views().front(), args, arrays.workspace.bytes(),
+                                stream);
+  }));
+  const std::vector tokens = {4, 2, 1};
+  const Floats input = random_floats(std::size_t{7} * kHidden, 1);
+  arrays.load(device.begin(add_sequences(device.cache), tokens, input));
+  must(graph.replay());
+  const Floats expected = host.run(add_sequences(host.cache), tokens, input);
+  const Floats output = arrays.output.get();
+  CHECK(relative_error(rows(output, 0, 6), rows(expected, 0, 6)) < tolerance_of(DType::bf16));
+  CHECK(all_nan(rows(output, 6, 1)));
+  CHECK(all_finite(rows(output, 7, 1)));
 }
 
 }  // namespace

@@ -63,6 +63,8 @@ struct LayerArgs {
   std::optional<CompressedCache> compressed;
   StepTicket ticket;
   /// Optional: lets the layers of a step share their schedule. Pass the same one to all of them.
+  /// It needs a `ticket`: with arrays of your own, `{&counter, counter}` for a counter of their
+  /// changes.
   StepSchedule* schedule = nullptr;
 };
 

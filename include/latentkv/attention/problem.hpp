@@ -78,8 +78,8 @@ struct Batch {
   std::span<const std::int32_t> kv_lengths;
   PageTableView page_table;
   /// Optional: at least the sum of `kv_lengths`, also in every replay of a graph. It tells host
-  /// code how many keys MLA's expanded form has to expand on a GPU. 0 means unknown. A Plan ignores
-  /// it.
+  /// code how many keys MLA's expanded form has to expand on a GPU, where a sequence that ends
+  /// beyond it gets NaN. 0 means unknown. A Plan ignores it.
   std::int64_t max_total_kv_length = 0;
 
   int num_sequences() const {

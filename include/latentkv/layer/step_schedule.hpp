@@ -19,13 +19,13 @@ class LayerCommon;
 /// `LayerArgs::schedule`, only a step's first layer of each kind does, and the others reuse them.
 /// On a CPU it changes nothing. Like a workspace, it serves one call at a time.
 ///
-/// A schedule is made again when a layer that has used it comes back, and when the stream, a
-/// PagedCache's step, or the address or size of an index array differs. Host code cannot see a
-/// GPU's arrays change in place: call `reset` if they do and the next layer has not run since they
-/// last did.
+/// Host code cannot see a GPU's arrays change in place, so `LayerArgs::ticket` must number the
+/// step. A layer reuses a schedule only if it directly follows the layer added before it, with the
+/// same ticket, stream and index arrays.
 class StepSchedule {
  public:
   /// Admits an MlaLayer, GqaLayer or SharedRowLayer, and its copies; `forward` refuses any other.
+  /// Add layers in the order in which they run.
   /// Allocates back end memory for the first layer of each kind.
   template <class Layer>
   Status add(const Layer& layer) {
@@ -45,7 +45,6 @@ class StepSchedule {
   struct Member {
     std::int64_t layer;              ///< The layer's number.
     detail::SharedSchedule* shared;  ///< Null on a CPU.
-    std::int64_t generation = 0;     ///< The last one that the layer used.
   };
 
   Member* find(std::int64_t layer) {
@@ -66,27 +65,36 @@ class StepSchedule {
     return kinds_.back().get();
   }
 
-  /// Returns what `layer` shares for `step`, with `has_tables` cleared unless it is that step's.
-  Result<detail::SharedSchedule*> enter(std::int64_t layer, const detail::StepIdentity& step) {
+  /// Returns what `layer` shares, with `has_tables` cleared unless they are this step's.
+  Result<detail::SharedSchedule*> enter(std::int64_t layer, const CacheView& cache,
+                                        const LayerArgs& args, Stream stream) {
     Member* const member = find(layer);
     if (member == nullptr) {
       return detail::invalid("the layer has not been added to args.schedule");
     }
+    if (args.ticket.open_step == nullptr) {
+      return detail::invalid("args.schedule needs args.ticket (in C, open_step and step), ",
+                             "to tell when the index arrays have changed");
+    }
+    // A layer out of turn starts a new pass, such as a graph's capture after a warm-up.
+    const std::ptrdiff_t index = member - members_.data();
+    if (index != next_member_) reset();
+    next_member_ = index + 1;
+
     detail::SharedSchedule* const shared = member->shared;
     if (shared == nullptr) return shared;
-    // A layer runs once in a step, so its return means a new one.
-    if (!shared->has_tables || shared->step != step || member->generation == shared->generation) {
+    const detail::StepIdentity step(cache, args, stream);
+    if (!shared->has_tables || shared->step != step) {
       shared->has_tables = false;
       shared->attention.has_schedule = false;
       shared->step = step;
-      ++shared->generation;
     }
-    member->generation = shared->generation;
     return shared;
   }
 
   std::vector<std::unique_ptr<detail::SharedSchedule>> kinds_;
   std::vector<Member> members_;
+  std::ptrdiff_t next_member_ = 0;  ///< The index after that of the last layer that ran.
 };
 
 }  // namespace latentkv

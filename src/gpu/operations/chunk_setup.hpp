@@ -2,6 +2,7 @@
 // them each query sees.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "gpu/operations/collectives.hpp"
@@ -35,17 +36,6 @@ struct ChunkSetupKernel {
     }
   }
 
- private:
-  static constexpr int kThreadsPerSequence = kWarpsPerSequence * Gpu::kLanes;
-
-  /// The keys that one sequence has in the chunk.
-  struct Piece {
-    int first_row;       ///< In the chunk.
-    int rows;            ///< The last padding sequence has all that no other has.
-    int first_position;  ///< In the sequence.
-    bool is_visible;     ///< False for padding, and if the rounds end before the sequence does.
-  };
-
   template <class T>
   static constexpr T clamp(T value, T high) {
     return min(max(value, T{0}), high);
@@ -67,14 +57,30 @@ struct ChunkSetupKernel {
     return {max(max(length - queries, 0) - (setup.sliding_window - 1), 0), length};
   }
 
-  LATENTKV_DEVICE Piece find_piece(const Warp<Gpu>& warp, int sequence) const {
+  /// The keys of the sequences before this one. The whole warp calls it.
+  LATENTKV_DEVICE std::int64_t keys_before(const Warp<Gpu>& warp, int sequence) const {
     double earlier_keys = 0;
     for (int earlier = warp.rank(); earlier < sequence; earlier += warp.size()) {
       const KeyRange keys = keys_of(earlier);
       earlier_keys += keys.end - keys.begin;
     }
+    return static_cast<std::int64_t>(warp.sum(earlier_keys));
+  }
+
+ private:
+  static constexpr int kThreadsPerSequence = kWarpsPerSequence * Gpu::kLanes;
+
+  /// The keys that one sequence has in the chunk.
+  struct Piece {
+    int first_row;       ///< In the chunk.
+    int rows;            ///< The last padding sequence has all that no other has.
+    int first_position;  ///< In the sequence.
+    bool is_visible;     ///< False for padding, and if the rounds end before the sequence does.
+  };
+
+  LATENTKV_DEVICE Piece find_piece(const Warp<Gpu>& warp, int sequence) const {
+    const std::int64_t begin = keys_before(warp, sequence);
     const KeyRange keys = keys_of(sequence);
-    const auto begin = static_cast<std::int64_t>(warp.sum(earlier_keys));
     const std::int64_t end = begin + (keys.end - keys.begin);
     const auto row_of = [&](std::int64_t key) {
       return static_cast<int>(clamp<std::int64_t>(key - setup.first_key, setup.keys));
@@ -114,6 +120,48 @@ struct ChunkSetupKernel {
     }
   }
 };
+
+/// A warp for each sequence. It writes only after an engine's mistake, so its speed is no concern.
+template <class Gpu>
+struct ChunkOverflowKernel {
+  static constexpr int kThreads = kRowThreads;
+
+  ChunkSetupKernel<Gpu> chunk;
+  OutputView output;
+  OutputView lse;
+  int heads;
+  int width;
+
+  LATENTKV_DEVICE void operator()() const {
+    const auto warp = Warp<Gpu>::this_warp();
+    for (std::int64_t row = warp.first_row; row < chunk.sequences(); row += warp.row_step) {
+      const auto sequence = static_cast<int>(row);
+      const std::int64_t end = Gpu::reload(chunk).keys_before(warp, sequence + 1);
+      if (end > chunk.setup.total_keys) Gpu::reload(*this).write_nan(warp, sequence);
+    }
+  }
+
+ private:
+  LATENTKV_DEVICE void write_nan(const Warp<Gpu>& warp, int sequence) const {
+    const int end = chunk.first_token(sequence + 1);
+    for (int token = chunk.first_token(sequence); token < end; ++token) {
+      for (int head = warp.rank(); head < heads; head += warp.size()) {
+        if (lse.data != nullptr) store_float<Gpu>(lse.dtype, lse.at(token, head), 0, NAN);
+        LATENTKV_GPU_NO_UNROLL
+        for (int column = 0; column < width; ++column) {
+          store_float<Gpu>(output.dtype, output.at(token, head), column, NAN);
+        }
+      }
+    }
+  }
+};
+
+template <class Api>
+Status mark_overflow(const Device<Api>& device, const ChunkOverflow& args, Stream stream) {
+  const ChunkOverflowKernel<typename Api::Gpu> kernel{
+      {args.setup}, args.output, args.lse, args.heads, args.width};
+  return launch_on_rows(device, kernel, kernel.chunk.sequences(), stream);
+}
 
 template <class Api>
 Status set_up_chunk(const Device<Api>& device, const ChunkSetup& setup, Stream stream) {

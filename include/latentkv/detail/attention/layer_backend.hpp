@@ -47,6 +47,7 @@ class DeviceLayerBackend : public LayerBackend {
   virtual Status check_address(std::string_view name, const void* address) const = 0;
   virtual Status run_fused(const FusedOps& ops, Stream stream) const = 0;
   virtual Status set_up_chunk(const ChunkSetup& setup, Stream stream) const = 0;
+  virtual Status mark_overflow(const ChunkOverflow& overflow, Stream stream) const = 0;
 };
 
 }  // namespace latentkv::detail

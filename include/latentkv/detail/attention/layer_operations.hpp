@@ -96,6 +96,16 @@ struct ChunkSetup {
   KeyRange* chunk_ranges = nullptr;       ///< [tokens]
 };
 
+/// Follows the last round. A device cannot return an error, so a sequence that ends beyond
+/// `setup.total_keys` gets NaN, which no engine mistakes for a result.
+struct ChunkOverflow {
+  ChunkSetup setup;   ///< Of any round. Its result arrays are not used.
+  OutputView output;  ///< [tokens, heads, width]
+  OutputView lse;     ///< [tokens, heads, 1], or null.
+  int heads = 0;
+  int width = 0;
+};
+
 /// The sizes of an indexer's top-k selection. A *candidate* is one key, or one complete pool of
 /// keys.
 struct SelectionShape {

@@ -44,6 +44,10 @@ class DeviceExpandedAttention {
     LATENTKV_TRY(ops.transform(args.query_rope));
     const Scratch scratch = partition(arena, args.tokens);
     const AttentionArgs& given = args.attention;
+    const std::int64_t possible_keys = max_total_keys(args);
+    const std::int64_t bound = given.batch.max_total_kv_length;
+    const bool relies_on_bound = bound > 0 && bound < possible_keys;
+    const std::int64_t total_keys = relies_on_bound ? bound : possible_keys;
     ChunkSetup setup{.batch = given.batch,
                      .cache = args.cache,
                      .mask = options_.mask,
@@ -51,7 +55,7 @@ class DeviceExpandedAttention {
                      .sliding_window = sliding_window_,
                      .tokens = args.tokens,
                      .max_kv_length = options_.max_kv_length,
-                     .total_keys = std::max<std::int64_t>(max_total_keys(args), 1),
+                     .total_keys = std::max<std::int64_t>(total_keys, 1),
                      .first_key = 0,
                      .keys = 0,
                      .slots = scratch.chunk.slots,
@@ -66,7 +70,10 @@ class DeviceExpandedAttention {
       LATENTKV_TRY(scratch.chunk.expand(ops, args.cache, args.kv_b_proj, setup.keys));
       LATENTKV_TRY(add_chunk(ops, given, setup, scratch));
     }
-    return {};
+    if (!relies_on_bound) return {};
+    const AttentionShape& shape = plan_.shape();
+    return ops.device()->mark_overflow(
+        {setup, given.output, given.lse, shape.num_heads(), shape.value_dim()}, ops.stream());
   }
 
  private:
@@ -108,7 +115,7 @@ class DeviceExpandedAttention {
             arena.take<KeyRange>(capacity)};
   }
 
-  /// The tightest bound that host code has on the keys that the call's queries see.
+  /// The tightest bound that sizes alone put on the keys that the call's queries see.
   std::int64_t max_total_keys(const MlaArgs& args) const {
     const Batch& batch = args.attention.batch;
     const PageTableView& table = batch.page_table;
@@ -122,7 +129,7 @@ class DeviceExpandedAttention {
       keys = std::min(keys, in_table);
     }
     if (sliding_window_ > 0) keys = std::min(keys, args.tokens + sequences * (sliding_window_ - 1));
-    return batch.max_total_kv_length > 0 ? std::min(keys, batch.max_total_kv_length) : keys;
+    return keys;
   }
 
   /// Only the last round takes the sinks, and writes the caller's output.

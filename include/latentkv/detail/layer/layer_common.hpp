@@ -87,7 +87,7 @@ class LayerCommon {
     step.tables = take_tables(arena, step.tokens);
     SharedSchedule* shared = nullptr;
     if (args.schedule != nullptr) {
-      LATENTKV_ASSIGN(shared, args.schedule->enter(number_, {cache, args, stream}));
+      LATENTKV_ASSIGN(shared, args.schedule->enter(number_, cache, args, stream));
     }
     if (shared != nullptr) {
       Arena shared_arena(shared->tables.span());

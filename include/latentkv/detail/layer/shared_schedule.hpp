@@ -75,8 +75,6 @@ struct SharedSchedule {
 
   bool has_tables = false;
   StepIdentity step;
-  /// Counts the steps for which the tables have been filled.
-  std::int64_t generation = 0;
 };
 
 }  // namespace latentkv::detail
