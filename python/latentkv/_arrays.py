@@ -66,7 +66,12 @@ class Torch(Framework):
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         # Tensor.__dlpack__ would make the default stream wait, which ends a graph's capture.
-        self.export = self._torch.utils.dlpack.to_dlpack  # type: ignore[method-assign]
+        self._to_dlpack = self._torch.utils.dlpack.to_dlpack
+
+    def export(self, array: Array) -> object:
+        if array.is_neg():
+            raise BufferError("its negation is pending, and DLPack drops that; call resolve_neg()")
+        return self._to_dlpack(array)
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str | None = None) -> Array:
         if dtype is None:

@@ -136,3 +136,11 @@ def test_threads_that_share_a_cache_end_each_others_steps():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, range(1, 200)))
     assert cache.stats().num_sequences == 1
+
+
+def test_a_tensor_whose_negation_is_pending_is_refused():
+    output = torch.ones(1, 1, 4)
+    lse = torch.ones(1, 1, dtype=torch.complex64).conj().imag
+    assert lse.is_neg()
+    with pytest.raises(latentkv.InvalidArgumentError, match="resolve_neg"):
+        latentkv.merge_states([output], [lse])
