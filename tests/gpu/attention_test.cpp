@@ -5,7 +5,7 @@
 
 #include "cuda/kernels.hpp"
 #include "emulator/graph_runner.hpp"
-#include "gpu/divisor.hpp"
+#include "gpu/fast_divmod.hpp"
 #include "gpu/problems.hpp"
 #include "hip/kernels.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gpu/divisor.hpp"
+#include "gpu/fast_divmod.hpp"
 #include "gpu/primitives.hpp"
 #include "latentkv/attention/problem.hpp"
 #include "latentkv/detail/cache/part.hpp"

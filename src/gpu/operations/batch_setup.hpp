@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "gpu/operations/collectives.hpp"
-#include "latentkv/detail/kernels/token_setup.hpp"
+#include "latentkv/detail/kernels/token_metadata.hpp"
 
 namespace latentkv::detail::gpu {
 

@@ -9,7 +9,7 @@
 #include "latentkv/detail/attention/layer_operations.hpp"
 #include "latentkv/detail/cache/checked_slot.hpp"
 #include "latentkv/detail/cache/row_codec.hpp"
-#include "latentkv/detail/kernels/online_average.hpp"
+#include "latentkv/detail/kernels/online_softmax_pool.hpp"
 
 namespace latentkv::detail::gpu {
 

@@ -14,7 +14,7 @@
 #include "gpu/operations/indexer_scores.hpp"
 #include "gpu/operations/radix_select.hpp"
 #include "latentkv/detail/core/arena.hpp"
-#include "latentkv/detail/kernels/token_setup.hpp"
+#include "latentkv/detail/kernels/token_metadata.hpp"
 
 namespace latentkv::detail::gpu {
 

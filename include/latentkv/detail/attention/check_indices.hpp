@@ -12,7 +12,7 @@
 #include "latentkv/core/status.hpp"
 #include "latentkv/detail/attention/check_arguments.hpp"
 #include "latentkv/detail/attention/drafts.hpp"
-#include "latentkv/detail/attention/slot_lists.hpp"
+#include "latentkv/detail/attention/sparse_indices.hpp"
 
 namespace latentkv::detail {
 

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "latentkv/detail/cpu/f32_tiles.hpp"
-#include "latentkv/detail/kernels/indexer_arithmetic.hpp"
+#include "latentkv/detail/kernels/indexer_ops.hpp"
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {

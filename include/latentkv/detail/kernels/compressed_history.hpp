@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "latentkv/detail/cache/checked_slot.hpp"
-#include "latentkv/detail/kernels/online_average.hpp"
-#include "latentkv/detail/kernels/token_setup.hpp"
+#include "latentkv/detail/kernels/online_softmax_pool.hpp"
+#include "latentkv/detail/kernels/token_metadata.hpp"
 
 namespace latentkv::detail {
 

@@ -20,8 +20,8 @@
 #include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/core/thread_group.hpp"
 #include "latentkv/detail/kernels/compressed_history.hpp"
-#include "latentkv/detail/kernels/host_selection.hpp"
-#include "latentkv/detail/kernels/token_setup.hpp"
+#include "latentkv/detail/kernels/host_top_k.hpp"
+#include "latentkv/detail/kernels/token_metadata.hpp"
 #include "latentkv/detail/kernels/transformed_row.hpp"
 
 namespace latentkv::detail {

@@ -8,7 +8,7 @@
 
 #include "latentkv/attention/problem.hpp"
 #include "latentkv/detail/attention/drafts.hpp"
-#include "latentkv/detail/attention/slot_lists.hpp"
+#include "latentkv/detail/attention/sparse_indices.hpp"
 #include "latentkv/detail/core/arena.hpp"
 
 namespace latentkv::detail {

@@ -15,9 +15,9 @@
 #include "latentkv/core/executor.hpp"
 #include "latentkv/detail/attention/check_indices.hpp"
 #include "latentkv/detail/core/arena.hpp"
-#include "latentkv/detail/kernels/indexer_arithmetic.hpp"
-#include "latentkv/detail/kernels/online_average.hpp"
-#include "latentkv/detail/kernels/token_setup.hpp"
+#include "latentkv/detail/kernels/indexer_ops.hpp"
+#include "latentkv/detail/kernels/online_softmax_pool.hpp"
+#include "latentkv/detail/kernels/token_metadata.hpp"
 #include "latentkv/detail/kernels/top_k_heap.hpp"
 
 namespace latentkv::detail {
