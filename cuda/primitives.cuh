@@ -47,13 +47,13 @@ struct Nvidia {
                  : "memory");
   }
 
-  static LATENTKV_DEVICE void commit_copies() {
+  static LATENTKV_DEVICE void cp_async_commit() {
     asm volatile("cp.async.commit_group;" : : : "memory");
   }
 
-  template <int NewestGroups>
-  static LATENTKV_DEVICE void wait_copies() {
-    asm volatile("cp.async.wait_group %0;" : : "n"(NewestGroups) : "memory");
+  template <int MaxPending>
+  static LATENTKV_DEVICE void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(MaxPending) : "memory");
   }
 
   static LATENTKV_DEVICE void prefetch(const void* address) {

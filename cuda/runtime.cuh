@@ -86,7 +86,7 @@ struct CudaApi {
     return cudaStreamSynchronize(static_cast<cudaStream_t>(stream));
   }
 
-  static int look_up(const void* address, MemoryKind* kind) {
+  static int pointer_kind(const void* address, MemoryKind* kind) {
     cudaPointerAttributes attributes{};
     const cudaError_t error = cudaPointerGetAttributes(&attributes, address);
     *kind = attributes.type == cudaMemoryTypeHost ? MemoryKind::pinned : MemoryKind::device;
@@ -101,13 +101,13 @@ struct CudaApi {
   }
 
   template <class Kernel>
-  static int allow_shared(int bytes) {
+  static int set_max_dynamic_shared(int bytes) {
     return cudaFuncSetAttribute(entry_point<Kernel>(), cudaFuncAttributeMaxDynamicSharedMemorySize,
                                 bytes);
   }
 
   template <class Kernel>
-  static int resident_blocks(int shared_bytes, int* blocks) {
+  static int max_active_blocks(int shared_bytes, int* blocks) {
     return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, entry_point<Kernel>(),
                                                          Kernel::kThreads, shared_bytes);
   }

@@ -65,7 +65,7 @@ struct HipRuntime {
     return hipStreamSynchronize(static_cast<hipStream_t>(stream));
   }
 
-  static int look_up([[maybe_unused]] const void* address, MemoryKind* kind) {
+  static int pointer_kind([[maybe_unused]] const void* address, MemoryKind* kind) {
 #if HIP_VERSION_MAJOR >= 6
     hipPointerAttribute_t attributes{};
     const hipError_t error = hipPointerGetAttributes(&attributes, address);
@@ -92,12 +92,12 @@ struct HipApi : HipRuntime {
 
   /// A block may have all of the chip's shared memory without asking.
   template <class Kernel>
-  static int allow_shared(int /*bytes*/) {
+  static int set_max_dynamic_shared(int /*bytes*/) {
     return hipSuccess;
   }
 
   template <class Kernel>
-  static int resident_blocks(int shared_bytes, int* blocks) {
+  static int max_active_blocks(int shared_bytes, int* blocks) {
     return hipOccupancyMaxActiveBlocksPerMultiprocessor(blocks, symbol<Kernel>(), Kernel::kThreads,
                                                         shared_bytes);
   }

@@ -49,7 +49,7 @@ class AbsorbedLoader {
     if constexpr (kIsFp8) {
       if (pending_ == 0) return;
       if (first_key_ != kQueries) prefetch_next_tile(params, next_cache(params));
-      Gpu::template wait_copies<0>();
+      Gpu::template cp_async_wait<0>();
       LATENTKV_GPU_NO_UNROLL
       for (int pass = 0; pass < Copy::kPasses; ++pass) {
         dequantise_row(storage().stages[stage], pass);
@@ -124,7 +124,7 @@ class AbsorbedLoader {
     }
     own.store_key_bits(&storage().valid_keys[stage], Gpu::reduce_or(key_bits));
     if constexpr (kIsFp8) {
-      Gpu::commit_copies();
+      Gpu::cp_async_commit();
       pending_ |= kHasCodes;
     } else {
       arrive_after_copies<Gpu>(&storage().full_barriers[stage]);

@@ -11,7 +11,7 @@ namespace latentkv::detail::gpu::sm90 {
 struct KernelArgs {
   AttentionParams params;
   Schedule schedule;
-  Divisor group;  ///< Query heads for each KV head.
+  FastDivmod group;  ///< Query heads for each KV head.
 
   /// QTile::row without a division, which would take many registers. A padding row gets the
   /// tile's first row.

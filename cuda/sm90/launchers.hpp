@@ -51,7 +51,7 @@ Result<MainKernel> with_fallback(const Device<Api>& device, DType type, MainKern
     const bool has_range_and_draft_masks = params.ranges != nullptr && params.tree != nullptr;
     if (has_range_and_draft_masks || !is_aligned_for_wgmma(params, type))
       return fallback(params, schedule, stream);
-    KernelArgs args{with_deferred_scales(params), schedule, Divisor(params.group_size)};
+    KernelArgs args{with_deferred_scales(params), schedule, FastDivmod(params.group_size)};
     // A scale that underflowed to 0 would turn a masked logit into NaN.
     args.params.logit_scale = std::max(args.params.logit_scale, std::numeric_limits<float>::min());
     return device.launch(Kernel{args}, schedule.blocks, kBytes, stream);

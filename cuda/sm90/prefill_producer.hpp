@@ -25,8 +25,8 @@ class PrefillProducer {
     publish_split(KvSplit{});
     Gpu::mbarrier_arrive(&storage().query_barriers.full);
     // A thread must not exit with copies in flight.
-    Gpu::commit_copies();
-    Gpu::template wait_copies<0>();
+    Gpu::cp_async_commit();
+    Gpu::template cp_async_wait<0>();
   }
 
  private:

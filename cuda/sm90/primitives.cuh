@@ -149,9 +149,9 @@ struct Hopper : Nvidia {
     asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory");
   }
 
-  template <int NewestGroups>
+  template <int MaxPending>
   static LATENTKV_DEVICE void wgmma_wait() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(NewestGroups) : "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(MaxPending) : "memory");
   }
 
   /// Keeps the front end from moving an access to `acc` across this point. ptxas tracks wgmma

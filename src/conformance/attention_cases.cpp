@@ -197,7 +197,7 @@ ProblemSpec draw_attention_case(std::uint64_t seed) {
   draw_memory_layout(random, spec);
   draw_sequences(random, spec);
   draw_sparse_options(random, spec);
-  spec.drafts = detail::takes_drafts(spec.mask) && random.one_in(3);
+  spec.drafts = detail::accepts_draft_mask(spec.mask) && random.one_in(3);
   return spec;
 }
 

@@ -112,7 +112,7 @@ class Device {
       if (array.address == nullptr || device_addresses.contains(array.address)) continue;
       MemoryKind kind = MemoryKind::pageable;
       LATENTKV_TRY(
-          call("looking up an address", [&] { return Api::look_up(array.address, &kind); }));
+          call("looking up an address", [&] { return Api::pointer_kind(array.address, &kind); }));
       if (kind == MemoryKind::pageable) {
         return invalid(array.name, " is in host memory, expected memory of ", Api::kName,
                        " device ", ordinal_);
@@ -142,8 +142,8 @@ class Device {
     int blocks = 0;
     const Status status = call("preparing a kernel", [&] {
       int error = Api::template load<Kernel>();
-      if (error == 0) error = Api::template allow_shared<Kernel>(max_shared_bytes);
-      return error != 0 ? error : Api::template resident_blocks<Kernel>(shared_bytes, &blocks);
+      if (error == 0) error = Api::template set_max_dynamic_shared<Kernel>(max_shared_bytes);
+      return error != 0 ? error : Api::template max_active_blocks<Kernel>(shared_bytes, &blocks);
     });
     if (!status.ok()) return status.with_context(chip_.architecture);
     if (blocks == 0) return unsupported("a kernel's block does not fit ", chip_.architecture);
@@ -160,7 +160,7 @@ class Device {
   }
 
   /// The grid size for a grid-stride loop over `jobs`: enough blocks to fill the chip.
-  int blocks_for(std::int64_t jobs) const {
+  int grid_size_for(std::int64_t jobs) const {
     constexpr std::int64_t kBlocksPerMultiprocessor = 16;
     return static_cast<int>(min(jobs, chip_.multiprocessors * kBlocksPerMultiprocessor));
   }

@@ -41,8 +41,8 @@ class DeviceBackend final : public DeviceLayerBackend {
     const Status loaded = device.template load<
         ScheduleKernel<Gpu>, CombineKernel<Gpu>, WriteKernel<Gpu>, ScalePlaneWriteKernel<Gpu>,
         GatherKernel<Gpu>, CopyKernel<Gpu>, MergeKernel<Gpu>, TransformKernel<Gpu>,
-        SimtMatmulKernel<Gpu>, TokenSetupKernel<Gpu>, PaddingKernel<Gpu>, SelectionKernel<Gpu>,
-        MergeSelectionKernel<Gpu>, SlotListKernel<Gpu>, CompressKernel<Gpu>,
+        SimtMatmulKernel<Gpu>, TokenMetadataKernel<Gpu>, PaddingKernel<Gpu>, TopKKernel<Gpu>,
+        TopKMergeKernel<Gpu>, WindowIndicesKernel<Gpu>, CompressKernel<Gpu>,
         InvariantCombineKernel<Gpu>, ChunkSetupKernel<Gpu>, ChunkOverflowKernel<Gpu>>();
     LATENTKV_TRY(loaded);
     if constexpr (Gpu::kArch != Arch::generic) {
@@ -118,8 +118,8 @@ class DeviceBackend final : public DeviceLayerBackend {
     return device_.check_accessible({{name, address}});
   }
 
-  Status set_up_tokens(const TokenSetup& setup, Stream stream) const override {
-    return gpu::set_up_tokens(device_, setup, stream);
+  Status prepare_token_metadata(const TokenMetadataArgs& setup, Stream stream) const override {
+    return gpu::prepare_token_metadata(device_, setup, stream);
   }
 
   Status cache_latents(const LatentWrite& write, Stream stream) const override {
@@ -138,21 +138,21 @@ class DeviceBackend final : public DeviceLayerBackend {
     return gpu::mark_overflow(device_, overflow, stream);
   }
 
-  Status list_slots(const SlotListArgs& args, Stream stream) const override {
-    return gpu::list_slots(device_, args, stream);
+  Status build_window_indices(const WindowIndicesArgs& args, Stream stream) const override {
+    return gpu::build_window_indices(device_, args, stream);
   }
 
   Status compress(const CompressArgs& args, Stream stream) const override {
     return gpu::compress(device_, args, stream);
   }
 
-  std::size_t selection_bytes(const SelectionShape& shape) const override {
+  std::size_t selection_bytes(const TopKShape& shape) const override {
     return gpu::selection_bytes(shape);
   }
 
-  Status select_keys(const SelectionArgs& args, std::span<std::byte> workspace,
-                     Stream stream) const override {
-    return gpu::select_keys(device_, args, workspace, stream);
+  Status indexer_top_k(const TopKArgs& args, std::span<std::byte> workspace,
+                       Stream stream) const override {
+    return gpu::indexer_top_k(device_, args, workspace, stream);
   }
 
   Device<Api> device_;

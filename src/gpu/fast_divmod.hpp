@@ -8,10 +8,10 @@ namespace latentkv::detail::gpu {
 
 /// Granlund and Montgomery's method, exact for every 32-bit dividend: multiply by the 33-bit
 /// ceil(2^(32 + shift) / value), whose top bit is implied.
-class Divisor {
+class FastDivmod {
  public:
   /// `value` is from 1 to 2^31.
-  constexpr explicit Divisor(std::uint32_t value)
+  constexpr explicit FastDivmod(std::uint32_t value)
       : value_(value), shift_(static_cast<std::uint32_t>(std::bit_width(value - 1))) {
     const std::uint64_t excess = (std::uint64_t{1} << shift_) - value;
     multiplier_ = static_cast<std::uint32_t>((excess << 32) / value + 1);

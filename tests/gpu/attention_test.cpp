@@ -125,7 +125,7 @@ TEST_CASE("a captured call is replayed with other lengths") {
 
 TEST_CASE("a Divisor divides exactly") {
   for (const std::uint32_t value : {1U, 2U, 3U, 7U, 64U, 1000U, (1U << 30) + 1, (1U << 31) - 1}) {
-    const detail::gpu::Divisor divisor(value);
+    const detail::gpu::FastDivmod divisor(value);
     const std::uint32_t last_multiple = ~0U / value * value;
     for (const std::uint32_t dividend :
          {0U, 1U, value - 1, value, 1U << 31, last_multiple - 1, last_multiple, ~0U}) {

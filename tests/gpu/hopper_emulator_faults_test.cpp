@@ -62,8 +62,8 @@ TEST_CASE("the emulator reports races on shared memory, byte by byte") {
 TEST_CASE("the emulator reports a copy that is used before its wait") {
   check_fault(32, "between the copy_async", [](int thread) {
     copy_zeros();
-    Gpu::commit_copies();
-    Gpu::wait_copies<1>();
+    Gpu::cp_async_commit();
+    Gpu::cp_async_wait<1>();
     Gpu::load(shared<Vec16B>() + thread);
   });
   check_fault(32, "between the copy_async", [](int /*thread*/) {

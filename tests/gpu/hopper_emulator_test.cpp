@@ -147,8 +147,8 @@ struct Pipeline {
       if (stage == 0) {
         Gpu::cp_async_mbarrier_arrive(full(stage));
       } else {
-        Gpu::commit_copies();
-        Gpu::wait_copies<0>();
+        Gpu::cp_async_commit();
+        Gpu::cp_async_wait<0>();
         if (Gpu::load(own)[0] == kOnes) Gpu::store(own, {{kTwos, kTwos, kTwos, kTwos}});
       }
       Gpu::mbarrier_arrive(full(stage));

@@ -46,7 +46,7 @@ TEST_CASE("the operations agree with the reference under each lane layout") {
 
 TEST_CASE("reducing a RoPE angle for CUDA keeps its cosine and sine") {
   for (const double angle : {0.0, 1e-9, 3.0, -7.5, 163839.25, 2147483647.0, 1e13}) {
-    const double reduced = detail::half_turns(angle) * std::numbers::pi;
+    const double reduced = detail::reduced_angle_over_pi(angle) * std::numbers::pi;
     CHECK(std::abs(reduced) < 3.15);
     CHECK(std::abs(std::cos(reduced) - std::cos(angle)) < 1e-15);
     CHECK(std::abs(std::sin(reduced) - std::sin(angle)) < 1e-15);
@@ -90,11 +90,11 @@ TEST_CASE("an indexer's scores on matrix cores select what the reference selects
     const OnDevice head_weights = draw(kHeads);
     const OnDevice<std::int32_t> indices(backend, {0, 1, kKeys});
     const OnDevice selection(backend, std::vector<std::int32_t>(kTop));
-    const auto shape = detail::SelectionShape::of(
+    const auto shape = detail::TopKShape::of(
         {.num_heads = kHeads, .head_dim = kWidth, .top_k = kTop}, {.max_kv_length = kKeys});
     const auto& own = static_cast<const detail::LayerBackend&>(*backend);
     const Buffer workspace = must(backend->allocate(own.selection_bytes(shape)));
-    must(own.select_keys(
+    must(own.indexer_top_k(
         {.shape = shape,
          .keys = must(CacheView::packed(latent_layout(kWidth, 0), keys.bytes(), kKeys)),
          .batch = {indices.span().first(2), indices.span().last(1),

@@ -80,8 +80,8 @@ class Plan {
   DType query_type() const { return kernel_->query_type(); }
 
   /// `attend` without the checks, for a layer that has already made them.
-  Status attend_checked(const CacheView& cache, const AttentionArgs& args,
-                        std::span<std::byte> workspace, Stream stream) const {
+  Status attend_unchecked(const CacheView& cache, const AttentionArgs& args,
+                          std::span<std::byte> workspace, Stream stream) const {
     return kernel_->run({cache, args, workspace, /*indices_checked=*/true}, stream);
   }
 

@@ -152,9 +152,9 @@ class SharedRowLayer {
 
   AttentionArgs attention_args(const LayerArgs& args, const Scratch& scratch) const {
     const std::size_t tokens = scratch.rows.tokens;
-    const detail::SlotLists lists{{scratch.window_slots, tokens * window_width()},
-                                  window_width(),
-                                  {scratch.window_lengths, tokens}};
+    const detail::SparseIndices lists{{scratch.window_slots, tokens * window_width()},
+                                      window_width(),
+                                      {scratch.window_lengths, tokens}};
     AttentionArgs attention{
         .batch = args.batch, .mask = lists.as_mask(), .query = scratch.final_queries};
     attention.output = scratch.head_outputs.output();
@@ -195,14 +195,14 @@ class SharedRowLayer {
     LATENTKV_TRY(detail::cache_shared_rows(step.ops, scratch.rows, norm(tensors_->kv_norm),
                                            rotation(step.tables.cos_sin), window,
                                            args.slots.first(step.tokens)));
-    return step.ops.backend().list_slots({.batch = args.batch,
-                                          .cache = window,
-                                          .tokens = step.tokens,
-                                          .tokens_per_row = 1,
-                                          .width = window_width(),
-                                          .slots = scratch.window_slots,
-                                          .lengths = scratch.window_lengths},
-                                         step.ops.stream());
+    return step.ops.backend().build_window_indices({.batch = args.batch,
+                                                    .cache = window,
+                                                    .tokens = step.tokens,
+                                                    .tokens_per_row = 1,
+                                                    .width = window_width(),
+                                                    .slots = scratch.window_slots,
+                                                    .lengths = scratch.window_lengths},
+                                                   step.ops.stream());
   }
 
   /// The values were rotated as keys, so the output is first rotated back by the query's position.

@@ -111,10 +111,11 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   /// A part that the row lacks gets the key's plane, so that its address is always valid.
-  static KvCacheParams cache_params(const CacheView& view, const SlotLists& table, int first_key) {
+  static KvCacheParams cache_params(const CacheView& view, const SparseIndices& table,
+                                    int first_key) {
     KvCacheParams cache{
         .parts = {CachePart::key(view), CachePart::rope(view), CachePart::value(view)},
-        .page_size = Divisor(view.page_size),
+        .page_size = FastDivmod(view.page_size),
         .num_pages = static_cast<int>(view.num_pages),
         .entries = address_of(table.slots),
         .entries_per_row = table.width,
@@ -127,14 +128,14 @@ class DeviceAttention final : public AttentionKernel {
   }
 
   /// A page table as rows of entries. Only a padded table's rows are sequences.
-  static SlotLists rows_of(const PageTableView& table) {
+  static SparseIndices rows_of(const PageTableView& table) {
     if (table.kind() == PageTableView::Kind::contiguous) return {table.offsets(), 1};
     return {table.pages(), table.kind() == PageTableView::Kind::padded ? table.row_stride() : 1};
   }
 
   std::span<const std::uint64_t> draft_bits(const MaskData& mask) const {
     if (options_.mask == MaskKind::tree) return mask.tree;
-    return takes_drafts(options_.mask) ? mask.drafts : std::span<const std::uint64_t>();
+    return accepts_draft_mask(options_.mask) ? mask.drafts : std::span<const std::uint64_t>();
   }
 
   /// Arrays that the plan does not read stay null.
@@ -145,29 +146,30 @@ class DeviceAttention final : public AttentionKernel {
     if (table.kind() == PageTableView::Kind::contiguous) keys_per_entry = kMaxCount;
     const int first_extra_key =
         args.extra ? round_up(args.mask.sparse_width, main_.tile_keys) : kMaxCount;
-    return {.caches = {cache_params(cache, is_sparse ? SlotLists::first(args) : rows_of(table), 0),
-                       cache_params(args.extra ? args.extra->cache : cache, SlotLists::extra(args),
-                                    first_extra_key)},
-            .kv_heads = shape_.num_kv_heads(),
-            .group_size = shape_.group_size(),
-            .value_dim = shape_.value_dim(),
-            .logit_scale = static_cast<float>(shape_.softmax_scale() * kLog2E),
-            .output_scale = 1,
-            .sequences = args.batch.num_sequences(),
-            .query_offsets = args.batch.query_offsets.data(),
-            .kv_lengths = is_sparse ? nullptr : args.batch.kv_lengths.data(),
-            .table_kind = table.kind(),
-            .page_entries = std::ssize(table.pages()),
-            .page_offsets = table.offsets().data(),
-            .keys_per_entry = Divisor(keys_per_entry),
-            .mask = options_.mask,
-            .ranges = options_.mask == MaskKind::ranges ? args.mask.ranges.data() : nullptr,
-            .tree = address_of(draft_bits(args.mask)),
-            .query = args.query,
-            .query_rope = shape_.rope_dim() > 0 ? args.query_rope : args.query,
-            .output = args.output,
-            .lse = args.lse,
-            .sinks = address_of(args.sinks)};
+    return {
+        .caches = {cache_params(cache, is_sparse ? SparseIndices::first(args) : rows_of(table), 0),
+                   cache_params(args.extra ? args.extra->cache : cache, SparseIndices::extra(args),
+                                first_extra_key)},
+        .kv_heads = shape_.num_kv_heads(),
+        .group_size = shape_.group_size(),
+        .value_dim = shape_.value_dim(),
+        .logit_scale = static_cast<float>(shape_.softmax_scale() * kLog2E),
+        .output_scale = 1,
+        .sequences = args.batch.num_sequences(),
+        .query_offsets = args.batch.query_offsets.data(),
+        .kv_lengths = is_sparse ? nullptr : args.batch.kv_lengths.data(),
+        .table_kind = table.kind(),
+        .page_entries = std::ssize(table.pages()),
+        .page_offsets = table.offsets().data(),
+        .keys_per_entry = FastDivmod(keys_per_entry),
+        .mask = options_.mask,
+        .ranges = options_.mask == MaskKind::ranges ? args.mask.ranges.data() : nullptr,
+        .tree = address_of(draft_bits(args.mask)),
+        .query = args.query,
+        .query_rope = shape_.rope_dim() > 0 ? args.query_rope : args.query,
+        .output = args.output,
+        .lse = args.lse,
+        .sinks = address_of(args.sinks)};
   }
 
   /// FNV-1a of the plan and of every size that a schedule's indices are checked against.
@@ -183,7 +185,7 @@ class DeviceAttention final : public AttentionKernel {
     return hash;
   }
 
-  static std::size_t tokens_of(const SlotLists& lists) {
+  static std::size_t tokens_of(const SparseIndices& lists) {
     const std::size_t tokens = lists.slots.size() / lists.width;
     return lists.lengths.empty() ? tokens : std::min(tokens, lists.lengths.size());
   }
@@ -195,8 +197,8 @@ class DeviceAttention final : public AttentionKernel {
     if (options_.mask == MaskKind::ranges) tokens = mask.ranges.size();
     if (options_.mask == MaskKind::tree) tokens = mask.tree.size();
     if (!draft_bits(mask).empty()) tokens = std::min(tokens, draft_bits(mask).size());
-    if (options_.mask == MaskKind::sparse) tokens = tokens_of(SlotLists::first(args));
-    if (args.extra) tokens = std::min(tokens, tokens_of(SlotLists::extra(args)));
+    if (options_.mask == MaskKind::sparse) tokens = tokens_of(SparseIndices::first(args));
+    if (args.extra) tokens = std::min(tokens, tokens_of(SparseIndices::extra(args)));
     if (tokens > 0) return static_cast<int>(std::min<std::size_t>(tokens, kMaxCount));
     return invalid("the plan's mask is ", to_string(options_.mask),
                    ", but args.mask has no data for it",
@@ -269,7 +271,7 @@ class DeviceAttention final : public AttentionKernel {
   AttentionShape shape_;
   PlanOptions options_;
   MainKernel main_;
-  std::int64_t number_ = next_plan_number();
+  std::int64_t number_ = next_plan_id();
 };
 
 }  // namespace latentkv::detail::gpu

@@ -95,7 +95,7 @@ class KeyLoader {
       Gpu::store(&Tiling::shared().key_valid[stage][row.index()], exists ? 1 : 0);
   }
 
-  /// Past the last tile an empty group is committed, as `wait_copies` counts groups.
+  /// Past the last tile an empty group is committed, as `cp_async_wait` counts groups.
   LATENTKV_DEVICE void start_copies(const KeyLookup& lookup, int stage) {
     const int first_key = position_ / Tiling::kKeys * Tiling::kKeys;
     if (first_key < lookup.keys.end) {
@@ -103,11 +103,11 @@ class KeyLoader {
       Row().copy_async(params_, sources, Tiling::tile(stage));
       set_key_exists(stage, sources.exist);
     }
-    Gpu::commit_copies();
+    Gpu::cp_async_commit();
   }
 
   LATENTKV_DEVICE int next_stage() {
-    Gpu::template wait_copies<Tiling::kStages - 2>();
+    Gpu::template cp_async_wait<Tiling::kStages - 2>();
     Gpu::barrier();
     start_copies(stored_lookup(), stage_);
     stage_ = stage_ == Tiling::kStages - 1 ? 0 : stage_ + 1;

@@ -19,7 +19,7 @@ enum Part { key_part, rope_part, value_part };
 /// A cache, and the table that locates a query's keys in it.
 struct KvCacheParams {
   CachePart parts[3];
-  Divisor page_size;
+  FastDivmod page_size;
   int num_pages;
   /// The page table's pages, a contiguous table's first slots, or the sparse slots.
   const std::int32_t* entries;
@@ -45,7 +45,7 @@ struct AttentionParams {
   PageTableView::Kind table_kind;
   std::int64_t page_entries;
   const std::int32_t* page_offsets;
-  Divisor keys_per_entry;  ///< Keys for each entry of the page table or sparse list.
+  FastDivmod keys_per_entry;  ///< Keys for each entry of the page table or sparse list.
 
   MaskKind mask;
   const KeyRange* ranges;

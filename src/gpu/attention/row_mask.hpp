@@ -20,7 +20,7 @@ struct alignas(kVecBytes) RowMask {
     if (params.mask != MaskKind::ranges || !has_drafts(params, tile)) return mask;
     const KeyRange range{min(mask.range.begin, kMaxKvLength), min(mask.range.end, kMaxKvLength)};
     const std::uint64_t in_range =
-        draft_bits_below(range.end - tile.prefix) & ~draft_bits_below(range.begin - tile.prefix);
+        low_bits_mask(range.end - tile.prefix) & ~low_bits_mask(range.begin - tile.prefix);
     return {{range.begin, min(range.end, tile.prefix)}, Gpu::load(params.tree + token) & in_range};
   }
 

@@ -9,10 +9,10 @@
 namespace latentkv::detail::gpu {
 
 template <class Gpu>
-struct TokenSetupKernel {
+struct TokenMetadataKernel {
   static constexpr int kThreads = kRowThreads;
 
-  TokenSetup setup;
+  TokenMetadataArgs setup;
 
   LATENTKV_DEVICE void operator()() const {
     const auto warp = Warp<Gpu>::this_warp();
@@ -49,8 +49,10 @@ struct PaddingKernel {
 };
 
 template <class Api>
-Status set_up_tokens(const Device<Api>& device, const TokenSetup& setup, Stream stream) {
-  return launch_on_rows(device, TokenSetupKernel<typename Api::Gpu>{setup}, setup.tokens, stream);
+Status prepare_token_metadata(const Device<Api>& device, const TokenMetadataArgs& setup,
+                              Stream stream) {
+  return launch_warp_per_row(device, TokenMetadataKernel<typename Api::Gpu>{setup}, setup.tokens,
+                             stream);
 }
 
 }  // namespace latentkv::detail::gpu

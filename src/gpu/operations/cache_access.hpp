@@ -53,7 +53,7 @@ struct BasicWriteKernel {
     const auto warp = Warp<Gpu>::reloaded();
     const CachePart& part = cache.parts[part_index];
     const std::int64_t token = row / part.heads;
-    const CacheParts::Segment segment{part_index, static_cast<int>(row % part.heads)};
+    const CacheParts::HeadRow segment{part_index, static_cast<int>(row % part.heads)};
     const std::int64_t slot = slots[token];
     if (!cache.holds(slot) || cos_sin_row(sources[1].rotation, token) < 0) return;
     const TransformArgs& source = sources[segment.part];
@@ -90,7 +90,7 @@ struct GatherKernel {
     for (std::int64_t row = warp.first_row; row < tokens * segments; row += warp.row_step) {
       const std::int64_t token = row / segments;
       const std::int64_t slot = slots[token];
-      const CacheParts::Segment segment = cache.segment(static_cast<int>(row % segments));
+      const CacheParts::HeadRow segment = cache.segment(static_cast<int>(row % segments));
       const CachePart& part = cache.parts[segment.part];
       const OutputView target = targets[segment.part].from(token, segment.head);
       const PartAddress stored = cache.holds(slot) ? cache.at(slot, segment) : PartAddress{};
@@ -106,8 +106,8 @@ struct GatherKernel {
 
 /// Launches a WriteKernel or a GatherKernel. `rows` are its dense source or target.
 template <class Api, class Kernel, class View>
-Status launch_on_segments(const Device<Api>& device, const Kernel& kernel,
-                          const TokenRows<View>& rows, Stream stream) {
+Status launch_on_head_rows(const Device<Api>& device, const Kernel& kernel,
+                           const TokenRows<View>& rows, Stream stream) {
   if (kernel.tokens == 0) return {};
   const CacheParts& cache = kernel.cache;
   LATENTKV_TRY(cache.check_accessible(device));
@@ -115,7 +115,7 @@ Status launch_on_segments(const Device<Api>& device, const Kernel& kernel,
                                         {"the key or latent", rows.key.data},
                                         {"rows.rope", cache.if_present(1, rows.rope)},
                                         {"rows.value", cache.if_present(2, rows.value)}}));
-  return launch_on_rows(device, kernel, kernel.tokens * cache.segments(), stream);
+  return launch_warp_per_row(device, kernel, kernel.tokens * cache.segments(), stream);
 }
 
 /// `kernel` has the arguments, whichever of the two kernels suits the format.
@@ -123,11 +123,11 @@ template <class Api, class Gpu>
 Status launch_write(const Device<Api>& device, const WriteKernel<Gpu>& kernel,
                     const TokenRows<InputView>& rows, Stream stream) {
   if (!has_scale_plane(kernel.cache.parts[0].format)) {
-    return launch_on_segments(device, kernel, rows, stream);
+    return launch_on_head_rows(device, kernel, rows, stream);
   }
   const ScalePlaneWriteKernel<Gpu> other{
       kernel.cache, kernel.slots, kernel.tokens, {kernel.sources[0], kernel.sources[1], {}}};
-  return launch_on_segments(device, other, rows, stream);
+  return launch_on_head_rows(device, other, rows, stream);
 }
 
 template <class Api>
@@ -174,7 +174,7 @@ Status gather_cache(const Device<Api>& device, const CacheView& cache,
   LATENTKV_TRY(check_cache_access(cache, std::ssize(slots), rows));
   const GatherKernel<typename Api::Gpu> kernel{
       CacheParts::of(cache), slots.data(), std::ssize(slots), {rows.key, rows.rope, rows.value}};
-  return launch_on_segments(device, kernel, rows, stream);
+  return launch_on_head_rows(device, kernel, rows, stream);
 }
 
 }  // namespace latentkv::detail::gpu

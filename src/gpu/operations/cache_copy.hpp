@@ -64,7 +64,7 @@ struct CopyKernel {
   }
 
   /// A thread copies the same bytes of every row, so dependent pairs need no barrier.
-  LATENTKV_DEVICE void copy_segment(int pair, CacheParts::Segment segment) const {
+  LATENTKV_DEVICE void copy_segment(int pair, CacheParts::HeadRow segment) const {
     const CachePart& part = source.parts[segment.part];
     const int bytes = part_bytes(part.format, part.width);
     const auto [read, read_scales] = source.at(from[pair], segment);
@@ -117,7 +117,7 @@ Status copy_cache(const Device<Api>& device, const CacheView& source,
     kernel.from = from.data() + first;
     kernel.to = to.data() + first;
     kernel.pairs = static_cast<int>(min<std::size_t>(from.size() - first, Kernel::kMaxPairs));
-    const int blocks = device.blocks_for(ceil_div(kernel.pairs, kPairsPerBlock));
+    const int blocks = device.grid_size_for(ceil_div(kernel.pairs, kPairsPerBlock));
     LATENTKV_TRY(device.launch(kernel, blocks, sizeof(typename Kernel::Shared), stream));
   }
   return {};

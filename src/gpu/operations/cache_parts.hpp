@@ -13,7 +13,7 @@ namespace latentkv::detail::gpu {
 struct CacheParts {
   static constexpr int kCount = 3;
 
-  struct Segment {
+  struct HeadRow {
     int part;
     int head;
   };
@@ -30,15 +30,15 @@ struct CacheParts {
 
   constexpr int segments() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
 
-  constexpr Segment segment(int index) const {
+  constexpr HeadRow segment(int index) const {
     if (index < parts[0].heads) return {0, index};
     index -= parts[0].heads;
-    return index < parts[1].heads ? Segment{1, index} : Segment{2, index - parts[1].heads};
+    return index < parts[1].heads ? HeadRow{1, index} : HeadRow{2, index - parts[1].heads};
   }
 
   constexpr bool holds(std::int64_t slot) const { return slot >= 0 && slot < num_slots; }
 
-  LATENTKV_HOST_DEVICE PartAddress at(std::int64_t slot, Segment segment) const {
+  LATENTKV_HOST_DEVICE PartAddress at(std::int64_t slot, HeadRow segment) const {
     return parts[segment.part].at(slot, page_size, segment.head);
   }
 

@@ -95,7 +95,7 @@ struct ChunkSetupKernel {
     for (int row = rank; row < piece.rows; row += kThreadsPerSequence) {
       const ChunkSetup& args = Gpu::reload(setup);
       args.slots[piece.first_row + row] = piece.is_visible
-                                              ? slot_or_none(args.batch.page_table, args.cache,
+                                              ? checked_slot(args.batch.page_table, args.cache,
                                                              sequence, piece.first_position + row)
                                               : -1;
     }
@@ -160,13 +160,13 @@ template <class Api>
 Status mark_overflow(const Device<Api>& device, const ChunkOverflow& args, Stream stream) {
   const ChunkOverflowKernel<typename Api::Gpu> kernel{
       {args.setup}, args.output, args.lse, args.heads, args.width};
-  return launch_on_rows(device, kernel, kernel.chunk.sequences(), stream);
+  return launch_warp_per_row(device, kernel, kernel.chunk.sequences(), stream);
 }
 
 template <class Api>
 Status set_up_chunk(const Device<Api>& device, const ChunkSetup& setup, Stream stream) {
   const ChunkSetupKernel<typename Api::Gpu> kernel{setup};
-  return launch_on_rows(device, kernel, kernel.rows(), stream);
+  return launch_warp_per_row(device, kernel, kernel.rows(), stream);
 }
 
 }  // namespace latentkv::detail::gpu

@@ -34,7 +34,7 @@ struct Warp {
 
   static LATENTKV_DEVICE Warp this_warp() { return of(Gpu::thread(), Gpu::blocks()); }
 
-  /// As `here`, but nothing that depends on it is hoisted out of a loop.
+  /// As `this_warp`, but nothing that depends on it is hoisted out of a loop.
   static LATENTKV_DEVICE Warp reloaded() {
     return of(Gpu::reload(Gpu::thread()), Gpu::reload(Gpu::blocks()));
   }
@@ -51,9 +51,9 @@ struct Warp {
 
 /// Queues a kernel of `kRowThreads` with a warp for each of `rows`, or as many as fill the chip.
 template <class Api, class Kernel>
-Status launch_on_rows(const Device<Api>& device, const Kernel& kernel, std::int64_t rows,
-                      Stream stream) {
-  const int blocks = device.blocks_for(ceil_div(rows, Warp<typename Api::Gpu>::kInBlock));
+Status launch_warp_per_row(const Device<Api>& device, const Kernel& kernel, std::int64_t rows,
+                           Stream stream) {
+  const int blocks = device.grid_size_for(ceil_div(rows, Warp<typename Api::Gpu>::kInBlock));
   return device.launch(kernel, blocks, 0, stream);
 }
 

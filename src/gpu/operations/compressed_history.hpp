@@ -10,10 +10,10 @@ namespace latentkv::detail::gpu {
 
 /// A warp for each token.
 template <class Gpu>
-struct SlotListKernel {
+struct WindowIndicesKernel {
   static constexpr int kThreads = kRowThreads;
 
-  SlotListArgs args;
+  WindowIndicesArgs args;
 
   LATENTKV_DEVICE void operator()() const {
     const auto warp = Warp<Gpu>::this_warp();
@@ -45,7 +45,7 @@ struct CompressKernel {
 
  private:
   LATENTKV_DEVICE void compress(std::int64_t row, int lane) const {
-    const CompressedToken token(args, static_cast<int>(row / warps_per_token()));
+    const TokenCompressor token(args, static_cast<int>(row / warps_per_token()));
     const auto warp = static_cast<int>(row % warps_per_token());
     if (warp == 0 && lane == 0) token.write_slots();
     const bool is_second = warp >= warps_of(0);
@@ -56,14 +56,16 @@ struct CompressKernel {
 };
 
 template <class Api>
-Status list_slots(const Device<Api>& device, const SlotListArgs& args, Stream stream) {
-  return launch_on_rows(device, SlotListKernel<typename Api::Gpu>{args}, args.tokens, stream);
+Status build_window_indices(const Device<Api>& device, const WindowIndicesArgs& args,
+                            Stream stream) {
+  return launch_warp_per_row(device, WindowIndicesKernel<typename Api::Gpu>{args}, args.tokens,
+                             stream);
 }
 
 template <class Api>
 Status compress(const Device<Api>& device, const CompressArgs& args, Stream stream) {
   const CompressKernel<typename Api::Gpu> kernel{args};
-  return launch_on_rows(device, kernel, kernel.rows(), stream);
+  return launch_warp_per_row(device, kernel, kernel.rows(), stream);
 }
 
 }  // namespace latentkv::detail::gpu

@@ -18,7 +18,7 @@ template <class Gpu>
 class Candidate {
  public:
   /// A negative `index` stands for a candidate that does not exist.
-  LATENTKV_DEVICE Candidate(const SelectionArgs& args, int sequence, int index)
+  LATENTKV_DEVICE Candidate(const TopKArgs& args, int sequence, int index)
       : args_(args),
         sequence_(sequence),
         first_position_(index * args.shape.pool),
@@ -27,7 +27,7 @@ class Candidate {
   /// With pools, the pool's keys averaged under this column's own softmax.
   LATENTKV_DEVICE float operator[](int column) const {
     const bool is_pooled = args().shape.has_pool_logits;
-    OnlineAverage average;
+    OnlineSoftmaxPool average;
     float key = 0;
     float logit = 0;
     // One loop reads every value, so that the dequantisers are inlined only once.
@@ -46,14 +46,14 @@ class Candidate {
 
  private:
   /// Reloaded at each use, as these loops would hold more than AMD's scalar registers can.
-  LATENTKV_DEVICE const SelectionArgs& args() const { return Gpu::reload(args_); }
+  LATENTKV_DEVICE const TopKArgs& args() const { return Gpu::reload(args_); }
 
   LATENTKV_DEVICE PartAddress row_of(int member) const {
     if (first_position_ < 0) return {};
-    const SelectionArgs& reloaded = args();
+    const TopKArgs& reloaded = args();
     const CacheView& keys = reloaded.keys;
     const std::int64_t slot =
-        slot_or_none(reloaded.batch.page_table, keys, sequence_, first_position_ + member);
+        checked_slot(reloaded.batch.page_table, keys, sequence_, first_position_ + member);
     if (slot < 0) return {};
     const std::int64_t page = slot / keys.page_size;
     const std::int64_t token = slot % keys.page_size;
@@ -68,7 +68,7 @@ class Candidate {
                             column);
   }
 
-  const SelectionArgs& args_;
+  const TopKArgs& args_;
   int sequence_;
   int first_position_;
   PartAddress first_row_;
@@ -104,8 +104,8 @@ class ScoreTile {
 
   /// Scores `count` <= kSize candidates from `first`. The whole block calls it, and every thread
   /// gets the scores of its candidates.
-  static LATENTKV_DEVICE Float4 scores(const SelectionArgs& args, int token, int sequence,
-                                       int first, int count, Shared& shared) {
+  static LATENTKV_DEVICE Float4 scores(const TopKArgs& args, int token, int sequence, int first,
+                                       int count, Shared& shared) {
     const int row = Gpu::thread() / kLoadLanes;
     const Candidate<Gpu> candidate(args, sequence, row < count ? first + row : -1);
     Float4 scores{};
@@ -139,7 +139,7 @@ class ScoreTile {
 
   static constexpr bool kHasMma = Gpu::kArch != Arch::generic;
 
-  static LATENTKV_DEVICE bool uses_mma(const SelectionArgs& args) {
+  static LATENTKV_DEVICE bool uses_mma(const TopKArgs& args) {
     return kHasMma && Gpu::reload(args).compute_type != DType::f32;
   }
 
@@ -212,16 +212,16 @@ class ScoreTile {
     }
   };
 
-  static LATENTKV_DEVICE void load_columns(const SelectionArgs& args,
-                                           const Candidate<Gpu>& candidate, int token,
-                                           int first_head, int first_column, Shared& shared) {
+  static LATENTKV_DEVICE void load_columns(const TopKArgs& args, const Candidate<Gpu>& candidate,
+                                           int token, int first_head, int first_column,
+                                           Shared& shared) {
     const int row = Gpu::thread() / kLoadLanes;
     LATENTKV_GPU_NO_UNROLL
     for (int offset = Gpu::thread() % kLoadLanes; offset < kDepth; offset += kLoadLanes) {
       const int column = first_column + offset;
       const bool exists = column < Gpu::reload(args).shape.head_dim;
       const float key = exists ? candidate[column] : 0;
-      const SelectionArgs& reloaded = Gpu::reload(args);
+      const TopKArgs& reloaded = Gpu::reload(args);
       const std::int64_t head = std::int64_t{token} * reloaded.shape.heads + first_head + row;
       const float query = exists && first_head + row < reloaded.shape.heads
                               ? reloaded.queries[head * reloaded.shape.head_dim + column]
@@ -254,7 +254,7 @@ class ScoreTile {
     }
   }
 
-  static LATENTKV_DEVICE void add_heads(const SelectionArgs& args, int token, int first_head,
+  static LATENTKV_DEVICE void add_heads(const TopKArgs& args, int token, int first_head,
                                         const Float4 (&dots)[kPerThread], Float4& scores) {
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < kPerThread; ++index) {

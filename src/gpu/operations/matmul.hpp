@@ -15,7 +15,7 @@ inline constexpr int kMaxTokensOfFusedNorm = 512;
 
 template <class Api>
 Status check_matmul(const Device<Api>& device, const ProductArgs& args) {
-  LATENTKV_TRY(check_product(args));
+  LATENTKV_TRY(check_matmul_args(args));
   if (args.tokens == 0) return {};
   return device.check_accessible({{"weights", args.weights.data},
                                   {"weights.scales", args.weights.scales},
@@ -62,7 +62,7 @@ Status run_on_matrix_cores(const Device<Api>& device, const FusedOps& ops, Strea
   }
   kernel.transform.args = ops.transform;
   kernel.padding.args = ops.padding;
-  return device.launch(kernel, device.blocks_for(kernel.useful_blocks()),
+  return device.launch(kernel, device.grid_size_for(kernel.useful_blocks()),
                        sizeof(typename Kernel::Shared), stream);
 }
 
@@ -80,7 +80,7 @@ Status multiply(const Device<Api>& device, const ProductArgs& args, Stream strea
   }
   using Kernel = SimtMatmulKernel<Gpu>;
   LATENTKV_TRY(check_matmul(device, args));
-  return device.launch(Kernel{args}, device.blocks_for(Kernel::Tile::count(args)),
+  return device.launch(Kernel{args}, device.grid_size_for(Kernel::Tile::count(args)),
                        sizeof(typename Kernel::Shared), stream);
 }
 
@@ -94,7 +94,7 @@ Status run_fused(const LayerBackend& backend, const Device<Api>& device, const F
   }
   LATENTKV_TRY(backend.run_unfused(ops, stream));
   const PaddingKernel<Gpu> padding{ops.padding};
-  return device.launch(padding, device.blocks_for(padding.blocks()), 0, stream);
+  return device.launch(padding, device.grid_size_for(padding.blocks()), 0, stream);
 }
 
 }  // namespace latentkv::detail::gpu

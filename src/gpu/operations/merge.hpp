@@ -101,7 +101,7 @@ Status merge_states(const Device<Api>& device, const MergeArgs& args, Stream str
           state.output.data == args.output.data || state.lse.data == args.lse.data;
       if (is_result != overwritten) continue;
       if (kernel.count == Kernel::kMaxStates) {
-        LATENTKV_TRY(launch_on_rows(device, kernel, kernel.rows, stream));
+        LATENTKV_TRY(launch_warp_per_row(device, kernel, kernel.rows, stream));
         kernel.states[0] = {args.output, args.lse};
         kernel.count = 1;
       }
@@ -109,7 +109,7 @@ Status merge_states(const Device<Api>& device, const MergeArgs& args, Stream str
     }
   }
   kernel.sinks = address_of(args.sinks);
-  return launch_on_rows(device, kernel, kernel.rows, stream);
+  return launch_warp_per_row(device, kernel, kernel.rows, stream);
 }
 
 }  // namespace latentkv::detail::gpu

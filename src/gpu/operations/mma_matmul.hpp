@@ -62,8 +62,8 @@ struct MmaProduct {
       Gpu::reload(*this).stage_weights(tile, inner);
       Gpu::reload(*this).stage_inputs(tile, inner);
       if constexpr (Gpu::kArch == Arch::nvidia) {
-        Gpu::commit_copies();
-        Gpu::template wait_copies<0>();
+        Gpu::cp_async_commit();
+        Gpu::template cp_async_wait<0>();
       }
       Gpu::barrier();
       const int depth = min(Gpu::reload(args).input_width() - inner, kDepth);

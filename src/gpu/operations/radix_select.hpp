@@ -8,7 +8,7 @@
 
 namespace latentkv::detail::gpu {
 
-struct KeyedCandidate {
+struct RadixEntry {
   std::uint32_t radix_key;  ///< The score as an integer that sorts the same way.
   std::int32_t index;
 };
@@ -32,15 +32,15 @@ class RadixSelect {
 
   /// Copies the top `top_k` <= `length` entries to `best`, in their order. Ties go to the earlier
   /// entry. Ends with a barrier.
-  static LATENTKV_DEVICE void keep_best(const KeyedCandidate* list, int length, int top_k,
-                                        KeyedCandidate* best, Shared& shared) {
-    copy_best(list, length, threshold(list, length, top_k, shared), top_k, best, shared);
+  static LATENTKV_DEVICE void select_top_k(const RadixEntry* list, int length, int top_k,
+                                           RadixEntry* best, Shared& shared) {
+    gather_top_k(list, length, threshold(list, length, top_k, shared), top_k, best, shared);
   }
 
  private:
   /// Radix select: finds a key that at least `top_k` entries reach and at most
   /// `top_k` exceed.
-  static LATENTKV_DEVICE std::uint32_t threshold(const KeyedCandidate* list, int length, int top_k,
+  static LATENTKV_DEVICE std::uint32_t threshold(const RadixEntry* list, int length, int top_k,
                                                  Shared& shared) {
     std::uint32_t found = 0;
     for (std::uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
@@ -56,9 +56,8 @@ class RadixSelect {
   }
 
   /// Copies to `best`, in order, the entries above `cutoff` and then enough of the earliest ties.
-  static LATENTKV_DEVICE void copy_best(const KeyedCandidate* list, int length,
-                                        std::uint32_t cutoff, int top_k, KeyedCandidate* best,
-                                        Shared& shared) {
+  static LATENTKV_DEVICE void gather_top_k(const RadixEntry* list, int length, std::uint32_t cutoff,
+                                           int top_k, RadixEntry* best, Shared& shared) {
     const int own = Gpu::reload(Gpu::thread());
     const int per_thread = ceil_div(length, Threads);
     const int begin = min(own * per_thread, length);
@@ -83,7 +82,7 @@ class RadixSelect {
     }
     int next = above_before + min(tied_before, tie_slots);
     for (int entry = begin; entry < end; ++entry) {
-      const KeyedCandidate candidate = list[entry];
+      const RadixEntry candidate = list[entry];
       const bool wins_tie = candidate.radix_key == cutoff && tied_before++ < tie_slots;
       if (candidate.radix_key > cutoff || wins_tie) best[next++] = candidate;
     }

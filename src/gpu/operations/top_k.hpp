@@ -19,7 +19,7 @@
 namespace latentkv::detail::gpu {
 
 /// The workspace of a selection.
-struct SelectionLists {
+struct TopKWorkspace {
   static constexpr int kMaxBlocks = 512;
   static constexpr int kMinRoundSize = 256;
   /// The lists that one block merges. Two rounds merge all blocks' lists.
@@ -28,16 +28,16 @@ struct SelectionLists {
   int blocks;
   int round_size;  ///< Candidates that are scored between two reductions.
   std::int64_t capacity;
-  KeyedCandidate* lists;       ///< [blocks, 2, capacity]: ping-pong lists.
-  KeyedCandidate* results[2];  ///< [tokens, splits, top_candidates], before and after a merge.
+  RadixEntry* lists;       ///< [blocks, 2, capacity]: ping-pong lists.
+  RadixEntry* results[2];  ///< [tokens, splits, top_candidates], before and after a merge.
 
   /// The most splits that a query's candidates are worth.
-  static constexpr int max_splits(const SelectionShape& shape) {
+  static constexpr int max_splits(const TopKShape& shape) {
     const int candidates = shape.max_kv_length / shape.tokens_per_key / shape.pool;
     return max(candidates / kMinRoundSize, 1);
   }
 
-  static SelectionLists take(const SelectionShape& shape, Arena& arena) {
+  static TopKWorkspace take(const TopKShape& shape, Arena& arena) {
     const int round_size = max(shape.top_candidates, kMinRoundSize);
     const std::int64_t capacity = std::int64_t{shape.top_candidates} + round_size;
     const std::int64_t blocks =
@@ -45,28 +45,28 @@ struct SelectionLists {
     return {static_cast<int>(blocks),
             round_size,
             capacity,
-            arena.take<KeyedCandidate>(2 * capacity * blocks),
-            {arena.take<KeyedCandidate>(blocks * shape.top_candidates),
-             arena.take<KeyedCandidate>(blocks * shape.top_candidates)}};
+            arena.take<RadixEntry>(2 * capacity * blocks),
+            {arena.take<RadixEntry>(blocks * shape.top_candidates),
+             arena.take<RadixEntry>(blocks * shape.top_candidates)}};
   }
 };
 
 /// What one query sees, and how its selection is written.
 template <class Gpu>
-struct SelectingQuery {
+struct TopKQuery {
   int token;
   int sequence;
   int candidates;  ///< The visible ones.
   int end;         ///< One past the last visible candidate.
 
-  static LATENTKV_DEVICE SelectingQuery of(const SelectionArgs& args, int token) {
+  static LATENTKV_DEVICE TopKQuery of(const TopKArgs& args, int token) {
     const VisibleKeys keys = keys_of(args, token);
     return {token, locate_token(args.batch, token).sequence, keys.count() / args.shape.pool,
             keys.end() / args.shape.pool};
   }
 
   /// Recomputed at each use, to save registers.
-  static LATENTKV_DEVICE VisibleKeys keys_of(const SelectionArgs& args, int token) {
+  static LATENTKV_DEVICE VisibleKeys keys_of(const TopKArgs& args, int token) {
     TokenLocation location = locate_token(args.batch, token);
     location.visible = min(location.visible, args.shape.max_kv_length);
     VisibleKeys keys = keys_of_token(args.batch, args.drafts, token, location);
@@ -75,14 +75,13 @@ struct SelectingQuery {
   }
 
   /// If not, the query selects all its candidates.
-  constexpr bool needs_top_k(const SelectionShape& shape) const {
+  constexpr bool needs_top_k(const TopKShape& shape) const {
     return candidates > shape.top_candidates;
   }
 
   /// `best` is read only if the query `needs_top_k`.
-  LATENTKV_DEVICE void write(const SelectionArgs& args, const KeyedCandidate* best,
-                             int threads) const {
-    const SelectionShape& shape = args.shape;
+  LATENTKV_DEVICE void write(const TopKArgs& args, const RadixEntry* best, int threads) const {
+    const TopKShape& shape = args.shape;
     const int pooled = candidates * shape.pool;
     const int chosen = min(candidates, shape.top_candidates) * shape.pool;
     const VisibleKeys keys = keys_of(args, token);
@@ -96,7 +95,7 @@ struct SelectingQuery {
           position = best[entry / shape.pool].index * shape.pool + entry % shape.pool;
         }
         if (keys.contains(position)) {
-          slot = slot_or_none(args.batch.page_table, args.keys, sequence, position);
+          slot = checked_slot(args.batch.page_table, args.keys, sequence, position);
         }
       }
       selection[entry] = static_cast<std::int32_t>(slot);
@@ -106,7 +105,7 @@ struct SelectingQuery {
 
 /// Scores the candidates. With one split it writes the selections, and otherwise `results[0]`.
 template <class Gpu>
-struct SelectionKernel {
+struct TopKKernel {
   using Tile = ScoreTile<Gpu>;
   static constexpr int kThreads = Tile::kThreads;
   using Select = RadixSelect<Gpu, kThreads>;
@@ -116,8 +115,8 @@ struct SelectionKernel {
     typename Select::Shared select;
   };
 
-  SelectionArgs args;
-  SelectionLists memory;
+  TopKArgs args;
+  TopKWorkspace memory;
   int splits;
 
   LATENTKV_DEVICE void operator()() const {
@@ -128,7 +127,7 @@ struct SelectionKernel {
   }
 
  private:
-  using Query = SelectingQuery<Gpu>;
+  using Query = TopKQuery<Gpu>;
 
   static LATENTKV_DEVICE Shared& shared() {
     return *reinterpret_cast<Shared*>(Gpu::shared_memory());
@@ -136,11 +135,11 @@ struct SelectionKernel {
 
   LATENTKV_DEVICE void select(int item) const {
     const Query query = Query::of(args, item / splits);
-    const KeyedCandidate* best = nullptr;
+    const RadixEntry* best = nullptr;
     int length = 0;
     if (query.needs_top_k(args.shape)) {
       const int per_split =
-          max(round_up(ceil_div(query.end, splits), Tile::kSize), SelectionLists::kMinRoundSize);
+          max(round_up(ceil_div(query.end, splits), Tile::kSize), TopKWorkspace::kMinRoundSize);
       const std::int64_t begin = std::int64_t{item % splits} * per_split;
       const auto end = static_cast<int>(min<std::int64_t>(begin + per_split, query.end));
       best = choose(query, static_cast<int>(min<std::int64_t>(begin, end)), end, length);
@@ -149,10 +148,10 @@ struct SelectionKernel {
   }
 
   /// Returns the list of the top candidates in [begin, end), and sets its `length`.
-  LATENTKV_DEVICE const KeyedCandidate* choose(const Query& query, int begin, int end,
-                                               int& length) const {
-    KeyedCandidate* list = memory.lists + 2 * memory.capacity * Gpu::block();
-    KeyedCandidate* spare = list + memory.capacity;
+  LATENTKV_DEVICE const RadixEntry* choose(const Query& query, int begin, int end,
+                                           int& length) const {
+    RadixEntry* list = memory.lists + 2 * memory.capacity * Gpu::block();
+    RadixEntry* spare = list + memory.capacity;
     for (int first = begin, count = 0; first < end; first += count) {
       count = min(Gpu::reload(*this).memory.round_size, end - first);
       for (int offset = 0; offset < count; offset += Tile::kSize) {
@@ -163,17 +162,16 @@ struct SelectionKernel {
       const int top_k = Gpu::reload(args).shape.top_candidates;
       if (length <= top_k) continue;
 
-      Select::keep_best(list, length, top_k, spare, shared().select);
+      Select::select_top_k(list, length, top_k, spare, shared().select);
       length = top_k;
-      KeyedCandidate* const emptied = list;
+      RadixEntry* const emptied = list;
       list = spare;
       spare = emptied;
     }
     return list;
   }
 
-  LATENTKV_DEVICE void append(const Query& query, int first, int count,
-                              KeyedCandidate* entries) const {
+  LATENTKV_DEVICE void append(const Query& query, int first, int count, RadixEntry* entries) const {
     const Float4 scores = Tile::scores(args, Gpu::reload(query.token), Gpu::reload(query.sequence),
                                        first, count, shared().tile);
     if (Gpu::thread() % Tile::kHeadLanes != 0) return;
@@ -190,67 +188,66 @@ struct SelectionKernel {
     }
   }
 
-  LATENTKV_DEVICE void finish(int item, const Query& query, const KeyedCandidate* best,
+  LATENTKV_DEVICE void finish(int item, const Query& query, const RadixEntry* best,
                               int length) const {
     if (splits == 1) return query.write(args, best, kThreads);
     if (!query.needs_top_k(args.shape)) return;
-    KeyedCandidate* const result =
-        memory.results[0] + std::int64_t{item} * args.shape.top_candidates;
+    RadixEntry* const result = memory.results[0] + std::int64_t{item} * args.shape.top_candidates;
     for (int entry = Gpu::thread(); entry < args.shape.top_candidates; entry += kThreads) {
-      result[entry] = entry < length ? best[entry] : KeyedCandidate{};
+      result[entry] = entry < length ? best[entry] : RadixEntry{};
     }
   }
 };
 
 /// One round of the merge, with a block for each merged list. The last round writes the selections.
 template <class Gpu>
-struct MergeSelectionKernel {
+struct TopKMergeKernel {
   static constexpr int kThreads = 256;
   using Select = RadixSelect<Gpu, kThreads>;
   using Shared = typename Select::Shared;
 
-  SelectionArgs args;
-  const KeyedCandidate* lists;  ///< [tokens, splits, top_candidates]
-  KeyedCandidate* merged;       ///< [tokens, merged_splits(), top_candidates]
+  TopKArgs args;
+  const RadixEntry* lists;  ///< [tokens, splits, top_candidates]
+  RadixEntry* merged;       ///< [tokens, merged_splits(), top_candidates]
   int splits;
 
-  constexpr int merged_splits() const { return ceil_div(splits, SelectionLists::kFanIn); }
+  constexpr int merged_splits() const { return ceil_div(splits, TopKWorkspace::kFanIn); }
 
   LATENTKV_DEVICE void operator()() const {
-    const auto query = SelectingQuery<Gpu>::of(args, Gpu::block() / merged_splits());
+    const auto query = TopKQuery<Gpu>::of(args, Gpu::block() / merged_splits());
     const std::int64_t top_k = args.shape.top_candidates;
-    KeyedCandidate* const best = merged + Gpu::block() * top_k;
+    RadixEntry* const best = merged + Gpu::block() * top_k;
     if (query.needs_top_k(args.shape)) {
-      const int first = Gpu::block() % merged_splits() * SelectionLists::kFanIn;
-      const int count = min(SelectionLists::kFanIn, splits - first);
-      Select::keep_best(lists + (query.token * splits + first) * top_k,
-                        count * args.shape.top_candidates, args.shape.top_candidates, best,
-                        *reinterpret_cast<Shared*>(Gpu::shared_memory()));
+      const int first = Gpu::block() % merged_splits() * TopKWorkspace::kFanIn;
+      const int count = min(TopKWorkspace::kFanIn, splits - first);
+      Select::select_top_k(lists + (query.token * splits + first) * top_k,
+                           count * args.shape.top_candidates, args.shape.top_candidates, best,
+                           *reinterpret_cast<Shared*>(Gpu::shared_memory()));
     }
     if (merged_splits() == 1) query.write(Gpu::reload(args), best, kThreads);
   }
 };
 
-inline std::size_t selection_bytes(const SelectionShape& shape) {
+inline std::size_t selection_bytes(const TopKShape& shape) {
   Arena arena;
-  SelectionLists::take(shape, arena);
+  TopKWorkspace::take(shape, arena);
   return arena.bytes();
 }
 
 template <class Api>
-Status select_keys(const Device<Api>& device, const SelectionArgs& args,
-                   std::span<std::byte> workspace, Stream stream) {
-  using Kernel = SelectionKernel<typename Api::Gpu>;
-  using MergeKernel = MergeSelectionKernel<typename Api::Gpu>;
+Status indexer_top_k(const Device<Api>& device, const TopKArgs& args,
+                     std::span<std::byte> workspace, Stream stream) {
+  using Kernel = TopKKernel<typename Api::Gpu>;
+  using MergeKernel = TopKMergeKernel<typename Api::Gpu>;
   constexpr int kBlocksPerMultiprocessor = 4;
   if (args.tokens == 0) return {};
   Arena arena(workspace);
-  SelectionLists memory = SelectionLists::take(args.shape, arena);
+  TopKWorkspace memory = TopKWorkspace::take(args.shape, arena);
   const int blocks = min(memory.blocks, device.chip().multiprocessors * kBlocksPerMultiprocessor);
   // A merged list's length must fit an int.
-  const bool can_merge = args.shape.top_candidates <= kMaxKvLength / SelectionLists::kFanIn;
+  const bool can_merge = args.shape.top_candidates <= kMaxKvLength / TopKWorkspace::kFanIn;
   int splits =
-      min(max(blocks / args.tokens, 1), can_merge ? SelectionLists::max_splits(args.shape) : 1);
+      min(max(blocks / args.tokens, 1), can_merge ? TopKWorkspace::max_splits(args.shape) : 1);
   LATENTKV_TRY(device.launch(Kernel{args, memory, splits}, min(args.tokens * splits, blocks),
                              sizeof(typename Kernel::Shared), stream));
   while (splits > 1) {

@@ -47,7 +47,7 @@ Status transform_rows(const Device<Api>& device, const TransformArgs& args, Stre
                                         {"token_scales", address_of(args.token_scales)},
                                         {"gate", args.gate.data}}));
   const TransformKernel<typename Api::Gpu> kernel{args};
-  return launch_on_rows(device, kernel, kernel.rows(), stream);
+  return launch_warp_per_row(device, kernel, kernel.rows(), stream);
 }
 
 }  // namespace latentkv::detail::gpu

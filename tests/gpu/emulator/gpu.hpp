@@ -49,10 +49,10 @@ struct EmulatedGpu {
   static void copy_async(void* target, const void* source, bool wanted, Site site = Site::here()) {
     grid::copy_async(target, wanted ? source : nullptr, site);
   }
-  static void commit_copies() { grid::commit_copies(); }
-  template <int NewestGroups>
-  static void wait_copies(Site site = Site::here()) {
-    grid::wait_copies(NewestGroups, site);
+  static void cp_async_commit() { grid::cp_async_commit(); }
+  template <int MaxPending>
+  static void cp_async_wait(Site site = Site::here()) {
+    grid::cp_async_wait(MaxPending, site);
   }
   static void prefetch(const void* address, Site site = Site::here()) {
     grid::access(address, 1, site);

@@ -327,11 +327,11 @@ void copy_async(void* target, const void* source, Site site) {
   running.thread->copies.push_back(copy);
 }
 
-void commit_copies() {
+void cp_async_commit() {
   ++running.thread->open_group;
 }
 
-void wait_copies(int newest_groups, Site site) {
+void cp_async_wait(int newest_groups, Site site) {
   if (thread() == 0) counts().copy_waits.insert(site);
   if (settings().removed == site) return;
   std::vector<PendingCopy>& copies = running.thread->copies;

@@ -41,8 +41,8 @@ std::byte* access(const void* address, int bytes, Site site);
 
 /// Writes zeros if `source` is null.
 void copy_async(void* target, const void* source, Site site);
-void commit_copies();
-void wait_copies(int newest_groups, Site site);
+void cp_async_commit();
+void cp_async_wait(int newest_groups, Site site);
 
 // For blocks whose warps wait for one another in other ways than `barrier`.
 

@@ -41,10 +41,10 @@ struct EmulatedHopper : EmulatedGpu<Arch::nvidia> {
   static void copy_async(void* target, const void* source, bool wanted, Site site = Site::here()) {
     sm90::copy_async(target, wanted ? source : nullptr, site);
   }
-  static void commit_copies() { sm90::commit_copies(); }
-  template <int NewestGroups>
-  static void wait_copies(Site site = Site::here()) {
-    if (sm90::keeps("wait_copies", site)) sm90::wait_copies(NewestGroups);
+  static void cp_async_commit() { sm90::cp_async_commit(); }
+  template <int MaxPending>
+  static void cp_async_wait(Site site = Site::here()) {
+    if (sm90::keeps("cp_async_wait", site)) sm90::cp_async_wait(MaxPending);
   }
 
   template <bool Transposed>
@@ -145,9 +145,9 @@ struct EmulatedHopper : EmulatedGpu<Arch::nvidia> {
 
   static void wgmma_commit(Site site = Site::here()) { sm90::wgmma_commit(site); }
 
-  template <int NewestGroups>
+  template <int MaxPending>
   static void wgmma_wait(Site site = Site::here()) {
-    if (sm90::keeps("wgmma_wait", site)) sm90::wgmma_wait(NewestGroups, site);
+    if (sm90::keeps("wgmma_wait", site)) sm90::wgmma_wait(MaxPending, site);
   }
 
   template <int Count>

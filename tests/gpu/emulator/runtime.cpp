@@ -183,7 +183,7 @@ int Runtime::synchronize(void* /*stream*/) {
   return enter_outside_capture();
 }
 
-int Runtime::look_up(const void* address, detail::gpu::MemoryKind* kind) {
+int Runtime::pointer_kind(const void* address, detail::gpu::MemoryKind* kind) {
   using detail::gpu::MemoryKind;
   ++runtime_state().address_lookups;
   *kind = runtime_state().pinned.contains(address) ? MemoryKind::pinned : MemoryKind::pageable;

@@ -74,7 +74,7 @@ struct Runtime {
   static int clear(void* address, std::size_t bytes);
   static int copy(void* target, const void* source, std::size_t bytes, void* stream);
   static int synchronize(void* stream);
-  static int look_up(const void* address, detail::gpu::MemoryKind* kind);
+  static int pointer_kind(const void* address, detail::gpu::MemoryKind* kind);
 
  protected:
   static constexpr int kNotLoaded = -1;
@@ -107,12 +107,12 @@ struct Api : Runtime, FamilyTypes<Kind> {
   }
 
   template <class Kernel>
-  static int allow_shared(int bytes) {
+  static int set_max_dynamic_shared(int bytes) {
     return raise_limit(bytes, shared_limit<Kernel>);
   }
 
   template <class Kernel>
-  static int resident_blocks(int shared_bytes, int* blocks) {
+  static int max_active_blocks(int shared_bytes, int* blocks) {
     return fit_blocks(shared_bytes, blocks);
   }
 

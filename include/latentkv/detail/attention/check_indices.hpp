@@ -132,7 +132,8 @@ inline Status check_sequence(const PlanOptions& options, const CacheView& cache,
 
 /// Checks the lists of tokens [begin, end).
 inline Status check_slot_lists(std::string_view slots_name, std::string_view lengths_name,
-                               const SlotLists& lists, int begin, int end, const CacheView& cache) {
+                               const SparseIndices& lists, int begin, int end,
+                               const CacheView& cache) {
   LATENTKV_TRY(check_size(slots_name, lists.slots.size(), std::int64_t{end} * lists.width));
   if (!lists.lengths.empty()) {
     LATENTKV_TRY(check_size(lengths_name, lists.lengths.size(), end));
@@ -155,16 +156,16 @@ inline Status check_mask_and_pages(const PlanOptions& options, const CacheView& 
   const MaskData& mask = args.mask;
   if (options.mask == MaskKind::sparse) {
     LATENTKV_TRY(check_slot_lists("mask.sparse_slots", "mask.sparse_lengths",
-                                  SlotLists::first(args), begin, end, cache));
+                                  SparseIndices::first(args), begin, end, cache));
     if (!args.extra) return {};
-    return check_slot_lists("extra.slots", "extra.lengths", SlotLists::extra(args), begin, end,
+    return check_slot_lists("extra.slots", "extra.lengths", SparseIndices::extra(args), begin, end,
                             args.extra->cache);
   }
   if (options.mask == MaskKind::ranges) {
     LATENTKV_TRY(check_size("mask.ranges", mask.ranges.size(), end));
   }
   if (options.mask == MaskKind::tree) LATENTKV_TRY(check_size("mask.tree", mask.tree.size(), end));
-  if (takes_drafts(options.mask))
+  if (accepts_draft_mask(options.mask))
     LATENTKV_TRY(check_optional("mask.drafts", mask.drafts.size(), end));
   for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
     LATENTKV_TRY(check_sequence(options, cache, args, sequence));

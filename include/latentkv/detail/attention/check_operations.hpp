@@ -145,7 +145,7 @@ inline Status check_weights(const WeightView& weights) {
                      ceil_div(stored_cols, weights.block_cols), kMaxCount);
 }
 
-inline Status check_product(const ProductArgs& args) {
+inline Status check_matmul_args(const ProductArgs& args) {
   LATENTKV_TRY(check_weights(args.weights));
   LATENTKV_TRY(check_range("tokens", args.tokens, 0, kMaxCount));
   LATENTKV_TRY(check_range("heads", args.heads, 1, kMaxHeads));

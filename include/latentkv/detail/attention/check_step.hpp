@@ -43,7 +43,7 @@ inline Status check_slots_match_pages(const CacheView& cache, const LayerArgs& a
   for (int query = 0; query < queries; ++query) {
     const int token = batch.query_offsets[sequence] + query;
     const int position = length - queries + query;
-    const std::int64_t slot = slot_or_none(batch.page_table, cache, sequence, position);
+    const std::int64_t slot = checked_slot(batch.page_table, cache, sequence, position);
     if (args.slots[token] == -1 || args.slots[token] == slot) continue;
     return invalid("slots[", token, "] is ", args.slots[token], ", but the page table has key ",
                    position, " of sequence ", sequence, " at slot ", slot);
@@ -62,14 +62,14 @@ inline Status check_distinct_slots(std::span<const std::int64_t> slots, std::int
 /// A token must see itself, and no token beyond its sequence.
 /// It is number `token` of the step, and number `index` of its sequence's `count` new tokens.
 inline Status check_draft_bits(std::uint64_t bits, std::size_t token, int index, int count) {
-  if (((bits >> index) & 1U) != 0 && (bits & ~draft_bits_below(count)) == 0) return {};
+  if (((bits >> index) & 1U) != 0 && (bits & ~low_bits_mask(count)) == 0) return {};
   return invalid("drafts[", token, "] is ", bits, ", expected its own bit, ", index,
                  ", and none from ", count, " on");
 }
 
 /// The sizes of all arrays have been checked. `scratch` has room for the step's slots.
-inline Status check_step_agrees(MaskKind mask, const CacheView& cache, const LayerArgs& args,
-                                std::int64_t* scratch) {
+inline Status check_step_consistency(MaskKind mask, const CacheView& cache, const LayerArgs& args,
+                                     std::int64_t* scratch) {
   const Batch& batch = args.batch;
   for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
     if (mask == MaskKind::causal || mask == MaskKind::tree) {

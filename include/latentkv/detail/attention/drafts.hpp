@@ -8,13 +8,13 @@
 namespace latentkv::detail {
 
 /// Bits [0, count) for any count.
-constexpr std::uint64_t draft_bits_below(std::int64_t count) {
+constexpr std::uint64_t low_bits_mask(std::int64_t count) {
   if (count <= 0) return 0;
   return count >= kMaxDraftTokens ? ~std::uint64_t{0} : (std::uint64_t{1} << count) - 1;
 }
 
 /// Device code has no std::popcount.
-constexpr int count_bits(std::uint64_t bits) {
+constexpr int popcount64(std::uint64_t bits) {
   int count = 0;
   for (; bits != 0; bits &= bits - 1) {
     ++count;
@@ -22,13 +22,13 @@ constexpr int count_bits(std::uint64_t bits) {
   return count;
 }
 
-constexpr bool takes_drafts(MaskKind mask) {
+constexpr bool accepts_draft_mask(MaskKind mask) {
   return mask == MaskKind::causal || mask == MaskKind::ranges;
 }
 
 /// Whether `data.drafts` applies to the sequence.
 constexpr bool has_drafts(MaskKind mask, const MaskData& data, const Batch& batch, int sequence) {
-  return takes_drafts(mask) && !data.drafts.empty() &&
+  return accepts_draft_mask(mask) && !data.drafts.empty() &&
          batch.query_offsets[sequence + 1] - batch.query_offsets[sequence] <= kMaxDraftTokens;
 }
 
@@ -38,17 +38,17 @@ struct VisibleKeys {
   int prefix = 0;
   std::uint64_t drafts = 0;
 
-  constexpr int count() const { return prefix + count_bits(drafts); }
+  constexpr int count() const { return prefix + popcount64(drafts); }
   /// One past the last key.
   constexpr int end() const { return count() == 0 ? 0 : key(count() - 1) + 1; }
 
   constexpr bool contains(int key) const {
     return key < prefix ||
-           (drafts & ~draft_bits_below(key - prefix) & draft_bits_below(key - prefix + 1)) != 0;
+           (drafts & ~low_bits_mask(key - prefix) & low_bits_mask(key - prefix + 1)) != 0;
   }
 
   constexpr int ordinal(int key) const {
-    return key < prefix ? key : prefix + count_bits(drafts & draft_bits_below(key - prefix));
+    return key < prefix ? key : prefix + popcount64(drafts & low_bits_mask(key - prefix));
   }
 
   /// `ordinal` is below `count()`, unless there are no drafts.
@@ -58,7 +58,7 @@ struct VisibleKeys {
     for (int skipped = prefix; skipped < ordinal; ++skipped) {
       later &= later - 1;
     }
-    return prefix + count_bits(~later & (later - 1));
+    return prefix + popcount64(~later & (later - 1));
   }
 };
 

@@ -13,15 +13,15 @@ namespace latentkv::detail {
 /// Backend's only direct subclass. These calls check no extent and no index.
 class LayerBackend : public Backend {
  public:
-  virtual Status set_up_tokens(const TokenSetup& setup, Stream stream) const = 0;
+  virtual Status prepare_token_metadata(const TokenMetadataArgs& setup, Stream stream) const = 0;
   /// `write_latents` without its checks.
   virtual Status cache_latents(const LatentWrite& write, Stream stream) const = 0;
-  virtual Status list_slots(const SlotListArgs& args, Stream stream) const = 0;
+  virtual Status build_window_indices(const WindowIndicesArgs& args, Stream stream) const = 0;
   virtual Status compress(const CompressArgs& args, Stream stream) const = 0;
-  /// The size of `select_keys`' workspace, at any alignment.
-  virtual std::size_t selection_bytes(const SelectionShape& shape) const = 0;
-  virtual Status select_keys(const SelectionArgs& args, std::span<std::byte> workspace,
-                             Stream stream) const = 0;
+  /// The size of `indexer_top_k`' workspace, at any alignment.
+  virtual std::size_t selection_bytes(const TopKShape& shape) const = 0;
+  virtual Status indexer_top_k(const TopKArgs& args, std::span<std::byte> workspace,
+                               Stream stream) const = 0;
 
   /// Runs the operations one after another, in f32. It leaves out the padding.
   Status run_unfused(const FusedOps& ops, Stream stream) const {

@@ -15,7 +15,7 @@ namespace latentkv::detail {
 
 /// Computes each token's cos/sin row, query scale and sliding window from its position and its
 /// place in the batch.
-struct TokenSetup {
+struct TokenMetadataArgs {
   int tokens = 0;
   Batch batch;
   std::span<const std::int32_t> positions;       ///< [tokens]
@@ -30,9 +30,10 @@ struct TokenSetup {
 
   /// Optional, as `cos_sin`: the rotation back from the token's position.
   float* inverse_cos_sin = nullptr;
-  /// Optional, as `cos_sin`: the rotation to the position `lag` before the token's.
-  float* lagging_cos_sin = nullptr;
-  int lag = 0;
+  /// Optional, as `cos_sin`, for position - `entry_offset`: the first position of the compressed
+  /// entry that the token would complete.
+  float* entry_cos_sin = nullptr;
+  int entry_offset = 0;
   const std::uint64_t* drafts = nullptr;  ///< Optional, as `MaskData::drafts`.
 };
 
@@ -108,7 +109,7 @@ struct ChunkOverflow {
 
 /// The sizes of an indexer's top-k selection. A *candidate* is one key, or one complete pool of
 /// keys.
-struct SelectionShape {
+struct TopKShape {
   int heads = 0;
   int head_dim = 0;
   int pool = 1;                  ///< Keys per candidate.
@@ -123,9 +124,9 @@ struct SelectionShape {
   int tokens_per_key = 1;     ///< Above 1 where the cache holds one key for each compressed entry.
 
   /// For an indexer over compressed entries, whose pools were formed before they were cached.
-  static SelectionShape over_entries(const IndexerConfig& indexer, const PlanOptions& options) {
+  static TopKShape over_entries(const IndexerConfig& indexer, const PlanOptions& options) {
     const int ratio = indexer.pool_size;
-    SelectionShape shape = of(indexer, options);
+    TopKShape shape = of(indexer, options);
     shape.pool = 1;
     shape.has_pool_logits = false;
     shape.top_candidates = std::max(shape.top_candidates, 1);
@@ -134,7 +135,7 @@ struct SelectionShape {
     return shape;
   }
 
-  static SelectionShape of(const IndexerConfig& indexer, const PlanOptions& options) {
+  static TopKShape of(const IndexerConfig& indexer, const PlanOptions& options) {
     const auto within_context = [&](int keys) { return std::min(keys, options.max_kv_length); };
     const int pool = std::max(indexer.pool_size, 1);
     return {.heads = indexer.num_heads,
@@ -161,8 +162,8 @@ struct SelectionShape {
 
 /// A candidate's score for a query is the sum over heads of weight * max(q . k, 0). The models also
 /// scale by (heads * head_dim)^-1/2, which is left out as it changes no ranking.
-struct SelectionArgs {
-  SelectionShape shape;
+struct TopKArgs {
+  TopKShape shape;
   CacheView keys;
   Batch batch;
   int tokens = 0;
@@ -180,7 +181,7 @@ struct SelectionArgs {
 
 /// Lists, for each token, the slots of the last rows that it sees. A sequence has a row for every
 /// `tokens_per_row` tokens, which the last of them already sees.
-struct SlotListArgs {
+struct WindowIndicesArgs {
   Batch batch;
   CacheView cache;
   int tokens = 0;

@@ -7,7 +7,7 @@
 namespace latentkv::detail {
 
 /// An address is not enough, because a new plan may be allocated at a destroyed plan's.
-inline std::int64_t next_plan_number() {
+inline std::int64_t next_plan_id() {
   static std::atomic<std::int64_t> plans = 0;
   return ++plans;
 }

@@ -9,19 +9,19 @@
 namespace latentkv::detail {
 
 /// The lists of all tokens in one cache.
-struct SlotLists {
+struct SparseIndices {
   std::span<const std::int32_t> slots;
   int width = 0;
   std::span<const std::int32_t> lengths;
 
-  static SlotLists first(const AttentionArgs& args) {
+  static SparseIndices first(const AttentionArgs& args) {
     return {args.mask.sparse_slots, args.mask.sparse_width, args.mask.sparse_lengths};
   }
 
   /// Of width 0 if the call has no extra cache.
-  static SlotLists extra(const AttentionArgs& args) {
-    return args.extra ? SlotLists{args.extra->slots, args.extra->width, args.extra->lengths}
-                      : SlotLists{};
+  static SparseIndices extra(const AttentionArgs& args) {
+    return args.extra ? SparseIndices{args.extra->slots, args.extra->width, args.extra->lengths}
+                      : SparseIndices{};
   }
 
   int length(int token) const { return lengths.empty() ? width : lengths[token]; }
@@ -31,7 +31,7 @@ struct SlotLists {
   }
 
   /// The lists from `token` on.
-  SlotLists from(int token) const {
+  SparseIndices from(int token) const {
     return {slots.subspan(std::int64_t{token} * width), width,
             lengths.empty() ? lengths : lengths.subspan(token)};
   }

@@ -155,8 +155,8 @@ class StepBuilder {
       const AppendRange& range = append.range;
       for (int index = 0; index < range.end - range.begin; ++index, ++token) {
         const std::uint64_t bits = drafts[token];
-        arrays.drafts[token] = bits == 0 ? draft_bits_below(index + 1) : bits;
-        is_causal = is_causal && arrays.drafts[token] == draft_bits_below(index + 1);
+        arrays.drafts[token] = bits == 0 ? low_bits_mask(index + 1) : bits;
+        is_causal = is_causal && arrays.drafts[token] == low_bits_mask(index + 1);
         if (bits != 0)
           arrays.positions[token] = VisibleKeys{range.begin, bits}.ordinal(range.begin + index);
       }

@@ -8,7 +8,7 @@
 namespace latentkv::detail {
 
 /// The slot of a sequence's `position`, or -1 if the table gives it none inside the cache.
-constexpr std::int64_t slot_or_none(const PageTableView& table, const CacheView& cache,
+constexpr std::int64_t checked_slot(const PageTableView& table, const CacheView& cache,
                                     int sequence, int position) {
   const std::int32_t* const offsets = table.offsets().data();
   std::int64_t slot = -1;

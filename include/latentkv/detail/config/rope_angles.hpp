@@ -9,7 +9,7 @@
 namespace latentkv::detail {
 
 /// `angle` less whole turns, in units of pi. Exact to about 1e-16 for angles below 2^50.
-LATENTKV_HOST_DEVICE inline double half_turns(double angle) {
+LATENTKV_HOST_DEVICE inline double reduced_angle_over_pi(double angle) {
   constexpr double kPi = 0x1.921fb54442d18p+1;
   constexpr double kPiRemainder = 0x1.1a62633145c07p-53;  // What a double lacks of pi.
   const double whole = 2 * std::rint(angle / (2 * kPi));
@@ -22,18 +22,18 @@ struct RopeAngles {
   /// rows differ under LongRoPE only.
   const double* frequencies = nullptr;
   int pairs = 0;
-  int short_context = 0;
+  int original_context = 0;
   double scale = 1;
 
   /// Writes one pair's entries in a row [2, pairs] of cosines and sines.
   LATENTKV_HOST_DEVICE void fill(std::int64_t position, std::int64_t prompt_length, int pair,
                                  float* cos_sin) const {
-    const bool is_long = position >= short_context || prompt_length > short_context;
+    const bool is_long = position >= original_context || prompt_length > original_context;
     const double angle = static_cast<double>(position) * frequencies[is_long ? pairs + pair : pair];
 #ifdef __CUDA_ARCH__
     // CUDA's cos and sin keep an array in local memory, for large angles.
-    const double cosine = cospi(half_turns(angle));
-    const double sine = sinpi(half_turns(angle));
+    const double cosine = cospi(reduced_angle_over_pi(angle));
+    const double sine = sinpi(reduced_angle_over_pi(angle));
 #else
     const double cosine = std::cos(angle);
     const double sine = std::sin(angle);

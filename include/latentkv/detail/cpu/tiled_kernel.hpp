@@ -220,7 +220,8 @@ class TiledKernel final : public HostKernel {
     if (!call.args.extra) return attend_in_cache(run, call, run.tile, keys, state);
     const int first_extra = first_extra_key(call.args);
     const bool is_extra = keys.begin >= first_extra;
-    const SlotLists lists = is_extra ? SlotLists::extra(call.args) : SlotLists::first(call.args);
+    const SparseIndices lists =
+        is_extra ? SparseIndices::extra(call.args) : SparseIndices::first(call.args);
     AttentionArgs args = call.args;
     args.mask = lists.as_mask();
     QTile tile = run.tile;

@@ -29,8 +29,7 @@ static_assert(kTileKeys <= kKeyBitsWidth && kMaxDraftTokens <= kKeyBitsWidth);
 
 /// The keys of a key tile below index `end`, which may lie outside the key tile.
 constexpr KeyBits keys_below(std::int64_t end) {
-  if (end >= kKeyBitsWidth) return ~KeyBits{0};
-  return end <= 0 ? 0 : (KeyBits{1} << end) - 1;
+  return low_bits_mask(end);
 }
 
 constexpr bool has_key(KeyBits bits, int key) {
@@ -166,9 +165,9 @@ class QTiler {
 
   KeyRange keys_of(const QTile& tile) const {
     if (mask_ == MaskKind::sparse) {
-      const int extra_keys = SlotLists::extra(args_).length(tile.first_token);
+      const int extra_keys = SparseIndices::extra(args_).length(tile.first_token);
       if (extra_keys > 0) return {0, first_extra_key_ + extra_keys};
-      return {0, SlotLists::first(args_).length(tile.first_token)};
+      return {0, SparseIndices::first(args_).length(tile.first_token)};
     }
     const int length = args_.batch.kv_lengths[tile.sequence];
     const int end_token = tile.token(tile.rows - 1) + 1;

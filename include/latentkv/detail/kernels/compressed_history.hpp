@@ -1,5 +1,5 @@
-// The definitions of SlotListArgs' and CompressArgs' results, one token at a time, for the host and
-// for GPUs.
+// The definitions of WindowIndicesArgs' and CompressArgs' results, one token at a time, for the
+// host and for GPUs.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 namespace latentkv::detail {
 
 template <class ThreadGroup>
-LATENTKV_HOST_DEVICE void list_token_slots(const ThreadGroup& group, const SlotListArgs& args,
+LATENTKV_HOST_DEVICE void list_token_slots(const ThreadGroup& group, const WindowIndicesArgs& args,
                                            int token) {
   const TokenLocation place = locate_token(args.batch, token);
   const int rows = place.visible / args.tokens_per_row;
@@ -22,22 +22,22 @@ LATENTKV_HOST_DEVICE void list_token_slots(const ThreadGroup& group, const SlotL
   std::int32_t* const slots = args.slots + std::int64_t{token} * args.width;
   for (int index = group.rank(); index < length; index += group.size()) {
     slots[index] = static_cast<std::int32_t>(
-        slot_or_none(args.batch.page_table, args.cache, place.sequence, rows - length + index));
+        checked_slot(args.batch.page_table, args.cache, place.sequence, rows - length + index));
   }
 }
 
 /// One token of a CompressArgs. Holds a reference to them.
-class CompressedToken {
+class TokenCompressor {
  public:
-  LATENTKV_HOST_DEVICE CompressedToken(const CompressArgs& args, int token)
+  LATENTKV_HOST_DEVICE TokenCompressor(const CompressArgs& args, int token)
       : args_(args), token_(token), place_(locate_token(args.batch, token)) {}
 
   LATENTKV_HOST_DEVICE void write_slots() const {
     const int length = place_.visible;
     args_.state_slots[token_] =
-        length > 0 ? slot_or_none(args_.state_table, args_.state, place_.sequence, length - 1) : -1;
+        length > 0 ? checked_slot(args_.state_table, args_.state, place_.sequence, length - 1) : -1;
     args_.entry_slots[token_] = completes_entry()
-                                    ? slot_or_none(args_.batch.page_table, args_.entries,
+                                    ? checked_slot(args_.batch.page_table, args_.entries,
                                                    place_.sequence, length / args_.ratio - 1)
                                     : -1;
   }
@@ -51,7 +51,7 @@ class CompressedToken {
     const int ratio = args_.ratio;
     const int own_begin = place_.visible - ratio;
     const int begin = args_.overlaps && own_begin > 0 ? own_begin - ratio : own_begin;
-    OnlineAverage averages[Columns];
+    OnlineSoftmaxPool averages[Columns];
     for (int position = begin; completes_entry() && position < place_.visible; ++position) {
       const std::byte* const row = state_of(position);
       if (row == nullptr) continue;
@@ -83,7 +83,7 @@ class CompressedToken {
     if (token >= 0 && token >= args_.batch.query_offsets.data()[place_.sequence]) {
       return reinterpret_cast<const std::byte*>(args_.new_state + token * state.layout.key_dim());
     }
-    const std::int64_t slot = slot_or_none(args_.state_table, state, place_.sequence, position);
+    const std::int64_t slot = checked_slot(args_.state_table, state, place_.sequence, position);
     return slot < 0 ? nullptr : state.key.at(slot / state.page_size, slot % state.page_size);
   }
 

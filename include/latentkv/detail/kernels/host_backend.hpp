@@ -36,7 +36,7 @@ struct WorkRange {
   }
 };
 
-class HostBackend : public LayerBackend, private IndexerArithmetic {
+class HostBackend : public LayerBackend, private IndexerOps {
  public:
   explicit HostBackend(const Executor& executor) : executor_(executor) {
     executor_.workers = std::clamp(executor_.workers, 1, kMaxWorkers);
@@ -103,7 +103,7 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
     };
     const TransformArgs for_latent = latent_transform(args.rows, cache.layout);
     const TransformArgs for_rope = rope_transform(args.rows, cache.layout);
-    for_each_item(std::ssize(slots), cache.layout.row_bytes(), [&](std::int64_t token) {
+    parallel_for(std::ssize(slots), cache.layout.row_bytes(), [&](std::int64_t token) {
       write(CachePart::key(cache), for_latent, token);
       write(CachePart::rope(cache), for_rope, token);
     });
@@ -147,7 +147,7 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
 
   Status merge_states(const MergeArgs& args, Stream /*stream*/) const final {
     LATENTKV_TRY(check_merge(args));
-    for_each_item(std::int64_t{args.tokens} * args.heads, args.width, [&](std::int64_t row) {
+    parallel_for(std::int64_t{args.tokens} * args.heads, args.width, [&](std::int64_t row) {
       merge_row(args, static_cast<int>(row / args.heads), static_cast<int>(row % args.heads));
     });
     return {};
@@ -158,7 +158,7 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
     for (int token = 0; token < args.tokens; ++token) {
       LATENTKV_TRY(check_position(args.rotation, token));
     }
-    for_each_item(args.tokens, std::int64_t{args.heads} * args.width, [&](std::int64_t token) {
+    parallel_for(args.tokens, std::int64_t{args.heads} * args.width, [&](std::int64_t token) {
       for (int head = 0; head < args.heads; ++head) {
         transform_row(args, token, head);
       }
@@ -167,7 +167,7 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
   }
 
   Status multiply(const ProductArgs& args, Stream /*stream*/) const final {
-    LATENTKV_TRY(check_product(args));
+    LATENTKV_TRY(check_matmul_args(args));
     if (args.tokens == 0) return {};
     const double weights = static_cast<double>(args.weights.rows) * args.weights.cols * args.heads;
     const int workers = workers_for(weights * args.tokens);
@@ -175,8 +175,8 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
     // small slices in turn. No result depends on the slicing.
     constexpr int kMaxMemoryBoundTokens = 8;
     constexpr int kSlicesPerWorker = 16;
-    const bool takes_turns = workers > 1 && args.tokens <= kMaxMemoryBoundTokens;
-    const int slices = takes_turns ? workers * kSlicesPerWorker : workers;
+    const bool is_dynamic = workers > 1 && args.tokens <= kMaxMemoryBoundTokens;
+    const int slices = is_dynamic ? workers * kSlicesPerWorker : workers;
     std::atomic<int> next_slice = workers;
     for_each_worker(executor_, workers, [&](int worker) {
       for (int slice = worker; slice < slices; slice = next_slice.fetch_add(1)) {
@@ -207,15 +207,15 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
   virtual void merge_row(const MergeArgs& args, int token, int head) const = 0;
   virtual void multiply_slice(const ProductArgs& args, int worker, int workers) const = 0;
 
-  Status set_up_tokens(const TokenSetup& setup, Stream /*stream*/) const final {
+  Status prepare_token_metadata(const TokenMetadataArgs& setup, Stream /*stream*/) const final {
     for (int token = 0; token < setup.tokens; ++token) {
       set_up_token(SingleThread(), setup, token);
     }
     return {};
   }
 
-  Status list_slots(const SlotListArgs& args, Stream /*stream*/) const final {
-    for_each_item(args.tokens, args.width, [&](std::int64_t token) {
+  Status build_window_indices(const WindowIndicesArgs& args, Stream /*stream*/) const final {
+    parallel_for(args.tokens, args.width, [&](std::int64_t token) {
       list_token_slots(SingleThread(), args, static_cast<int>(token));
     });
     return {};
@@ -223,8 +223,8 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
 
   Status compress(const CompressArgs& args, Stream /*stream*/) const final {
     constexpr int kColumns = 64;
-    for_each_item(args.tokens, args.state.layout.key_dim(), [&](std::int64_t index) {
-      const CompressedToken token(args, static_cast<int>(index));
+    parallel_for(args.tokens, args.state.layout.key_dim(), [&](std::int64_t index) {
+      const TokenCompressor token(args, static_cast<int>(index));
       token.write_slots();
       for (const CompressorColumns& compressor : args.compressors) {
         for (int first = 0; first < compressor.width; first += kColumns) {
@@ -235,13 +235,13 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
     return {};
   }
 
-  std::size_t selection_bytes(const SelectionShape& shape) const final {
-    return HostSelection::workspace_bytes(shape, threads());
+  std::size_t selection_bytes(const TopKShape& shape) const final {
+    return HostTopK::workspace_bytes(shape, threads());
   }
 
-  Status select_keys(const SelectionArgs& args, std::span<std::byte> workspace,
-                     Stream /*stream*/) const final {
-    HostSelection(*this, executor_, args, Arena(workspace)).run();
+  Status indexer_top_k(const TopKArgs& args, std::span<std::byte> workspace,
+                       Stream /*stream*/) const final {
+    HostTopK(*this, executor_, args, Arena(workspace)).run();
     return {};
   }
 
@@ -255,7 +255,7 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
   /// Calls visit(index) for each of `count` work items of `values_each` values, in parallel if the
   /// job is large enough.
   template <class Visit>
-  void for_each_item(std::int64_t count, std::int64_t values_each, const Visit& visit) const {
+  void parallel_for(std::int64_t count, std::int64_t values_each, const Visit& visit) const {
     const int workers = workers_for(static_cast<double>(count) * static_cast<double>(values_each));
     for_each_worker(executor_, workers, [&](int worker) {
       const WorkRange range = WorkRange::of(count, worker, workers);
@@ -281,7 +281,7 @@ class HostBackend : public LayerBackend, private IndexerArithmetic {
               view.from(token, head));
       }
     };
-    for_each_item(std::ssize(slots), cache.layout.row_bytes(), [&](std::int64_t token) {
+    parallel_for(std::ssize(slots), cache.layout.row_bytes(), [&](std::int64_t token) {
       visit_part(CachePart::key(cache), rows.key, token);
       visit_part(CachePart::rope(cache), rows.rope, token);
       visit_part(CachePart::value(cache), rows.value, token);

@@ -94,10 +94,10 @@ class HostKernel : public AttentionKernel {
     mix(reinterpret_cast<std::uintptr_t>(this));
     mix(number_);
     mix(workers);
-    mix(takes_drafts(options_.mask) && !args.mask.drafts.empty());
+    mix(accepts_draft_mask(options_.mask) && !args.mask.drafts.empty());
     std::for_each(args.batch.query_offsets.begin(), args.batch.query_offsets.end(), mix);
     if (options_.mask == MaskKind::sparse) {
-      for (const SlotLists& lists : {SlotLists::first(args), SlotLists::extra(args)}) {
+      for (const SparseIndices& lists : {SparseIndices::first(args), SparseIndices::extra(args)}) {
         mix(lists.width);
         std::for_each(lists.lengths.begin(), lists.lengths.end(), mix);
       }
@@ -116,7 +116,7 @@ class HostKernel : public AttentionKernel {
   AttentionShape shape_;
   PlanOptions options_;
   Executor executor_;
-  std::int64_t number_ = next_plan_number();
+  std::int64_t number_ = next_plan_id();
 };
 
 }  // namespace latentkv::detail

@@ -23,10 +23,10 @@
 namespace latentkv::detail {
 
 /// Runs one selection. Holds references to its constructor's arguments.
-class HostSelection {
+class HostTopK {
  public:
-  HostSelection(const IndexerArithmetic& arithmetic, const Executor& executor,
-                const SelectionArgs& args, Arena arena)
+  HostTopK(const IndexerOps& arithmetic, const Executor& executor, const TopKArgs& args,
+           Arena arena)
       : arithmetic_(arithmetic),
         executor_(executor),
         args_(args),
@@ -36,7 +36,7 @@ class HostSelection {
         splits_(std::clamp(kItemsPerWorker * workers_ / std::max(args.tokens, 1), 1, workers_)),
         memory_(partition(arena, args.shape, executor.workers)) {}
 
-  static std::size_t workspace_bytes(const SelectionShape& shape, int workers) {
+  static std::size_t workspace_bytes(const TopKShape& shape, int workers) {
     Arena arena;
     partition(arena, shape, workers);
     return arena.bytes();
@@ -61,7 +61,7 @@ class HostSelection {
   static constexpr int kItemsPerWorker = 4;
 
   struct Sizes {
-    explicit Sizes(const SelectionShape& shape)
+    explicit Sizes(const TopKShape& shape)
         : tile(round_up(ceil_div(kTileKeys, shape.pool), kCandidateMultiple)),
           tile_keys(std::int64_t{tile} * shape.pool),
           row_stride(round_up(shape.row_width(), kKeyRowMultiple)),
@@ -90,7 +90,7 @@ class HostSelection {
     int end;
   };
 
-  static Memory partition(Arena& arena, const SelectionShape& shape, int workers) {
+  static Memory partition(Arena& arena, const TopKShape& shape, int workers) {
     const Sizes sizes(shape);
     const std::int64_t heaps = std::max(shape.max_query_tokens, kItemsPerWorker * workers);
     return {arena.take<float>(shape.max_query_tokens * sizes.query_floats),
@@ -221,7 +221,7 @@ class HostSelection {
     const std::int64_t width = shape_.head_dim;
     for (int pool = 0; pool < pools; ++pool, rows += shape_.pool * sizes_.row_stride) {
       for (int column = 0; column < width; ++column) {
-        OnlineAverage average;
+        OnlineSoftmaxPool average;
         for (int member = 0; member < shape_.pool; ++member) {
           const float* const row = rows + member * sizes_.row_stride;
           average.add(row[width + column] + args_.pool_bias[member * width + column], row[column]);
@@ -254,7 +254,7 @@ class HostSelection {
       if (shape_.is_forced(keys.ordinal(candidate), visible)) scores[offset] = kInfinity;
       if (!keys.contains(candidate)) scores[offset] = -kInfinity;
     }
-    heap_of(token, split).offer(tile.begin, {scores, static_cast<std::size_t>(count)});
+    heap_of(token, split).push(tile.begin, {scores, static_cast<std::size_t>(count)});
   }
 
   void write_selection(int token) const {
@@ -284,10 +284,10 @@ class HostSelection {
     std::fill(next, end_of_list, -1);
   }
 
-  const IndexerArithmetic& arithmetic_;
+  const IndexerOps& arithmetic_;
   const Executor& executor_;
-  const SelectionArgs& args_;
-  const SelectionShape& shape_;
+  const TopKArgs& args_;
+  const TopKShape& shape_;
   Sizes sizes_;
   int workers_;
   int splits_;  ///< Of each token's candidates.

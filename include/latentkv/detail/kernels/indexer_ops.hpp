@@ -29,7 +29,7 @@ struct ScoreArgs {
   int next_bytes;
 };
 
-class IndexerArithmetic {
+class IndexerOps {
  public:
   /// Dequantises key i into the row at `rows + i * stride`.
   virtual void load_keys(const CachePart& part, std::span<const PartAddress> keys, float* rows,
@@ -39,7 +39,7 @@ class IndexerArithmetic {
   virtual void score_keys(const ScoreArgs& args) const = 0;
 
  protected:
-  ~IndexerArithmetic() = default;
+  ~IndexerOps() = default;
 };
 
 }  // namespace latentkv::detail

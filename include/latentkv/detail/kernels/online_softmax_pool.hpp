@@ -7,7 +7,7 @@
 
 namespace latentkv::detail {
 
-class OnlineAverage {
+class OnlineSoftmaxPool {
  public:
   LATENTKV_HOST_DEVICE void add(float logit, float value) {
     if (logit == -kInfinity) return;

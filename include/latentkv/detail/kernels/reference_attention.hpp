@@ -138,11 +138,11 @@ class ReferenceKernel final : public HostKernel {
       }
       return;
     }
-    for (const std::int32_t slot : SlotLists::first(args).of(token)) {
+    for (const std::int32_t slot : SparseIndices::first(args).of(token)) {
       add_slot(call.cache, slot);
     }
     if (!args.extra) return;
-    for (const std::int32_t slot : SlotLists::extra(args).of(token)) {
+    for (const std::int32_t slot : SparseIndices::extra(args).of(token)) {
       add_slot(args.extra->cache, slot);
     }
   }

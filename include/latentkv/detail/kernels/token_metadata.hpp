@@ -1,4 +1,4 @@
-// The definition of a TokenSetup's results, one token at a time, for the host and for GPUs.
+// The definition of a TokenMetadataArgs's results, one token at a time, for the host and for GPUs.
 #pragma once
 
 #include <cstdint>
@@ -43,8 +43,7 @@ constexpr VisibleKeys keys_of_token(const Batch& batch, const std::uint64_t* dra
   const std::int64_t queries = std::int64_t{offsets[1]} - offsets[0];
   if (queries > kMaxDraftTokens) return {place.visible};
   const int prefix = place.visible - 1 - (token - offsets[0]);
-  return prefix < 0 ? VisibleKeys{}
-                    : VisibleKeys{prefix, drafts[token] & draft_bits_below(queries)};
+  return prefix < 0 ? VisibleKeys{} : VisibleKeys{prefix, drafts[token] & low_bits_mask(queries)};
 }
 
 /// The token's own key and the `width` - 1 visible ones before it, and any later ones that it sees.
@@ -53,7 +52,7 @@ constexpr KeyRange sliding_window(const VisibleKeys& keys, int own_key, int widt
 }
 
 template <class ThreadGroup>
-LATENTKV_HOST_DEVICE void set_up_token(const ThreadGroup& group, const TokenSetup& setup,
+LATENTKV_HOST_DEVICE void set_up_token(const ThreadGroup& group, const TokenMetadataArgs& setup,
                                        int token) {
   const TokenLocation place = locate_token(setup.batch, token);
   const bool is_padding = place.sequence < 0;
@@ -63,22 +62,22 @@ LATENTKV_HOST_DEVICE void set_up_token(const ThreadGroup& group, const TokenSetu
 
   const std::int64_t row = std::int64_t{token} * 2 * setup.angles.pairs;
   const int pairs = setup.angles.pairs;
-  const int tables = setup.lagging_cos_sin == nullptr ? 1 : 2;
+  const int tables = setup.entry_cos_sin == nullptr ? 1 : 2;
   // One loop fills both tables, so that device code has only one copy of cos and sin.
   for (int index = group.rank(); index < tables * pairs; index += group.size()) {
-    const bool lags = index >= pairs;
-    const int pair = lags ? index - pairs : index;
-    float* const cos_sin = (lags ? setup.lagging_cos_sin : setup.cos_sin) + row;
-    setup.angles.fill(std::int64_t{position} - (lags ? setup.lag : 0), prompt_length, pair,
-                      cos_sin);
-    if (lags || setup.inverse_cos_sin == nullptr) continue;
+    const bool is_for_entry = index >= pairs;
+    const int pair = is_for_entry ? index - pairs : index;
+    float* const cos_sin = (is_for_entry ? setup.entry_cos_sin : setup.cos_sin) + row;
+    setup.angles.fill(std::int64_t{position} - (is_for_entry ? setup.entry_offset : 0),
+                      prompt_length, pair, cos_sin);
+    if (is_for_entry || setup.inverse_cos_sin == nullptr) continue;
     setup.inverse_cos_sin[row + pair] = cos_sin[pair];
     setup.inverse_cos_sin[row + pairs + pair] = -cos_sin[pairs + pair];
   }
   if (group.rank() != 0) return;
   if (setup.scaling_beta != 0) {
     setup.query_scales[token] = static_cast<float>(
-        position_scale(setup.scaling_beta, setup.angles.short_context, position));
+        position_scale(setup.scaling_beta, setup.angles.original_context, position));
   }
   if (setup.sliding_window > 0) {
     setup.windows[token] = sliding_window(keys_of_token(setup.batch, setup.drafts, token, place),

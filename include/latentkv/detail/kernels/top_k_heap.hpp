@@ -28,16 +28,16 @@ class TopKHeap {
   }
 
   /// Adds the scores of keys `first` onwards.
-  void offer(int first, std::span<const float> scores) const {
+  void push(int first, std::span<const float> scores) const {
     for (int offset = 0; offset < std::ssize(scores); ++offset) {
       if (scores[offset] < heap_.front().score) continue;
-      offer({is_nan(scores[offset]) ? -kInfinity : scores[offset], first + offset});
+      push({is_nan(scores[offset]) ? -kInfinity : scores[offset], first + offset});
     }
   }
 
   void merge(const TopKHeap& other) const {
     for (const ScoredKey key : other.heap_) {
-      offer(key);
+      push(key);
     }
   }
 
@@ -55,7 +55,7 @@ class TopKHeap {
     }
   };
 
-  void offer(ScoredKey key) const {
+  void push(ScoredKey key) const {
     if (!Better()(key, heap_.front())) return;
     std::pop_heap(heap_.begin(), heap_.end(), Better());
     heap_.back() = key;

@@ -39,7 +39,7 @@ LATENTKV_HOST_DEVICE inline std::int64_t cos_sin_row(const Rotation& rotation, s
 /// Computes each value on demand, so a row of any width needs no memory.
 class TransformedRow {
  public:
-  /// All threads of `group` construct the row together. The token's `table_row` must not be
+  /// All threads of `group` construct the row together. The token's `cos_sin_row` must not be
   /// negative.
   template <class ThreadGroup>
   LATENTKV_HOST_DEVICE TransformedRow(const ThreadGroup& group, const TransformArgs& args,

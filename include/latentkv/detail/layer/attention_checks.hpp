@@ -52,7 +52,7 @@ inline Status check_device_mask(const DeviceLayerBackend& device, MaskKind kind,
     LATENTKV_TRY(check_size(array.name, size, needed));
     return device.check_address(array.name, array.address);
   };
-  if (takes_drafts(kind) && !mask.drafts.empty()) {
+  if (accepts_draft_mask(kind) && !mask.drafts.empty()) {
     LATENTKV_TRY(check({"mask.drafts", mask.drafts}, mask.drafts.size(), tokens));
   }
   if (kind == MaskKind::ranges)

@@ -123,14 +123,15 @@ class CompressedHistory {
                       const Scratch& scratch) const {
     const LayerOps& ops = step.ops;
     const int tokens = scratch.state.tokens;
-    LATENTKV_TRY(ops.backend().list_slots({.batch = entry_batch(args),
-                                           .cache = args.compressed->entries,
-                                           .tokens = tokens,
-                                           .tokens_per_row = fields_.compress_ratio,
-                                           .width = list_width(),
-                                           .slots = weights_.indexer ? nullptr : scratch.lists,
-                                           .lengths = scratch.lengths},
-                                          ops.stream()));
+    LATENTKV_TRY(
+        ops.backend().build_window_indices({.batch = entry_batch(args),
+                                            .cache = args.compressed->entries,
+                                            .tokens = tokens,
+                                            .tokens_per_row = fields_.compress_ratio,
+                                            .width = list_width(),
+                                            .slots = weights_.indexer ? nullptr : scratch.lists,
+                                            .lengths = scratch.lengths},
+                                           ops.stream()));
     if (!weights_.indexer) return {};
     LATENTKV_TRY(ops.multiply(
         {projection(weights_.indexer->query, query_latent, scratch.index_queries),
@@ -138,23 +139,23 @@ class CompressedHistory {
     TransformArgs rotate = scratch.index_queries.in_place();
     rotate.rotation = index_rotation(step.tables.cos_sin);
     LATENTKV_TRY(ops.transform(rotate));
-    return ops.backend().select_keys({.shape = selection_shape(),
-                                      .keys = *args.index_cache,
-                                      .batch = entry_batch(args),
-                                      .tokens = tokens,
-                                      .queries = scratch.index_queries.floats(),
-                                      .head_weights = scratch.head_weights.floats(),
-                                      .pool_bias = nullptr,
-                                      .selection = lists(args, scratch),
-                                      .drafts = nullptr,
-                                      .compute_type = ops.activation_type()},
-                                     scratch.selection_workspace, ops.stream());
+    return ops.backend().indexer_top_k({.shape = selection_shape(),
+                                        .keys = *args.index_cache,
+                                        .batch = entry_batch(args),
+                                        .tokens = tokens,
+                                        .queries = scratch.index_queries.floats(),
+                                        .head_weights = scratch.head_weights.floats(),
+                                        .pool_bias = nullptr,
+                                        .selection = lists(args, scratch),
+                                        .drafts = nullptr,
+                                        .compute_type = ops.activation_type()},
+                                       scratch.selection_workspace, ops.stream());
   }
 
  private:
   int list_width() const { return list_width(fields_, common_.options()); }
-  SelectionShape selection_shape() const {
-    return SelectionShape::over_entries(*fields_.indexer, common_.options());
+  TopKShape selection_shape() const {
+    return TopKShape::over_entries(*fields_.indexer, common_.options());
   }
   /// The columns of a state row that entries of `width` need.
   int state_columns(int width) const { return width * (fields_.compressor.overlaps ? 4 : 2); }

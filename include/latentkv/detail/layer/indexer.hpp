@@ -27,7 +27,7 @@ class Indexer {
       : config_(config),
         weights_(weights),
         common_(common),
-        shape_(SelectionShape::of(config, common.options())) {}
+        shape_(TopKShape::of(config, common.options())) {}
 
   Scratch partition(Arena& arena, int tokens) const {
     const int capacity = shape_.max_query_tokens;
@@ -67,17 +67,17 @@ class Indexer {
     rotate.rotation = rotation;
     LATENTKV_TRY(ops.transform(rotate));
 
-    return ops.backend().select_keys({.shape = shape_,
-                                      .keys = *args.index_cache,
-                                      .batch = args.batch,
-                                      .tokens = step.tokens,
-                                      .queries = scratch.queries.floats(),
-                                      .head_weights = scratch.head_weights.floats(),
-                                      .pool_bias = weights_.pool_bias.data(),
-                                      .selection = selection,
-                                      .drafts = drafts_or_null(args),
-                                      .compute_type = ops.activation_type()},
-                                     scratch.selection_workspace, ops.stream());
+    return ops.backend().indexer_top_k({.shape = shape_,
+                                        .keys = *args.index_cache,
+                                        .batch = args.batch,
+                                        .tokens = step.tokens,
+                                        .queries = scratch.queries.floats(),
+                                        .head_weights = scratch.head_weights.floats(),
+                                        .pool_bias = weights_.pool_bias.data(),
+                                        .selection = selection,
+                                        .drafts = drafts_or_null(args),
+                                        .compute_type = ops.activation_type()},
+                                       scratch.selection_workspace, ops.stream());
   }
 
  private:
@@ -116,7 +116,7 @@ class Indexer {
   const IndexerConfig& config_;
   const IndexerTensors& weights_;
   const LayerCommon& common_;
-  SelectionShape shape_;
+  TopKShape shape_;
 };
 
 }  // namespace latentkv::detail

@@ -168,7 +168,7 @@ class LayerCommon {
   PlanOptions options_;
   RopeTable rope_;
   std::vector<float> rope_alpha_;
-  std::int64_t number_ = next_plan_number();  ///< Identifies the layer to a StepSchedule.
+  std::int64_t number_ = next_plan_id();  ///< Identifies the layer to a StepSchedule.
 };
 
 }  // namespace latentkv::detail

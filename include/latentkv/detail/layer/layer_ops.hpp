@@ -76,8 +76,8 @@ class LayerOps {
   Status attend(const Plan& plan, const CacheView& cache, AttentionArgs args,
                 std::span<std::byte> workspace, ScheduledPlan* shared) const {
     args.reuse_schedule = shared != nullptr && std::exchange(shared->has_schedule, false);
-    if (shared == nullptr) return plan.attend_checked(cache, args, workspace, stream_);
-    LATENTKV_TRY(shared->plan.attend_checked(cache, args, shared->workspace, stream_));
+    if (shared == nullptr) return plan.attend_unchecked(cache, args, workspace, stream_);
+    LATENTKV_TRY(shared->plan.attend_unchecked(cache, args, shared->workspace, stream_));
     shared->has_schedule = true;
     return {};
   }

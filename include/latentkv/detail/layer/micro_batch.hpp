@@ -73,7 +73,7 @@ struct MicroBatchArrays {
     args.batch.query_offsets = {offsets, count + 1};
     MaskData& data = args.mask;
     if (mask == MaskKind::sparse) {
-      data = SlotLists::first(args).from(token).as_mask();
+      data = SparseIndices::first(args).from(token).as_mask();
       return;
     }
     std::copy_n(whole.kv_lengths.begin() + micro.first, count, lengths);
@@ -85,7 +85,7 @@ struct MicroBatchArrays {
     args.batch.page_table = slice_table(whole.page_table, micro.first);
     if (mask == MaskKind::ranges) data.ranges = data.ranges.subspan(token);
     if (mask == MaskKind::tree) data.tree = data.tree.subspan(token);
-    if (takes_drafts(mask) && !data.drafts.empty()) data.drafts = data.drafts.subspan(token);
+    if (accepts_draft_mask(mask) && !data.drafts.empty()) data.drafts = data.drafts.subspan(token);
   }
 };
 

@@ -38,7 +38,8 @@ class MlaAttention {
 
   /// Refuses arguments that the forms on offer cannot take.
   virtual Status check(const AttentionArgs& args) const {
-    if (form_ != MlaForm::expanded || !takes_drafts(mask()) || args.mask.drafts.empty()) return {};
+    if (form_ != MlaForm::expanded || !accepts_draft_mask(mask()) || args.mask.drafts.empty())
+      return {};
     return unsupported("form is expanded, but mask.drafts needs the absorbed form");
   }
 

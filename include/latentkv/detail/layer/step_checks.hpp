@@ -16,8 +16,8 @@ namespace latentkv::detail {
 /// The entries of `LayerArgs::selection` for each token; 0 without an indexer.
 inline int selection_width(const AttentionFields& fields, const PlanOptions& options) {
   if (!fields.indexer) return 0;
-  return fields.compress_ratio > 0 ? SelectionShape::over_entries(*fields.indexer, options).width
-                                   : SelectionShape::of(*fields.indexer, options).width;
+  return fields.compress_ratio > 0 ? TopKShape::over_entries(*fields.indexer, options).width
+                                   : TopKShape::of(*fields.indexer, options).width;
 }
 
 /// Holds references to its constructor's arguments. Both kinds of check return the token count.
@@ -88,7 +88,7 @@ class StepChecks {
 
   Status check_drafts(int tokens) const {
     if (args_.mask.drafts.empty()) return {};
-    if (!takes_drafts(options_.mask)) {
+    if (!accepts_draft_mask(options_.mask)) {
       return invalid("mask.drafts is given, but the layer's mask is ", to_string(options_.mask));
     }
     if (fields_.dims.shared_row || (fields_.indexer && fields_.indexer->pool_size > 0)) {
@@ -185,10 +185,10 @@ class StepChecks {
           check_mask_and_pages(options_, cache_, {.batch = args_.batch, .mask = args_.mask}));
     }
     if (fields_.indexer && fields_.indexer->shared) {
-      const SlotLists lists{args_.selection, selection_width(fields_, options_)};
+      const SparseIndices lists{args_.selection, selection_width(fields_, options_)};
       LATENTKV_TRY(check_slot_lists("selection", "", lists, 0, tokens, cache_));
     }
-    return check_step_agrees(options_.mask, cache_, args_, sorted_slots);
+    return check_step_consistency(options_.mask, cache_, args_, sorted_slots);
   }
 
   /// Checks only the pages that the step reads, as an engine may have freed the others.

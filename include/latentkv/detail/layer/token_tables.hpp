@@ -72,30 +72,30 @@ struct TokenTables {
               const Batch& batch, const LayerArgs& args) const {
     if (log_positions.width > 0) {
       // Llama 4's scale, with beta 1 and a context of one token, is 1 + ln(position + 1).
-      TokenSetup setup;
+      TokenMetadataArgs setup;
       setup.tokens = log_positions.tokens;
       setup.batch = batch;
       setup.positions = args.positions;
-      setup.angles.short_context = 1;
+      setup.angles.original_context = 1;
       setup.scaling_beta = 1;
       setup.query_scales = log_positions.floats();
-      LATENTKV_TRY(ops.backend().set_up_tokens(setup, ops.stream()));
+      LATENTKV_TRY(ops.backend().prepare_token_metadata(setup, ops.stream()));
     }
-    return ops.backend().set_up_tokens({.tokens = cos_sin.tokens,
-                                        .batch = batch,
-                                        .positions = args.positions,
-                                        .prompt_lengths = args.prompt_lengths,
-                                        .angles = angles,
-                                        .scaling_beta = fields.rope.llama_4_scaling_beta,
-                                        .sliding_window = fields.sliding_window,
-                                        .cos_sin = cos_sin.floats(),
-                                        .query_scales = query_scales,
-                                        .windows = windows,
-                                        .inverse_cos_sin = inverse_cos_sin.floats(),
-                                        .lagging_cos_sin = entry_cos_sin.floats(),
-                                        .lag = fields.compress_ratio - 1,
-                                        .drafts = drafts_or_null(args)},
-                                       ops.stream());
+    return ops.backend().prepare_token_metadata({.tokens = cos_sin.tokens,
+                                                 .batch = batch,
+                                                 .positions = args.positions,
+                                                 .prompt_lengths = args.prompt_lengths,
+                                                 .angles = angles,
+                                                 .scaling_beta = fields.rope.llama_4_scaling_beta,
+                                                 .sliding_window = fields.sliding_window,
+                                                 .cos_sin = cos_sin.floats(),
+                                                 .query_scales = query_scales,
+                                                 .windows = windows,
+                                                 .inverse_cos_sin = inverse_cos_sin.floats(),
+                                                 .entry_cos_sin = entry_cos_sin.floats(),
+                                                 .entry_offset = fields.compress_ratio - 1,
+                                                 .drafts = drafts_or_null(args)},
+                                                ops.stream());
   }
 
   /// The caller's mask, or the ranges of the module's sliding window.

@@ -161,12 +161,12 @@ void copy_async(void* target, const void* source, Site site) {
   }
 }
 
-void commit_copies() {
+void cp_async_commit() {
   enter();
   threads[grid::thread()].copy_groups.push_back(races::close_copies(grid::thread()));
 }
 
-void wait_copies(int newest_groups) {
+void cp_async_wait(int newest_groups) {
   std::vector<Epoch>& groups = threads[grid::thread()].copy_groups;
   if (std::ssize(groups) <= newest_groups) return;
   const auto end = groups.end() - newest_groups;

@@ -25,8 +25,8 @@ void check_access(Access kind, const void* address, int bytes, Site site);
 
 /// Writes zeros if `source` is null.
 void copy_async(void* target, const void* source, Site site);
-void commit_copies();
-void wait_copies(int newest_groups);
+void cp_async_commit();
+void cp_async_wait(int newest_groups);
 
 int broadcast(int value, Site site);
 std::uint32_t reduce_or(std::uint32_t value, Site site);
