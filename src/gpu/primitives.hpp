@@ -20,8 +20,8 @@
 // A `Gpu` also has the instructions that its architecture's WarpMma needs (mma.hpp), and on NVIDIA:
 //
 //   copy_async(to, from, b)  cp.async of 16 bytes. If `b` is false it writes zeros, without a read.
-//   cp_async_commit()          cp.async.commit_group.
-//   cp_async_wait<N>()         cp.async.wait_group N.
+//   cp_async_commit()        cp.async.commit_group.
+//   cp_async_wait<N>()       cp.async.wait_group N.
 //
 // A kernel is a trivially copyable struct of its arguments, with `kThreads` and a const
 // `operator()` that every thread runs.

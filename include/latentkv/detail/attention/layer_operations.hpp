@@ -179,8 +179,8 @@ struct TopKArgs {
   DType compute_type = DType::f32;
 };
 
-/// Lists, for each token, the slots of the last rows that it sees. A sequence has a row for every
-/// `tokens_per_row` tokens, which the last of them already sees.
+/// For each token, lists the slots of its last visible rows. There is one row per `tokens_per_row`
+/// tokens, visible from the last of those tokens on.
 struct WindowIndicesArgs {
   Batch batch;
   CacheView cache;

@@ -27,17 +27,12 @@ using KeyBits = std::uint64_t;
 inline constexpr int kKeyBitsWidth = 64;
 static_assert(kTileKeys <= kKeyBitsWidth && kMaxDraftTokens <= kKeyBitsWidth);
 
-/// The keys of a key tile below index `end`, which may lie outside the key tile.
-constexpr KeyBits keys_below(std::int64_t end) {
-  return low_bits_mask(end);
-}
-
 constexpr bool has_key(KeyBits bits, int key) {
   return ((bits >> key) & 1) != 0;
 }
 
 constexpr KeyBits keys_between(std::int64_t begin, std::int64_t end) {
-  return keys_below(end) & ~keys_below(begin);
+  return low_bits_mask(end) & ~low_bits_mask(begin);
 }
 
 struct QTile {
@@ -194,7 +189,7 @@ inline KeyBits keys_with_drafts(const Batch& batch, int sequence, KeyBits bits,
   const std::int64_t first_draft =
       std::int64_t{batch.kv_lengths[sequence]} - count_queries(batch, sequence) - tile_start;
   if (first_draft >= kKeyBitsWidth) return ~KeyBits{0};
-  return first_draft < 0 ? bits >> -first_draft : keys_below(first_draft) | bits << first_draft;
+  return first_draft < 0 ? bits >> -first_draft : low_bits_mask(first_draft) | bits << first_draft;
 }
 
 /// The keys that the mask lets `token` see in the key tile that starts at position `tile_start`.
@@ -208,7 +203,7 @@ inline KeyBits visible_keys(MaskKind mask, const AttentionArgs& args, int sequen
   } else if (has_drafts(mask, args.mask, batch, sequence)) {
     keys = keys_with_drafts(batch, sequence, args.mask.drafts[token], tile_start);
   } else if (mask == MaskKind::causal) {
-    keys = keys_below(causal_end(batch, sequence, token) - tile_start);
+    keys = low_bits_mask(causal_end(batch, sequence, token) - tile_start);
   }
   if (mask != MaskKind::ranges) return keys;
   const KeyRange range = args.mask.ranges[token];
