@@ -89,7 +89,12 @@ struct HardProblem {
     const std::array offsets = {0, tokens};
     const std::array first_slots = {0};
     std::vector<float> output(std::ptrdiff_t{rows()} * shape.value_dim(), detail::kNan);
-    const auto query = InputView::dense(queries.data(), DType::f32, heads, static_cast<int>(width));
+    std::vector<std::byte> stored_queries(queries.size() * dtype_bytes(query_type));
+    for (std::ptrdiff_t index = 0; index < std::ssize(queries); ++index) {
+      store_element(query_type, stored_queries.data(), index, queries[index]);
+    }
+    const auto query =
+        InputView::dense(stored_queries.data(), query_type, heads, static_cast<int>(width));
     const AttentionArgs args{
         .batch = {offsets, {&length, 1}, PageTableView::contiguous(first_slots)},
         .query = query,
@@ -106,6 +111,7 @@ struct HardProblem {
 
   AttentionShape shape;
   CacheFormat format = CacheFormat::f32;
+  DType query_type = DType::f32;
   bool batch_invariant = false;
   int tokens;
   int length;
@@ -228,6 +234,7 @@ inline HardProblem draw_hard_problem(std::uint64_t seed, bool in_bf16) {
   problem.format = kCacheFormats[random.bits() % kCacheFormats.size()];
   if (!RowLayout::create(shape, problem.format).ok()) problem.format = CacheFormat::f32;
   if (in_bf16) problem.format = CacheFormat::bf16;
+  if (in_bf16 && seed % 2 == 0) problem.query_type = DType::bf16;
 
   const std::ptrdiff_t width = problem.width;
   const int value_dim = shape.value_dim();

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <limits>
+#include <numbers>
 #include <span>
 #include <string>
 #include <utility>
@@ -291,6 +292,7 @@ TEST_CASE("AMX's bf16 kernel is nearly as accurate as exact, in every format tha
   const BackendPtr backend = cpu_backends()[0];
   if (!is_amx(backend)) return;
   HardProblem problem = deepseek_problem(2, 300, 10);
+  problem.query_type = GENERATE(DType::f32, DType::f16, DType::bf16);
   problem.batch_invariant = true;
   for (const CacheFormat format : {CacheFormat::bf16, CacheFormat::fp8, CacheFormat::fp8_fnuz,
                                    CacheFormat::fp8_v4, CacheFormat::mxfp8, CacheFormat::nvfp4}) {
@@ -303,12 +305,60 @@ TEST_CASE("AMX's bf16 kernel is nearly as accurate as exact, in every format tha
 }
 
 TEST_CASE("fast keeps its bound where a tiny element meets a huge one") {
-  // AMX reads a subnormal number as zero: here a query's low part, or a key.
+  // AMX reads a subnormal number as zero: here a query's last part, or a key.
   const float key_factor = GENERATE(1e37F, 1e-39F);
   HardProblem problem = deepseek_problem(1, 100, 1);
   problem.format = CacheFormat::bf16;
   problem.scale_column(problem.width - 1, key_factor, key_factor > 1 ? 2e-35F : 5e37F);
   check_fast_bound(problem);
+}
+
+TEST_CASE("fast keeps its bound where large terms of a logit cancel") {
+  Random random(5);
+  HardProblem problem(must(AttentionShape::grouped(64, 1, 128, 128, std::numbers::ln2)), 1, 300, 1,
+                      random);
+  problem.format = CacheFormat::bf16;
+  // Two bf16 parts would round both of these up, by the same amount.
+  constexpr float kQuery = 1 + 0x1p-9F + 0x1p-17F;
+  for (int row = 0; row < problem.rows(); ++row) {
+    problem.queries[row * problem.width] = 3 * kQuery;
+    problem.queries[row * problem.width + 1] = kQuery;
+  }
+  for (int key = 0; key < problem.length; ++key) {
+    const float size = random.pick({-4096.0F, 4096.0F});
+    problem.keys[key * problem.width] = size;
+    problem.keys[key * problem.width + 1] = -3 * size;
+  }
+  check_fast_bound(problem);
+}
+
+TEST_CASE("fast keeps a key whose dot product overflows before a tiny scale is applied") {
+  Random random(6);
+  HardProblem problem(must(AttentionShape::grouped(64, 1, 128, 128, 2e-38)), 1, 300, 0, random);
+  problem.format = CacheFormat::bf16;
+  problem.scale_column(0, 0, 0);
+  for (int row = 0; row < problem.rows(); ++row) {
+    problem.queries[row * problem.width] = 0x1p70F;
+  }
+  problem.keys[0] = -0x1p58F;
+  std::ranges::fill(problem.value(0), 1e4F);
+  check_fast_bound(problem);
+}
+
+TEST_CASE("on AMX, a query that bf16 parts cannot hold changes no other row") {
+  const BackendPtr backend = cpu_backends()[0];
+  if (!is_amx(backend)) return;
+  HardProblem ordinary = deepseek_problem(2, 1000, 3, 32);
+  ordinary.format = CacheFormat::bf16;
+  ordinary.batch_invariant = true;
+  HardProblem mixed = ordinary;
+  for (const int row : {0, 17, 63}) {
+    mixed.queries[row * mixed.width] = 1e-35F;
+  }
+  const std::vector<float> found = mixed.attend(backend, Precision::fast);
+  CHECK(count_equal_rows(mixed, found, mixed.attend(backend, Precision::exact)) == 3);
+  CHECK(count_equal_rows(mixed, found, ordinary.attend(backend, Precision::fast)) == 61);
+  CHECK(count_equal_rows(mixed, found, mixed.attend(backend, Precision::fast, 3)) == 64);
 }
 
 TEST_CASE("exact and batch-invariant plans skip no key") {

@@ -230,8 +230,8 @@ TEST_CASE("top-k is exact; ties go to the earlier key and NaN comes last") {
     std::vector<detail::ScoredKey> memory(count);
     const detail::TopKHeap keys(memory);
     keys.clear();
-    keys.offer(0, std::span(scores).first(2));
-    keys.offer(2, std::span(scores).subspan(2));
+    keys.push(0, std::span(scores).first(2));
+    keys.push(2, std::span(scores).subspan(2));
     std::vector<int> indices;
     for (const detail::ScoredKey key : keys.finish()) {
       indices.push_back(key.index);

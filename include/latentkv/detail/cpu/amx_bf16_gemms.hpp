@@ -1,9 +1,9 @@
 // The QK and PV GEMMs on AMX, for caches whose values are exact in bf16. mainloop.hpp describes the
 // interface.
 //
-// Keys and values are multiplied as they are stored. Queries and probabilities are split into a
-// high and a low bf16 part, which keeps 17 of their bits, and both products go to one accumulator.
-// So neither GEMM has an epilogue: QK stores the logits, and PV adds to the softmax state.
+// Keys and values are multiplied as they are stored. A query is the exact sum of up to three bf16
+// parts, and a probability the sum of two, to 17 bits. The parts' products share an accumulator, so
+// QK stores whole dot products, and PV adds to the softmax state without an epilogue.
 #pragma once
 
 #include <algorithm>
@@ -30,7 +30,7 @@ class AmxBf16Gemms {
   static constexpr std::string_view kName = "amx-bf16";
   static constexpr bool kApproximate = true;
   static constexpr bool kQuantises = false;
-  static constexpr int kElementBytes = sizeof(float);  // Two bf16 parts.
+  static constexpr int kElementBytes = sizeof(float);
 
   AmxBf16Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
       : widths_(shape),
@@ -39,8 +39,8 @@ class AmxBf16Gemms {
         query_format_(arena.take<QueryFormat>(1)),
         key_tile_(arena.take<AmxBf16Keys>(1)),
         probs_(arena.take<AmxBf16Probs>(1)),
-        queries_(arena.take<Word>(max_rows * query_words())),
-        query_rows_(arena.take<Word>(kLanes * query_words())),
+        queries_(arena.take<Word>(max_rows * query_words(kMaxQueryParts))),
+        query_rows_(arena.take<Word>(kLanes * query_words(kMaxQueryParts))),
         prob_tiles_(arena.take<Word>(max_rows / kAmxRows * AmxBf16Probs::kBlockWords)),
         value_tiles_(arena.take<Word>(widths_.value * kValueWords)),
         copies_(arena.take<std::byte>(kKeys * copy_stride_)) {}
@@ -63,19 +63,22 @@ class AmxBf16Gemms {
     const float value_scale = shape.values_alias_keys() ? cache.fp8_scale : cache.fp8_value_scale;
     probs_->reset(tile.rows, is_scaled ? value_scale : 1);
     const float scale = softmax_scale_log2(shape) * (is_scaled ? cache.fp8_scale : 1);
-    *query_format_ = QueryFormat::of(shape, call.args, scale);
+    const int parts = std::max(parts_of(call.args.query.dtype),
+                               widths_.rope > 0 ? parts_of(call.args.query_rope.dtype) : 1);
+    *query_format_ = {parts, scale};
+    // Beyond these scales, a dot product that leaves f32's range could give a logit that matters.
+    const bool is_scale_in_range = std::abs(scale) > 0x1p-60F && std::abs(scale) < 0x1p20F;
+    const std::ptrdiff_t words = query_words(parts);
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
       for (int row = first_row; row < first_row + kLanes; ++row) {
-        const RowViews parts = RowViews::of_query(shape, call.args, tile, row);
-        QueryWriter writer{query_rows_ + (row - first_row) * query_words(),
-                           splat(query_format_->has_low_part ? scale : 1)};
-        for (const RowView* part : {&parts.key, &parts.rope}) {
+        const RowViews query = RowViews::of_query(shape, call.args, tile, row);
+        QueryWriter writer{query_rows_ + (row - first_row) * words, parts};
+        for (const RowView* part : {&query.key, &query.rope}) {
           dequantise_row(*part, writer);
         }
-        probs_->add_query(row, writer.out_of_range == 0);
+        probs_->add_query(row, is_scale_in_range && writer.out_of_range == 0);
       }
-      transpose_to_lanes(query_rows_, query_words(), query_words(),
-                         queries_ + first_row * query_words());
+      transpose_to_lanes(query_rows_, words, words, queries_ + first_row * words);
     }
   }
 
@@ -84,15 +87,10 @@ class AmxBf16Gemms {
   [[gnu::noinline]] void qk(const KeyTileArgs& step) const {
     key_tile_->locate(step, copies_, copy_stride_);
     probs_->start_key_tile(step.mask.any());
-    for (int row = 0; row < step.tile.rows; row += kAmxRows) {
-      const KeyBits visible = step.mask.any(row, kAmxRows);
-      if (visible == 0) continue;
-      const KeyRange keys = bounding_range(visible, kAmxRows);
-      const int first_block = keys.begin / kAmxRows;
-      dispatch_count<kBlocks>((keys.end - keys.begin) / kAmxRows, [&](auto blocks) {
-        qk_block<decltype(blocks)::kValue>(row, first_block, step.prefetcher);
-      });
-      if (!query_format_->has_low_part) scale_logits(row, keys);
+    for (int row = 0; row < step.tile.rows + kAmxRows; row += kAmxRows) {
+      if (row < step.tile.rows) qk_rows(step, row);
+      // One block behind, so as not to wait for the tile unit.
+      if (row > 0) scale_logits(step, row - kAmxRows);
     }
   }
 
@@ -115,7 +113,7 @@ class AmxBf16Gemms {
   bool should_fall_back(const SoftmaxState& state, int rows) const {
     int failing = 0;
     for (int row = 0; row < rows; ++row) {
-      failing += AmxBf16Probs::has_accurate_logits(state, row) ? 0 : 1;
+      failing += AmxBf16Probs::is_query_in_range(state, row) ? 0 : 1;
     }
     return failing * 8 > rows;
   }
@@ -131,102 +129,108 @@ class AmxBf16Gemms {
   /// The words of one vector pair of a key tile's values.
   static constexpr std::ptrdiff_t kValueWords = 2 * kAmxWords * AmxBf16Keys::kSteps;
 
-  // QK's tile registers. Those from 0 are the accumulators, one for each block of keys.
-  static constexpr int kQueryHigh = 4;
-  static constexpr int kQueryLow = 5;
-  static constexpr int kFirstKey = 6;
+  static constexpr int kMaxQueryParts = 3;
+
+  // QK's tile registers: an accumulator for each block of keys, the query's parts, and the keys.
+  static constexpr int kFirstQuery = 4;
+  static constexpr int kLastKey = 7;
   // PV's tile registers: two accumulators, the values of each step, and its two probability parts.
   static constexpr int kFirstValue = 2;
   static constexpr int kFirstProb = 4;
 
-  /// bf16 queries need no low part, if the scale is applied to the logits instead.
   struct QueryFormat {
-    bool has_low_part;
+    int parts;
     float logit_scale;
-
-    static QueryFormat of(const AttentionShape& shape, const AttentionArgs& args, float scale) {
-      constexpr float kMaxScale = 0x1p20F;  // It must not lift a product that underflowed.
-      const bool is_bf16 = args.query.dtype == DType::bf16 &&
-                           (shape.rope_dim() == 0 || args.query_rope.dtype == DType::bf16);
-      return {!is_bf16 || !(std::abs(scale) < kMaxScale), scale};
-    }
   };
 
-  /// Writes each vector pair of a query as kLanes words of high parts, and kLanes of low parts.
+  /// Each part holds eight bits of the significand.
+  static constexpr int parts_of(DType type) {
+    if (type == DType::bf16) return 1;
+    return type == DType::f16 ? 2 : kMaxQueryParts;
+  }
+
+  /// Writes each vector pair of a query as kLanes words for each of its parts.
   struct QueryWriter {
     Word* next;
-    F32 scale;
-    /// The lanes that held an element whose low part would be subnormal, or that a subnormal key
-    /// element would matter beside. AMX reads both as zero.
+    int parts;
+    /// The lanes that held an element whose last part could be subnormal, or beside which a
+    /// subnormal key element would matter. AMX reads both as zero.
     unsigned out_of_range = 0;
 
-    LATENTKV_INLINE Bf16Split split(F32 value) {
-      const F32 scaled = value * scale;
-      const F32 size = maximum(scaled, -scaled);
+    LATENTKV_INLINE void check_range(F32 values) {
+      const F32 size = maximum(values, -values);
       const unsigned is_tiny = _mm512_cmp_ps_mask(size, splat(0x1p-100F), _CMP_LT_OQ) &
-                               _mm512_cmp_ps_mask(value, splat(0.0F), _CMP_NEQ_OQ);
+                               _mm512_cmp_ps_mask(size, splat(0.0F), _CMP_NEQ_OQ);
       out_of_range |= is_tiny | _mm512_cmp_ps_mask(size, splat(0x1p80F), _CMP_NLT_UQ);
-      return split_to_bf16(scaled);
     }
 
-    LATENTKV_INLINE void write(const VecPair& values) {
-      const Bf16Split first = split(values.low);
-      const Bf16Split second = split(values.high);
-      store(next, truncate_to_bf16({first.high, second.high}));
-      store(next + kLanes, truncate_to_bf16({first.low, second.low}));
-      next += kVecPairLanes;
+    LATENTKV_INLINE void write(VecPair rest) {
+      check_range(rest.low);
+      check_range(rest.high);
+      for (int part = 0; part < parts; ++part, next += kLanes) {
+        store(next, truncate_to_bf16(rest));
+        rest = {rest.low - clear_low16(rest.low), rest.high - clear_low16(rest.high)};
+      }
     }
   };
 
-  std::ptrdiff_t query_words() const {
-    return std::ptrdiff_t{widths_.key + widths_.rope} * kVecPairLanes;
+  std::ptrdiff_t query_words(int parts) const {
+    return std::ptrdiff_t{widths_.key + widths_.rope} * parts * kLanes;
   }
   Word* prob_tiles(int first_row) const {
     return prob_tiles_ + first_row / kAmxRows * AmxBf16Probs::kBlockWords;
   }
 
-  template <int Block, bool HasLowPart>
+  template <int Block, int Parts>
   LATENTKV_INLINE static void multiply_keys(const Bf16Rows& keys, std::ptrdiff_t offset) {
-    constexpr int kKey = kFirstKey + Block % 2;
+    constexpr int kKey = Parts < kMaxQueryParts ? kLastKey - Block % 2 : kLastKey;
     Amx::load<kKey>(keys.data + offset, keys.stride);
-    Amx::multiply_add_bf16<Block, kKey, kQueryHigh>();
-    if constexpr (HasLowPart) Amx::multiply_add_bf16<Block, kKey, kQueryLow>();
+    Amx::multiply_add_bf16<Block, kKey, kFirstQuery>();
+    if constexpr (Parts > 1) Amx::multiply_add_bf16<Block, kKey, kFirstQuery + 1>();
+    if constexpr (Parts > 2) Amx::multiply_add_bf16<Block, kKey, kFirstQuery + 2>();
   }
 
-  /// Adds the products of one part of the keys and of the queries to the accumulators.
-  template <int Blocks, bool HasLowPart>
-  LATENTKV_INLINE static void qk_part(const Word* queries, const Bf16Rows* keys, int vec_pairs,
-                                      Prefetcher& prefetcher) {
-    for (std::ptrdiff_t step = 0; step < vec_pairs; ++step, queries += 2 * kAmxWords) {
+  /// Adds the products of `vec_pairs` of the keys' and the queries' columns to the accumulators.
+  template <int Blocks, int Parts>
+  LATENTKV_INLINE static void qk_columns(const Word* queries, const Bf16Rows* keys, int vec_pairs,
+                                         Prefetcher& prefetcher) {
+    for (std::ptrdiff_t step = 0; step < vec_pairs; ++step, queries += Parts * kAmxWords) {
       const std::ptrdiff_t offset = step * kAmxRowBytes;
-      Amx::load<kQueryHigh>(queries);
-      if constexpr (HasLowPart) Amx::load<kQueryLow>(queries + kAmxWords);
-      multiply_keys<0, HasLowPart>(keys[0], offset);
-      if constexpr (Blocks > 1) multiply_keys<1, HasLowPart>(keys[1], offset);
-      if constexpr (Blocks > 2) multiply_keys<2, HasLowPart>(keys[2], offset);
-      if constexpr (Blocks > 3) multiply_keys<3, HasLowPart>(keys[3], offset);
+      Amx::load<kFirstQuery>(queries);
+      if constexpr (Parts > 1) Amx::load<kFirstQuery + 1>(queries + kAmxWords);
+      if constexpr (Parts > 2) Amx::load<kFirstQuery + 2>(queries + 2 * kAmxWords);
+      multiply_keys<0, Parts>(keys[0], offset);
+      if constexpr (Blocks > 1) multiply_keys<1, Parts>(keys[1], offset);
+      if constexpr (Blocks > 2) multiply_keys<2, Parts>(keys[2], offset);
+      if constexpr (Blocks > 3) multiply_keys<3, Parts>(keys[3], offset);
       prefetcher.tick();
     }
   }
 
-  /// Writes the logits of kAmxRows rows for `Blocks` blocks of keys.
-  template <int Blocks>
+  /// Writes the dot products of kAmxRows rows with the blocks of keys that they see.
+  void qk_rows(const KeyTileArgs& step, int first_row) const {
+    const KeyBits visible = step.mask.any(first_row, kAmxRows);
+    if (visible == 0) return;
+    const KeyRange keys = bounding_range(visible, kAmxRows);
+    dispatch_count<kBlocks>((keys.end - keys.begin) / kAmxRows, [&](auto blocks) {
+      dispatch_count<kMaxQueryParts>(query_format_->parts, [&](auto parts) {
+        qk_block<decltype(blocks)::kValue, decltype(parts)::kValue>(
+            first_row, keys.begin / kAmxRows, step.prefetcher);
+      });
+    });
+  }
+
+  template <int Blocks, int Parts>
   void qk_block(int first_row, int first_block, Prefetcher& prefetcher) const {
     Amx::zero<0>();
     if constexpr (Blocks > 1) Amx::zero<1>();
     if constexpr (Blocks > 2) Amx::zero<2>();
     if constexpr (Blocks > 3) Amx::zero<3>();
-    const Word* const queries = queries_ + first_row * query_words();
-    const Word* const rope_queries = queries + 2 * kAmxWords * widths_.key;
-    const Bf16Rows* const keys = key_tile_->key_blocks() + first_block;
-    const Bf16Rows* const ropes = key_tile_->rope_blocks() + first_block;
-    if (query_format_->has_low_part) {
-      qk_part<Blocks, true>(queries, keys, widths_.key, prefetcher);
-      qk_part<Blocks, true>(rope_queries, ropes, widths_.rope, prefetcher);
-    } else {
-      qk_part<Blocks, false>(queries, keys, widths_.key, prefetcher);
-      qk_part<Blocks, false>(rope_queries, ropes, widths_.rope, prefetcher);
-    }
+    const Word* const queries = queries_ + first_row * query_words(Parts);
+    qk_columns<Blocks, Parts>(queries, key_tile_->key_blocks() + first_block, widths_.key,
+                              prefetcher);
+    qk_columns<Blocks, Parts>(queries + Parts * kAmxWords * widths_.key,
+                              key_tile_->rope_blocks() + first_block, widths_.rope, prefetcher);
     constexpr std::ptrdiff_t kBlockStride = kAmxRows * kLogitsStride;
     constexpr std::ptrdiff_t kKeyBytes = kLogitsStride * sizeof(float);
     float* const logits = logits_ + first_block * kBlockStride + first_row;
@@ -236,8 +240,12 @@ class AmxBf16Gemms {
     if constexpr (Blocks > 3) Amx::store<3>(logits + 3 * kBlockStride, kKeyBytes);
   }
 
-  void scale_logits(int first_row, KeyRange keys) const {
+  void scale_logits(const KeyTileArgs& step, int first_row) const {
+    const KeyBits visible = step.mask.any(first_row, kAmxRows);
+    if (visible == 0) return;
+    const KeyRange keys = bounding_range(visible, 2);
     const F32 scale = splat(query_format_->logit_scale);
+    LATENTKV_UNROLL_4
     for (int key = keys.begin; key < keys.end; ++key) {
       float* const logits = logits_ + key * kLogitsStride + first_row;
       store(logits, load(logits) * scale);
@@ -299,7 +307,7 @@ class AmxBf16Gemms {
   QueryFormat* query_format_;
   AmxBf16Keys* key_tile_;
   AmxBf16Probs* probs_;
-  Word* queries_;      ///< [max_rows / kAmxRows, vector pairs, high and low, kAmxWords]
+  Word* queries_;      ///< [max_rows / kAmxRows, vector pairs, parts, kAmxWords]
   Word* query_rows_;   ///< [kLanes, query_words]
   Word* prob_tiles_;   ///< [max_rows / kAmxRows, kBlockWords]
   Word* value_tiles_;  ///< [vector pairs, kValueWords]

@@ -157,7 +157,7 @@ class AmxBf16Keys {
       }
       return target + bytes;
     }
-    part.fp8_scale = 1;  // The queries and the probabilities carry it.
+    part.fp8_scale = 1;  // It is applied to the logits and the probabilities.
     Bf16Writer writer{target};
     dequantise_row(part, writer);
     return writer.next;

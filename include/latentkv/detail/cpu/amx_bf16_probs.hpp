@@ -64,11 +64,8 @@ class AmxBf16Probs {
     }
   }
 
-  /// A query is rounded to 2^-18, which moves a logit by at most that share of its terms.
-  static bool has_accurate_logits(const SoftmaxState& state, int row) {
-    constexpr float kMaxLogit = 512;
-    const float size = std::max(std::abs(state.row_max[row]), 1.0F);
-    return state.errors.logit[row] * size <= kMaxLogit * state.row_sum[row];
+  static bool is_query_in_range(const SoftmaxState& state, int row) {
+    return state.errors.logit[row] < kInfinity;
   }
 
   static bool is_accurate(const AttentionShape& shape, const SoftmaxState& state, int row) {
@@ -78,7 +75,7 @@ class AmxBf16Probs {
     // Without a sum, the logits may have overflowed.
     if (state.errors.logit[row] == 0.0F) return state.row_sum[row] != 0.0F;
     const float norm = accumulator_norm(state, row, shape.value_dim());
-    return norm > kMinNorm && norm < kMaxNorm && has_accurate_logits(state, row) &&
+    return norm > kMinNorm && norm < kMaxNorm && is_query_in_range(state, row) &&
            state.errors.skipped[row] <= kMaxSkipError * norm;
   }
 

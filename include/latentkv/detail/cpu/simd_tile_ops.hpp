@@ -101,7 +101,7 @@ class SimdTileOps final : public TileOps {
       const FewRowGemms gemms = few_row_gemms(call, tile, scratch);
       return Mainloop(gemms, widths_.value, options_, call, tile, state).attend(keys);
     }
-    // In int16, small probabilities times scales underflow. A row that this could harm fails
+    // In `fast`, small probabilities times scales underflow. A row that this could harm fails
     // is_accurate.
     const FlushToZero flush(Gemms::kApproximate);
     [[maybe_unused]] const typename Gemms::Scope scope{};

@@ -18,8 +18,9 @@
 
 namespace latentkv::detail {
 
-/// Sums over a row's keys that estimate the error of `fast`; all zero in f32. With s for the
-/// standard deviation of a logit's noise and p for 2^(logit - row_max):
+/// Sums over a row's keys that estimate the error of `fast`; all zero in f32. p stands for 2^(logit
+/// - row_max), and s for the standard deviation of a logit's noise in int16. AmxBf16Probs has its
+/// own use for `logit`.
 struct RowErrors {
   float* logit;       ///< [rows]: the sum of p * s.
   float* correlated;  ///< [rows]: the sum of p * s * |value|.

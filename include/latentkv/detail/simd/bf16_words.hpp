@@ -13,7 +13,11 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// An f32 value as the sum of two bf16 values, to within 2^-18 of it. Each is in its lane's upper
+LATENTKV_INLINE F32 clear_low16(F32 value) {
+  return _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(value), splat(~0xFFFF)));
+}
+
+/// An f32 value as the sum of two bf16 values, to within 2^-17 of it. Each is in its lane's upper
 /// 16 bits, and the lower 16 are arbitrary.
 struct Bf16Split {
   F32 high;
@@ -23,7 +27,7 @@ struct Bf16Split {
 LATENTKV_INLINE Bf16Split split_to_bf16(F32 value) {
   const I32 half_ulp = splat(0x8000);
   const I32 rounded = _mm512_add_epi32(_mm512_castps_si512(value), half_ulp);
-  const F32 high = _mm512_castsi512_ps(_mm512_and_si512(rounded, splat(~0xFFFF)));
+  const F32 high = clear_low16(_mm512_castsi512_ps(rounded));
   return {high, _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(value - high), half_ulp))};
 }
 
@@ -65,7 +69,7 @@ LATENTKV_INLINE void interleave_16_bit(const std::byte* even, const std::byte* o
 LATENTKV_INLINE VecPair load_bf16_unordered(const std::byte* data) {
   const I32 words = _mm512_loadu_si512(data);
   return {_mm512_castsi512_ps(_mm512_slli_epi32(words, 16)),
-          _mm512_castsi512_ps(_mm512_and_si512(words, splat(~0xFFFF)))};
+          clear_low16(_mm512_castsi512_ps(words))};
 }
 
 }  // namespace LATENTKV_ISA
