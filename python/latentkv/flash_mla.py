@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ._arrays import as_operands, is_traced
 from ._cache_view import CacheFields
+from ._compat import check_tensor, renamed
 from ._errors import Error, InvalidArgumentError
-from ._peers import check_tensor, renamed
 from ._plan import Plan, attend
 from ._shape import AttentionShape
 

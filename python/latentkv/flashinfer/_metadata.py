@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._compat import check_tensor
 from .._errors import InvalidArgumentError
-from .._peers import check_tensor
 
 
 @dataclass(frozen=True)

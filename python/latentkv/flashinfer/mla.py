@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._arrays import is_traced
 from .._cache_view import CacheView
+from .._compat import check_tensor
 from .._errors import Error, InvalidArgumentError, UnsupportedError
-from .._peers import check_tensor
 from .._plan import Plan, attend
 from .._shape import AttentionShape
 from ._metadata import Batch, MLAPlanMetadata, check_metadata, forms_of

@@ -15,7 +15,7 @@
 #include "gpu/attention/schedule_kernel.hpp"
 #include "gpu/device.hpp"
 #include "latentkv/detail/attention/check_indices.hpp"
-#include "latentkv/detail/attention/plan_number.hpp"
+#include "latentkv/detail/attention/plan_id.hpp"
 #include "latentkv/detail/core/arena.hpp"
 
 namespace latentkv::detail::gpu {

@@ -8,7 +8,7 @@
 #include "latentkv/attention/backend.hpp"
 #include "latentkv/core/executor.hpp"
 #include "latentkv/detail/attention/check_indices.hpp"
-#include "latentkv/detail/attention/plan_number.hpp"
+#include "latentkv/detail/attention/plan_id.hpp"
 #include "latentkv/detail/core/arena.hpp"
 
 namespace latentkv::detail {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "latentkv/detail/attention/plan_number.hpp"
+#include "latentkv/detail/attention/plan_id.hpp"
 #include "latentkv/detail/layer/placement.hpp"
 #include "latentkv/detail/layer/step_checks.hpp"
 #include "latentkv/detail/layer/token_tables.hpp"
