@@ -14,14 +14,14 @@ struct alignas(kVecBytes) AlignedKvSplit {
   KvSplit split;
 };
 
-/// `QkDim` is the width of a key with its rope part. `HeldBlocks` K blocks of Q stay in registers,
+/// `QkDim` is the width of a key with its rope part. `QRegBlocks` K blocks of Q stay in registers,
 /// which saves shared memory bandwidth.
-template <int QkDim, int Value, int Keys, int HeldBlocks>
+template <int QkDim, int Value, int Keys, int QRegBlocks>
 struct PrefillTiling {
   static constexpr int kQkDim = QkDim;
   static constexpr int kValue = Value;
   static constexpr int kKeys = Keys;
-  static constexpr int kQRegBlocks = HeldBlocks;
+  static constexpr int kQRegBlocks = QRegBlocks;
   static constexpr int kConsumers = 2;  ///< Warpgroups.
   static constexpr int kRows = kConsumers * kWarpgroupRows;
   static constexpr int kStages = 2;
@@ -59,8 +59,8 @@ struct PrefillTiling {
   }
 };
 
-using Prefill128 = PrefillTiling<128, 128, /*Keys=*/128, /*HeldBlocks=*/8>;
-using Prefill192 = PrefillTiling<192, 128, /*Keys=*/128, /*HeldBlocks=*/8>;
-using Prefill256 = PrefillTiling<256, 256, /*Keys=*/64, /*HeldBlocks=*/0>;
+using Prefill128 = PrefillTiling<128, 128, /*Keys=*/128, /*QRegBlocks=*/8>;
+using Prefill192 = PrefillTiling<192, 128, /*Keys=*/128, /*QRegBlocks=*/8>;
+using Prefill256 = PrefillTiling<256, 256, /*Keys=*/64, /*QRegBlocks=*/0>;
 
 }  // namespace latentkv::detail::gpu::sm90

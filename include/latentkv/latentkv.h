@@ -753,7 +753,7 @@ typedef struct latentkv_weight_view {
 typedef struct latentkv_product_args {
   size_t struct_size;
   /** Head 0's matrix. Head h's starts h * head_row_step rows further down, so MLA's absorbed
-   * matrices are windows of kv_b_proj. */
+   * matrices are submatrices of kv_b_proj. */
   const latentkv_weight_view* weights;
   latentkv_input_view input;   /**< [tokens, heads, cols]; transposed, [tokens, heads, rows]. */
   latentkv_output_view output; /**< [tokens, heads, rows]; transposed, [tokens, heads, cols]. */

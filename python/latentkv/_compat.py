@@ -27,5 +27,5 @@ def check_tensor(
 
 
 def renamed(error: Error, names: Mapping[str, str]) -> Error:
-    """The same error, with the peer's names for the arguments in place of ours."""
+    """The same error, with the upstream library's names for the arguments in place of ours."""
     return type(error)(re.sub(r"\w+(\.\w+)?", lambda word: names.get(word[0], word[0]), str(error)))

@@ -96,7 +96,7 @@ struct LatentRows {
 /// For each token and head: output = weights * input + bias, or with the weights transposed.
 struct ProductArgs {
   /// Head 0's matrix. Head h's starts `h * head_row_step` rows further down the stored matrix, so
-  /// the absorbed matrices are windows of `kv_b_proj` and never copies.
+  /// the absorbed matrices are submatrices of `kv_b_proj` and never copies.
   WeightView weights;
   InputView input;    ///< [tokens, heads, cols]; transposed, [tokens, heads, rows].
   OutputView output;  ///< [tokens, heads, rows]; transposed, [tokens, heads, cols].

@@ -60,8 +60,8 @@ struct CacheView {
     LATENTKV_TRY(count_pages("the cache", memory, layout.row_bytes(), page_size).status());
     LATENTKV_TRY(detail::check_range("page_bytes", page_bytes, layout.row_bytes() * page_size,
                                      std::ssize(memory)));
-    const bool is_planar = detail::block_scaling(layout.format()).scales_follow_page;
-    const int inline_scales = is_planar ? 0 : layout.scale_bytes();
+    const bool scales_follow_page = detail::block_scaling(layout.format()).scales_follow_page;
+    const int inline_scales = scales_follow_page ? 0 : layout.scale_bytes();
     const std::int64_t row = layout.row_bytes() - layout.scale_bytes() + inline_scales;
     std::byte* const after_keys =
         memory.data() + std::int64_t{layout.num_kv_heads()} * layout.key_bytes();
@@ -73,7 +73,7 @@ struct CacheView {
                    .rope = {rope, page_bytes, row, 0},
                    .value = {rope + layout.rope_bytes(), page_bytes, row, layout.value_bytes()}};
     if (inline_scales > 0) view.scales = {after_keys, page_bytes, row, 0};
-    if (is_planar)
+    if (scales_follow_page)
       view.scales = {memory.data() + row * page_size, page_bytes, layout.scale_bytes(), 0};
     return view;
   }

@@ -45,8 +45,8 @@ struct BasicView {
 using InputView = BasicView<const void>;
 using OutputView = BasicView<void>;
 
-/// A window of `rows` x `cols` weights, starting at [first_row, first_col] of a stored row-major
-/// matrix. A window keeps the whole matrix's addresses, so it may start inside a scale block.
+/// A submatrix of `rows` x `cols` weights, starting at [first_row, first_col] of a stored row-major
+/// matrix. A submatrix keeps the whole matrix's addresses, so it may start inside a scale block.
 struct WeightView {
   const void* data = nullptr;  ///< Element [0, 0] of the stored matrix, at any alignment.
   DType dtype = DType::f32;
@@ -68,26 +68,26 @@ struct WeightView {
   }
 
   constexpr WeightView row_window(int first, int count) const {
-    WeightView window = *this;
-    window.first_row += first;
-    window.rows = count;
-    return window;
+    WeightView submatrix = *this;
+    submatrix.first_row += first;
+    submatrix.rows = count;
+    return submatrix;
   }
 
   constexpr WeightView col_window(int first, int count) const {
-    WeightView window = *this;
-    window.first_col += first;
-    window.cols = count;
-    return window;
+    WeightView submatrix = *this;
+    submatrix.first_col += first;
+    submatrix.cols = count;
+    return submatrix;
   }
 
-  /// The address of the window's element [row, col].
+  /// The address of the submatrix's element [row, col].
   LATENTKV_HOST_DEVICE const std::byte* at(int row, int col) const {
     const std::int64_t index = (first_row + row) * row_stride + first_col + col;
     return static_cast<const std::byte*>(data) + index * dtype_bytes(dtype);
   }
 
-  /// The block scale of the window's element [row, col]. Reads host memory.
+  /// The block scale of the submatrix's element [row, col]. Reads host memory.
   LATENTKV_HOST_DEVICE float scale_at(int row, int col) const {
     if (scales == nullptr) return 1.0F;
     const std::int64_t block_row = (first_row + row) / block_rows;

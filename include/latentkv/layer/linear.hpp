@@ -80,18 +80,18 @@ class Linear {
   std::span<const float> bias() const { return bias_.span(); }
 
   /// Returns the matrix in memory that `backend` can read. A CPU back end shares the data. A device
-  /// gets a copy of only the window, extended back to the start of its first scale block.
+  /// gets a copy of only the submatrix, extended back to the start of its first scale block.
   Result<Linear> placed_on(const Backend& backend) const {
     if (is_on_device_) return detail::invalid("the matrix is on a device, expected host memory");
     if (!backend.is_device()) return *this;
     Linear placed = *this;
     WeightView& view = placed.view_;
-    view.first_row = lead_in(view.first_row, view.rows, view.block_rows);
-    view.first_col = lead_in(view.first_col, view.cols, view.block_cols);
+    view.first_row = offset_in_block(view.first_row, view.rows, view.block_rows);
+    view.first_col = offset_in_block(view.first_col, view.cols, view.block_cols);
     view.row_stride = view.first_col + view.cols;
     const WeightView copied = view_.row_window(-view.first_row, view.first_row + view.rows)
                                   .col_window(-view.first_col, view.first_col + view.cols);
-    LATENTKV_ASSIGN(const Buffer weights, upload_window(backend, copied));
+    LATENTKV_ASSIGN(const Buffer weights, upload_submatrix(backend, copied));
     placed.owner_ = weights.data;
     view.data = weights.data.get();
     if (view.scales != nullptr) {
@@ -121,31 +121,33 @@ class Linear {
     return values.ok() && std::count(values->begin(), values->end(), 0.0F) == std::ssize(*values);
   }
 
-  /// How many rows or columns before a window its copy needs, to keep the scale blocks aligned.
-  /// None if the window lies in one block, as it does with one scale for a whole row or matrix.
-  static int lead_in(int first, int count, int block) {
+  /// How many rows or columns before a submatrix its copy needs, to keep the scale blocks aligned.
+  /// None if the submatrix lies in one block, as it does with one scale for a whole row or matrix.
+  static int offset_in_block(int first, int count, int block) {
     return count <= block - first % block ? 0 : first % block;
   }
 
-  /// A buffer that holds the window's rows without gaps.
-  static Result<Buffer> upload_window(const Backend& backend, const WeightView& window) {
-    const std::size_t row_bytes = static_cast<std::size_t>(window.cols) * dtype_bytes(window.dtype);
-    const std::size_t bytes = row_bytes * window.rows;
-    if (window.cols == window.row_stride)
-      return detail::uploaded(backend, {window.at(0, 0), bytes});
+  /// A buffer that holds the submatrix's rows without gaps.
+  static Result<Buffer> upload_submatrix(const Backend& backend, const WeightView& submatrix) {
+    const std::size_t row_bytes =
+        static_cast<std::size_t>(submatrix.cols) * dtype_bytes(submatrix.dtype);
+    const std::size_t bytes = row_bytes * submatrix.rows;
+    if (submatrix.cols == submatrix.row_stride)
+      return detail::uploaded(backend, {submatrix.at(0, 0), bytes});
     std::vector<std::byte> packed(bytes);
-    for (int row = 0; row < window.rows; ++row) {
-      std::copy_n(window.at(row, 0), row_bytes, &packed[row * row_bytes]);
+    for (int row = 0; row < submatrix.rows; ++row) {
+      std::copy_n(submatrix.at(row, 0), row_bytes, &packed[row * row_bytes]);
     }
     return detail::uploaded(backend, packed);
   }
 
-  /// A contiguous copy of the scales of a window that was extended by its `lead_in`.
-  static detail::SharedArray<float> scales_of(const WeightView& window) {
+  /// A contiguous copy of the scales of a submatrix that was extended by its `offset_in_block`.
+  static detail::SharedArray<float> scales_of(const WeightView& submatrix) {
     std::vector<float> scales;
-    for (int row = 0; row < detail::ceil_div(window.rows, window.block_rows); ++row) {
-      for (int col = 0; col < detail::ceil_div(window.cols, window.block_cols); ++col) {
-        scales.push_back(window.scale_at(row * window.block_rows, col * window.block_cols));
+    for (int row = 0; row < detail::ceil_div(submatrix.rows, submatrix.block_rows); ++row) {
+      for (int col = 0; col < detail::ceil_div(submatrix.cols, submatrix.block_cols); ++col) {
+        scales.push_back(
+            submatrix.scale_at(row * submatrix.block_rows, col * submatrix.block_cols));
       }
     }
     return scales;
@@ -161,7 +163,7 @@ class Linear {
 namespace detail {
 
 /// Tensor-parallel shards of a matrix: part `index` of `parts` equal ranges of its outputs or
-/// inputs. A shard is a window that keeps the matrix alive. `parts` divides the extent.
+/// inputs. A shard is a submatrix that keeps the matrix alive. `parts` divides the extent.
 struct LinearShards {
   static Linear outputs(Linear linear, int index, int parts) {
     const int count = linear.outputs() / parts;

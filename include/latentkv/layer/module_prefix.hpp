@@ -19,8 +19,8 @@ inline constexpr std::string_view kLayerPrefixes[] = {
 
 inline constexpr std::string_view kModuleNames[] = {".self_attn", ".attention", ".attn"};
 
-/// `slot` is the module's number with a leading dot, or empty in a layer with one module.
-inline std::string find_module(const TensorSource& source, int layer, const std::string& slot) {
+/// `suffix` is the module's number with a leading dot, or empty in a layer with one module.
+inline std::string find_module(const TensorSource& source, int layer, const std::string& suffix) {
   const auto has_module = [&](const std::string& prefix) {
     return is_matrix(source, matrix_name(source, prefix + ".", "o_proj")) ||
            is_matrix(source, matrix_name(source, prefix + ".", "o_b_proj")) ||
@@ -28,14 +28,14 @@ inline std::string find_module(const TensorSource& source, int layer, const std:
   };
   for (const std::string_view layers : kLayerPrefixes) {
     for (const std::string_view module : kModuleNames) {
-      std::string prefix = concat(layers, layer, module, slot);
+      std::string prefix = concat(layers, layer, module, suffix);
       if (has_module(prefix)) return prefix;
     }
   }
-  if (slot.empty() && has_module(concat("blk.", layer))) return concat("blk.", layer);
+  if (suffix.empty() && has_module(concat("blk.", layer))) return concat("blk.", layer);
   // An EAGLE-3 draft has one layer, without a number.
   if (layer == 0 && has_module("midlayer.self_attn")) return "midlayer.self_attn";
-  return concat(kLayerPrefixes[0], layer, kModuleNames[0], slot);
+  return concat(kLayerPrefixes[0], layer, kModuleNames[0], suffix);
 }
 
 }  // namespace detail
@@ -46,13 +46,13 @@ inline std::string find_module(const TensorSource& source, int layer, const std:
 /// usual prefix.
 inline Result<std::string> module_prefix(const TensorSource& source, const ModelArchConfig& model,
                                          std::size_t index) {
-  std::size_t slot = index;
+  std::size_t remaining = index;
   for (int layer = 0; layer < model.num_layers(); ++layer) {
     const std::size_t modules = model.layers()[layer].size();
-    if (slot < modules) {
-      return detail::find_module(source, layer, modules > 1 ? detail::concat(".", slot) : "");
+    if (remaining < modules) {
+      return detail::find_module(source, layer, modules > 1 ? detail::concat(".", remaining) : "");
     }
-    slot -= modules;
+    remaining -= modules;
   }
   return detail::invalid("the attention module's index is ", index, ", expected 0 to ",
                          model.attentions().size() - 1);

@@ -59,20 +59,20 @@ inline Status place(const Backend& backend, SharedRowTensors& tensors) {
 }
 
 inline Result<CompressorTensors> load_compressor(const ModuleLoader& loader,
-                                                 const std::string& owner) {
-  LATENTKV_ASSIGN(const Linear values, loader.linear(owner + "kv_proj"));
-  LATENTKV_ASSIGN(const Linear gate, loader.linear(owner + "gate_proj"));
+                                                 const std::string& prefix) {
+  LATENTKV_ASSIGN(const Linear values, loader.linear(prefix + "kv_proj"));
+  LATENTKV_ASSIGN(const Linear gate, loader.linear(prefix + "gate_proj"));
   CompressorTensors tensors{values, gate};
-  LATENTKV_ASSIGN(tensors.position_bias, loader.floats(owner + "position_bias"));
-  LATENTKV_ASSIGN(tensors.norm, loader.floats(owner + "kv_norm.weight"));
+  LATENTKV_ASSIGN(tensors.position_bias, loader.floats(prefix + "position_bias"));
+  LATENTKV_ASSIGN(tensors.norm, loader.floats(prefix + "kv_norm.weight"));
   return tensors;
 }
 
 inline Result<EntryIndexerTensors> load_entry_indexer(const ModuleLoader& loader) {
-  const std::string owner = "compressor.indexer.";
-  LATENTKV_ASSIGN(const CompressorTensors compressor, load_compressor(loader, owner));
-  LATENTKV_ASSIGN(const Linear query, loader.linear(owner + "q_b_proj"));
-  LATENTKV_ASSIGN(const Linear head_weights, loader.linear(owner + "weights_proj"));
+  const std::string prefix = "compressor.indexer.";
+  LATENTKV_ASSIGN(const CompressorTensors compressor, load_compressor(loader, prefix));
+  LATENTKV_ASSIGN(const Linear query, loader.linear(prefix + "q_b_proj"));
+  LATENTKV_ASSIGN(const Linear head_weights, loader.linear(prefix + "weights_proj"));
   return EntryIndexerTensors{compressor, query, head_weights};
 }
 

@@ -35,8 +35,8 @@ struct Quantisation {
 
 struct WeightOptions {
   ScaleBlock scale_block;
-  /// Tensor parallelism: take only the heads of `rank` among `ranks`, as windows of the source's
-  /// whole tensors. The ranks' layer outputs add up to the whole layer's.
+  /// Tensor parallelism: take only the heads of `rank` among `ranks`, as submatrices of the
+  /// source's whole tensors. The ranks' layer outputs add up to the whole layer's.
   int rank = 0;
   int ranks = 1;
   Quantisation quantisation;

@@ -91,11 +91,11 @@ inline Result<OutputTensors> load_output(const ModuleLoader& loader, const Weigh
                        sinks.part(options.rank * own_sinks, own_sinks)};
 }
 
-/// `owner` is "" or "indexer.". Takes part `rank` of `ranks` of the heads.
+/// `prefix` is "" or "indexer.". Takes part `rank` of `ranks` of the heads.
 inline Result<QueryScaleTensors> load_query_scale(const ModuleLoader& loader,
-                                                  std::string_view owner, int rank, int ranks) {
-  LATENTKV_ASSIGN(std::vector<float> slope, loader.floats(concat(owner, "ssmax_scaling.s")));
-  LATENTKV_ASSIGN(std::vector<float> offset, loader.floats(concat(owner, "ssmax_scaling.b")));
+                                                  std::string_view prefix, int rank, int ranks) {
+  LATENTKV_ASSIGN(std::vector<float> slope, loader.floats(concat(prefix, "ssmax_scaling.s")));
+  LATENTKV_ASSIGN(std::vector<float> offset, loader.floats(concat(prefix, "ssmax_scaling.b")));
   for (std::size_t head = 0; head < slope.size(); ++head) {
     offset[head] -= slope[head];
   }
@@ -141,8 +141,8 @@ inline Result<IndexerTensors> load_indexer(const ModuleLoader& loader) {
 }  // namespace detail
 
 /// The weights of an MLA module. Matrices stay in the source's memory and type. The absorbed
-/// matrices are windows of `kv_b_proj`, so there is nothing to prepare after loading. Immutable,
-/// and cheap to copy.
+/// matrices are submatrices of `kv_b_proj`, so there is nothing to prepare after loading.
+/// Immutable, and cheap to copy.
 class MlaWeights {
  public:
   /// `source` is a Checkpoint, DummyWeights or a TensorMap, and need not outlive the call; the

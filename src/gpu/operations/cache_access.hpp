@@ -1,4 +1,4 @@
-// Backend::write_cache, write_latents and gather_cache on a GPU: a warp for each row segment.
+// Backend::write_cache, write_latents and gather_cache on a GPU: a warp for each head row.
 #pragma once
 
 #include <cstdint>
@@ -53,14 +53,14 @@ struct BasicWriteKernel {
     const auto warp = Warp<Gpu>::reloaded();
     const CachePart& part = cache.parts[part_index];
     const std::int64_t token = row / part.heads;
-    const CacheParts::HeadRow segment{part_index, static_cast<int>(row % part.heads)};
+    const CacheParts::HeadRow head_row{part_index, static_cast<int>(row % part.heads)};
     const std::int64_t slot = slots[token];
     if (!cache.holds(slot) || cos_sin_row(sources[1].rotation, token) < 0) return;
-    const TransformArgs& source = sources[segment.part];
+    const TransformArgs& source = sources[head_row.part];
     TransformArgs args = source;
     args.gate = {};  // No source has a gate. Saying so lets the compiler leave out its code.
-    const ReloadedRow values{{warp, args, token, segment.head}, source};
-    const PartAddress target = cache.at(slot, segment);
+    const ReloadedRow values{{warp, args, token, head_row.head}, source};
+    const PartAddress target = cache.at(slot, head_row);
     if constexpr (HasScalePlane) {
       quantise_with_scale_plane(part.format, values, part.width, target, warp);
     } else {
@@ -86,14 +86,14 @@ struct GatherKernel {
 
   LATENTKV_DEVICE void operator()() const {
     const auto warp = Warp<Gpu>::this_warp();
-    const int segments = cache.segments();
-    for (std::int64_t row = warp.first_row; row < tokens * segments; row += warp.row_step) {
-      const std::int64_t token = row / segments;
+    const int head_rows = cache.num_head_rows();
+    for (std::int64_t row = warp.first_row; row < tokens * head_rows; row += warp.row_step) {
+      const std::int64_t token = row / head_rows;
       const std::int64_t slot = slots[token];
-      const CacheParts::HeadRow segment = cache.segment(static_cast<int>(row % segments));
-      const CachePart& part = cache.parts[segment.part];
-      const OutputView target = targets[segment.part].from(token, segment.head);
-      const PartAddress stored = cache.holds(slot) ? cache.at(slot, segment) : PartAddress{};
+      const CacheParts::HeadRow head_row = cache.head_row(static_cast<int>(row % head_rows));
+      const CachePart& part = cache.parts[head_row.part];
+      const OutputView target = targets[head_row.part].from(token, head_row.head);
+      const PartAddress stored = cache.holds(slot) ? cache.at(slot, head_row) : PartAddress{};
       for (int column = warp.rank(); column < part.width; column += warp.size()) {
         const float value = stored.codes == nullptr ? 0
                                                     : dequantise_value(part.format, part.fp8_scale,
@@ -115,7 +115,7 @@ Status launch_on_head_rows(const Device<Api>& device, const Kernel& kernel,
                                         {"the key or latent", rows.key.data},
                                         {"rows.rope", cache.if_present(1, rows.rope)},
                                         {"rows.value", cache.if_present(2, rows.value)}}));
-  return launch_warp_per_row(device, kernel, kernel.tokens * cache.segments(), stream);
+  return launch_warp_per_row(device, kernel, kernel.tokens * cache.num_head_rows(), stream);
 }
 
 /// `kernel` has the arguments, whichever of the two kernels suits the format.

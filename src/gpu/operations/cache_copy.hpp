@@ -31,7 +31,7 @@ struct CopyKernel {
   const std::int64_t* from;
   const std::int64_t* to;
   int pairs;
-  int access_bytes;  ///< 16, 4 or 1: divides every segment's address and size.
+  int access_bytes;  ///< 16, 4 or 1: divides every head row's address and size.
 
   LATENTKV_DEVICE void operator()() const {
     Shared& shared = *reinterpret_cast<Shared*>(Gpu::shared_memory());
@@ -39,8 +39,8 @@ struct CopyKernel {
     if (in_order && Gpu::block() != 0) return;
     for (int pair = Gpu::block(); pair < pairs; pair += in_order ? 1 : Gpu::blocks()) {
       if (shared.read[pair] == nullptr) continue;
-      for (int index = 0; index < source.segments(); ++index) {
-        copy_segment(pair, source.segment(index));
+      for (int index = 0; index < source.num_head_rows(); ++index) {
+        copy_head_row(pair, source.head_row(index));
       }
     }
   }
@@ -64,11 +64,11 @@ struct CopyKernel {
   }
 
   /// A thread copies the same bytes of every row, so dependent pairs need no barrier.
-  LATENTKV_DEVICE void copy_segment(int pair, CacheParts::HeadRow segment) const {
-    const CachePart& part = source.parts[segment.part];
+  LATENTKV_DEVICE void copy_head_row(int pair, CacheParts::HeadRow head_row) const {
+    const CachePart& part = source.parts[head_row.part];
     const int bytes = part_bytes(part.format, part.width);
-    const auto [read, read_scales] = source.at(from[pair], segment);
-    const auto [written, written_scales] = target.at(to[pair], segment);
+    const auto [read, read_scales] = source.at(from[pair], head_row);
+    const auto [written, written_scales] = target.at(to[pair], head_row);
     copy_as<std::byte>(read_scales, written_scales, scale_plane_bytes(part.format, part.width));
     if (access_bytes == kVecBytes) return copy_as<Vec16B>(read, written, bytes);
     if (access_bytes == sizeof(std::uint32_t)) return copy_as<std::uint32_t>(read, written, bytes);
@@ -85,7 +85,7 @@ struct CopyKernel {
   }
 };
 
-/// The widest access for which every segment of every token is aligned.
+/// The widest access for which every head row of every token is aligned.
 inline int widest_access(const CacheParts& cache) {
   std::uintptr_t bits = 0;
   for (const CachePart& part : cache.parts) {

@@ -9,7 +9,7 @@
 
 namespace latentkv::detail::gpu {
 
-/// A token's row consists of segments: each head's key, the rope key, and each head's value.
+/// A token's row consists of head rows: each head's key, the rope key, and each head's value.
 struct CacheParts {
   static constexpr int kCount = 3;
 
@@ -28,9 +28,9 @@ struct CacheParts {
     return all;
   }
 
-  constexpr int segments() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
+  constexpr int num_head_rows() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
 
-  constexpr HeadRow segment(int index) const {
+  constexpr HeadRow head_row(int index) const {
     if (index < parts[0].heads) return {0, index};
     index -= parts[0].heads;
     return index < parts[1].heads ? HeadRow{1, index} : HeadRow{2, index - parts[1].heads};
@@ -38,8 +38,8 @@ struct CacheParts {
 
   constexpr bool holds(std::int64_t slot) const { return slot >= 0 && slot < num_slots; }
 
-  LATENTKV_HOST_DEVICE PartAddress at(std::int64_t slot, HeadRow segment) const {
-    return parts[segment.part].at(slot, page_size, segment.head);
+  LATENTKV_HOST_DEVICE PartAddress at(std::int64_t slot, HeadRow head_row) const {
+    return parts[head_row.part].at(slot, page_size, head_row.head);
   }
 
   template <class Api>

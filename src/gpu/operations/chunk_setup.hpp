@@ -1,4 +1,4 @@
-// A ChunkSetup on a GPU: which cached keys one round of MLA's expanded form takes, and which of
+// A ChunkSetup on a GPU: which cached keys one iteration of MLA's expanded form takes, and which of
 // them each query sees.
 #pragma once
 
@@ -75,7 +75,7 @@ struct ChunkSetupKernel {
     int first_row;       ///< In the chunk.
     int rows;            ///< The last padding sequence has all that no other has.
     int first_position;  ///< In the sequence.
-    bool is_visible;     ///< False for padding, and if the rounds end before the sequence does.
+    bool is_visible;     ///< False for padding, and if the iterations end before the sequence does.
   };
 
   LATENTKV_DEVICE Piece find_piece(const Warp<Gpu>& warp, int sequence) const {

@@ -27,7 +27,7 @@ struct MmaMatmulKernel {
 
   /// The blocks that would each have one tile, or one row for each of their warps.
   constexpr std::int64_t useful_blocks() const {
-    const std::int64_t rows = max(write.tokens * write.cache.segments(), transform.rows());
+    const std::int64_t rows = max(write.tokens * write.cache.num_head_rows(), transform.rows());
     std::int64_t blocks = max<std::int64_t>(ceil_div(rows, Warp<Gpu>::kInBlock), padding.blocks());
     for (const Product& product : products) {
       blocks += product.tiles;

@@ -1,7 +1,7 @@
 // An indexer's exact top-k on a GPU, in memory that does not grow with the context.
 //
 // A block takes one split of one query's candidates: with few queries, there are enough splits to
-// fill the chip. It appends a round of scored candidates to its list, reduces the list to the top
+// fill the chip. It appends a chunk of scored candidates to its list, reduces the list to the top
 // k, and repeats. Further launches merge the splits' lists, as a tree. Lists stay sorted by
 // position.
 #pragma once
@@ -21,12 +21,12 @@ namespace latentkv::detail::gpu {
 /// The workspace of a selection.
 struct TopKWorkspace {
   static constexpr int kMaxBlocks = 512;
-  static constexpr int kMinRoundSize = 256;
+  static constexpr int kMinChunkSize = 256;
   /// The lists that one block merges. Two rounds merge all blocks' lists.
   static constexpr int kFanIn = 24;
 
   int blocks;
-  int round_size;  ///< Candidates that are scored between two reductions.
+  int chunk_size;  ///< Candidates that are scored between two reductions.
   std::int64_t capacity;
   RadixEntry* lists;       ///< [blocks, 2, capacity]: ping-pong lists.
   RadixEntry* results[2];  ///< [tokens, splits, top_candidates], before and after a merge.
@@ -34,16 +34,16 @@ struct TopKWorkspace {
   /// The most splits that a query's candidates are worth.
   static constexpr int max_splits(const TopKShape& shape) {
     const int candidates = shape.max_kv_length / shape.tokens_per_key / shape.pool;
-    return max(candidates / kMinRoundSize, 1);
+    return max(candidates / kMinChunkSize, 1);
   }
 
   static TopKWorkspace take(const TopKShape& shape, Arena& arena) {
-    const int round_size = max(shape.top_candidates, kMinRoundSize);
-    const std::int64_t capacity = std::int64_t{shape.top_candidates} + round_size;
+    const int chunk_size = max(shape.top_candidates, kMinChunkSize);
+    const std::int64_t capacity = std::int64_t{shape.top_candidates} + chunk_size;
     const std::int64_t blocks =
         min<std::int64_t>(std::int64_t{shape.max_query_tokens} * max_splits(shape), kMaxBlocks);
     return {static_cast<int>(blocks),
-            round_size,
+            chunk_size,
             capacity,
             arena.take<RadixEntry>(2 * capacity * blocks),
             {arena.take<RadixEntry>(blocks * shape.top_candidates),
@@ -139,7 +139,7 @@ struct TopKKernel {
     int length = 0;
     if (query.needs_top_k(args.shape)) {
       const int per_split =
-          max(round_up(ceil_div(query.end, splits), Tile::kSize), TopKWorkspace::kMinRoundSize);
+          max(round_up(ceil_div(query.end, splits), Tile::kSize), TopKWorkspace::kMinChunkSize);
       const std::int64_t begin = std::int64_t{item % splits} * per_split;
       const auto end = static_cast<int>(min<std::int64_t>(begin + per_split, query.end));
       best = choose(query, static_cast<int>(min<std::int64_t>(begin, end)), end, length);
@@ -153,7 +153,7 @@ struct TopKKernel {
     RadixEntry* list = memory.lists + 2 * memory.capacity * Gpu::block();
     RadixEntry* spare = list + memory.capacity;
     for (int first = begin, count = 0; first < end; first += count) {
-      count = min(Gpu::reload(*this).memory.round_size, end - first);
+      count = min(Gpu::reload(*this).memory.chunk_size, end - first);
       for (int offset = 0; offset < count; offset += Tile::kSize) {
         append(query, first + offset, min(Tile::kSize, count - offset), list + length + offset);
       }
@@ -181,7 +181,7 @@ struct TopKKernel {
       const int offset = Tile::first_candidate() + index;
       if (offset >= count) continue;
       const bool is_forced =
-          Gpu::reload(args).shape.is_forced(keys.ordinal(first + offset), query.candidates);
+          Gpu::reload(args).shape.is_forced(keys.position_id(first + offset), query.candidates);
       const float score = is_forced ? kInfinity : scores[index];
       entries[offset] = {radix_key_of(keys.contains(first + offset) ? score : -kInfinity),
                          first + offset};

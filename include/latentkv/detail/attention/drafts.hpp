@@ -32,7 +32,7 @@ constexpr bool has_drafts(MaskKind mask, const MaskData& data, const Batch& batc
          batch.query_offsets[sequence + 1] - batch.query_offsets[sequence] <= kMaxDraftTokens;
 }
 
-/// Keys [0, prefix), and key prefix + j for each bit j of `drafts`. A key's *ordinal* counts the
+/// Keys [0, prefix), and key prefix + j for each bit j of `drafts`. A key's position id counts the
 /// visible keys before it, which in a tree is the position that it would have if accepted.
 struct VisibleKeys {
   int prefix = 0;
@@ -47,15 +47,15 @@ struct VisibleKeys {
            (drafts & ~low_bits_mask(key - prefix) & low_bits_mask(key - prefix + 1)) != 0;
   }
 
-  constexpr int ordinal(int key) const {
+  constexpr int position_id(int key) const {
     return key < prefix ? key : prefix + popcount64(drafts & low_bits_mask(key - prefix));
   }
 
-  /// `ordinal` is below `count()`, unless there are no drafts.
-  constexpr int key(int ordinal) const {
-    if (ordinal < prefix || drafts == 0) return ordinal;
+  /// `position_id` is below `count()`, unless there are no drafts.
+  constexpr int key(int position_id) const {
+    if (position_id < prefix || drafts == 0) return position_id;
     std::uint64_t later = drafts;
-    for (int skipped = prefix; skipped < ordinal; ++skipped) {
+    for (int skipped = prefix; skipped < position_id; ++skipped) {
       later &= later - 1;
     }
     return prefix + popcount64(~later & (later - 1));

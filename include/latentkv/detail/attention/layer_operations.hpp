@@ -71,9 +71,9 @@ struct FusedOps {
   bool batch_invariant = false;
 };
 
-/// One round of MLA's expanded form on a device. The keys that the batch's queries may see are
-/// numbered sequence after sequence, and the round takes a chunk of them. The results describe a
-/// batch over that chunk, under a ranges mask and with a contiguous page table.
+/// One iteration of MLA's expanded form on a device. The keys that the batch's queries may see are
+/// numbered sequence after sequence, and the iteration takes a chunk of them. The results describe
+/// a batch over that chunk, under a ranges mask and with a contiguous page table.
 struct ChunkSetup {
   /// Two more sequences, which see nothing, hold the tokens before and after the batch's.
   static constexpr int kPaddingSequences = 2;
@@ -85,7 +85,7 @@ struct ChunkSetup {
   int sliding_window = 0;  ///< Unless 0, no range starts before a window of this many keys.
   int tokens = 0;
   int max_kv_length = 0;
-  /// The keys of all rounds. A sequence that ends beyond them sees nothing.
+  /// The keys of all iterations. A sequence that ends beyond them sees nothing.
   std::int64_t total_keys = 0;
   std::int64_t first_key = 0;
   int keys = 0;
@@ -97,10 +97,10 @@ struct ChunkSetup {
   KeyRange* chunk_ranges = nullptr;       ///< [tokens]
 };
 
-/// Follows the last round. A device cannot return an error, so a sequence that ends beyond
+/// Follows the last iteration. A device cannot return an error, so a sequence that ends beyond
 /// `setup.total_keys` gets NaN, which no engine mistakes for a result.
 struct ChunkOverflow {
-  ChunkSetup setup;   ///< Of any round. Its result arrays are not used.
+  ChunkSetup setup;   ///< Of any iteration. Its result arrays are not used.
   OutputView output;  ///< [tokens, heads, width]
   OutputView lse;     ///< [tokens, heads, 1], or null.
   int heads = 0;

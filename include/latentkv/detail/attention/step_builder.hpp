@@ -158,7 +158,7 @@ class StepBuilder {
         arrays.drafts[token] = bits == 0 ? low_bits_mask(index + 1) : bits;
         is_causal = is_causal && arrays.drafts[token] == low_bits_mask(index + 1);
         if (bits != 0)
-          arrays.positions[token] = VisibleKeys{range.begin, bits}.ordinal(range.begin + index);
+          arrays.positions[token] = VisibleKeys{range.begin, bits}.position_id(range.begin + index);
       }
     }
     return !is_causal;

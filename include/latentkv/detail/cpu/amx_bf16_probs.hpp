@@ -84,7 +84,8 @@ class AmxBf16Probs {
   bool try_to_skip(const float* probs, int first_row, KeyRange keys, const SoftmaxUpdate& update,
                    AmxBf16Keys& key_tile, const RowErrors& errors) {
     // The values' norms cost a pass over them, so they are computed only where a skip is likely, or
-    // where the largest p * |v| is: among the seeds and first keys, and at a new peak.
+    // where the largest p * |v| is: at the sink, the latest keys and the first key tile, and at a
+    // new peak.
     constexpr int kLeadingKeyTiles = 3;
     constexpr float kPeakRescale = 0.25F;
     const F32 max_before = load(max_pv_norm_ + first_row) * update.rescale;

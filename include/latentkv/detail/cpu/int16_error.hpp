@@ -1,5 +1,6 @@
-// Accounts for the error of `fast` in each query row, so that the kernel can recompute the doubtful
-// rows in f32. There are two sources: int16 rounding, and key tiles whose PV was skipped.
+// Accounts for the error of `fast` in each query row, so that the kernel can recompute in f32 the
+// rows that may exceed the bound. There are two sources: int16 rounding, and key tiles whose PV was
+// skipped.
 //
 // Rounding adds noise of standard deviation scale / sqrt(12) to each element of a query and a key.
 // So the logit of key j has noise of standard deviation s_j, which is proportional to the product

@@ -251,7 +251,7 @@ class HostTopK {
                             .next_bytes = args_.keys.layout.key_bytes()});
     for (int offset = 0; offset < count; ++offset) {
       const int candidate = tile.begin + offset;
-      if (shape_.is_forced(keys.ordinal(candidate), visible)) scores[offset] = kInfinity;
+      if (shape_.is_forced(keys.position_id(candidate), visible)) scores[offset] = kInfinity;
       if (!keys.contains(candidate)) scores[offset] = -kInfinity;
     }
     heap_of(token, split).push(tile.begin, {scores, static_cast<std::size_t>(count)});

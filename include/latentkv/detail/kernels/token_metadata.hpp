@@ -48,7 +48,7 @@ constexpr VisibleKeys keys_of_token(const Batch& batch, const std::uint64_t* dra
 
 /// The token's own key and the `width` - 1 visible ones before it, and any later ones that it sees.
 constexpr KeyRange sliding_window(const VisibleKeys& keys, int own_key, int width) {
-  return {keys.key(keys.ordinal(own_key) + 1 - width), keys.end()};
+  return {keys.key(keys.position_id(own_key) + 1 - width), keys.end()};
 }
 
 template <class ThreadGroup>

@@ -14,15 +14,15 @@
 namespace latentkv::detail {
 
 /// Lays the keys of all sequences end to end, and takes them a chunk at a time (see ChunkSetup).
-/// Each round expands its chunk, attends to it with every query, and merges the state. The count of
-/// rounds follows from sizes alone, so a graph can replay them with other lengths.
+/// Each iteration expands its chunk, attends to it with every query, and merges the state. The
+/// count of iterations follows from sizes alone, so a graph can replay them with other lengths.
 class DeviceExpandedAttention {
  public:
   /// `sliding_window`, unless 0, bounds the ranges of a ranges mask.
   static Result<DeviceExpandedAttention> create(const BackendPtr& backend,
                                                 const AttentionShape& shape, int rank,
                                                 const MlaOptions& options, int sliding_window) {
-    // With room for every query's own key, prompts without a cached prefix take one round.
+    // With room for every query's own key, prompts without a cached prefix take one iteration.
     const PlanOptions& given = options.plan;
     const std::int64_t keys = std::min<std::int64_t>(
         std::max(options.chunk_keys, given.max_query_tokens),
@@ -85,7 +85,7 @@ class DeviceExpandedAttention {
 
   struct Scratch {
     KeyChunk chunk;
-    State so_far;  ///< In f32, so that no rounding accumulates over the rounds.
+    State so_far;  ///< In f32, so that no rounding accumulates over the iterations.
     State of_chunk;
     std::span<std::byte> plan;
     std::int32_t* query_offsets;
@@ -132,7 +132,7 @@ class DeviceExpandedAttention {
     return keys;
   }
 
-  /// Only the last round takes the sinks, and writes the caller's output.
+  /// Only the last iteration takes the sinks, and writes the caller's output.
   Status add_chunk(const LayerOps& ops, const AttentionArgs& given, const ChunkSetup& setup,
                    const Scratch& scratch) const {
     const bool is_first = setup.first_key == 0;
