@@ -26,15 +26,15 @@ CacheFormat format_of(const Array& array) {
 
 /// Any format may be held as bytes. Engines also hold FP8 rows with scales as float8.
 void expect_holds(const Array& array, CacheFormat format) {
-  switch (format) {
-    case CacheFormat::f32: return array.expect_type({"float32", "uint8"});
-    case CacheFormat::f16: return array.expect_type({"float16", "uint8"});
-    case CacheFormat::bf16: return array.expect_type({"bfloat16", "uint8"});
-    case CacheFormat::fp8_fnuz: return array.expect_type({"float8_e4m3fnuz", "uint8"});
-    case CacheFormat::q8_0:
-    case CacheFormat::q16: return array.expect_type({"uint8", "int8"});
-    default: return array.expect_type({"float8_e4m3fn", "uint8", "int8"});
-  }
+  if (format == CacheFormat::f32) return array.expect_type({"float32", "uint8"});
+  if (format == CacheFormat::f16) return array.expect_type({"float16", "uint8"});
+  if (format == CacheFormat::bf16) return array.expect_type({"bfloat16", "uint8"});
+  if (format == CacheFormat::fp8_fnuz) return array.expect_type({"float8_e4m3fnuz", "uint8"});
+  const bool has_e4m3_codes = format == CacheFormat::fp8 || format == CacheFormat::fp8_block ||
+                              (detail::has_scale_plane(format) &&
+                               detail::block_scaling(format).codes == detail::CodeType::e4m3);
+  if (has_e4m3_codes) return array.expect_type({"float8_e4m3fn", "uint8", "int8"});
+  array.expect_type({"uint8", "int8"});
 }
 
 /// The plane of an array [pages, page_size, heads, bytes of a head]. One head needs no axis.

@@ -1,4 +1,4 @@
-// All that the resolver knows of particular models. A new alias, family or feature is one row.
+// All that the config reader knows of particular models, as tables.
 #pragma once
 
 #include <string_view>

@@ -94,6 +94,25 @@ inline constexpr float kMaxInt16Code = 32700.0F;
 enum class CodeType { e4m3, e2m1 };
 enum class ScaleType { none, e8m0, e4m3, f32 };
 
+/// A new type of either kind also needs its conversions in scale_plane_codec.hpp.
+constexpr int significand_bits(CodeType type) {
+  switch (type) {
+    case CodeType::e4m3: return 4;
+    case CodeType::e2m1: return 2;
+  }
+  return 0;
+}
+
+constexpr int scale_type_bytes(ScaleType type) {
+  switch (type) {
+    case ScaleType::none: return 0;
+    case ScaleType::e8m0:
+    case ScaleType::e4m3: return 1;
+    case ScaleType::f32: return 4;
+  }
+  return 0;
+}
+
 /// A format whose scales have a plane of their own. scale_plane_codec.hpp computes from this alone.
 struct BlockScaling {
   CodeType codes = CodeType::e4m3;
@@ -132,9 +151,8 @@ constexpr bool has_scale_plane(CacheFormat format) {
 /// The bytes that a key of `width` values has in the scale plane; 0 without such a plane.
 constexpr int scale_plane_bytes(CacheFormat format, int width) {
   const BlockScaling scaling = block_scaling(format);
-  if (scaling.scales == ScaleType::none) return 0;
   const int blocks = scaling.block_values == 0 ? 1 : width / scaling.block_values;
-  return scaling.scales == ScaleType::f32 ? 4 * blocks : blocks;
+  return blocks * scale_type_bytes(scaling.scales);
 }
 
 /// The width of every part stored in `format` must be a multiple of this many values.

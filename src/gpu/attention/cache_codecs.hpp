@@ -75,34 +75,22 @@ constexpr bool has_residual(CacheFormat format) {
 /// Whether the format has one scale for the whole cache. That scale is applied to the logits and in
 /// the epilogue, so the tiles hold exact codes.
 constexpr bool defers_scale(CacheFormat format) {
-  switch (format) {
-    case CacheFormat::fp8:
-    case CacheFormat::fp8_fnuz: return true;
-    case CacheFormat::f32:
-    case CacheFormat::f16:
-    case CacheFormat::bf16:
-    case CacheFormat::fp8_block:
-    case CacheFormat::q8_0:
-    case CacheFormat::q16:
-    case CacheFormat::fp8_row:
-    case CacheFormat::fp8_v4:
-    case CacheFormat::mxfp8:
-    case CacheFormat::nvfp4: break;
-  }
-  return false;
+  return has_cache_scale(format);
 }
 
 /// What the MMA kernel assumes of a format that it takes. Its rope part needs a codec too, with a
 /// residual exactly if the key has one. Fp8Codec knows only E4M3 codes with one scale for the
-/// cache, and the scales of fp8_block.
+/// cache, and the scales of fp8_block. ScalePlaneCodec knows three formats.
 constexpr bool codecs_are_consistent(CacheFormat format) {
   const Codec codec = codec_of(format);
   const CacheFormat rope = rope_format(format);
   const bool is_known_fp8 = format == CacheFormat::fp8 || format == CacheFormat::fp8_fnuz ||
                             format == CacheFormat::fp8_block;
+  const bool is_known_plane =
+      format == CacheFormat::fp8_v4 || format == CacheFormat::mxfp8 || format == CacheFormat::nvfp4;
   return codec == Codec::none ||
          (codec_of(rope) != Codec::none && has_residual(rope) == has_residual(format) &&
-          (codec != Codec::fp8 || is_known_fp8));
+          (codec != Codec::fp8 || is_known_fp8) && (codec != Codec::scale_plane || is_known_plane));
 }
 static_assert(std::all_of(kCacheFormats.begin(), kCacheFormats.end(), codecs_are_consistent));
 

@@ -20,10 +20,13 @@ inline namespace LATENTKV_ISA {
 /// Whether bf16 holds every value of the format, apart from a scale for the whole cache.
 constexpr bool is_exact_in_bf16(CacheFormat format) {
   const BlockScaling scaling = block_scaling(format);
-  const bool has_short_scales =
-      scaling.scales == ScaleType::e8m0 ||
-      (scaling.scales == ScaleType::e4m3 && scaling.codes == CodeType::e2m1);
-  return format == CacheFormat::bf16 || has_cache_scale(format) || has_short_scales;
+  if (scaling.scales != ScaleType::e8m0 && scaling.scales != ScaleType::e4m3) {
+    return format == CacheFormat::bf16 || has_cache_scale(format);
+  }
+  constexpr int kBf16SignificandBits = 8;
+  // An E8M0 scale is a power of two, and adds no bit to a code.
+  const int scale_bits = scaling.scales == ScaleType::e4m3 ? significand_bits(CodeType::e4m3) : 0;
+  return significand_bits(scaling.codes) + scale_bits <= kBf16SignificandBits;
 }
 
 /// kAmxRows rows of bf16 values, padded with zeros to whole vector pairs.
