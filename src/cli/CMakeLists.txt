@@ -19,6 +19,8 @@ add_library(latentkv_cli_graph_runners STATIC graph_runners.cpp)
 target_include_directories(latentkv_cli_graph_runners PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(latentkv_cli_graph_runners PRIVATE latentkv::core)
 latentkv_configure(latentkv_cli_graph_runners GLUE)
+# The headers of CUDA and HIP cannot share a translation unit.
+set_target_properties(latentkv_cli_graph_runners PROPERTIES UNITY_BUILD OFF)
 if(TARGET latentkv::cuda)
   target_sources(latentkv_cli_graph_runners PRIVATE ../conformance/cuda_graph_runner.cpp)
   target_compile_definitions(latentkv_cli_graph_runners PRIVATE LATENTKV_HAS_CUDA)
