@@ -5,15 +5,16 @@ endif()
 set(LATENTKV_TEST_DATA "${default_data}"
     CACHE PATH "Folder of published configs and reference checkpoints; its tests skip without it")
 
+if(LATENTKV_SANITIZE)
+  add_compile_definitions(LATENTKV_SANITIZED)
+endif()
+
 add_library(latentkv_test_main INTERFACE)
 target_link_libraries(latentkv_test_main INTERFACE latentkv::core)
 target_include_directories(latentkv_test_main INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(
   latentkv_test_main INTERFACE LATENTKV_TEST_DATA="${LATENTKV_TEST_DATA}"
                                LATENTKV_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-if(LATENTKV_SANITIZE)
-  target_compile_definitions(latentkv_test_main INTERFACE LATENTKV_SANITIZED)
-endif()
 # The runner is slow to compile, so Catch2's own is used where it comes prebuilt.
 if(TARGET Catch2::Catch2WithMain)
   target_link_libraries(latentkv_test_main INTERFACE Catch2::Catch2WithMain)
