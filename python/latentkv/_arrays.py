@@ -128,12 +128,12 @@ def export(arrays: Mapping[str, Array | None]) -> dict[str, object]:
 
 def shape_of(name: str, array: Array, *axes: int) -> tuple[int, ...]:
     """The shape of an array that must have one of these numbers of axes."""
-    if not hasattr(array, "shape"):
+    shape: tuple[int, ...] | None = getattr(array, "shape", None)
+    if shape is None:
         raise TypeError(f"{name} is a {type(array).__name__}, expected an array")
-    shape = tuple(array.shape)
     if len(shape) not in axes:
         raise InvalidArgumentError(f"{name} has shape {list(shape)}, expected {axes[0]} axes")
-    return shape
+    return tuple(shape)
 
 
 def is_traced(array: Array) -> bool:

@@ -189,9 +189,9 @@ def _describe(name: str, rows: Tensor, plan: Plan, is_fp8: bool) -> CacheFields:
 
 
 def _sizes(name: str, tensor: Tensor, axes: int) -> torch.Size:
-    if not isinstance(tensor, Tensor) or tensor.ndim != axes:
-        check_tensor(name, tensor, (None,) * axes)
-    return tensor.shape
+    if isinstance(tensor, Tensor) and len(sizes := tensor.shape) == axes:
+        return sizes
+    return check_tensor(name, tensor, (None,) * axes).shape
 
 
 def _slot_lists(name: str, indices: Tensor, batch: int, queries: int) -> Tensor:
@@ -208,9 +208,9 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """The query is [tokens, h, d] or [b, 1, h, d], and the results have the matching shapes."""
     query = arrays["query"]
-    *leading, heads, _ = query.shape
-    out = arrays["out"] = query.new_empty(*leading, heads, plan.shape.value_dim)
-    lse = arrays["lse"] = query.new_empty(leading[0], heads, *leading[1:], dtype=torch.float32)
+    tokens, *ones, heads, _ = query.shape
+    out = arrays["out"] = query.new_empty(tokens, *ones, heads, plan.shape.value_dim)
+    lse = arrays["lse"] = query.new_empty(tokens, heads, *ones, dtype=torch.float32)
     if not query.is_cpu:
         for name in _INDEX_ARRAYS:
             if isinstance(arrays.get(name), Tensor):

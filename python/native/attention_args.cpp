@@ -27,7 +27,7 @@ std::span<const std::uint64_t> bit_masks(Call& call, const Array* array, std::in
 int int32_columns(const Array& array, std::int64_t rows, std::int64_t columns = kAny) {
   array.expect_type({"int32"});
   array.expect_shape({rows, columns});
-  check(detail::check_range("the width of " + array.name(), array.size(1), 0, INT32_MAX));
+  check_range_of("width", array.name(), array.size(1), 0, INT32_MAX);
   return static_cast<int>(array.size(1));
 }
 

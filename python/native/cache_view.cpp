@@ -86,8 +86,8 @@ CacheView take_cache(Call& call, const std::string& name, const CacheFields& fie
   const RowLayout layout = check(RowLayout::create(to_shape(shape), format));
 
   if (data.ndim() != kPlaneAxes) data.expect_shape({kAny, kAny, kAny});
-  check(detail::check_range("the page count of " + name, data.size(0), 1, INT32_MAX));
-  check(detail::check_range("the page size of " + name, data.size(1), 1, INT32_MAX));
+  check_range_of("page count", name, data.size(0), 1, INT32_MAX);
+  check_range_of("page size", name, data.size(1), 1, INT32_MAX);
   CacheView cache{layout, data.size(0), static_cast<int>(data.size(1))};
   if (rope == nullptr && value == nullptr) {
     place_packed(data, cache);

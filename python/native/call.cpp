@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "errors.hpp"
+#include "latentkv/detail/core/arena.hpp"
 
 namespace latentkv::python {
 namespace {
@@ -87,8 +88,8 @@ std::span<const std::byte> Call::index_bytes(const Array& array, std::int64_t ma
   const std::int64_t rows = last == 0 ? 1 : array.size(0);
   const std::int64_t columns = std::min(array.size(last), max_columns);
   if (rows * columns == 0) return {};
-  check(detail::check_range("the element count of " + array.name(), rows * columns, 0,
-                            INT64_MAX / sizeof(std::int64_t)));
+  check_range_of("element count", array.name(), rows * columns, 0,
+                 INT64_MAX / sizeof(std::int64_t));
   const std::span<std::byte> copy = allocate(rows * columns * element);
   const std::int64_t run = array.stride(last) == 1 ? columns : 1;
   for (std::int64_t row = 0; row < rows; ++row) {
@@ -102,6 +103,9 @@ std::span<const std::byte> Call::index_bytes(const Array& array, std::int64_t ma
 }
 
 std::span<std::byte> Call::allocate(std::size_t bytes) {
+  if (is_host() && bytes < kStackBytes) {
+    return {static_cast<std::byte*>(memory_.allocate(bytes, detail::kCacheLineBytes)), bytes};
+  }
   if (is_host() || !queue_) return buffers_.emplace_back(check(backend()->allocate(bytes))).span();
   const nb::object exported = std::get<1>(*queue_)(bytes);
   const Array& memory = arrays_.emplace_back("the workspace", exported, Access::write);

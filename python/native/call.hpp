@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <memory_resource>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -62,6 +63,8 @@ class Call {
   void run(const std::function<Status()>& work);
 
  private:
+  static constexpr std::size_t kStackBytes = 4096;
+
   struct Argument {
     std::string_view name;
     nb::handle exported;
@@ -72,9 +75,12 @@ class Call {
 
   const OpenBackend* backend_;
   Queue queue_;
-  std::vector<Argument> arguments_;
-  std::list<Array> arrays_;
-  std::vector<Buffer> buffers_;
+  /// Holds the lists below and small copies of indices, so that a short call needs no malloc.
+  std::byte stack_[kStackBytes];
+  std::pmr::monotonic_buffer_resource memory_{stack_, kStackBytes};
+  std::pmr::vector<Argument> arguments_{&memory_};
+  std::pmr::list<Array> arrays_{&memory_};
+  std::pmr::vector<Buffer> buffers_{&memory_};
 };
 
 }  // namespace latentkv::python

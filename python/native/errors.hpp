@@ -1,7 +1,9 @@
 // Turns the library's statuses into exceptions, which reach Python as latentkv.Error's subclasses.
 #pragma once
 
+#include <cstdint>
 #include <exception>
+#include <string_view>
 #include <utility>
 
 #include "latentkv/core/status.hpp"
@@ -23,6 +25,13 @@ template <class T>
 T check(Result<T> result) {
   check(result.status());
   return *std::move(result);
+}
+
+/// Checks "the `quantity` of `owner`". That name is put together only for the error.
+inline void check_range_of(std::string_view quantity, std::string_view owner, std::int64_t value,
+                           std::int64_t min, std::int64_t max) {
+  if (value >= min && value <= max) return;
+  check(detail::check_range(detail::concat("the ", quantity, " of ", owner), value, min, max));
 }
 
 template <class... Parts>

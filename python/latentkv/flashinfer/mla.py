@@ -30,9 +30,9 @@ def _check_choice(name: str, value: object, *choices: object) -> None:
 
 def _check_rows(name: str, tensor: object, middle: int, width: int, dtype: torch.dtype) -> Tensor:
     """`check_tensor` for [any, middle, width], but quicker where it passes."""
-    if isinstance(tensor, Tensor) and tensor.dtype is dtype and tensor.ndim == 3:
-        _, own_middle, own_width = tensor.shape
-        if own_middle == middle and own_width == width:
+    if isinstance(tensor, Tensor) and tensor.dtype is dtype:
+        sizes = tensor.shape
+        if len(sizes) == 3 and sizes[1] == middle and sizes[2] == width:
             return tensor
     return check_tensor(name, tensor, (None, middle, width), dtype)
 
