@@ -3,7 +3,8 @@
 Usage: call_overhead.py, in an environment with the latentkv package and PyTorch.
 
 The C++ time is that of `latentkv bench`, which is built from the same objects as the package. Every
-Python call allocates its output, which the C++ call does not.
+Python call allocates its output, which the C++ call does not. The cache holds one token, so that the
+noise in the kernel's time does not hide the difference.
 """
 
 import json
@@ -21,10 +22,10 @@ import torch  # noqa: E402
 import latentkv  # noqa: E402
 from latentkv import flash_mla, flashinfer  # noqa: E402
 
-HEADS, LATENT, ROPE, TOKENS = 16, 512, 64, 64
+HEADS, LATENT, ROPE, TOKENS = 16, 512, 64, 1
 SCALE = 192**-0.5
-ROUNDS = 11
-SECONDS_PER_ROUND = 0.2
+ROUNDS = 51
+SECONDS_PER_ROUND = 0.03
 CALLS_PER_SAMPLE = 20
 
 
@@ -83,8 +84,9 @@ def main() -> None:
             times[name].append(time_python(call))
     print(f"| {latentkv.Backend().full_name} | Median, µs | Over C++, µs |\n|---|---|---|")
     for name, own in times.items():
-        median = statistics.median(own)
-        print(f"| {name} | {median:.1f} | {median - statistics.median(times['C++']):.1f} |")
+        # Differences within a round cancel slow changes in the machine's speed.
+        extra = statistics.median(time - cpp for time, cpp in zip(own, times["C++"], strict=True))
+        print(f"| {name} | {statistics.median(own):.1f} | {extra:.1f} |")
 
 
 if __name__ == "__main__":
