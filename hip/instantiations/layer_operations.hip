@@ -1,6 +1,6 @@
 #include "gpu/operations/batch_setup.hpp"
 #include "gpu/operations/chunk_setup.hpp"
-#include "gpu/operations/compressed_history.hpp"
+#include "gpu/operations/compressed_kv.hpp"
 #include "gpu/operations/matmul.hpp"
 #include "gpu/operations/merge.hpp"
 #include "gpu/operations/top_k.hpp"

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <utility>
 
-#include "latentkv/detail/layer/compressed_history.hpp"
+#include "latentkv/detail/layer/compressed_kv.hpp"
 #include "latentkv/layer/shared_row_weights.hpp"
 
 namespace latentkv {

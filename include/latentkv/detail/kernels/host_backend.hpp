@@ -19,7 +19,7 @@
 #include "latentkv/detail/cache/row_codec.hpp"
 #include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/core/thread_group.hpp"
-#include "latentkv/detail/kernels/compressed_history.hpp"
+#include "latentkv/detail/kernels/compressed_kv.hpp"
 #include "latentkv/detail/kernels/host_top_k.hpp"
 #include "latentkv/detail/kernels/token_metadata.hpp"
 #include "latentkv/detail/kernels/transformed_row.hpp"

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "gpu/operations/collectives.hpp"
-#include "latentkv/detail/kernels/compressed_history.hpp"
+#include "latentkv/detail/kernels/compressed_kv.hpp"
 
 namespace latentkv::detail::gpu {
 
