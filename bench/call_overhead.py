@@ -3,8 +3,8 @@
 Usage: call_overhead.py, in an environment with the latentkv package and PyTorch.
 
 The C++ time is that of `latentkv bench`, which is built from the same objects as the package. Every
-Python call allocates its output, which the C++ call does not. The cache holds one token, so that the
-noise in the kernel's time does not hide the difference.
+Python call allocates its output, which the C++ call does not. The cache holds one token, so that
+the noise in the kernel's time does not hide the difference.
 """
 
 import json

@@ -132,14 +132,15 @@ def cache_bandwidth(library: ctypes.CDLL, name: str, workload: Workload, rounds:
 
 
 def peaked_ratios(library: ctypes.CDLL, rounds: int) -> list[Ratio]:
-    """The tail of 4096 keys holds about 1e-5 of the weight at a lead of 20, and 2% at 12."""
+    """The tail of 4096 keys holds about 1e-5 of the weight at a sink margin of 20, and 2% at 12."""
     ratios = []
     sizes = ((16, 4096, (20, 12)), (16, 32768, (20,)), (128, 4096, (20,)))
-    for cache, (heads, context, leads) in product(("f16", "bf16"), sizes):
+    for cache, (heads, context, margins) in product(("f16", "bf16"), sizes):
         base = Workload(heads, context, cache=cache.encode())
         name = f"over random ones: {heads} × {context}, {cache}"
         peaked = {
-            f"Peaked logits, lead {lead}, {name}": replace(base, sink_lead=lead) for lead in leads
+            f"Peaked logits, sink margin {margin}, {name}": replace(base, sink_lead=margin)
+            for margin in margins
         }
         ratios += relative_speeds(library, base, peaked, 3 * rounds)
     return ratios

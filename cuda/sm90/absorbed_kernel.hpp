@@ -5,7 +5,7 @@
 //
 //   QK (absorbed_qk.hpp)  Holds Q in registers, because reading it from shared memory for every
 //                         tile would exceed that memory's bandwidth. Computes the logits and the
-//                         softmax, and stores P over the tile's rope panel.
+//                         softmax, and stores P over the tile's 64 rope columns.
 //   PV (absorbed_pv.hpp)  Two warpgroups, each with 256 output columns. They multiply P with the
 //                         latent, and then refill the stage (absorbed_loader.hpp).
 //

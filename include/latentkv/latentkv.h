@@ -986,7 +986,7 @@ typedef struct latentkv_layer_args {
   /** [tokens, selection_width]. A module with an indexer writes it, unless it is null. A module
    * that shares an earlier one's selection reads it. */
   int32_t* selection;
-  /* For compressed history. Of the two batches, only the page tables are read. */
+  /* For compressed KV. Of the two batches, only the page tables are read. */
   const latentkv_cache_view* entries;
   const latentkv_batch* entry_table;
   const latentkv_cache_view* state;

@@ -1,4 +1,4 @@
-"""The decode and sparse prefill calls of FlashMLA's Hopper line, on any back end.
+"""The decode and sparse prefill calls of FlashMLA for Hopper, on any back end.
 
     from latentkv.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 

@@ -34,7 +34,7 @@ std::vector<std::string> undescribed_in_c(const AttentionFields& fields) {
   const IndexerConfig indexer = fields.indexer.value_or(IndexerConfig());
   const std::pair<bool, const char*> features[] = {
       {fields.cache_source_distance > 0, "a cache shared between layers"},
-      {fields.compress_ratio > 0, "compressed history"},
+      {fields.compress_ratio > 0, "compressed KV"},
       {fields.dims.o_groups > 0, "a grouped output projection"},
       {fields.rope_key_norm, "an RMSNorm on the rope key"},
       {fields.learned_query_scale, "a learned query scale for each head"},

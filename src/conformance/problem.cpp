@@ -68,7 +68,7 @@ constexpr float kSinkLogit = 20.0F;
 /// Under the peaked profile, the last column of the sink's key holds this value.
 constexpr float kPeakValue = 8.0F;
 
-/// A key's lead over the tail under the peaked profile, as a fraction of the sink's.
+/// A key's logit margin over the tail under the peaked profile, as a fraction of the sink's.
 float relative_lead(const ProblemSpec& spec, const SequenceSpec& sequence, int position) {
   constexpr float kLastKeyLag = 2.0F;
   constexpr float kLagPerKey = 0.125F;

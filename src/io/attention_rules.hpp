@@ -367,7 +367,7 @@ class AttentionRules {
       fields_.undescribed.push_back(concat("attention that is not causal (", key, ")"));
     }
     if (kind_ == AttentionKind::mla && spec_.compress_ratio > 0) {
-      leave_cache_unknown("compressed history beside a latent (compress_ratios)");
+      leave_cache_unknown("compressed KV beside a latent (compress_ratios)");
     }
     if (const char* key = "index_source_layer_ids";
         kind_ != AttentionKind::shared_row && reader_.has(key)) {

@@ -1,4 +1,4 @@
-// Reads which layers compress their history, index it, or reuse an earlier layer's.
+// Reads which layers compress their KV, index it, or reuse an earlier layer's.
 #pragma once
 
 #include <string>

@@ -176,10 +176,10 @@ Status ConfigDocument::set(std::string_view path, std::string_view value) {
 }
 
 ConfigKeys ConfigDocument::root() const {
-  return keys_with_surroundings("");
+  return keys_with_parent_fallback("");
 }
 
-ConfigKeys ConfigDocument::keys_with_surroundings(std::string_view prefix) const {
+ConfigKeys ConfigDocument::keys_with_parent_fallback(std::string_view prefix) const {
   auto node = std::make_shared<const ConfigNode>(ConfigNode{tree_, &tree_->root, "", nullptr});
   while (!prefix.empty()) {
     const std::string_view key = take_key(prefix);

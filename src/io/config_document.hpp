@@ -33,7 +33,7 @@ class ConfigDocument {
 
   /// The object at `prefix` ("" or such as "text_config."), with absent keys looked up in the
   /// enclosing objects.
-  ConfigKeys keys_with_surroundings(std::string_view prefix) const;
+  ConfigKeys keys_with_parent_fallback(std::string_view prefix) const;
 
  private:
   std::shared_ptr<ConfigTree> tree_;

@@ -93,7 +93,8 @@ Result<Overrides> apply_overrides(std::span<const std::string> assignments,
     if (equals == std::string_view::npos || given.empty()) {
       return invalid("override is '", printable(assignment), "', expected key=value");
     }
-    const std::string key = in_existing_rope_block(given, document.keys_with_surroundings(prefix));
+    const std::string key =
+        in_existing_rope_block(given, document.keys_with_parent_fallback(prefix));
     const std::string path = concat(prefix, key);
     const bool is_new = !document.root().has(path) && !document.root().is_null(path);
     if (is_new) overrides.new_keys.emplace(key);
@@ -242,7 +243,7 @@ Result<ConfigFile> parse_config(std::string_view bytes, std::span<const std::str
   LATENTKV_TRY(detail::check_needed_keys(reader, detail::model_type_of(levels)));
   LATENTKV_ASSIGN(ModelArchConfig arch, detail::resolve_model(reader));
   detail::report_gaps(reader, levels, family, applied, arch);
-  return ConfigFile{std::move(arch), document.keys_with_surroundings(levels.back().path("")),
+  return ConfigFile{std::move(arch), document.keys_with_parent_fallback(levels.back().path("")),
                     detail::model_type_of(levels), reader.origins(), reader.warnings()};
 }
 

@@ -198,7 +198,7 @@ inline constexpr RequiredKeys kNeededKeys[] = {
     {"mistral4", "rope_parameters rope_scaling yarn", "YaRN of factor 128 with a query scale"},
     {"kimi_linear", "layer_types linear_attn_config.full_attn_layers",
      "linear attention in three layers of four"},
-    {"deepseek_v4", "compress_ratios compress_rates", "a shared row with compressed history", true},
+    {"deepseek_v4", "compress_ratios compress_rates", "a shared row with compressed KV", true},
 };
 
 enum class FeatureScope {

@@ -67,12 +67,12 @@ void check_sample(const SavedSequence& saved) {
   CHECK(must(cache.length(id)) == kLength);
   const CacheStep step = must(cache.begin_step({&id, 1}, std::array{0}));
   const LayerArgs sparse = step.args(1);
-  const CompressedCache history = sparse.compressed.value();
+  const CompressedCache compressed = sparse.compressed.value();
   check_rows(cache.views()[0], step.args(0).batch.page_table, 0, kLength);
   check_rows(cache.views()[1], sparse.batch.page_table, 6, kLength);
-  check_rows(history.entries, history.entry_table, 0, kLength / 2);
-  check_rows(sparse.index_cache.value(), history.entry_table, 0, kLength / 2);
-  check_rows(history.state, history.state_table, 6, kLength);
+  check_rows(compressed.entries, compressed.entry_table, 0, kLength / 2);
+  check_rows(sparse.index_cache.value(), compressed.entry_table, 0, kLength / 2);
+  check_rows(compressed.state, compressed.state_table, 6, kLength);
   check_error(cache.truncate(id, 8), {"reach back to 9"});
 }
 

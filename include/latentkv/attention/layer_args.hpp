@@ -11,7 +11,7 @@ namespace latentkv {
 
 class StepSchedule;
 
-/// What a module with compressed history caches beside its window, in rows of `CompressedLayouts`.
+/// What a module with compressed KV caches beside its window, in rows of `CompressedLayouts`.
 /// The batch's `kv_lengths` hold for both tables.
 struct CompressedCache {
   CacheView entries;
@@ -59,7 +59,7 @@ struct LayerArgs {
   /// earlier module's selection reads it.
   std::span<std::int32_t> selection;
 
-  /// For a module with compressed history. `batch`'s table and `slots` are then its window's.
+  /// For a module with compressed KV. `batch`'s table and `slots` are then its window's.
   std::optional<CompressedCache> compressed;
   StepTicket ticket;
   /// Optional: lets the layers of a step share their schedule. Pass the same one to all of them.

@@ -66,7 +66,7 @@ class PagedCache {
     return sequence->length;
   }
 
-  /// With compressed history, `accepted` must be a chain: 0, 1, 2 and so on.
+  /// With compressed KV, `accepted` must be a chain: 0, 1, 2 and so on.
   Status commit_path(SequenceId id, int draft_tokens, std::span<const int> accepted,
                      Stream stream = {}) {
     return state_.commit_path(id, draft_tokens, accepted, stream);

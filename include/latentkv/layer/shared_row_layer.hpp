@@ -25,7 +25,7 @@ class SharedRowLayer {
     const AttentionConfig& config = weights.config();
     LATENTKV_ASSIGN(detail::LayerCommon common,
                     detail::LayerCommon::create(backend, config, options));
-    const int entries = detail::CompressedHistory::list_width(config.fields(), options);
+    const int entries = detail::CompressedKv::list_width(config.fields(), options);
     const std::int64_t keys = std::int64_t{window_width(config, options)} + entries;
     LATENTKV_TRY(
         detail::check_range("the keys of a query (sliding_window and max_kv_length bound them)",
@@ -68,10 +68,10 @@ class SharedRowLayer {
     AttentionArgs attention = attention_args(args, scratch);
     LATENTKV_TRY(make_queries(step, ops.pad(attention, step.tokens, scratch.offsets), scratch));
     LATENTKV_TRY(update_window(step, window, args, scratch));
-    if (has_history()) {
-      LATENTKV_TRY(history().update(step, args, scratch.history));
-      LATENTKV_TRY(
-          history().list_entries(step, args, scratch.query_latent.input(), scratch.history));
+    if (has_compressed_kv()) {
+      LATENTKV_TRY(compressed_kv().update(step, args, scratch.compressed));
+      LATENTKV_TRY(compressed_kv().list_entries(step, args, scratch.query_latent.input(),
+                                                scratch.compressed));
     }
     LATENTKV_TRY(ops.attend(plan_, window, attention, scratch.plan, step.shared_plan));
     return project_output(step, args.output, scratch);
@@ -99,7 +99,7 @@ class SharedRowLayer {
     std::int32_t* window_lengths;  ///< [tokens]
     std::int32_t* offsets;         ///< [sequences + 1]
     std::span<std::byte> plan;
-    detail::CompressedHistory::Scratch history;
+    detail::CompressedKv::Scratch compressed;
   };
 
   SharedRowLayer(Tensors tensors, detail::LayerCommon common, Plan plan)
@@ -119,8 +119,8 @@ class SharedRowLayer {
   const AttentionDims& dims() const { return config().dims(); }
   const Plan& plan() const { return plan_; }
   int window_width() const { return window_width(config(), common_.options()); }
-  bool has_history() const { return tensors_->compressor.has_value(); }
-  detail::CompressedHistory history() const { return {*tensors_, common_}; }
+  bool has_compressed_kv() const { return tensors_->compressor.has_value(); }
+  detail::CompressedKv compressed_kv() const { return {*tensors_, common_}; }
 
   Scratch partition(detail::Arena& arena, int tokens) const {
     using detail::take_rows;
@@ -146,7 +146,7 @@ class SharedRowLayer {
       scratch.final_queries.data =
           arena.take<std::uint16_t>(capacity * scratch.queries.view.token_stride);
     }
-    if (has_history()) scratch.history = history().partition(arena, tokens);
+    if (has_compressed_kv()) scratch.compressed = compressed_kv().partition(arena, tokens);
     return scratch;
   }
 
@@ -159,7 +159,7 @@ class SharedRowLayer {
         .batch = args.batch, .mask = lists.as_mask(), .query = scratch.final_queries};
     attention.output = scratch.head_outputs.output();
     attention.sinks = tensors_->sinks.span();
-    if (has_history()) attention.extra = history().keys(args, scratch.history);
+    if (has_compressed_kv()) attention.extra = compressed_kv().keys(args, scratch.compressed);
     return attention;
   }
 

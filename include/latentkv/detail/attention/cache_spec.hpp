@@ -193,9 +193,9 @@ class CacheSpec {
     }
     // A short cache needs no more than all its tokens, for each of the sequences that may share
     // them.
-    const std::int64_t history_pages =
+    const std::int64_t entry_pages =
         ceil_div<std::int64_t>(options.max_tokens, groups[0].page_size);
-    const auto all = checked_product({history_pages, groups[0].page_size / size, sequences});
+    const auto all = checked_product({entry_pages, groups[0].page_size / size, sequences});
     return options.max_tokens > 0 && all ? std::min(kept + added, *all) : kept + added;
   }
 

@@ -119,7 +119,7 @@ struct CacheState {
     LATENTKV_ASSIGN(const DraftPath path, DraftPath::create(table, id, draft_tokens, accepted));
     const auto has_entries = [](const ModuleArrays& module) { return module.entries.has_value(); };
     if (path.moves_rows() && std::ranges::any_of(arrays.plan().modules, has_entries)) {
-      return unsupported("accepted is not 0, 1, 2 and so on, but compressed history takes only ",
+      return unsupported("accepted is not 0, 1, 2 and so on, but compressed KV takes only ",
                          "chains of draft tokens");
     }
     std::vector<std::int64_t> pages(table.groups().size());

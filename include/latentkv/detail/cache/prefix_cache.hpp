@@ -112,21 +112,21 @@ class PrefixCache {
       node.lru_position = new_order.insert(new_order.end(), &node);
       path.push_back(&node);
     }
-    std::list<Node*> snapshoted;
+    std::list<Node*> snapshotted;
     std::vector<WindowSnapshot> snapshots;
     for (std::size_t index = 0; index < path.size() && table.has_windows(); ++index) {
       if (!path[index]->snapshot.empty()) continue;
       WindowSnapshot snapshot =
           snapshot_at(table, sequence, static_cast<int>((first + index + 1) * size));
       if (snapshot.empty()) continue;
-      snapshoted.push_back(path[index]);
+      snapshotted.push_back(path[index]);
       snapshots.push_back(std::move(snapshot));
     }
 
     nodes_.merge(new_nodes);
     lru_.splice(lru_.end(), new_order);
     share_pages(table.groups()[0].pool(), sequence.lists[0], first, path, known);
-    add_snapshots(table, snapshoted, snapshots);
+    add_snapshots(table, snapshotted, snapshots);
     touch(path);
     sequence.cached = {path.back(), static_cast<int>((first + path.size()) * size), salt};
   }

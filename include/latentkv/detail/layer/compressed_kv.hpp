@@ -1,4 +1,4 @@
-// DeepSeek-V4's compressed history: pools a step's tokens into entries, and lists the entries that
+// DeepSeek-V4's compressed KV: pools a step's tokens into entries, and lists the entries that
 // each query attends to.
 #pragma once
 
@@ -25,7 +25,7 @@ inline Status cache_shared_rows(const LayerOps& ops, const Rows& rows, const Row
 }
 
 /// Holds references to its constructor's arguments.
-class CompressedHistory {
+class CompressedKv {
  public:
   struct Scratch {
     Rows state;          ///< [tokens, 1, the state's width]
@@ -40,10 +40,10 @@ class CompressedHistory {
     std::span<std::byte> selection_workspace;
   };
 
-  CompressedHistory(const SharedRowTensors& weights, const LayerCommon& common)
+  CompressedKv(const SharedRowTensors& weights, const LayerCommon& common)
       : weights_(weights), common_(common), fields_(common.config().fields()) {}
 
-  /// The most entries that one query attends to; 0 without compressed history.
+  /// The most entries that one query attends to; 0 without compressed KV.
   static int list_width(const AttentionFields& fields, const PlanOptions& options) {
     if (fields.compress_ratio == 0) return 0;
     if (fields.indexer) return selection_width(fields, options);

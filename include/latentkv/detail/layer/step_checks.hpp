@@ -63,7 +63,7 @@ class StepChecks {
 
  private:
   bool has_own_indexer() const { return fields_.indexer && !fields_.indexer->shared; }
-  bool has_history() const { return fields_.compress_ratio > 0; }
+  bool has_compressed_kv() const { return fields_.compress_ratio > 0; }
 
   Status check_batch() const {
     LATENTKV_TRY(check_ticket(args_.ticket));
@@ -82,7 +82,7 @@ class StepChecks {
     LATENTKV_TRY(check_output("output", args_.output, tokens, 1, fields_.dims.hidden_size));
     LATENTKV_TRY(check_layout("cache.layout", cache_.layout, layout_));
     if (has_own_indexer() || fields_.dims.shared_row) LATENTKV_TRY(check_listed_slots(cache_));
-    if (has_history()) LATENTKV_TRY(check_history_sizes());
+    if (has_compressed_kv()) LATENTKV_TRY(check_compressed_sizes());
     return fields_.indexer ? check_indexer_sizes(tokens) : Status();
   }
 
@@ -109,24 +109,25 @@ class StepChecks {
     return check_page_table_size(table, args_.batch.num_sequences());
   }
 
-  Status check_history_sizes() const {
+  Status check_compressed_sizes() const {
     if (!args_.compressed) {
-      return invalid("compressed is absent, but the module compresses its history");
+      return invalid("compressed is absent, but the module compresses its KV");
     }
-    const CompressedCache& history = *args_.compressed;
+    const CompressedCache& compressed = *args_.compressed;
     CacheFormats formats{.rows = options_.extra_cache_format.value_or(options_.cache_format)};
     LATENTKV_ASSIGN(const RowLayout entries, RowLayout::create(config_.shape(), formats.rows));
-    LATENTKV_TRY(check_layout("compressed.entries.layout", history.entries.layout, entries));
+    LATENTKV_TRY(check_layout("compressed.entries.layout", compressed.entries.layout, entries));
     if (args_.index_cache) formats.index_keys = args_.index_cache->layout.format();
     LATENTKV_ASSIGN(const CompressedLayouts layouts, CompressedLayouts::create(config_, formats));
-    LATENTKV_TRY(check_layout("compressed.state.layout", history.state.layout, *layouts.state));
-    if (fields_.indexer) LATENTKV_TRY(check_index_cache(*layouts.index_keys, history.entries));
-    if (history.entries.fp8_scale != cache_.fp8_scale) {
-      return invalid("compressed.entries.fp8_scale is ", history.entries.fp8_scale,
+    LATENTKV_TRY(check_layout("compressed.state.layout", compressed.state.layout, *layouts.state));
+    if (fields_.indexer) LATENTKV_TRY(check_index_cache(*layouts.index_keys, compressed.entries));
+    if (compressed.entries.fp8_scale != cache_.fp8_scale) {
+      return invalid("compressed.entries.fp8_scale is ", compressed.entries.fp8_scale,
                      ", expected the window's ", cache_.fp8_scale);
     }
-    LATENTKV_TRY(check_paged_rows(history.entries, history.entry_table).with_context("entries"));
-    return check_paged_rows(history.state, history.state_table).with_context("state");
+    LATENTKV_TRY(
+        check_paged_rows(compressed.entries, compressed.entry_table).with_context("entries"));
+    return check_paged_rows(compressed.state, compressed.state_table).with_context("state");
   }
 
   Status check_indexer_sizes(int tokens) const {
@@ -134,7 +135,7 @@ class StepChecks {
       LATENTKV_TRY(check_size("selection", args_.selection.size(),
                               std::int64_t{tokens} * selection_width(fields_, options_)));
     }
-    if (!has_own_indexer() || has_history()) return {};
+    if (!has_own_indexer() || has_compressed_kv()) return {};
     const CacheFormat format =
         args_.index_cache ? args_.index_cache->layout.format() : CacheFormat::f32;
     LATENTKV_ASSIGN(const RowLayout layout, index_layout(*fields_.indexer, format));
@@ -167,11 +168,12 @@ class StepChecks {
       LATENTKV_TRY(
           check_cache_addresses(device, *args_.index_cache, {}).with_context("index_cache"));
     }
-    if (!has_history()) return {};
-    const CompressedCache& history = *args_.compressed;
-    LATENTKV_TRY(check_cache_addresses(device, history.entries, history.entry_table)
+    if (!has_compressed_kv()) return {};
+    const CompressedCache& compressed = *args_.compressed;
+    LATENTKV_TRY(check_cache_addresses(device, compressed.entries, compressed.entry_table)
                      .with_context("entries"));
-    return check_cache_addresses(device, history.state, history.state_table).with_context("state");
+    return check_cache_addresses(device, compressed.state, compressed.state_table)
+        .with_context("state");
   }
 
   Status check_indices(int tokens, std::int64_t* sorted_slots) const {
@@ -179,7 +181,7 @@ class StepChecks {
     LATENTKV_TRY(check_slots("slots", args_.slots.first(tokens), cache_));
     LATENTKV_TRY(check_total_kv_length(args_.batch));
     if (fields_.sliding_window > 0) {
-      LATENTKV_TRY(check_window_and_history_pages());
+      LATENTKV_TRY(check_window_and_compressed_pages());
     } else {
       LATENTKV_TRY(
           check_mask_and_pages(options_, cache_, {.batch = args_.batch, .mask = args_.mask}));
@@ -192,7 +194,7 @@ class StepChecks {
   }
 
   /// Checks only the pages that the step reads, as an engine may have freed the others.
-  Status check_window_and_history_pages() const {
+  Status check_window_and_compressed_pages() const {
     const Batch& batch = args_.batch;
     const Lookback window = Lookback::of_window(fields_.sliding_window);
     for (int sequence = 0; sequence < batch.num_sequences(); ++sequence) {
@@ -201,21 +203,21 @@ class StepChecks {
       if (cached == length) continue;
       LATENTKV_TRY(
           check_pages(batch.page_table, sequence, {window.first_read(cached), length}, cache_));
-      if (has_history()) LATENTKV_TRY(check_history_pages(sequence, cached, length));
+      if (has_compressed_kv()) LATENTKV_TRY(check_compressed_pages(sequence, cached, length));
     }
     return {};
   }
 
-  Status check_history_pages(int sequence, int cached, int length) const {
-    const CompressedCache& history = *args_.compressed;
-    LATENTKV_TRY(check_pages(history.entry_table, sequence, {0, length / fields_.compress_ratio},
-                             history.entries)
+  Status check_compressed_pages(int sequence, int cached, int length) const {
+    const CompressedCache& compressed = *args_.compressed;
+    LATENTKV_TRY(check_pages(compressed.entry_table, sequence, {0, length / fields_.compress_ratio},
+                             compressed.entries)
                      .with_context("entries"));
     const Lookback state = Lookback::of_state(fields_);
     for (const int end : {cached, length}) {
-      LATENTKV_TRY(
-          check_pages(history.state_table, sequence, {state.first_read(end), end}, history.state)
-              .with_context("state"));
+      LATENTKV_TRY(check_pages(compressed.state_table, sequence, {state.first_read(end), end},
+                               compressed.state)
+                       .with_context("state"));
     }
     return {};
   }
