@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Checks the compiled GPU kernels of some architectures, from the compilers' own output.
 
-The tuned kernels must use matrix instructions, spill no register and fit the chip's shared memory.
+The MMA kernels must use matrix instructions, spill no register and fit the chip's shared memory.
 On AMD no other kernel may spill either.
 
 Usage: gpu_kernels.py BUILD_FOLDER CHIP..., where "nvidia" stands for all of NVIDIA's.
@@ -25,7 +25,7 @@ TOOLS = Path(__file__).resolve().parent.parent / "build-gpu-tools/conda/bin"
 class Chip:
     shared_bytes: int  # The max for one block.
     arch: int  # The value of `Arch` in a kernel's name.
-    instructions: tuple[str, ...]  # That every tuned kernel must hold. Empty for a generic chip.
+    instructions: tuple[str, ...]  # That every MMA kernel must hold. Empty for a generic chip.
 
 
 NVIDIA = ("HMMA", "LDSM", "LDGSTS")  # mma.sync, ldmatrix and cp.async, assembled.
@@ -132,8 +132,8 @@ def amd_kernels(objects: Path, architecture: str) -> list[Kernel]:
 def check(architecture: str, kernels: list[Kernel]) -> tuple[str, list[str]]:
     """A line of figures, and the faults."""
     chip = CHIPS[architecture]
-    tuned = [kernel for kernel in kernels if re.search(r"Mma\w*Kernel<", kernel.name)]
-    must_not_spill = tuned if architecture.startswith("sm_") else kernels
+    mma_kernels = [kernel for kernel in kernels if re.search(r"Mma\w*Kernel<", kernel.name)]
+    must_not_spill = mma_kernels if architecture.startswith("sm_") else kernels
     faults = [
         f"{architecture}: {kernel.name} spills registers"
         for kernel in must_not_spill
@@ -144,7 +144,7 @@ def check(architecture: str, kernels: list[Kernel]) -> tuple[str, list[str]]:
             faults.append(f"{architecture}: no attention kernel was found")
         return f"{architecture}: {len(kernels)} SIMT kernels", faults
     fitting = []
-    for kernel in tuned:
+    for kernel in mma_kernels:
         problems = [f"has no {name}" for name in chip.instructions if name not in kernel.code]
         if tiling := TILING.search(kernel.name):
             shared_bytes = int(tiling[3]) + kernel.static_shared_bytes
@@ -158,8 +158,8 @@ def check(architecture: str, kernels: list[Kernel]) -> tuple[str, list[str]]:
     if not fitting:
         return "", [*faults, f"{architecture}: no attention kernel was found"]
     figures = (
-        f"{architecture}: {len(tuned)} tuned kernels of {len(kernels)}; at most "
-        f"{max(kernel.registers for kernel in tuned)} registers and {max(fitting) / KIB:.1f} "
+        f"{architecture}: {len(mma_kernels)} MMA kernels of {len(kernels)}; at most "
+        f"{max(kernel.registers for kernel in mma_kernels)} registers and {max(fitting) / KIB:.1f} "
         f"of {chip.shared_bytes // KIB} KiB of shared memory"
     )
     return figures, faults

@@ -11,7 +11,7 @@ from pathlib import Path
 TOP_HEADERS = [
     f"include/latentkv/{name}.hpp" for name in ("latentkv", "layers", "cpu", "cuda", "hip")
 ]
-# From the top down. Folders in one row are peers.
+# From the top down. Folders in one row are on the same level.
 LAYERS = [
     ["examples", "tests", "bench", "python/tests"],
     ["python/native", "src/cli", "src/c_api", "include/latentkv/latentkv.h"],

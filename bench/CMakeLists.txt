@@ -29,7 +29,7 @@ if(NOT clang_flags MATCHES "\"-target-cpu\" \"x86-64\"")
                                         ${CMAKE_CURRENT_SOURCE_DIR}/replace-compiler sgemm.cpp ${CLANG})
 endif()
 
-add_library(bench_kernels MODULE ggml_peer.cpp latentkv_jobs.cpp)
+add_library(bench_kernels MODULE ggml_baseline.cpp latentkv_jobs.cpp)
 target_link_libraries(bench_kernels PRIVATE latentkv::latentkv latentkv_timing ggml
                                             OpenMP::OpenMP_CXX)
 target_include_directories(bench_kernels SYSTEM PRIVATE ${GGML_SOURCE}/include)

@@ -9,8 +9,8 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from baselines import Variant, ggml_variants, read_problem, torch_variants
 from jobs import ERROR_BOUNDS, Job, Workload, load_library, median_seconds, time_once
-from peers import Variant, ggml_variants, read_problem, torch_variants
 from report import Comparison, Entry, Ratio, describe_machine, write_chart, write_tables
 
 GRID = [
@@ -18,8 +18,8 @@ GRID = [
     Workload(queries=4),
 ]
 PREFILL = Workload(prefill=2048)
-# The max relative error of a peer. It is loose because ggml's flash attention accumulates in f16.
-PEER_ERROR_BOUND = 5e-2
+# A baseline's max relative error. It is loose because ggml's flash attention accumulates in f16.
+BASELINE_ERROR_BOUND = 5e-2
 # A variant is dropped if its trial takes this many times as long as its library's fastest.
 PRUNE_RATIO = 1.3
 # A variant this slow gets fewer trials.
@@ -44,7 +44,7 @@ def prune_variants(
     trials = []
     for variant in variants:
         seconds = time_once(variant.run)
-        error = checked_error(variant.name, variant.output(), expected, PEER_ERROR_BOUND)
+        error = checked_error(variant.name, variant.output(), expected, BASELINE_ERROR_BOUND)
         repeats = 4 if seconds < SLOW_SECONDS else 1
         trials.append(
             (min(seconds, *(time_once(variant.run) for _ in range(repeats))), variant, error)
@@ -71,12 +71,12 @@ def compare(library: ctypes.CDLL, workload: Workload, rounds: int) -> Comparison
     # The types that PyTorch's bf16 forms get. The values differ from the others' by their rounding.
     bf16 = Job.attention(library, replace(workload, cache=b"bf16", bf16_queries=True))
     candidates.append(("fast bf16", our_variant(bf16, workload), bf16.check(ERROR_BOUNDS[True])))
-    peers = {
+    baselines = {
         "ggml flash": ggml_variants(library, problem, flash=True),
         "ggml matmul": ggml_variants(library, problem, flash=False),
         "PyTorch": torch_variants(problem),
     }
-    for name, variants in peers.items():
+    for name, variants in baselines.items():
         candidates += [
             (name, variant, error) for variant, error in prune_variants(variants, expected)
         ]
@@ -196,7 +196,7 @@ def main() -> None:
 
     library = load_library(options.library)
     if not library.ggml_job_is_native():
-        sys.exit("ggml was built without vector instructions, and would be no fair peer")
+        sys.exit("ggml was built without vector instructions, and would be no fair baseline")
     with torch.inference_mode():
         comparisons = [
             compare(library, replace(workload, threads=threads), rounds)

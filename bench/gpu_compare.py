@@ -1,7 +1,7 @@
-"""Times one workload on latentkv and on the installed peers, and prints rows of a Markdown table.
+"""Times one workload on latentkv and the installed baselines, and prints rows of a Markdown table.
 
-scripts/gpu runs this. A peer that cannot run gets a row that says why. The exit code is 1 if any
-output differs from latentkv's by more than rounding explains.
+scripts/gpu runs this. A baseline that cannot run gets a row that says why. The exit code is 1 if
+any output differs from latentkv's by more than rounding explains.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 import gpu_contenders
 import torch
 from c_interface import Library
-from gpu_contenders import PEERS, Run
+from gpu_contenders import BASELINES, Run
 from gpu_problem import Problem, Workload
 
 ROUNDS = 15
@@ -61,7 +61,7 @@ def print_versions() -> int:
     if not torch.cuda.is_available():
         return 1
     distributions = importlib.metadata.packages_distributions()
-    for name, module, _ in PEERS:
+    for name, module, _ in BASELINES:
         packages = sorted(set(distributions.get(module, [])))
         versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
         found = ", ".join(versions) or "version unknown"
@@ -70,15 +70,15 @@ def print_versions() -> int:
     return 0
 
 
-def prepare_peers(title: str, problem: Problem) -> tuple[list[Contender], list[str]]:
-    """The peers that run, and a table row for each that fails to."""
+def prepare_baselines(title: str, problem: Problem) -> tuple[list[Contender], list[str]]:
+    """The baselines that run, and a table row for each that fails to."""
     contenders, rows = [], []
-    for name, module, prepare in PEERS:
+    for name, module, prepare in BASELINES:
         try:
             run = prepare(problem) if is_installed(module) else None
             if run is not None:
                 contenders.append(Contender(name, run))
-        except Exception as error:  # Peers refuse a chip or a shape with any type of exception.
+        except Exception as error:  # Baselines refuse a chip or a shape with any type of exception.
             reason = " ".join(f"{type(error).__name__}: {error}".replace("|", "/").split())
             rows.append(f"| {title} | {name} | | | did not run: {reason[:200]} |")
     return contenders, rows
@@ -90,8 +90,8 @@ def compare(library: Library, instruction_sets: list[str], title: str, workload:
     for instruction_set in instruction_sets:
         kernel, run = gpu_contenders.latentkv(library, instruction_set, problem)
         contenders.append(Contender(f"latentkv {instruction_set}: {kernel}", run))
-    peers, refusals = prepare_peers(title, problem)
-    contenders += peers
+    baselines, refusals = prepare_baselines(title, problem)
+    contenders += baselines
     for _ in range(ROUNDS):
         for contender in contenders:
             contender.time_round()
@@ -114,7 +114,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument(
-        "--versions", action="store_true", help="list the peers; fails without CUDA"
+        "--versions", action="store_true", help="list the baselines; fails without CUDA"
     )
     choice.add_argument("--library", type=Path, help="liblatentkv_c.so")
     parser.add_argument("--title", default="", help="the first cell of each row")

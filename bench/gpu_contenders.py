@@ -1,4 +1,4 @@
-"""latentkv and its peers on an NVIDIA GPU.
+"""latentkv and its baselines on an NVIDIA GPU.
 
 Each function prepares one library for a problem, and returns a callable that queues the call on
 the current stream and returns its output, with dimensions in the order tokens, heads, width. It
@@ -97,7 +97,7 @@ def latentkv(library: c.Library, instruction_set: str, problem: Problem) -> tupl
     def run() -> torch.Tensor:
         stream = c_void_p(torch.cuda.current_stream().cuda_stream)
         library.call("plan_attend", plan, cache, args, *memory_of(workspace), stream)
-        args.reuse_schedule = 1  # The peers also schedule once for all layers of a step.
+        args.reuse_schedule = 1  # The baselines also schedule once for all layers of a step.
         return output
 
     return info.kernel_name.decode(), run
@@ -132,7 +132,7 @@ def flashinfer(problem: Problem) -> Run | None:
     workload = problem.workload
     if workload.sparse or workload.cache != "bf16":
         return None
-    import flashinfer as peer
+    import flashinfer as library
 
     workspace = torch.zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=DEVICE)
     common = {
@@ -142,7 +142,7 @@ def flashinfer(problem: Problem) -> Run | None:
         "kv_data_type": torch.bfloat16,
     }
     if workload.prefill:
-        prefill = peer.BatchPrefillWithRaggedKVCacheWrapper(workspace)
+        prefill = library.BatchPrefillWithRaggedKVCacheWrapper(workspace)
         prefill.plan(
             problem.query_offsets,
             problem.query_offsets,
@@ -155,7 +155,7 @@ def flashinfer(problem: Problem) -> Run | None:
         keys = problem.joined_keys()
         return lambda: prefill.run(problem.query, keys, problem.value)
 
-    decode = peer.BatchMLAPagedAttentionWrapper(workspace)
+    decode = library.BatchMLAPagedAttentionWrapper(workspace)
     decode.plan(
         problem.query_offsets,
         offsets(workload.batch, problem.page_table.shape[1]),
@@ -192,8 +192,8 @@ def cudnn(problem: Problem) -> Run | None:
     return run
 
 
-# Each peer's name, its Python module and its function.
-PEERS = (
+# Each baseline's name, its Python module and its function.
+BASELINES = (
     ("FlashMLA", "flash_mla", flashmla),
     ("FlashInfer", "flashinfer", flashinfer),
     ("PyTorch cuDNN", "torch", cudnn),

@@ -96,5 +96,5 @@ class Problem:
         return (pages * PAGE_SIZE + positions % PAGE_SIZE).int().view(batch, self.queries, -1)
 
     def joined_keys(self) -> torch.Tensor:
-        """[tokens, heads, 192], as the peers' prefill takes them."""
+        """[tokens, heads, 192], as the baselines' prefill takes them."""
         return torch.cat([self.key, self.rope.expand(-1, self.workload.heads, -1)], dim=-1)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 FAST = ("fast", "fast bf16")
 OURS = (*FAST, "exact")
-PEERS = ("ggml flash", "ggml matmul", "PyTorch")
+BASELINES = ("ggml flash", "ggml matmul", "PyTorch")
 COLOURS = ("#0b5cad", "#2a9d8f", "#6fb1e8", "#d9d9d9", "#8c8c8c", "#e8a33d")
 
 
@@ -38,11 +38,11 @@ class Comparison:
         queries = f", {work.queries} queries" if work.queries > 1 else ""
         return f"{work.heads} × {work.context}{queries}"
 
-    def best_peer(self) -> str:
-        return max(PEERS, key=lambda name: self.entries[name].gflops)
+    def best_baseline(self) -> str:
+        return max(BASELINES, key=lambda name: self.entries[name].gflops)
 
     def speedup(self, name: str) -> float:
-        return self.entries[name].gflops / self.entries[self.best_peer()].gflops
+        return self.entries[name].gflops / self.entries[self.best_baseline()].gflops
 
 
 @dataclass
@@ -64,12 +64,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
-def peers_table(threads: int, comparisons: Sequence[Comparison]) -> str:
+def baselines_table(threads: int, comparisons: Sequence[Comparison]) -> str:
     rows = [
         (
             each.label(),
-            *(f"{each.entries[name].gflops:.0f}" for name in OURS + PEERS),
-            each.entries[each.best_peer()].variant,
+            *(f"{each.entries[name].gflops:.0f}" for name in OURS + BASELINES),
+            each.entries[each.best_baseline()].variant,
             " / ".join(f"{each.speedup(name):.2f}×" for name in FAST),
             " / ".join(
                 f"{each.entries[name].gflops / each.core_peak_gflops / threads:.0%}"
@@ -78,12 +78,19 @@ def peers_table(threads: int, comparisons: Sequence[Comparison]) -> str:
         )
         for each in comparisons
     ]
-    header = ("Heads × tokens", *OURS, *PEERS, "Best peer's form", "fast over it", "Of FMA peak")
+    header = (
+        "Heads × tokens",
+        *OURS,
+        *BASELINES,
+        "Best baseline's form",
+        "fast over it",
+        "Of FMA peak",
+    )
     text = f"### GFLOP/s on {threads} thread{'s' * (threads > 1)}\n\n{table(header, rows)}\n"
     for name in FAST:
         speedups = [each.speedup(name) for each in comparisons if not each.workload.prefill]
         mean = statistics.geometric_mean(speedups)
-        text += f"Decode, {name} over the best peer: geometric mean {mean:.2f}×, "
+        text += f"Decode, {name} over the best baseline: geometric mean {mean:.2f}×, "
         text += f"min {min(speedups):.2f}×.\n"
     return text
 
@@ -93,7 +100,7 @@ def write_tables(setting: str, comparisons: Sequence[Comparison], ratios: Sequen
     kernels = " and ".join(f"`{comparisons[0].entries[name].variant}`" for name in FAST)
     errors = ", ".join(
         f"{name} {max(each.entries[name].error for each in comparisons):.0e}"
-        for name in OURS + PEERS
+        for name in OURS + BASELINES
     )
     sections = [
         f"{setting}\nKernels {kernels}. One core's f32 FMA peak: {peak:.0f} GFLOP/s.\n"
@@ -101,13 +108,15 @@ def write_tables(setting: str, comparisons: Sequence[Comparison], ratios: Sequen
     ]
     for threads in sorted({each.workload.threads for each in comparisons}):
         sections.append(
-            peers_table(threads, [each for each in comparisons if each.workload.threads == threads])
+            baselines_table(
+                threads, [each for each in comparisons if each.workload.threads == threads]
+            )
         )
     if ratios:
         rows = ((ratio.name, f"{ratio.value:.2f}") for ratio in ratios)
         sections.append(
             "### Other workloads\n\n"
-            "Unless a row names another baseline, its ratio is its GFLOP/s divided by the GFLOP/s "
+            "Unless a row says otherwise, its ratio is its GFLOP/s divided by the GFLOP/s "
             "of\n16 heads × 4096 tokens, f16 cache, `fast`, 1 thread.\n\n"
             + table(("Workload", "Ratio"), rows)
         )
@@ -119,7 +128,7 @@ def write_chart(comparisons: Sequence[Comparison], path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     axes = figure.subplots()
     width = 0.14
-    for index, (name, colour) in enumerate(zip(OURS + PEERS, COLOURS, strict=True)):
+    for index, (name, colour) in enumerate(zip(OURS + BASELINES, COLOURS, strict=True)):
         positions = [position + (index - 2.5) * width for position in range(len(shown))]
         label = f"latentkv {name}" if name in OURS else name
         axes.bar(

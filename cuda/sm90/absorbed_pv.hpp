@@ -88,10 +88,11 @@ class AbsorbedPv {
     const KvSplit split = queued.with(load_struct<Gpu>(args_.schedule.tiles + queued.tile));
     const auto scales = Gpu::load(&storage().output_scales[split_ % 2][coords.quad()]);
     LATENTKV_GPU_UNROLL
-    for (int half = 0; half < kThreadRows; ++half) {
-      if (coords.row(half) >= split.tile.rows) continue;
-      const OutputRow output = output_row(args_.params, args_.schedule, split, coords.row(half));
-      store_row<Gpu>(acc, half, scales[half], output, half_ * kColumns);
+    for (int thread_row = 0; thread_row < kThreadRows; ++thread_row) {
+      if (coords.row(thread_row) >= split.tile.rows) continue;
+      const OutputRow output =
+          output_row(args_.params, args_.schedule, split, coords.row(thread_row));
+      store_row<Gpu>(acc, thread_row, scales[thread_row], output, half_ * kColumns);
     }
   }
 

@@ -12,9 +12,9 @@ namespace latentkv::detail::gpu::sm90 {
 /// four lanes of a quad share their rows.
 inline constexpr int kThreadRows = 2;
 
-/// The register of this thread's row `half` and its `index`-th column.
-constexpr int element(int half, int index) {
-  return index / 2 * 4 + half * 2 + index % 2;
+/// The register of one of this thread's two rows, and its `index`-th column.
+constexpr int element(int thread_row, int index) {
+  return index / 2 * 4 + thread_row * 2 + index % 2;
 }
 
 /// The column of a thread's `index`-th, relative to its first.
@@ -32,8 +32,8 @@ class AccumulatorCoords {
   LATENTKV_DEVICE int warp_row() const {
     return static_cast<int>(thread_ / Gpu::kLanes * kMmaSize);
   }
-  LATENTKV_DEVICE int row(int half) const {
-    return warp_row() + static_cast<int>(lane() / kLanesPerRow) + half * 8;
+  LATENTKV_DEVICE int row(int thread_row) const {
+    return warp_row() + static_cast<int>(lane() / kLanesPerRow) + thread_row * 8;
   }
   LATENTKV_DEVICE int first_column() const { return static_cast<int>(thread_ % kLanesPerRow * 2); }
 
@@ -49,10 +49,10 @@ template <class Gpu, int Count>
 LATENTKV_DEVICE void rescale_rows(float (&acc)[Count], const float (&factors)[kThreadRows]) {
   if (!Gpu::any(factors[0] != 1 || factors[1] != 1)) return;
   LATENTKV_GPU_UNROLL
-  for (int half = 0; half < kThreadRows; ++half) {
+  for (int thread_row = 0; thread_row < kThreadRows; ++thread_row) {
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count / kThreadRows; ++index) {
-      acc[element(half, index)] *= factors[half];
+      acc[element(thread_row, index)] *= factors[thread_row];
     }
   }
 }
@@ -70,17 +70,17 @@ LATENTKV_DEVICE Operand<4> to_operand(const float (&acc)[Count], int block) {
   return operand;
 }
 
-/// Stores this thread's row `half`, times `scale`, from column `first_column` of `output` on.
+/// Stores one of this thread's rows, times `scale`, from column `first_column` of `output` on.
 /// `output` is aligned to a pair of its elements.
 template <class Gpu, int Count>
-LATENTKV_DEVICE void store_row(const float (&acc)[Count], int half, float scale, OutputRow output,
-                               int first_column) {
+LATENTKV_DEVICE void store_row(const float (&acc)[Count], int thread_row, float scale,
+                               OutputRow output, int first_column) {
   using FloatPair = Vector<float, 2>;
   const int first_pair = (first_column + AccumulatorCoords<Gpu>().first_column()) / 2;
   const auto store_pairs = [&](auto* row, const auto& convert) {
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count / kThreadRows; index += 2) {
-      const float* const pair = &acc[element(half, index)];
+      const float* const pair = &acc[element(thread_row, index)];
       Gpu::store(row + first_pair + column_offset(index) / 2,
                  convert(pair[0] * scale, pair[1] * scale));
     }

@@ -185,11 +185,11 @@ class PrefillConsumer {
                                 const Accumulator& acc) const {
     const auto scales = softmax.epilogue(args_.params, args_.schedule, split, first_row());
     LATENTKV_GPU_UNROLL
-    for (int half = 0; half < kThreadRows; ++half) {
-      const int row = first_row() + AccumulatorCoords<Gpu>().row(half);
+    for (int thread_row = 0; thread_row < kThreadRows; ++thread_row) {
+      const int row = first_row() + AccumulatorCoords<Gpu>().row(thread_row);
       if (row >= split.tile.rows) continue;
       const OutputRow output = output_row(args_.params, args_.schedule, split, row);
-      store_row<Gpu>(acc, half, scales[half], output, /*first_column=*/0);
+      store_row<Gpu>(acc, thread_row, scales[thread_row], output, /*first_column=*/0);
     }
   }
 

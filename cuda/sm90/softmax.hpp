@@ -40,16 +40,16 @@ class ThreadMask {
     if (!needs_masks && all_words == ~0U) return;
 
     LATENTKV_GPU_UNROLL
-    for (int half = 0; half < kThreadRows; ++half) {
+    for (int thread_row = 0; thread_row < kThreadRows; ++thread_row) {
       KeyBits<kKeys> visible = existing;
       if (needs_masks) {
-        const RowMask mask = of_row(args, load_tile(), first_row, half);
+        const RowMask mask = of_row(args, load_tile(), first_row, thread_row);
         LATENTKV_GPU_UNROLL
         for (int word = 0; word < kKeys / kWordKeys; ++word) {
           visible[word] &= mask.visible_keys(first_key + word * kWordKeys);
         }
       }
-      apply_mask(visible, half, logits);
+      apply_mask(visible, thread_row, logits);
     }
   }
 
@@ -57,20 +57,20 @@ class ThreadMask {
   static constexpr int kWordKeys = 32;
 
   static LATENTKV_DEVICE RowMask of_row(const KernelArgs& args, const QTile& tile, int first_row,
-                                        int half) {
-    const int row = first_row + AccumulatorCoords<Gpu>().row(half);
+                                        int thread_row) {
+    const int row = first_row + AccumulatorCoords<Gpu>().row(thread_row);
     return RowMask::of_token<Gpu>(args.params, tile, args.query_of(tile, row, /*kv_head=*/0).token);
   }
 
   template <int Count>
-  static LATENTKV_DEVICE void apply_mask(const KeyBits<2 * Count>& visible, int half,
+  static LATENTKV_DEVICE void apply_mask(const KeyBits<2 * Count>& visible, int thread_row,
                                          float (&logits)[Count]) {
     const int first_column = AccumulatorCoords<Gpu>().first_column();
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count / kThreadRows; ++index) {
       const int offset = column_offset(index);
       const std::uint32_t bits = visible[offset / kWordKeys] >> first_column;
-      if ((bits >> offset % kWordKeys & 1U) == 0) logits[element(half, index)] = -kInfinity;
+      if ((bits >> offset % kWordKeys & 1U) == 0) logits[element(thread_row, index)] = -kInfinity;
     }
   }
 
@@ -102,13 +102,14 @@ class OnlineSoftmax {
   LATENTKV_DEVICE Rescales advance(float (&logits)[Count], float scale) {
     Rescales rescales;
     LATENTKV_GPU_UNROLL
-    for (int half = 0; half < kThreadRows; ++half) {
+    for (int thread_row = 0; thread_row < kThreadRows; ++thread_row) {
       float tile_max = -kInfinity;
       LATENTKV_GPU_UNROLL
       for (int index = 0; index < Count / kThreadRows; ++index) {
-        tile_max = std::fmax(tile_max, logits[element(half, index)]);
+        tile_max = std::fmax(tile_max, logits[element(thread_row, index)]);
       }
-      rescales[half] = update_row_max(half, warp_reduce_max<Gpu, kLanesPerRow>(tile_max) * scale);
+      rescales[thread_row] =
+          update_row_max(thread_row, warp_reduce_max<Gpu, kLanesPerRow>(tile_max) * scale);
     }
     if (needs_prescale(row_max_[0]) || needs_prescale(row_max_[1])) {
       LATENTKV_GPU_UNROLL
@@ -120,10 +121,10 @@ class OnlineSoftmax {
     LATENTKV_GPU_UNROLL
     for (int index = 0; index < Count / kThreadRows; ++index) {
       LATENTKV_GPU_UNROLL
-      for (int half = 0; half < kThreadRows; ++half) {
-        float& logit = logits[element(half, index)];
-        logit = Gpu::exp2(std::fma(logit, scale, -row_max_[half]));
-        row_sum_[half] += logit;
+      for (int thread_row = 0; thread_row < kThreadRows; ++thread_row) {
+        float& logit = logits[element(thread_row, index)];
+        logit = Gpu::exp2(std::fma(logit, scale, -row_max_[thread_row]));
+        row_sum_[thread_row] += logit;
       }
     }
     return rescales;
@@ -136,10 +137,10 @@ class OnlineSoftmax {
                                                       const KvSplit& split, int first_row) const {
     Vector<float, kThreadRows> scales;
     LATENTKV_GPU_UNROLL
-    for (int half = 0; half < kThreadRows; ++half) {
-      const int row = first_row + AccumulatorCoords<Gpu>().row(half);
-      const RowSoftmax<Gpu> softmax(row_max_[half], row_sum_[half]);
-      scales[half] = softmax.epilogue(params, schedule, split, row);
+    for (int thread_row = 0; thread_row < kThreadRows; ++thread_row) {
+      const int row = first_row + AccumulatorCoords<Gpu>().row(thread_row);
+      const RowSoftmax<Gpu> softmax(row_max_[thread_row], row_sum_[thread_row]);
+      scales[thread_row] = softmax.epilogue(params, schedule, split, row);
     }
     return scales;
   }
@@ -157,14 +158,14 @@ class OnlineSoftmax {
   static LATENTKV_DEVICE bool needs_prescale(float logit) { return std::fabs(logit) > 0x1p20F; }
 
   /// Returns the row's correction.
-  LATENTKV_DEVICE std::uint8_t update_row_max(int half, float tile_max) {
+  LATENTKV_DEVICE std::uint8_t update_row_max(int thread_row, float tile_max) {
     constexpr float kExponentBias = 127;
     const float wanted = needs_prescale(tile_max) ? tile_max : tile_max - kMaxOffset;
-    const float old_max = row_max_[half];
-    row_max_[half] = wanted - old_max > kThreshold ? std::ceil(wanted) : old_max;
-    const float raised_by = min(kExponentBias, row_max_[half] - old_max);
+    const float old_max = row_max_[thread_row];
+    row_max_[thread_row] = wanted - old_max > kThreshold ? std::ceil(wanted) : old_max;
+    const float raised_by = min(kExponentBias, row_max_[thread_row] - old_max);
     const auto exponent = static_cast<std::uint8_t>(kExponentBias - raised_by);
-    row_sum_[half] *= rescale_factor(exponent);
+    row_sum_[thread_row] *= rescale_factor(exponent);
     return exponent;
   }
 

@@ -9,9 +9,9 @@ namespace {
 
 constexpr double kScale = 0.1;
 
-/// Packed, aligned rows and queries of the compute type, which the tuned kernels require.
-ProblemSpec tuned(const AttentionShape& shape, CacheFormat format,
-                  std::vector<SequenceSpec> sequences) {
+/// Packed, aligned rows and queries of the compute type, which the MMA kernels require.
+ProblemSpec for_mma(const AttentionShape& shape, CacheFormat format,
+                    std::vector<SequenceSpec> sequences) {
   return {.shape = shape,
           .sequences = std::move(sequences),
           .format = format,
@@ -20,7 +20,7 @@ ProblemSpec tuned(const AttentionShape& shape, CacheFormat format,
 
 /// The lengths are not multiples of any tile, and the first is long enough to be split.
 ProblemSpec decode(const AttentionShape& shape, CacheFormat format) {
-  return tuned(shape, format, {{1, 333, 0}, {1, 70, 1}});
+  return for_mma(shape, format, {{1, 333, 0}, {1, 70, 1}});
 }
 
 AttentionShape absorbed(int heads, int latent, int rope) {
@@ -84,7 +84,7 @@ void add_head_cases(std::vector<ProblemSpec>& cases) {
                                         *AttentionShape::grouped(4, 2, 128, 128, kScale),
                                         *AttentionShape::grouped(2, 1, 192, 128, kScale),
                                         *AttentionShape::grouped(2, 1, 256, 256, kScale)}) {
-      cases.push_back(tuned(shape, format, {{150, 290, 0}}));
+      cases.push_back(for_mma(shape, format, {{150, 290, 0}}));
       add_fallback_case(cases);
     }
     cases.push_back(decode(*AttentionShape::grouped(8, 2, 128, 128, kScale), format));

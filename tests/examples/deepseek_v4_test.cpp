@@ -43,7 +43,7 @@ TEST_CASE("V4 shards by groups and by parts of a group") {
   check_fails(attention_layer(folder, "--tp 2"), 1, {"output groups", "1, 3, 6"});
 }
 
-TEST_CASE("V4's published checkpoint runs sharded, and on the peers' cache rows", "[data]") {
+TEST_CASE("V4's published checkpoint runs sharded, and on other engines' cache rows", "[data]") {
   const std::string folder = published("deepseek-v4/deepseek_v4_published");
   CHECK(attention_error(folder, "--cache f32 --tp 4 --chunk 50") < kAttentionTolerance);
   // A few selections change with the rounded index keys, which moves those tokens' outputs.
@@ -111,7 +111,7 @@ TEST_CASE("regression: V4's sliding layers take plain RoPE, and the others YaRN 
   }
 }
 
-TEST_CASE("V4's caches have the sizes of the peers' formats", "[data]") {
+TEST_CASE("V4's caches have the sizes of other engines' formats", "[data]") {
   const auto footprint = [](std::string_view name) {
     const ConfigFile file = must(load_config(published(concat("configs/", name, ".json"))));
     return must(CacheFootprint::create(file.arch, CacheFormat::fp8_v4));

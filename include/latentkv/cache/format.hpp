@@ -94,7 +94,6 @@ inline constexpr float kMaxInt16Code = 32700.0F;
 enum class CodeType { e4m3, e2m1 };
 enum class ScaleType { none, e8m0, e4m3, f32 };
 
-/// A new type of either kind also needs its conversions in scale_plane_codec.hpp.
 constexpr int significand_bits(CodeType type) {
   switch (type) {
     case CodeType::e4m3: return 4;
@@ -113,7 +112,7 @@ constexpr int scale_type_bytes(ScaleType type) {
   return 0;
 }
 
-/// A format whose scales have a plane of their own. scale_plane_codec.hpp computes from this alone.
+/// A format whose scales have a plane of their own. row_codec.hpp computes from this alone.
 struct BlockScaling {
   CodeType codes = CodeType::e4m3;
   ScaleType scales = ScaleType::none;  ///< `none` for a format without a scale plane.

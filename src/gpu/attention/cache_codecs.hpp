@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "gpu/unaligned.hpp"
-#include "latentkv/detail/cache/scale_plane_codec.hpp"
+#include "latentkv/detail/cache/row_codec.hpp"
 
 namespace latentkv::detail::gpu {
 

@@ -203,7 +203,7 @@ class AmxBf16Gemms {
       if constexpr (Blocks > 1) multiply_keys<1, Parts>(keys[1], offset);
       if constexpr (Blocks > 2) multiply_keys<2, Parts>(keys[2], offset);
       if constexpr (Blocks > 3) multiply_keys<3, Parts>(keys[3], offset);
-      prefetcher.tick();
+      prefetcher.advance();
     }
   }
 
@@ -295,7 +295,7 @@ class AmxBf16Gemms {
       if (packs_values && vec_pair + 1 < widths_.value) {
         key_tile_->pack_values(vec_pair + 1, tile_keys, values_at(vec_pair + 1));
       }
-      step.prefetcher.tick();
+      step.prefetcher.advance();
       Amx::store<0>(acc, row_bytes);
       Amx::store<1>(acc + kLanes, row_bytes);
     }

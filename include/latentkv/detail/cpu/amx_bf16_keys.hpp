@@ -185,7 +185,7 @@ class AmxBf16Keys {
         }
         end = copy_part(*part, end);
       }
-      if (key % 4 == 0) step.prefetcher.tick();
+      if (key % 4 == 0) step.prefetcher.advance();
     }
   }
 

@@ -85,16 +85,16 @@ class AmxBf16Probs {
                    AmxBf16Keys& key_tile, const RowErrors& errors) {
     // The values' norms cost a pass over them, so they are computed only where a skip is likely, or
     // where the largest p * |v| is: at the sink, the latest keys and the first key tile, and at a
-    // new peak.
+    // new row max.
     constexpr int kLeadingKeyTiles = 3;
-    constexpr float kPeakRescale = 0.25F;
+    constexpr float kNewMaxRescale = 0.25F;
     const F32 max_before = load(max_pv_norm_ + first_row) * update.rescale;
     const F32 skipped_before = load(errors.skipped + first_row) * update.rescale;
     store(max_pv_norm_ + first_row, max_before);
     store(errors.skipped + first_row, skipped_before);
-    const bool is_light = is_below(update.tile_sum, splat(skip_budget_), first_row);
-    const bool has_peak = !is_below(splat(kPeakRescale), update.rescale, first_row);
-    if (!is_light && !has_peak && key_tiles_ > kLeadingKeyTiles) return false;
+    const bool is_negligible = is_below(update.tile_sum, splat(skip_budget_), first_row);
+    const bool has_new_max = !is_below(splat(kNewMaxRescale), update.rescale, first_row);
+    if (!is_negligible && !has_new_max && key_tiles_ > kLeadingKeyTiles) return false;
 
     const float* const norms = key_tile.value_norms(tile_keys_);
     F32 sum = splat(0.0F);

@@ -39,10 +39,10 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
     int blocks = 0;
     const KeyRange keys = bounding_range(step.mask.any(), kAmxRows);
     for (int key = keys.begin; key < keys.end; key += kAmxRows) {
-      Base::pack_group(step, key);
-      const KeyBits group = keys_between(key, key + kAmxRows);
+      Base::pack_micro_tile(step, key);
+      const KeyBits micro_tile = keys_between(key, key + kAmxRows);
       for (int row = 0; row < step.tile.rows; row += kLanes) {
-        if ((step.mask.any(row, kLanes) & group) == 0) continue;
+        if ((step.mask.any(row, kLanes) & micro_tile) == 0) continue;
         AmxAccumulators& rope = rope_products[blocks++ % 2];
         qk_block(row, key_products, rope, pending, step.prefetcher);
         pending = {&key_products, widths_.rope > 0 ? &rope : nullptr, key, row, 0};
@@ -81,7 +81,7 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
         in_registers = {acc_rows + first, probs.scales + first, column, rows};
         prob_pair = {};
         values += AmxLayout::kBlockStride;
-        step.prefetcher.tick();
+        step.prefetcher.advance();
       }
     }
     AmxMma::drain(*free);
@@ -156,9 +156,9 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
     block.keys_done = end;
   }
 
-  /// Multiplies the group's keys by kLanes rows: the rope part into `rope_products`, and then the
-  /// key part, which stays in the registers. Meanwhile the `previous` block's key part goes from
-  /// the registers to `key_products`, and its logits are written.
+  /// Multiplies the micro-tile's keys by kLanes rows: the rope part into `rope_products`, and then
+  /// the key part, which stays in the registers. Meanwhile the `previous` block's key part goes
+  /// from the registers to `key_products`, and its logits are written.
   LATENTKV_INLINE void qk_block(std::ptrdiff_t first_row, AmxAccumulators& key_products,
                                 AmxAccumulators& rope_products, LogitBlock& previous,
                                 Prefetcher& prefetcher) const {
@@ -174,7 +174,7 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
     for (int step = 0; step < key_steps; ++step) {
       qk_step(queries, step, std::exchange(finished, nullptr));
       write_logits(previous, keys_per_step);
-      prefetcher.tick();
+      prefetcher.advance();
     }
   }
 

@@ -11,7 +11,7 @@
 #include <cstdint>
 
 #include "latentkv/cache/format.hpp"
-#include "latentkv/detail/cache/scale_plane_codec.hpp"
+#include "latentkv/detail/cache/row_codec.hpp"
 #include "latentkv/detail/cpu/int16_readers.hpp"
 #include "latentkv/detail/cpu/row_io.hpp"
 

@@ -130,7 +130,7 @@ class F32Gemms {
   void pv_panel(std::span<const RowBlock> blocks, std::ptrdiff_t vec_pair,
                 const SoftmaxState& state, Prefetcher& prefetcher) const {
     for (const RowBlock& block : blocks) {
-      prefetcher.tick();
+      prefetcher.advance();
       const std::ptrdiff_t key = block.keys.begin;
       dispatch_count<kF32Mr>(block.rows, [&](auto rows) {
         f32_pv_tile<decltype(rows)::kValue, VecPairs>(

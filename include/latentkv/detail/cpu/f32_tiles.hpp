@@ -62,13 +62,13 @@ struct QkPanel {
   bool is_first;
 };
 
-/// Runs QK for the groups of keys that hold a `visible` one.
+/// Runs QK for the micro-tiles that hold a `visible` key.
 template <int Vectors>
 [[gnu::noinline]] void f32_qk_panel(const QkPanel panel, KeyBits visible, Prefetcher& prefetcher) {
   constexpr int kKeys = 2 * Vectors <= kF32NrVectors ? kMicroTileKeys : kF32Mr;
   for (int key = 0; key < kTileKeys; key += kKeys) {
     if ((visible & keys_between(key, key + kKeys)) == 0) continue;
-    prefetcher.tick();
+    prefetcher.advance();
     f32_qk_tile<kKeys, Vectors>(panel.keys + std::ptrdiff_t{key} * kVecPairLanes, panel.queries,
                                 panel.vec_pairs, panel.is_first,
                                 panel.logits + key * kLogitsStride);

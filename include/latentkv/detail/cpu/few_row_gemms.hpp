@@ -242,7 +242,7 @@ class FewRowGemms {
 
   void dequantise_keys(const KeyTileArgs& step, int head) const {
     for (int key = 0; key < kMicroTileKeys; ++key) {
-      step.prefetcher.tick();
+      step.prefetcher.advance();
       const RowViews parts =
           RowViews::of_key(step.cache, step.key_tile.keys[key].of_head(step.cache, head));
       float* const row = buffer_ + key * buffer_stride();
@@ -253,7 +253,7 @@ class FewRowGemms {
 
   void dequantise_values(const KeyTileArgs& step, int head) const {
     for (int key = 0; key < kMicroTileKeys; ++key) {
-      step.prefetcher.tick();
+      step.prefetcher.advance();
       const RowViews parts =
           RowViews::of_key(step.cache, step.key_tile.keys[key].of_head(step.cache, head));
       dequantise_vec_pairs(parts.value, buffer_ + key * buffer_stride(), kVecPairLanes);

@@ -85,10 +85,10 @@ class Int16GemmsBase {
 
   void set_skip_budget(float share, int rows) const { probs_->set_skip_budget(share, rows); }
 
-  void pack_group(const KeyTileArgs& step, int first_key) const {
-    load_int16_group(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
-                     step.prefetcher);
-    probs_->add_key_group(*key_tile_.scales, first_key);
+  void pack_micro_tile(const KeyTileArgs& step, int first_key) const {
+    load_int16_micro_tile(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
+                          step.prefetcher);
+    probs_->add_micro_tile(*key_tile_.scales, first_key);
   }
 
   void prepare_probs(int first_row, KeyRange keys, const SoftmaxUpdate& update,

@@ -31,10 +31,10 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
   void qk(const KeyTileArgs& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
     for (int key = keys.begin; key < keys.end; key += kMicroTileKeys) {
-      Base::pack_group(step, key);
-      const KeyBits group = keys_between(key, key + kMicroTileKeys);
+      Base::pack_micro_tile(step, key);
+      const KeyBits micro_tile = keys_between(key, key + kMicroTileKeys);
       for (int row = 0; row < step.tile.rows; row += kVecPairLanes) {
-        if ((step.mask.any(row, kVecPairLanes) & group) == 0) continue;
+        if ((step.mask.any(row, kVecPairLanes) & micro_tile) == 0) continue;
         if (step.tile.rows - row <= kLanes) {
           qk_tile<kMicroTileKeys, 1>(key, row, step.prefetcher);
           continue;
@@ -58,10 +58,10 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
 
   template <int Keys, int Vectors>
   [[gnu::noinline]] void qk_tile(int first_key, int first_row, Prefetcher& prefetcher) const {
-    prefetcher.tick();
+    prefetcher.advance();
     if (split_acc()) {
       qk_part<Keys, Vectors, false, 0, kLanes / 2>(first_key, first_row);
-      prefetcher.tick();
+      prefetcher.advance();
       qk_part<Keys, Vectors, false, kLanes / 2, kLanes>(first_key, first_row);
     } else {
       qk_part<Keys, Vectors, false, 0, kLanes>(first_key, first_row);

@@ -33,7 +33,7 @@ struct KeyScales {
 };
 
 struct Int16Buffers {
-  std::int32_t* keys;    ///< The current group only.
+  std::int32_t* keys;    ///< The current micro-tile only.
   std::int32_t* values;  ///< The whole key tile.
   KeyScales* scales;
   float* buffer;  ///< The readers' scratch: room for kQuantBatchKeys keys, or values, in f32.

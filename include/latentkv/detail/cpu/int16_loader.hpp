@@ -122,9 +122,9 @@ class QuantBatch {
 };
 
 template <class Layout, class Reader, class RopeReader = Reader>
-[[gnu::noinline]] void load_group_with(const CacheView& cache, const KeyTile& key_tile,
-                                       int first_key, bool with_values, const Layout& target,
-                                       Prefetcher& prefetcher) {
+[[gnu::noinline]] void load_micro_tile_with(const CacheView& cache, const KeyTile& key_tile,
+                                            int first_key, bool with_values, const Layout& target,
+                                            Prefetcher& prefetcher) {
   const RowViews parts = RowViews::of_key(cache, {});
   const bool aliased = cache.layout.stored_value_dim() == 0;
   constexpr int kQuantBatchKeys = Layout::kQuantBatchKeys;
@@ -137,7 +137,7 @@ template <class Layout, class Reader, class RopeReader = Reader>
     QuantBatch<Layout, RopeReader> ropes(parts.rope, &key_tile.keys[key], &KeyPointers::rope,
                                          buffer, scales);
     scales.compute();
-    prefetcher.tick();
+    prefetcher.advance();
     tile_scales.outlier_dominated &= ~keys_between(key, key + kQuantBatchKeys);
     tile_scales.outlier_dominated |= (keys.outlier_dominated_rows(scales, 0) |
                                       ropes.outlier_dominated_rows(scales, kQuantBatchKeys))
@@ -191,13 +191,13 @@ inline bool has_half_row_norms(const RowLayout& layout) {
 /// Loads one micro-tile of keys and their values. Without `with_values`, values that alias the keys
 /// get only their scales.
 template <class Layout>
-void load_int16_group(const CacheView& cache, const KeyTile& key_tile, int first_key,
-                      bool with_values, const Layout& target, Prefetcher& prefetcher) {
-  auto* load_group = &load_group_with<Layout, GenericReader>;
+void load_int16_micro_tile(const CacheView& cache, const KeyTile& key_tile, int first_key,
+                           bool with_values, const Layout& target, Prefetcher& prefetcher) {
+  auto* load_micro_tile = &load_micro_tile_with<Layout, GenericReader>;
   with_readers_of(cache.layout, [&]<class... Readers>(Int16Readers<Readers...>) {
-    load_group = &load_group_with<Layout, Readers...>;
+    load_micro_tile = &load_micro_tile_with<Layout, Readers...>;
   });
-  load_group(cache, key_tile, first_key, with_values, target, prefetcher);
+  load_micro_tile(cache, key_tile, first_key, with_values, target, prefetcher);
 }
 
 }  // namespace LATENTKV_ISA

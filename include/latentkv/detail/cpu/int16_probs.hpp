@@ -44,7 +44,7 @@ class Int16Probs {
     max_query_noise_ = std::max({max_query_noise_, key_noise_[row], rope_noise_[row]});
   }
 
-  void add_key_group(const KeyScales& scales, int first_key) {
+  void add_micro_tile(const KeyScales& scales, int first_key) {
     for (int key = first_key; key < first_key + Layout::kMicroTileKeys; ++key) {
       max_key_scale_ = std::max(max_key_scale_, scales.key[key]);
       max_rope_scale_ = std::max(max_rope_scale_, scales.rope[key]);
@@ -163,7 +163,7 @@ class Int16Probs {
     if (step.cache.layout.stored_value_dim() > 0) return;
     const KeyRange keys = bounding_range(step.mask.any(), Layout::kMicroTileKeys);
     for (int key = keys.begin; key < keys.end; key += Layout::kMicroTileKeys) {
-      load_int16_group(step.cache, step.key_tile, key, true, key_tile, step.prefetcher);
+      load_int16_micro_tile(step.cache, step.key_tile, key, true, key_tile, step.prefetcher);
     }
   }
 

@@ -27,7 +27,7 @@ template <int Rows>
 [[gnu::noinline]] void int16_pv_tile(const Int16PvOperands operands, int pairs, float* const* acc,
                                      Prefetcher& prefetcher) {
   for (std::ptrdiff_t vec_pair = 0; vec_pair < operands.vec_pairs; ++vec_pair) {
-    prefetcher.tick();
+    prefetcher.advance();
     const std::int32_t* const values = operands.values + vec_pair * VnniLayout::kValueVecPairStride;
     RegisterTile<std::int32_t, Rows, 2> tile;
     std::ptrdiff_t pair = 0;

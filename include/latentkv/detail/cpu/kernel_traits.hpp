@@ -17,7 +17,7 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// Keys are loaded in groups of this many, and QK runs on each group while it is still in L1.
+/// Keys are loaded in micro-tiles of this many, and QK runs on each while it is still in L1.
 inline constexpr int kMicroTileKeys = 12;
 static_assert(kTileKeys % kMicroTileKeys == 0 && kMicroTileKeys % kMr == 0);
 

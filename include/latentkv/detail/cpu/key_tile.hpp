@@ -106,30 +106,31 @@ class Prefetcher {
         value_head_stride_(cache.value.head_stride),
         kv_heads_(kv_heads) {}
 
-  /// Moves on to `key_tile`, and spreads its rows over as many ticks as the last one had.
+  /// Moves on to `key_tile`, and spreads its rows over as many calls of `advance` as the last one
+  /// had.
   void start(const KeyTile& key_tile) {
     key_tile_ = &key_tile;
     remaining_ = key_tile.present;
     head_ = 0;
     rows_ = std::popcount(key_tile.present) * kv_heads_;
-    expected_ticks_ = ticks_ > 0 ? ticks_ : rows_;
-    ticks_ = 0;
-    credit_ = 0;
+    expected_calls_ = calls_ > 0 ? calls_ : rows_;
+    calls_ = 0;
+    budget_ = 0;
   }
 
-  void tick() {
-    ++ticks_;
-    credit_ += rows_;
-    if (credit_ > 0) prefetch_rows();
+  void advance() {
+    ++calls_;
+    budget_ += rows_;
+    if (budget_ > 0) prefetch_rows();
   }
 
  private:
   [[gnu::noinline]] void prefetch_rows() {
     // Local copies, as the compiler would otherwise store the members after each prefetch.
-    int credit = credit_;
+    int budget = budget_;
     int head = head_;
     KeyBits remaining = remaining_;
-    for (; credit > 0 && remaining != 0; credit -= expected_ticks_) {
+    for (; budget > 0 && remaining != 0; budget -= expected_calls_) {
       const KeyPointers& stored = key_tile_->keys[std::countr_zero(remaining)];
       prefetch_bytes(stored.key + head * key_head_stride_, key_bytes_);
       if (head == 0) prefetch_bytes(stored.rope, rope_bytes_);
@@ -139,7 +140,7 @@ class Prefetcher {
       head = 0;
       remaining &= remaining - 1;
     }
-    credit_ = credit;
+    budget_ = budget;
     head_ = head;
     remaining_ = remaining;
   }
@@ -155,9 +156,9 @@ class Prefetcher {
   KeyBits remaining_ = 0;
   int head_ = 0;  ///< Of the first remaining key.
   int rows_ = 0;  ///< Keys times KV heads.
-  int ticks_ = 0;
-  int expected_ticks_ = 0;
-  int credit_ = 0;
+  int calls_ = 0;
+  int expected_calls_ = 0;
+  int budget_ = 0;  ///< The rows that are due, times `expected_calls_`.
 };
 
 }  // namespace latentkv::detail

@@ -42,7 +42,7 @@ struct KeyTileArgs {
   const KeyTile& key_tile;
   const KeyTileMask& mask;
   const KeyTile& next;
-  Prefetcher& prefetcher;  ///< For `next`. GEMMs that use it tick it at an even pace.
+  Prefetcher& prefetcher;  ///< For `next`. GEMMs that use it advance it at an even pace.
 };
 
 template <class Gemms>

@@ -42,8 +42,8 @@ class StepIdentity {
                extent_of(mask.sparse_slots),
                extent_of(mask.sparse_lengths),
                extent_of(mask.drafts)};
-    owners_ = {stream.handle, args.ticket.open_step};
-    numbers_ = {args.ticket.step, static_cast<int>(table.kind()), table.row_stride(),
+    pointers_ = {stream.handle, args.ticket.open_step};
+    scalars_ = {args.ticket.step, static_cast<int>(table.kind()), table.row_stride(),
                 cache.page_size, mask.sparse_width};
   }
 
@@ -63,8 +63,8 @@ class StepIdentity {
   }
 
   std::array<Extent, 11> arrays_{};
-  std::array<const void*, 2> owners_{};
-  std::array<std::int64_t, 5> numbers_{};
+  std::array<const void*, 2> pointers_{};
+  std::array<std::int64_t, 5> scalars_{};
 };
 
 struct SharedSchedule {

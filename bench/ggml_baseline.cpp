@@ -15,7 +15,7 @@
 
 namespace bench {
 
-/// All arrays are dense f32. peers.py has the same fields.
+/// All arrays are dense f32. baselines.py has the same fields.
 struct GgmlProblem {
   const float* query;  ///< [heads, rows, key_width]
   const float* key;    ///< [kv_heads, keys, key_width]
