@@ -60,6 +60,25 @@ TEST_CASE("tiles that span KV heads agree with the reference under every mask an
   }
 }
 
+TEST_CASE("GQA decode at the usual head width agrees with the reference") {
+  using conformance::MemoryLayout;
+  int index = 0;
+  for (const auto& [heads, kv_heads] : {std::pair{9, 9}, {6, 3}, {20, 5}, {4, 1}}) {
+    for (const CacheFormat format : {CacheFormat::f16, CacheFormat::bf16, CacheFormat::f32}) {
+      // Two or four tokens of one head also make a block of rows, each with a mask of its own.
+      ProblemSpec spec{.shape = must(AttentionShape::grouped(heads, kv_heads, 128, 128, 0.09)),
+                       .sequences = {{1, 187, 0}, {2, 60, 1}, {4, 120, 2}},
+                       .format = format,
+                       .mask = index % 2 == 0 ? MaskKind::causal : MaskKind::tree,
+                       .page_size = 16};
+      spec.memory_layout = std::array{MemoryLayout::packed, MemoryLayout::planar,
+                                      MemoryLayout::head_major}[(index + index / 3) % 3];
+      spec.seed = index++;
+      must(conformance::check_attention(spec, cpu_backends()));
+    }
+  }
+}
+
 #ifndef LATENTKV_SANITIZED  // These measure rounding, and would take minutes.
 
 TEST_CASE("both precisions keep their bounds over 128k tokens") {

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "latentkv/detail/cpu/dot_tiles.hpp"
+#include "latentkv/detail/cpu/gqa_tiles.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
 
 LATENTKV_BEGIN_TARGET
@@ -38,25 +39,13 @@ class FewRowGemms {
         in_place_(reads_in_place(shape, format)),
         kv_heads_(tile.kv_heads),
         rows_per_kv_head_(tile.rows_per_kv_head()),
+        tile_keys_(choose_tile_keys()),
         logits_(arena.take<float>(kTileKeys * kLogitsStride)),
         queries_(arena.take<float>(max_rows * depth())),
         buffer_(arena.take<float>(kMicroTileKeys * buffer_stride())),
         rows_(arena.take<Rows>(1)) {}
 
-  /// Few rows are memory-bound, and a small key tile is still in L1 after its prefetch.
-  /// With more, a larger one saves passes over the queries and the accumulators.
-  int keys_per_tile() const {
-    if (!in_place_) return kMicroTileKeys;
-    if (kHasFewFillBuffers && aliased_) return kTileKeys;
-    const int min_keys =
-        kHasFewFillBuffers && rows_per_kv_head_ >= 4 ? 2 * kMicroTileKeys : kMicroTileKeys;
-    constexpr std::ptrdiff_t kElementsPerRow = 8 << 10;
-    const std::ptrdiff_t key_elements = depth() + (aliased_ ? 0 : widths_.value * kVecPairLanes);
-    const std::ptrdiff_t keys = kElementsPerRow * rows_per_kv_head_ / (key_elements * kv_heads_);
-    return std::clamp(static_cast<int>(keys) / kMicroTileKeys * kMicroTileKeys, min_keys,
-                      kTileKeys);
-  }
-
+  int keys_per_tile() const { return tile_keys_; }
   float* logits() const { return logits_; }
 
   void load_queries(const AttentionShape& shape, const AttentionCall& call,
@@ -75,7 +64,7 @@ class FewRowGemms {
     if (!in_place_) point_at_buffer();
     // The softmax works on whole vectors, so the idle lanes must hold numbers.
     const int last_vector = round_up(tile.rows, kLanes) - kLanes;
-    for (int key = 0; key < keys_per_tile(); ++key) {
+    for (int key = 0; key < tile_keys_; ++key) {
       store(logits_ + key * kLogitsStride + last_vector, splat(0.0F));
     }
   }
@@ -83,6 +72,11 @@ class FewRowGemms {
   void qk(const KeyTileArgs& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
     if (in_place_) point_at_cache(step, keys);
+    if (uses_gqa_tiles(step)) {
+      return for_gqa_passes(step, [&]<class Loader, int Rows>(const GqaKeyTile& tile, int key) {
+        gqa_qk<Loader, Rows>(tile, key, queries_, logits_);
+      });
+    }
     for (int head = 0; head < kv_heads_; ++head) {
       if (!in_place_) dequantise_keys(step, head);
       const auto args_from = [&](int row) {
@@ -104,6 +98,11 @@ class FewRowGemms {
   }
 
   void pv(const KeyTileArgs& step, const SoftmaxState& state) const {
+    if (uses_gqa_tiles(step)) {
+      return for_gqa_passes(step, [&]<class Loader, int Rows>(const GqaKeyTile& tile, int key) {
+        gqa_pv<Loader, Rows>(tile, key, logits_, state.acc, state.stride);
+      });
+    }
     const KeyRange keys = bounding_range(step.mask.any(), 1);
     const int latent_blocks = aliased_ ? rows_per_kv_head_ / kMaxDotRows : 0;
     for (int head = 0; head < kv_heads_; ++head) {
@@ -146,6 +145,20 @@ class FewRowGemms {
     return std::max(depth(), std::ptrdiff_t{widths_.value} * kVecPairLanes) + kLineFloats;
   }
 
+  /// Few rows are memory-bound, and a small key tile is still in L1 after its prefetch.
+  /// With more, a larger one saves passes over the queries and the accumulators.
+  int choose_tile_keys() const {
+    if (!in_place_) return kMicroTileKeys;
+    if (kHasFewFillBuffers && aliased_) return kTileKeys;
+    const int min_keys =
+        kHasFewFillBuffers && rows_per_kv_head_ >= 4 ? 2 * kMicroTileKeys : kMicroTileKeys;
+    constexpr std::ptrdiff_t kElementsPerRow = 8 << 10;
+    const std::ptrdiff_t key_elements = depth() + (aliased_ ? 0 : widths_.value * kVecPairLanes);
+    const std::ptrdiff_t keys = kElementsPerRow * rows_per_kv_head_ / (key_elements * kv_heads_);
+    return std::clamp(static_cast<int>(keys) / kMicroTileKeys * kMicroTileKeys, min_keys,
+                      kTileKeys);
+  }
+
   template <class Visit>
   LATENTKV_INLINE void with_loader(const CacheView& cache, const Visit& visit) const {
     if constexpr (kConvertsCheaply) {
@@ -154,6 +167,30 @@ class FewRowGemms {
       if (in_place_ && format == CacheFormat::bf16) return visit(ElementLoader<DType::bf16>{});
     }
     visit(ElementLoader<DType::f32>{});
+  }
+
+  bool uses_gqa_tiles(const KeyTileArgs& step) const {
+    if (!kHasGqaTiles || !in_place_ || !prefetches_kv_alternately(step.cache)) return false;
+    const bool is_one_row_block = rows_per_kv_head_ <= kMaxGqaRows &&
+                                  std::has_single_bit(static_cast<unsigned>(rows_per_kv_head_));
+    return is_one_row_block && widths_.key == kGqaVecPairs && widths_.rope == 0 &&
+           step.mask.any() == keys_between(0, tile_keys_);
+  }
+
+  /// Calls pass<Loader, Rows>(key tile, first key) for every kGqaKeys keys.
+  template <class Pass>
+  LATENTKV_INLINE void for_gqa_passes(const KeyTileArgs& step, const Pass& pass) const {
+    if constexpr (kHasGqaTiles) {
+      const GqaKeyTile tile{rows_->current, rows_->next, tile_keys_, kv_heads_,
+                            step.cache.key.head_stride};
+      with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
+        for_row_blocks<kMaxGqaRows>(0, rows_per_kv_head_, [&](auto count, int /*first_row*/) {
+          for (int key = 0; key < tile.keys; key += kGqaKeys) {
+            pass.template operator()<Loader, decltype(count)::kValue>(tile, key);
+          }
+        });
+      });
+    }
   }
 
   /// The blocks of rows whose register tiles each prefetch one row: all, if several read the same
@@ -265,6 +302,7 @@ class FewRowGemms {
   bool in_place_;
   int kv_heads_;
   int rows_per_kv_head_;  ///< Query rows for each KV head.
+  int tile_keys_;
   float* logits_;
   float* queries_;  ///< For each block of rows, [key and rope vec_pairs, rows, kVecPairLanes].
   float* buffer_;   ///< [kMicroTileKeys, buffer_stride]: one KV head's keys, or its values.
