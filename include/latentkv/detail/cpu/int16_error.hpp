@@ -32,8 +32,8 @@ inline constexpr float kMaxRelativeStddev = 2e-3F;
 inline constexpr float kMaxKeyNoise = 0.25F;
 /// The max relative error that skipping may add to a row.
 inline constexpr float kMaxSkipError = 1e-3F;
-/// The output's norm is not known while keys are skipped, so the largest p * |v| so far stands in
-/// for it. This smaller budget leaves room for values that partly cancel.
+/// The output's norm is not known while keys are skipped, so the largest contribution so far
+/// stands in for it. This smaller budget leaves room for values that partly cancel.
 inline constexpr float kSkipBudget = 4e-4F;
 
 /// The max L2 norm of the int16 codes of one part of a row.

@@ -30,17 +30,18 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
   /// it is in L1.
   void qk(const KeyTileArgs& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
+    const NextRows next = prefetch_in_qk(step);
     for (int key = keys.begin; key < keys.end; key += kMicroTileKeys) {
       Base::pack_micro_tile(step, key);
       const KeyBits micro_tile = keys_between(key, key + kMicroTileKeys);
       for (int row = 0; row < step.tile.rows; row += kVecPairLanes) {
         if ((step.mask.any(row, kVecPairLanes) & micro_tile) == 0) continue;
         if (step.tile.rows - row <= kLanes) {
-          qk_tile<kMicroTileKeys, 1>(key, row, step.prefetcher);
+          qk_tile<kMicroTileKeys, 1>(key, row, step.prefetcher, next);
           continue;
         }
         for (int first = key; first < key + kMicroTileKeys; first += kMr) {
-          qk_tile<kMr, 2>(first, row, step.prefetcher);
+          qk_tile<kMr, 2>(first, row, step.prefetcher, next);
         }
       }
     }
@@ -56,23 +57,47 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
   using Base::depth, Base::split_acc;
   using Base::key_tile_, Base::logits_, Base::probs_, Base::queries_, Base::scales_, Base::widths_;
 
+  /// The rows that QK prefetches, and the bytes that a vector pair takes in each of their parts.
+  struct NextRows {
+    const KeyPointers* keys = nullptr;  ///< Null if the Prefetcher does it.
+    std::ptrdiff_t key_step = 0;
+    std::ptrdiff_t rope_step = 0;
+  };
+
+  /// With one vector of rows, AVX-512 needs half of the memory's bandwidth, and the Prefetcher's
+  /// bursts stall it. So QK takes over, with a few lines for each vector pair.
+  NextRows prefetch_in_qk(const KeyTileArgs& step) const {
+    const RowLayout& layout = step.cache.layout;
+    const bool is_one_vector = kLanes == 16 && step.tile.rows <= kLanes;
+    const bool has_other_parts = layout.value_bytes() > 0 || layout.scale_bytes() > 0;
+    if (!is_one_vector || !split_acc() || has_other_parts) return {};
+    const NextRows next{step.next.keys.data(), layout.key_bytes() / widths_.key,
+                        layout.rope_bytes() / std::max(widths_.rope, 1)};
+    const bool is_whole = (step.mask.any() & step.next.present) == keys_between(0, kTileKeys);
+    if (!is_whole || next.key_step > kCacheLineBytes) return {};
+    step.prefetcher.cancel();
+    return next;
+  }
+
   template <int Keys, int Vectors>
-  [[gnu::noinline]] void qk_tile(int first_key, int first_row, Prefetcher& prefetcher) const {
+  [[gnu::noinline]] void qk_tile(int first_key, int first_row, Prefetcher& prefetcher,
+                                 const NextRows& next) const {
     prefetcher.advance();
     if (split_acc()) {
-      qk_part<Keys, Vectors, false, 0, kLanes / 2>(first_key, first_row);
+      qk_part<Keys, Vectors, false, 0, kLanes / 2>(first_key, first_row, next);
       prefetcher.advance();
-      qk_part<Keys, Vectors, false, kLanes / 2, kLanes>(first_key, first_row);
+      qk_part<Keys, Vectors, false, kLanes / 2, kLanes>(first_key, first_row, next);
     } else {
-      qk_part<Keys, Vectors, false, 0, kLanes>(first_key, first_row);
+      qk_part<Keys, Vectors, false, 0, kLanes>(first_key, first_row, next);
     }
-    if (widths_.rope > 0) qk_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row);
+    if (widths_.rope > 0) qk_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row, next);
   }
 
   /// Accumulates words [FirstWord, EndWord) of each vector pair of one part. The first call sets
   /// the logits, and the others add to them.
   template <int Keys, int Vectors, bool IsRope, int FirstWord, int EndWord>
-  LATENTKV_INLINE void qk_part(std::ptrdiff_t first_key, std::ptrdiff_t first_row) const {
+  LATENTKV_INLINE void qk_part(std::ptrdiff_t first_key, std::ptrdiff_t first_row,
+                               const NextRows next) const {
     constexpr bool kAccumulates = IsRope || FirstWord > 0;
     constexpr std::ptrdiff_t kQueryVecPairStride = std::ptrdiff_t{kLanes} * kLanes;
     const std::ptrdiff_t first_vec_pair = IsRope ? widths_.key : 0;
@@ -80,7 +105,16 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
     const Word* keys = key_tile_.key_words(first_key, first_vec_pair);
     RegisterTile<Word, Keys, Vectors> tile;
     for (int vec_pair = 0; vec_pair < (IsRope ? widths_.rope : widths_.key); ++vec_pair) {
-      LATENTKV_UNROLL_4
+      if (kLanes == 16 && Vectors == 1 && next.keys != nullptr) {
+        // Each half of the words prefetches half of the keys.
+        LATENTKV_UNROLL
+        for (int key = Keys * FirstWord / kLanes; key < Keys * EndWord / kLanes; ++key) {
+          const KeyPointers& row = next.keys[first_key + key];
+          prefetch_line(IsRope ? row.rope + vec_pair * next.rope_step
+                               : row.key + vec_pair * next.key_step);
+        }
+      }
+      LATENTKV_UNROLL
       for (std::ptrdiff_t word = FirstWord; word < EndWord; ++word) {
         tile.add(keys + word, kLanes, query + word * kLanes, depth() * kLanes);
       }

@@ -67,6 +67,7 @@ class Int16Probs {
     float* const probs = logits + first_row;
     F32 prob_sum = splat(0.0F);
     F32 max_prob = splat(0.0F);
+    F32 squares = splat(0.0F);
     TileErrors tile_errors(key_noise_ + first_row, rope_noise_ + first_row);
     for (int key = keys.begin; key < keys.end; key += 2) {
       float* const pair = probs + key * kLogitsStride;
@@ -79,13 +80,15 @@ class Int16Probs {
       store(pair + kLogitsStride, odd);
       prob_sum = prob_sum + (even + odd);
       max_prob = maximum(max_prob, maximum(even, odd));
+      squares = squares + multiply_add(even, even, odd * odd);
     }
     const F32 scale =
         maximum(max_prob * splat(1.0F / kMaxInt16Code), prob_sum * splat(1.0F / kMaxProbSum));
     tile_errors.add_to(errors, first_row, rescale, model_, max_prob * prob_sum, scale,
                        Layout::kKeys);
+    const F32 prob_norm = maximum(max_prob, square_root(squares));  // The squares may underflow.
     const F32 needed_scale =
-        skip_negligible_rows(first_row, rescale, prob_sum, max_prob, scale, errors);
+        skip_negligible_rows(first_row, rescale, prob_sum, prob_norm, scale, errors);
     store(scales_ + first_row, needed_scale);
     if (reduce_add(needed_scale) == 0.0F) return;
 
@@ -120,7 +123,7 @@ class Int16Probs {
   }
 
   /// Whether over 1/8 of the rows are likely to fail the error check, so that restarting in f32 is
-  /// cheaper. The output's norm is estimated as max(|acc|, largest p * |v|), which counts a
+  /// cheaper. The output's norm is estimated as max(|acc|, `max_pv_norm_`), which counts a
   /// dominant key that is not accumulated yet.
   bool should_fall_back(const SoftmaxState& state, int rows, int value_dim) const {
     int failing = 0;
@@ -168,11 +171,11 @@ class Int16Probs {
   }
 
   /// Returns `scale`, with 0 for each row whose budget still covers this key tile, and charges
-  /// those rows. `prob_sum` and `max_prob` are of the probabilities times the values' scales.
-  LATENTKV_INLINE F32 skip_negligible_rows(int first_row, F32 rescale, F32 prob_sum, F32 max_prob,
+  /// those rows. `prob_sum` and `prob_norm` are of the probabilities times the values' scales.
+  LATENTKV_INLINE F32 skip_negligible_rows(int first_row, F32 rescale, F32 prob_sum, F32 prob_norm,
                                            F32 scale, const RowErrors& errors) {
     const F32 value_norm = splat(model_.value_norm);
-    const F32 max_term = maximum(load(max_pv_norm_ + first_row) * rescale, max_prob * value_norm);
+    const F32 max_term = maximum(load(max_pv_norm_ + first_row) * rescale, prob_norm * value_norm);
     store(max_pv_norm_ + first_row, max_term);
     const F32 before = load(errors.skipped + first_row) * rescale;
     const F32 after = multiply_add(prob_sum, value_norm, before);
@@ -199,7 +202,7 @@ class Int16Probs {
   int rows_[kMaxTileRows];
   float key_noise_[kMaxTileRows];
   float rope_noise_[kMaxTileRows];
-  float max_pv_norm_[kMaxTileRows];  ///< The largest p * |v| so far.
+  float max_pv_norm_[kMaxTileRows];  ///< The largest L2 norm of a key tile's p * |v| so far.
   NoiseModel model_;
   float max_correlated_;
   float skip_budget_;

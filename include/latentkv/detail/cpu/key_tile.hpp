@@ -118,6 +118,9 @@ class Prefetcher {
     budget_ = 0;
   }
 
+  /// Leaves this key tile to GEMMs that prefetch it themselves.
+  void cancel() { rows_ = 0; }
+
   void advance() {
     ++calls_;
     budget_ += rows_;

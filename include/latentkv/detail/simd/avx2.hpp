@@ -204,6 +204,10 @@ LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 acc) {
   return acc;
 }
 
+LATENTKV_INLINE I32 multiply_add_broadcast(const std::int32_t& pair, I32 b, I32 acc) {
+  return multiply_add(splat(pair), b, acc);
+}
+
 LATENTKV_INLINE I32 sum_squares_32_i8(const std::byte* data) {
   const I32 low = I32(_mm256_cvtepi8_epi16(load_16_bytes(data)));
   const I32 high = I32(_mm256_cvtepi8_epi16(load_16_bytes(data + 16)));

@@ -205,6 +205,16 @@ LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 acc) {
   return acc;
 }
 
+/// GCC 12 would broadcast with an instruction of its own, which doubles their number.
+LATENTKV_INLINE I32 multiply_add_broadcast(const std::int32_t& pair, I32 b, I32 acc) {
+#ifdef LATENTKV_EMULATED_INTRINSICS
+  return multiply_add(splat(pair), b, acc);
+#else
+  asm("vpdpwssd {%2%{1to16%}, %1, %0|%0, %1, %2%{1to16%}}" : "+v"(acc) : "v"(b), "m"(pair));
+  return acc;
+#endif
+}
+
 LATENTKV_INLINE I32 sum_squares_32_i8(const std::byte* data) {
   const I32 values = _mm512_cvtepi8_epi16(load_32_bytes(data));
   return _mm512_madd_epi16(values, values);

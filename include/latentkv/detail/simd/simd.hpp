@@ -19,6 +19,7 @@
 //
 //   I32                      kLanes int32, or kLanes pairs of int16; splat, load and store
 //   multiply_add(a, b, acc)  for each lane: the dot product of the two int16 pairs, plus acc
+//   multiply_add_broadcast   the same, where `a` is one pair in memory
 //   pack_low16(a, b)         for each lane: the pair of a's and b's low 16 bits
 //   load_i16_bits(data)      a VecPair with one unconverted int16 in each lane's low 16 bits
 //   sum_squares_32_i8(data)  the squares of 32 int8, summed into the lanes in any arrangement
