@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "latentkv/detail/core/math.hpp"
 #include "latentkv/detail/cpu/matmul_slice.hpp"
 #include "latentkv/detail/cpu/prefetch.hpp"
 #include "latentkv/detail/cpu/register_tile.hpp"
@@ -13,7 +14,9 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// output[token, row] += weights[row, :] * input[token, :], with the columns across the lanes.
+/// output[token, row] += weights[row, :] * input[token, :], with the columns across the lanes. A
+/// register tile takes one row from each quarter of the slice, so that memory is read in four long
+/// ascending streams.
 template <class Loader>
 class Gemv {
  public:
@@ -22,7 +25,7 @@ class Gemv {
     constexpr int kTokensPerPass = 4 * kTokens;
     for (int first = 0; first < slice.tokens; first += kTokensPerPass) {
       const int end = std::min(first + kTokensPerPass, slice.tokens);
-      for (int row = slice.begin; row < slice.end; row += kRows) {
+      for (int row = slice.begin; row < slice.begin + stream_rows(slice); ++row) {
         for (int token = first; token < end; token += kTokens) {
           dispatch_count<kTokens>(
               end - token, [&](auto count) { tile<decltype(count)::kValue>(slice, row, token); });
@@ -34,6 +37,12 @@ class Gemv {
  private:
   static constexpr int kRows = 4;
   static constexpr int kTokens = kRegisters / 8;
+
+  static constexpr std::ptrdiff_t kPrefetchBytes = 2048;
+
+  static int stream_rows(const MatmulSlice& slice) {
+    return ceil_div(slice.end - slice.begin, kRows);
+  }
 
   template <int Tokens>
   using Accumulators = RegisterTile<float, kRows, Tokens>;
@@ -58,13 +67,16 @@ class Gemv {
   template <int Tokens>
   [[gnu::noinline]] static void tile(const MatmulSlice& slice, int first_row, int first_token) {
     const WeightView& weights = slice.weights;
-    const int last_row = slice.end - 1;  // Rows beyond the end are clamped to this one.
+    const int row_step = stream_rows(slice);
+    int row_indices[kRows];  // Rows beyond the end are clamped to the last.
     const std::byte* rows[kRows];
     for (int row = 0; row < kRows; ++row) {
-      rows[row] = weights.at(std::min(first_row + row, last_row), 0);
+      row_indices[row] = std::min(first_row + row * row_step, slice.end - 1);
+      rows[row] = weights.at(row_indices[row], 0);
     }
+    // Where rows have gaps between them, the next row's columns are what comes next.
     const std::ptrdiff_t prefetch_offset =
-        first_row + 2 * kRows <= slice.end ? kRows * weights.row_stride : 0;
+        weights.row_stride == weights.cols ? kPrefetchBytes : weights.row_stride * Loader::kBytes;
     const float* const input = slice.input + first_token * slice.input_stride;
 
     Accumulators<Tokens> output_tile;
@@ -75,7 +87,7 @@ class Gemv {
       for (; col + kVecPairLanes <= end; col += kVecPairLanes) {
         LATENTKV_UNROLL
         for (const std::byte* const row : rows) {
-          prefetch_line(row + (prefetch_offset + col) * Loader::kBytes);
+          prefetch_ahead(row + col * Loader::kBytes, prefetch_offset);
         }
         accumulate_vec_pair<Tokens>(rows, input, slice.input_stride, col, kVecPairLanes,
                                     block_tile);
@@ -86,7 +98,7 @@ class Gemv {
       col = end;
       LATENTKV_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const F32 scale = splat(weights.scale_at(std::min(first_row + row, last_row), first_col));
+        const F32 scale = splat(weights.scale_at(row_indices[row], first_col));
         LATENTKV_UNROLL
         for (int token = 0; token < Tokens; ++token) {
           output_tile.acc[row][token] =
@@ -94,9 +106,9 @@ class Gemv {
         }
       }
     }
-    for (int row = 0; row < std::min(kRows, slice.end - first_row); ++row) {
+    for (int row = 0; row < kRows && first_row + row * row_step < slice.end; ++row) {
       for (int token = 0; token < Tokens; ++token) {
-        slice.output[(first_token + token) * slice.output_stride + first_row + row] +=
+        slice.output[(first_token + token) * slice.output_stride + row_indices[row]] +=
             reduce_add(output_tile.acc[row][token]) * Loader::kLoadScale;
       }
     }
