@@ -173,8 +173,8 @@ class FewRowGemms {
     if (!kHasGqaTiles || !in_place_ || !prefetches_kv_alternately(step.cache)) return false;
     const bool is_one_row_block = rows_per_kv_head_ <= kMaxGqaRows &&
                                   std::has_single_bit(static_cast<unsigned>(rows_per_kv_head_));
-    return is_one_row_block && widths_.key == kGqaVecPairs && widths_.rope == 0 &&
-           step.mask.any() == keys_between(0, tile_keys_);
+    return is_one_row_block && kv_heads_ >= kMinGqaKvHeads && widths_.key == kGqaVecPairs &&
+           widths_.rope == 0 && step.mask.any() == keys_between(0, tile_keys_);
   }
 
   /// Calls pass<Loader, Rows>(key tile, first key) for every kGqaKeys keys.

@@ -3,6 +3,7 @@
 // FMAs. These loop over the KV heads innermost, so they read four cache rows from start to end.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "latentkv/detail/cpu/dot_tiles.hpp"
@@ -16,7 +17,8 @@ inline constexpr bool kHasGqaTiles = LATENTKV_TARGET == LATENTKV_TARGET_AVX512_V
 
 inline constexpr int kGqaVecPairs = 128 / kVecPairLanes;
 inline constexpr int kMaxGqaRows = 4;
-inline constexpr int kGqaKeys = 4;  ///< In one pass over the KV heads.
+inline constexpr int kMinGqaKvHeads = 4;  ///< Fewer do not amortise the set-up of a pass.
+inline constexpr int kGqaKeys = 4;        ///< In one pass over the KV heads.
 static_assert(kMicroTileKeys % kGqaKeys == 0);
 
 /// A key tile in which every key is present. Keys and values have the same head stride.
@@ -28,46 +30,65 @@ struct GqaKeyTile {
   std::ptrdiff_t head_stride;  ///< In bytes.
 };
 
-/// One pass over the keys or the values of kGqaKeys tokens. QK's passes and then PV's prefetch the
-/// next key tile in the order of a packed cache: kGqaKeys tokens' keys, their values, and so on.
+/// One pass over the keys or the values of kGqaKeys tokens. It prefetches into L1 what will be read
+/// kPrefetchBytes later, which near its end belongs to a later pass.
 template <class Loader>
 class GqaReader {
  public:
   LATENTKV_INLINE GqaReader(const GqaKeyTile& tile, int first_key, bool reads_values)
-      : head_stride_(tile.head_stride) {
-    const int pass = (first_key + (reads_values ? tile.keys : 0)) / kGqaKeys;
-    LATENTKV_UNROLL
-    for (int key = 0; key < kGqaKeys; ++key) {
-      const KeyPointers& current = tile.current[first_key + key];
-      const KeyPointers& next = tile.next[pass / 2 * kGqaKeys + key];
-      current_[key] = reads_values ? current.value : current.key;
-      next_[key] = pass % 2 == 0 ? next.key : next.value;
-    }
+      : tile_(tile) {
+    const int position = first_key + (reads_values ? tile.keys : 0);
+    locate(position, current_);
+    ahead_position_ = position + kHeadsAhead / tile.kv_heads * kGqaKeys;
+    ahead_head_ = kHeadsAhead % tile.kv_heads;
+    locate(ahead_position_, ahead_);
   }
 
   LATENTKV_INLINE void read(std::ptrdiff_t vec_pair, VecPair (&keys)[kGqaKeys]) const {
-    constexpr std::ptrdiff_t kVecPairBytes = kVecPairLanes * Loader::kBytes;
-    const std::ptrdiff_t offset = head_offset_ + vec_pair * kVecPairBytes;
+    const std::ptrdiff_t offset = vec_pair * kVecPairBytes;
     LATENTKV_UNROLL
     for (int key = 0; key < kGqaKeys; ++key) {
       LATENTKV_UNROLL
       for (std::ptrdiff_t line = 0; line < kVecPairBytes; line += kCacheLineBytes) {
-        prefetch_line(next_[key] + offset + line);
-        prefetch_ahead(current_[key] + offset, line + kL1PrefetchBytes);
+        prefetch_ahead(ahead_[key] + ahead_head_ * tile_.head_stride, offset + line);
       }
-      keys[key] = Loader::load(current_[key] + offset);
+      keys[key] = Loader::load(current_[key] + head_ * tile_.head_stride + offset);
     }
   }
 
-  LATENTKV_INLINE void next_head() { head_offset_ += head_stride_; }
+  LATENTKV_INLINE void next_head() {
+    ++head_;
+    if (++ahead_head_ < tile_.kv_heads) return;
+    ahead_head_ = 0;
+    locate(ahead_position_ += kGqaKeys, ahead_);
+  }
 
  private:
-  static constexpr std::ptrdiff_t kL1PrefetchBytes = 8 * kCacheLineBytes;
+  static constexpr std::ptrdiff_t kVecPairBytes = kVecPairLanes * Loader::kBytes;
+  static constexpr int kPrefetchBytes = 2048;
+  static constexpr int kHeadsAhead = kPrefetchBytes / (kGqaVecPairs * kVecPairBytes);
 
+  /// Positions count the key tile's keys, its values, and the same of the next key tile.
+  LATENTKV_INLINE void locate(int position, const std::byte* (&rows)[kGqaKeys]) const {
+    position = std::min(position, 4 * tile_.keys - kGqaKeys);
+    const bool is_next = position >= 2 * tile_.keys;
+    if (is_next) position -= 2 * tile_.keys;
+    const bool is_value = position >= tile_.keys;
+    if (is_value) position -= tile_.keys;
+    const RowPointers part{is_next ? tile_.next : tile_.current,
+                           is_value ? &KeyPointers::value : &KeyPointers::key};
+    LATENTKV_UNROLL
+    for (int key = 0; key < kGqaKeys; ++key) {
+      rows[key] = part[position + key];
+    }
+  }
+
+  GqaKeyTile tile_;
   const std::byte* current_[kGqaKeys];
-  const std::byte* next_[kGqaKeys];
-  std::ptrdiff_t head_stride_;
-  std::ptrdiff_t head_offset_ = 0;
+  const std::byte* ahead_[kGqaKeys];
+  std::ptrdiff_t head_ = 0;
+  std::ptrdiff_t ahead_head_;
+  int ahead_position_;
 };
 
 /// `queries` are [kv_heads, kGqaVecPairs, Rows, kVecPairLanes], and `logits` [keys,
