@@ -63,7 +63,7 @@ TEST_CASE("tiles that span KV heads agree with the reference under every mask an
 TEST_CASE("GQA decode at the usual head width agrees with the reference") {
   using conformance::MemoryLayout;
   int index = 0;
-  for (const auto& [heads, kv_heads] : {std::pair{9, 9}, {8, 4}, {20, 5}}) {
+  for (const auto& [heads, kv_heads] : {std::pair{9, 9}, {16, 8}, {32, 8}}) {
     for (const CacheFormat format : {CacheFormat::f16, CacheFormat::bf16, CacheFormat::f32}) {
       // Two or four tokens of one head also make a block of rows, each with a mask of its own.
       ProblemSpec spec{.shape = must(AttentionShape::grouped(heads, kv_heads, 128, 128, 0.09)),

@@ -17,7 +17,7 @@ inline constexpr bool kHasGqaTiles = LATENTKV_TARGET == LATENTKV_TARGET_AVX512_V
 
 inline constexpr int kGqaVecPairs = 128 / kVecPairLanes;
 inline constexpr int kMaxGqaRows = 4;
-inline constexpr int kMinGqaKvHeads = 4;  ///< Fewer do not amortise the set-up of a pass.
+inline constexpr int kMinGqaKvHeads = 8;  ///< With fewer, dot_tiles.hpp reads memory faster.
 inline constexpr int kGqaKeys = 4;        ///< In one pass over the KV heads.
 static_assert(kMicroTileKeys % kGqaKeys == 0);
 
