@@ -146,8 +146,8 @@ class DeviceBackend final : public DeviceLayerBackend {
     return gpu::compress(device_, args, stream);
   }
 
-  std::size_t selection_bytes(const TopKShape& shape) const override {
-    return gpu::selection_bytes(shape);
+  std::size_t top_k_workspace_bytes(const TopKShape& shape) const override {
+    return gpu::top_k_workspace_bytes(shape);
   }
 
   Status indexer_top_k(const TopKArgs& args, std::span<std::byte> workspace,

@@ -69,7 +69,10 @@ TEST_CASE("GQA decode at the usual head width agrees with the reference") {
       ProblemSpec spec{.shape = must(AttentionShape::grouped(heads, kv_heads, 128, 128, 0.09)),
                        .sequences = {{1, 187, 0}, {2, 60, 1}, {4, 120, 2}},
                        .format = format,
-                       .mask = index % 2 == 0 ? MaskKind::causal : MaskKind::tree,
+                       .mask = std::array{MaskKind::causal, MaskKind::tree, MaskKind::ranges,
+                                          MaskKind::sparse}[index % 4],
+                       .sparse_width = 50,
+                       .sparse_gaps = false,
                        .page_size = 16};
       spec.memory_layout = std::array{MemoryLayout::packed, MemoryLayout::planar,
                                       MemoryLayout::head_major}[(index + index / 3) % 3];

@@ -93,7 +93,7 @@ TEST_CASE("an indexer's scores on matrix cores select what the reference selects
     const auto shape = detail::TopKShape::of(
         {.num_heads = kHeads, .head_dim = kWidth, .top_k = kTop}, {.max_kv_length = kKeys});
     const auto& own = static_cast<const detail::LayerBackend&>(*backend);
-    const Buffer workspace = must(backend->allocate(own.selection_bytes(shape)));
+    const Buffer workspace = must(backend->allocate(own.top_k_workspace_bytes(shape)));
     must(own.indexer_top_k(
         {.shape = shape,
          .keys = must(CacheView::packed(latent_layout(kWidth, 0), keys.bytes(), kKeys)),

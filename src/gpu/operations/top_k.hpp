@@ -228,7 +228,7 @@ struct TopKMergeKernel {
   }
 };
 
-inline std::size_t selection_bytes(const TopKShape& shape) {
+inline std::size_t top_k_workspace_bytes(const TopKShape& shape) {
   Arena arena;
   TopKWorkspace::take(shape, arena);
   return arena.bytes();

@@ -18,8 +18,8 @@ class LayerBackend : public Backend {
   virtual Status cache_latents(const LatentWrite& write, Stream stream) const = 0;
   virtual Status build_window_indices(const WindowIndicesArgs& args, Stream stream) const = 0;
   virtual Status compress(const CompressArgs& args, Stream stream) const = 0;
-  /// The size of `indexer_top_k`' workspace, at any alignment.
-  virtual std::size_t selection_bytes(const TopKShape& shape) const = 0;
+  /// The size of `indexer_top_k`'s workspace, at any alignment.
+  virtual std::size_t top_k_workspace_bytes(const TopKShape& shape) const = 0;
   virtual Status indexer_top_k(const TopKArgs& args, std::span<std::byte> workspace,
                                Stream stream) const = 0;
 

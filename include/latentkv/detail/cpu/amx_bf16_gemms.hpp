@@ -46,7 +46,7 @@ class AmxBf16Gemms {
         copies_(arena.take<std::byte>(kKeys * copy_stride_)) {}
 
   // A block of rows takes the same time however few it holds. These limits are measured.
-  static int few_rows(const AttentionShape& shape, bool /*in_place*/) {
+  static int few_rows_threshold(const AttentionShape& shape, bool /*in_place*/) {
     return shape.values_alias_keys() ? 4 : 12;
   }
   static bool is_too_small(const AttentionShape& shape, const QTile& tile) {

@@ -30,13 +30,13 @@ class F32Gemms {
 
   F32Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
       : widths_(shape),
-        segment_stride_(std::ptrdiff_t{max_rows} * kQkColumns),
+        k_block_stride_(std::ptrdiff_t{max_rows} * kQkColumns),
         logits_(arena.take<float>(kTileKeys * kLogitsStride)),
         keys_(arena.take<float>(vec_pairs() * kPackedVecPairStride)),
         values_(shape.values_alias_keys()
                     ? keys_
                     : arena.take<float>(widths_.value * kPackedVecPairStride)),
-        queries_(arena.take<float>(ceil_div(vec_pairs(), kQkVecPairs) * segment_stride_)),
+        queries_(arena.take<float>(ceil_div(vec_pairs(), kQkVecPairs) * k_block_stride_)),
         query_rows_(arena.take<float>(kLanes * depth())) {}
 
   static int keys_per_tile() { return kTileKeys; }
@@ -51,8 +51,8 @@ class F32Gemms {
       }
       for (int vec_pair = 0; vec_pair < vec_pairs(); vec_pair += kQkVecPairs) {
         transpose_to_lanes(query_rows_ + vec_pair * std::ptrdiff_t{kVecPairLanes}, depth(),
-                           segment_vec_pairs(vec_pair) * kVecPairLanes,
-                           query_segment(first_row, vec_pair));
+                           k_block_vec_pairs(vec_pair) * kVecPairLanes,
+                           query_k_block(first_row, vec_pair));
       }
     }
   }
@@ -63,8 +63,8 @@ class F32Gemms {
       const int vectors = std::min(ceil_div(step.tile.rows - row, kLanes), kF32NrVectors);
       const KeyBits visible = step.mask.any(row, kPanelRows);
       for (int vec_pair = 0; visible != 0 && vec_pair < vec_pairs(); vec_pair += kQkVecPairs) {
-        const QkPanel panel{keys_ + vec_pair * kPackedVecPairStride, query_segment(row, vec_pair),
-                            logits_ + row, segment_vec_pairs(vec_pair), vec_pair == 0};
+        const QkPanel panel{keys_ + vec_pair * kPackedVecPairStride, query_k_block(row, vec_pair),
+                            logits_ + row, k_block_vec_pairs(vec_pair), vec_pair == 0};
         dispatch_count<kF32NrVectors>(vectors, [&](auto count) {
           f32_qk_panel<decltype(count)::kValue>(panel, visible, step.prefetcher);
         });
@@ -103,11 +103,11 @@ class F32Gemms {
 
   int vec_pairs() const { return widths_.key + widths_.rope; }
   std::ptrdiff_t depth() const { return std::ptrdiff_t{vec_pairs()} * kVecPairLanes; }
-  int segment_vec_pairs(int first_vec_pair) const {
+  int k_block_vec_pairs(int first_vec_pair) const {
     return std::min(kQkVecPairs, vec_pairs() - first_vec_pair);
   }
-  float* query_segment(std::ptrdiff_t first_row, int first_vec_pair) const {
-    return queries_ + first_vec_pair / kQkVecPairs * segment_stride_ + first_row * kQkColumns;
+  float* query_k_block(std::ptrdiff_t first_row, int first_vec_pair) const {
+    return queries_ + first_vec_pair / kQkVecPairs * k_block_stride_ + first_row * kQkColumns;
   }
 
   void pack(const KeyTileArgs& step) const {
@@ -143,11 +143,11 @@ class F32Gemms {
   }
 
   Widths widths_;
-  std::ptrdiff_t segment_stride_;
+  std::ptrdiff_t k_block_stride_;
   float* logits_;
   float* keys_;
   float* values_;
-  float* queries_;     ///< [segments, max_rows / kLanes, kQkColumns, kLanes]
+  float* queries_;     ///< [k-blocks, max_rows / kLanes, kQkColumns, kLanes]
   float* query_rows_;  ///< [kLanes, depth]
 };
 

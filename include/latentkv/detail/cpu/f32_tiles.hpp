@@ -24,11 +24,11 @@ inline constexpr std::ptrdiff_t kPackedVecPairStride =
 /// round hundreds of times at the magnitude of the final logit, and its panel would not fit in L1.
 inline constexpr int kQkColumns = 96;
 inline constexpr int kQkVecPairs = kQkColumns / kVecPairLanes;
-/// Floats in one segment of kLanes queries, which is [kQkColumns, kLanes].
-inline constexpr std::ptrdiff_t kQuerySegmentSize = std::ptrdiff_t{kQkColumns} * kLanes;
+/// Floats in one k-block of kLanes queries, which is [kQkColumns, kLanes].
+inline constexpr std::ptrdiff_t kQueryKBlockSize = std::ptrdiff_t{kQkColumns} * kLanes;
 
-/// Multiplies at least one vector pair of `Keys` packed keys by one segment of Vectors * kLanes
-/// queries. The first segment sets the logits, and the others add to them.
+/// Multiplies at least one vector pair of `Keys` packed keys by one k-block of Vectors * kLanes
+/// queries. The first k-block sets the logits, and the others add to them.
 template <int Keys, int Vectors>
 LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int vec_pairs,
                                  bool is_first, float* logits) {
@@ -38,7 +38,7 @@ LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int ve
     for (const float* column = keys; column != keys + kVecPairLanes; column += kUnroll) {
       LATENTKV_UNROLL
       for (int step = 0; step < kUnroll; ++step, queries += kLanes) {
-        tile.add(column + step, kVecPairLanes, queries, kQuerySegmentSize);
+        tile.add(column + step, kVecPairLanes, queries, kQueryKBlockSize);
       }
     }
     keys += kPackedVecPairStride;
@@ -53,7 +53,7 @@ LATENTKV_INLINE void f32_qk_tile(const float* keys, const float* queries, int ve
   }
 }
 
-/// The operands of QK for one segment of one panel of rows.
+/// The operands of QK for one k-block of one panel of rows.
 struct QkPanel {
   const float* keys;     ///< [vec_pairs, kTileKeys, kVecPairLanes]
   const float* queries;  ///< [vectors, kQkColumns, kLanes]

@@ -44,7 +44,7 @@ class Int16GemmsBase {
                    arena.take<KeyScales>(1),
                    arena.take<float>(Layout::kQuantBatchKeys * buffer_width())}} {}
 
-  static int few_rows(const AttentionShape& shape, bool in_place) {
+  static int few_rows_threshold(const AttentionShape& shape, bool in_place) {
     if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
     if (!in_place) return kLanes / 2;
     if (shape.key_dim() >= 512) return kLanes * 3 / 4;

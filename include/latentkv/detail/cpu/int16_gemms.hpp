@@ -74,7 +74,7 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
     const NextRows next{step.next.keys.data(), layout.key_bytes() / widths_.key,
                         layout.rope_bytes() / std::max(widths_.rope, 1)};
     const bool is_whole = (step.mask.any() & step.next.present) == keys_between(0, kTileKeys);
-    if (!is_whole || next.key_step > kCacheLineBytes) return {};
+    if (!is_whole || next.key_step > std::ptrdiff_t{kCacheLineBytes}) return {};
     step.prefetcher.cancel();
     return next;
   }

@@ -13,7 +13,7 @@
 //
 // The GEMMs of `fast` set kApproximate, and also provide:
 //
-//   few_rows(shape, in_place)                   up to which the few-row GEMMs are faster
+//   few_rows_threshold(shape, in_place)         up to which the few-row GEMMs are faster
 //   is_too_small(shape, tile)                   whether f32 is faster for the tile
 //   set_skip_budget(share, rows)                starts a range that has this share of the keys
 //   prepare_probs(first_row, keys, ...)         converts kLanes rows, and estimates their error

@@ -21,13 +21,13 @@ inline namespace LATENTKV_ISA {
 /// The number of rows for each KV head up to which the few-row GEMMs are faster than `Gemms`, as
 /// measured. It is at most kVecPairLanes.
 template <class Gemms>
-int choose_few_rows(const AttentionShape& shape, const PlanOptions& options) {
+int choose_few_rows_threshold(const AttentionShape& shape, const PlanOptions& options) {
   // The main and the few-row GEMMs round differently.
   if (options.batch_invariant) return 0;
   if (kLanes < 8) return kLanes / 2;
   const bool in_place = FewRowGemms::reads_in_place(shape, options.cache_format);
   if constexpr (Gemms::kApproximate) {
-    return Gemms::few_rows(shape, in_place);
+    return Gemms::few_rows_threshold(shape, in_place);
   } else {
     if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
     if (!in_place) return kLanes / 2;
@@ -63,8 +63,9 @@ class SimdTileOps final : public TileOps {
         options_(options),
         widths_(shape),
         max_rows_(max_rows),
-        few_rows_(choose_few_rows<Gemms>(shape, options)) {
-    const bool only_few = std::int64_t{shape.group_size()} * options.max_query_tokens <= few_rows_;
+        few_rows_threshold_(choose_few_rows_threshold<Gemms>(shape, options)) {
+    const bool only_few =
+        std::int64_t{shape.group_size()} * options.max_query_tokens <= few_rows_threshold_;
     name_ = concat(only_few ? FewRowGemms::kName : Gemms::kName, "-", Widths::name());
     if constexpr (Gemms::kApproximate) {
       fallback_.reset(new SimdTileOps<Widths, F32Gemms>(shape, options, max_rows));
@@ -72,7 +73,7 @@ class SimdTileOps final : public TileOps {
   }
 
   std::string_view name() const override { return name_; }
-  TileLimits limits() const override { return {max_rows_, kLanes, few_rows_}; }
+  TileLimits limits() const override { return {max_rows_, kLanes, few_rows_threshold_}; }
 
   std::size_t scratch_bytes() const override {
     Arena main_arena;
@@ -135,7 +136,9 @@ class SimdTileOps final : public TileOps {
  private:
   using Gemms = MainGemms<Widths>;
 
-  bool has_few_rows(const QTile& tile) const { return tile.rows_per_kv_head() <= few_rows_; }
+  bool has_few_rows(const QTile& tile) const {
+    return tile.rows_per_kv_head() <= few_rows_threshold_;
+  }
 
   FewRowGemms few_row_gemms(const AttentionCall& call, const QTile& tile, Arena scratch) const {
     return {shape_, call.cache.layout.format(), max_rows_, tile, scratch};
@@ -145,7 +148,7 @@ class SimdTileOps final : public TileOps {
   PlanOptions options_;
   Widths widths_;
   int max_rows_;
-  int few_rows_;
+  int few_rows_threshold_;
   std::string name_;
   std::unique_ptr<const TileOps> fallback_;
 };

@@ -235,7 +235,7 @@ class HostBackend : public LayerBackend, private IndexerOps {
     return {};
   }
 
-  std::size_t selection_bytes(const TopKShape& shape) const final {
+  std::size_t top_k_workspace_bytes(const TopKShape& shape) const final {
     return HostTopK::workspace_bytes(shape, threads());
   }
 

@@ -64,7 +64,7 @@ class CompressedKv {
             arena.take<std::int32_t>(std::int64_t{capacity} * list_width()),
             arena.take<std::int32_t>(capacity),
             take_bytes(arena, fields_.indexer
-                                  ? common_.ops().backend().selection_bytes(selection_shape())
+                                  ? common_.ops().backend().top_k_workspace_bytes(selection_shape())
                                   : 0)};
   }
 

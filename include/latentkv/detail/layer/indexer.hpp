@@ -38,7 +38,7 @@ class Indexer {
                       config_.queries_from_input ? weights_.query.inputs() : 0,
                       common_.ops().activation_type()),
             arena.take<float>(config_.learned_query_scale ? capacity * shape_.heads : 0),
-            take_bytes(arena, common_.ops().backend().selection_bytes(shape_))};
+            take_bytes(arena, common_.ops().backend().top_k_workspace_bytes(shape_))};
   }
 
   /// Caches the new tokens' keys and writes `selection` [tokens, selection_width]. `args` has been
