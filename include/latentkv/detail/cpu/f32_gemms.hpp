@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-#include "latentkv/detail/cpu/f32_tiles.hpp"
+#include "latentkv/detail/cpu/f32_microkernels.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
 
 LATENTKV_BEGIN_TARGET

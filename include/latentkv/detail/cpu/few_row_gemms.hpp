@@ -8,8 +8,8 @@
 #include <cstddef>
 #include <string_view>
 
-#include "latentkv/detail/cpu/dot_tiles.hpp"
-#include "latentkv/detail/cpu/gqa_tiles.hpp"
+#include "latentkv/detail/cpu/dot_microkernels.hpp"
+#include "latentkv/detail/cpu/gqa_microkernels.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
 
 LATENTKV_BEGIN_TARGET
@@ -72,7 +72,7 @@ class FewRowGemms {
   void qk(const KeyTileArgs& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
     if (in_place_) point_at_cache(step, keys);
-    if (uses_gqa_tiles(step)) {
+    if (uses_gqa_microkernels(step)) {
       return for_gqa_passes(step, [&]<class Loader, int Rows>(const GqaKeyTile& tile, int key) {
         gqa_qk<Loader, Rows>(tile, key, queries_, logits_);
       });
@@ -98,7 +98,7 @@ class FewRowGemms {
   }
 
   void pv(const KeyTileArgs& step, const SoftmaxState& state) const {
-    if (uses_gqa_tiles(step)) {
+    if (uses_gqa_microkernels(step)) {
       return for_gqa_passes(step, [&]<class Loader, int Rows>(const GqaKeyTile& tile, int key) {
         gqa_pv<Loader, Rows>(tile, key, logits_, state.acc, state.stride);
       });
@@ -169,8 +169,8 @@ class FewRowGemms {
     visit(ElementLoader<DType::f32>{});
   }
 
-  bool uses_gqa_tiles(const KeyTileArgs& step) const {
-    if (!kHasGqaTiles || !in_place_ || !prefetches_kv_alternately(step.cache)) return false;
+  bool uses_gqa_microkernels(const KeyTileArgs& step) const {
+    if (!kHasGqaMicrokernels || !in_place_ || !prefetches_kv_alternately(step.cache)) return false;
     const bool is_one_row_block = rows_per_kv_head_ <= kMaxGqaRows &&
                                   std::has_single_bit(static_cast<unsigned>(rows_per_kv_head_));
     return is_one_row_block && kv_heads_ >= kMinGqaKvHeads && widths_.key == kGqaVecPairs &&
@@ -180,7 +180,7 @@ class FewRowGemms {
   /// Calls pass<Loader, Rows>(key tile, first key) for every kGqaKeys keys.
   template <class Pass>
   LATENTKV_INLINE void for_gqa_passes(const KeyTileArgs& step, const Pass& pass) const {
-    if constexpr (kHasGqaTiles) {
+    if constexpr (kHasGqaMicrokernels) {
       const GqaKeyTile tile{rows_->current, rows_->next, tile_keys_, kv_heads_,
                             step.cache.key.head_stride};
       with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {

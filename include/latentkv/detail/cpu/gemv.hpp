@@ -38,8 +38,6 @@ class Gemv {
   static constexpr int kRows = 4;
   static constexpr int kTokens = kRegisters / 8;
 
-  static constexpr std::ptrdiff_t kPrefetchBytes = 2048;
-
   static int stream_rows(const MatmulSlice& slice) {
     return ceil_div(slice.end - slice.begin, kRows);
   }
@@ -75,8 +73,9 @@ class Gemv {
       rows[row] = weights.at(row_indices[row], 0);
     }
     // Where rows have gaps between them, the next row's columns are what comes next.
-    const std::ptrdiff_t prefetch_offset =
-        weights.row_stride == weights.cols ? kPrefetchBytes : weights.row_stride * Loader::kBytes;
+    const std::ptrdiff_t prefetch_offset = weights.row_stride == weights.cols
+                                               ? kStreamPrefetchBytes
+                                               : weights.row_stride * Loader::kBytes;
     const float* const input = slice.input + first_token * slice.input_stride;
 
     Accumulators<Tokens> output_tile;

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <span>
 
-#include "latentkv/detail/cpu/f32_tiles.hpp"
+#include "latentkv/detail/cpu/f32_microkernels.hpp"
 #include "latentkv/detail/kernels/indexer_ops.hpp"
 
 LATENTKV_BEGIN_TARGET

@@ -8,6 +8,9 @@
 
 namespace latentkv::detail {
 
+/// How far ahead of its loads a memory-bound stream prefetches into L1.
+inline constexpr std::ptrdiff_t kStreamPrefetchBytes = 2048;
+
 /// Prefetches the cache line at `address` into L2.
 inline void prefetch_line(const void* address) {
   constexpr int kRead = 0;

@@ -1,23 +1,23 @@
 // The microkernels of memory-bound GQA decode: up to four query rows for each KV head, at the usual
-// head width. Such heads are so narrow that dot_tiles.hpp's set-up for each costs as much as its
-// FMAs. These loop over the KV heads innermost, so they read four cache rows from start to end.
+// head width. Such heads are so narrow that dot_microkernels.hpp's set-up for each costs as much as
+// its FMAs. These loop over the KV heads innermost, so they read four cache rows from start to end.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 
-#include "latentkv/detail/cpu/dot_tiles.hpp"
+#include "latentkv/detail/cpu/dot_microkernels.hpp"
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
 /// They need 32 registers, and were tuned on a CPU that can have many prefetches in flight.
-inline constexpr bool kHasGqaTiles = LATENTKV_TARGET == LATENTKV_TARGET_AVX512_VNNI;
+inline constexpr bool kHasGqaMicrokernels = LATENTKV_TARGET == LATENTKV_TARGET_AVX512_VNNI;
 
 inline constexpr int kGqaVecPairs = 128 / kVecPairLanes;
 inline constexpr int kMaxGqaRows = 4;
-inline constexpr int kMinGqaKvHeads = 8;  ///< With fewer, dot_tiles.hpp reads memory faster.
+inline constexpr int kMinGqaKvHeads = 8;  ///< With fewer, dot_qk and dot_pv are faster.
 inline constexpr int kGqaKeys = 4;        ///< In one pass over the KV heads.
 static_assert(kMicroTileKeys % kGqaKeys == 0);
 
@@ -31,7 +31,7 @@ struct GqaKeyTile {
 };
 
 /// One pass over the keys or the values of kGqaKeys tokens. It prefetches into L1 what will be read
-/// kPrefetchBytes later, which near its end belongs to a later pass.
+/// kStreamPrefetchBytes later, which near its end belongs to a later pass.
 template <class Loader>
 class GqaReader {
  public:
@@ -65,8 +65,7 @@ class GqaReader {
 
  private:
   static constexpr std::ptrdiff_t kVecPairBytes = kVecPairLanes * Loader::kBytes;
-  static constexpr int kPrefetchBytes = 2048;
-  static constexpr int kHeadsAhead = kPrefetchBytes / (kGqaVecPairs * kVecPairBytes);
+  static constexpr int kHeadsAhead = kStreamPrefetchBytes / (kGqaVecPairs * kVecPairBytes);
 
   /// Positions count the key tile's keys, its values, and the same of the next key tile.
   LATENTKV_INLINE void locate(int position, const std::byte* (&rows)[kGqaKeys]) const {
