@@ -63,19 +63,22 @@ TEST_CASE("tiles that span KV heads agree with the reference under every mask an
 TEST_CASE("GQA decode at the usual head width agrees with the reference") {
   using conformance::MemoryLayout;
   int index = 0;
-  for (const auto& [heads, kv_heads] : {std::pair{9, 9}, {16, 8}, {32, 8}}) {
-    for (const CacheFormat format : {CacheFormat::f16, CacheFormat::bf16, CacheFormat::f32}) {
-      // Two or four tokens of one head also make a block of rows, each with a mask of its own.
+  // The prefetches run 4 or 8 heads ahead, which these counts put in different parts of a pass.
+  for (const auto& [heads, kv_heads] : {std::pair{9, 9}, {6, 3}, {32, 8}, {16, 2}}) {
+    for (const MaskKind mask :
+         {MaskKind::causal, MaskKind::tree, MaskKind::ranges, MaskKind::sparse}) {
+      // Several tokens of one head also make a block of rows, each with a mask of its own. The
+      // first two lengths end just after a block of passes.
       ProblemSpec spec{.shape = must(AttentionShape::grouped(heads, kv_heads, 128, 128, 0.09)),
-                       .sequences = {{1, 187, 0}, {2, 60, 1}, {4, 120, 2}},
-                       .format = format,
-                       .mask = std::array{MaskKind::causal, MaskKind::tree, MaskKind::ranges,
-                                          MaskKind::sparse}[index % 4],
+                       .sequences = {{1, 503, 0}, {2, 249, 1}, {4, 120, 2}, {8, 9, 3}},
+                       .mask = mask,
                        .sparse_width = 50,
-                       .sparse_gaps = false,
+                       .sparse_gaps = index % 8 < 4,
                        .page_size = 16};
+      spec.format = std::array{CacheFormat::f16, CacheFormat::bf16, CacheFormat::f32}[index % 3];
       spec.memory_layout = std::array{MemoryLayout::packed, MemoryLayout::planar,
                                       MemoryLayout::head_major}[(index + index / 3) % 3];
+      spec.drafts = detail::accepts_draft_mask(mask) && index >= 8;
       spec.seed = index++;
       must(conformance::check_attention(spec, cpu_backends()));
     }

@@ -13,10 +13,11 @@ latentkv::Status run() {
   LATENTKV_ASSIGN(const latentkv::BackendPtr backend, backend_under_test());
   LATENTKV_ASSIGN(const auto max_errors,
                   latentkv::conformance::run_suite(0, kCases, {&backend, 1}));
-  // No drawn case has enough KV heads for the GQA microkernels. The tokens make 1, 2 and 4 rows.
-  LATENTKV_ASSIGN(const auto gqa, latentkv::AttentionShape::grouped(8, 8, 128, 128, 0.09));
+  // Drawn cases seldom fit the GQA mainloop. The tokens make 1, 2, 4 and 8 rows.
+  LATENTKV_ASSIGN(const auto gqa, latentkv::AttentionShape::grouped(3, 3, 128, 128, 0.09));
   LATENTKV_TRY(latentkv::conformance::check_attention(
-                   {.shape = gqa, .sequences = {{1, 50, 0}, {2, 30, 1}, {4, 30, 2}}}, {&backend, 1})
+                   {.shape = gqa, .sequences = {{1, 50, 0}, {2, 30, 1}, {4, 30, 2}, {8, 30, 3}}},
+                   {&backend, 1})
                    .status());
   std::printf("%s: %d cases; largest errors:", std::string(backend->name()).c_str(), kCases);
   for (const auto& [mode, errors] : max_errors[0]) {

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "latentkv/detail/cpu/dot_microkernels.hpp"
-#include "latentkv/detail/cpu/gqa_microkernels.hpp"
+#include "latentkv/detail/cpu/gqa_mainloop.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
 
 LATENTKV_BEGIN_TARGET
@@ -72,11 +72,6 @@ class FewRowGemms {
   void qk(const KeyTileArgs& step) const {
     const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
     if (in_place_) point_at_cache(step, keys);
-    if (uses_gqa_microkernels(step)) {
-      return for_gqa_passes(step, [&]<class Loader, int Rows>(const GqaKeyTile& tile, int key) {
-        gqa_qk<Loader, Rows>(tile, key, queries_, logits_);
-      });
-    }
     for (int head = 0; head < kv_heads_; ++head) {
       if (!in_place_) dequantise_keys(step, head);
       const auto args_from = [&](int row) {
@@ -98,11 +93,6 @@ class FewRowGemms {
   }
 
   void pv(const KeyTileArgs& step, const SoftmaxState& state) const {
-    if (uses_gqa_microkernels(step)) {
-      return for_gqa_passes(step, [&]<class Loader, int Rows>(const GqaKeyTile& tile, int key) {
-        gqa_pv<Loader, Rows>(tile, key, logits_, state.acc, state.stride);
-      });
-    }
     const KeyRange keys = bounding_range(step.mask.any(), 1);
     const int latent_blocks = aliased_ ? rows_per_kv_head_ / kMaxDotRows : 0;
     for (int head = 0; head < kv_heads_; ++head) {
@@ -122,6 +112,28 @@ class FewRowGemms {
         });
       });
     }
+  }
+
+  /// Adds to `state` the part of `keys` that GqaMainloop can take, and returns that part. If there
+  /// is none, returns the empty range at the end of `keys`.
+  KeyRange attend_unmasked(const AttentionCall& call, MaskKind mask, const QTile& tile,
+                           KeyRange keys, const SoftmaxState& state) const {
+    const KeyRange none{keys.end, keys.end};
+    if constexpr (kHasGqaMainloop) {
+      if (!fits_gqa_mainloop(call.cache)) return none;
+      KeyRange taken = unmasked_keys(mask, call.args, tile, keys);
+      if (std::int64_t{taken.end} - taken.begin < kStreams) return none;
+      taken.end -= (taken.end - taken.begin) % kStreams;
+      KeyStreams streams(call, mask, tile, taken);
+      with_loader(call.cache, [&]<class Loader>(Loader /*loader*/) {
+        for_row_blocks(0, rows_per_kv_head_, [&](auto count, int /*first_row*/) {
+          using Loop = GqaMainloop<Loader, decltype(count)::kValue>;
+          Loop(kv_heads_, call.cache.key.head_stride, queries_, logits_, state).attend(streams);
+        });
+      });
+      return taken;
+    }
+    return none;
   }
 
  private:
@@ -169,28 +181,12 @@ class FewRowGemms {
     visit(ElementLoader<DType::f32>{});
   }
 
-  bool uses_gqa_microkernels(const KeyTileArgs& step) const {
-    if (!kHasGqaMicrokernels || !in_place_ || !prefetches_kv_alternately(step.cache)) return false;
-    const bool is_one_row_block = rows_per_kv_head_ <= kMaxGqaRows &&
+  /// With one KV head, dot_qk and dot_pv are faster unless the keys come from memory.
+  bool fits_gqa_mainloop(const CacheView& cache) const {
+    const bool is_one_row_block = rows_per_kv_head_ <= kMaxDotRows &&
                                   std::has_single_bit(static_cast<unsigned>(rows_per_kv_head_));
-    return is_one_row_block && kv_heads_ >= kMinGqaKvHeads && widths_.key == kGqaVecPairs &&
-           widths_.rope == 0 && step.mask.any() == keys_between(0, tile_keys_);
-  }
-
-  /// Calls pass<Loader, Rows>(key tile, first key) for every kGqaKeys keys.
-  template <class Pass>
-  LATENTKV_INLINE void for_gqa_passes(const KeyTileArgs& step, const Pass& pass) const {
-    if constexpr (kHasGqaMicrokernels) {
-      const GqaKeyTile tile{rows_->current, rows_->next, tile_keys_, kv_heads_,
-                            step.cache.key.head_stride};
-      with_loader(step.cache, [&]<class Loader>(Loader /*loader*/) {
-        for_row_blocks<kMaxGqaRows>(0, rows_per_kv_head_, [&](auto count, int /*first_row*/) {
-          for (int key = 0; key < tile.keys; key += kGqaKeys) {
-            pass.template operator()<Loader, decltype(count)::kValue>(tile, key);
-          }
-        });
-      });
-    }
+    return in_place_ && prefetches_kv_alternately(cache) && is_one_row_block && kv_heads_ > 1 &&
+           widths_.key == kGqaVecPairs && widths_.rope == 0;
   }
 
   /// The blocks of rows whose register tiles each prefetch one row: all, if several read the same

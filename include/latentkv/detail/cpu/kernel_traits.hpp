@@ -26,6 +26,11 @@ inline constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
 /// possible, so that a column does not map to only a few cache sets.
 inline constexpr std::ptrdiff_t kLogitsStride = kMaxTileRows + kLineFloats;
 
+/// The stride between the rows of a softmax state's accumulator.
+constexpr std::ptrdiff_t accumulator_stride(int value_vec_pairs) {
+  return std::ptrdiff_t{value_vec_pairs} * kVecPairLanes + kLineFloats;
+}
+
 /// How many rows ahead a tile's queries and outputs are prefetched.
 inline constexpr int kPrefetchRows = 6;
 

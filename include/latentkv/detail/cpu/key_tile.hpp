@@ -43,12 +43,9 @@ struct KeyTile {
       std::fill_n(keys.begin(), size, KeyPointers{});
     }
     const int page_size = call.cache.page_size;
-    const MaskData& mask_data = call.args.mask;
     for (int position = std::max(first, range.begin); position < end;) {
       if (mask == MaskKind::sparse) {
-        const int slot =
-            mask_data
-                .sparse_slots[std::int64_t{tile.first_token} * mask_data.sparse_width + position];
+        const int slot = sparse_slots(call.args, tile)[position];
         if (slot >= 0)
           add(call.cache, tile.kv_head, position, 1, slot / page_size, slot % page_size);
         ++position;

@@ -58,9 +58,9 @@ class Mainloop {
         tile_(tile),
         state_(state) {}
 
-  /// Returns false, and leaves the state undefined, if f32 would give accurate rows sooner.
+  /// Adds `keys` to the state, which must be clear if the GEMMs are approximate. Returns false, and
+  /// leaves the state undefined, if f32 would give accurate rows sooner.
   [[gnu::noinline]] bool attend(KeyRange keys) const {
-    clear_state(state_, tile_.rows);
     if constexpr (Gemms::kApproximate) init_pv_skipping(keys);
 
     const int tile_keys = gemms_.keys_per_tile();

@@ -84,7 +84,7 @@ class SimdTileOps final : public TileOps {
   }
 
   SoftmaxState allocate_state(Arena& arena) const override {
-    const std::int64_t stride = std::int64_t{widths_.value} * kVecPairLanes + kLineFloats;
+    const std::int64_t stride = accumulator_stride(widths_.value);
     const auto take_rows = [&] { return arena.take<float>(max_rows_); };
     return {take_rows(), take_rows(), arena.take<float>(max_rows_ * stride), stride,
             RowErrors{take_rows(), take_rows(), take_rows(), take_rows()}};
@@ -98,9 +98,15 @@ class SimdTileOps final : public TileOps {
 
   bool attend(const AttentionCall& call, const QTile& tile, KeyRange keys, Arena scratch,
               const SoftmaxState& state) const override {
+    clear_state(state, tile.rows);
     if (has_few_rows(tile)) {
       const FewRowGemms gemms = few_row_gemms(call, tile, scratch);
-      return Mainloop(gemms, widths_.value, options_, call, tile, state).attend(keys);
+      const KeyRange done = gemms.attend_unmasked(call, options_.mask, tile, keys, state);
+      const Mainloop mainloop(gemms, widths_.value, options_, call, tile, state);
+      for (const KeyRange rest : {KeyRange{keys.begin, done.begin}, KeyRange{done.end, keys.end}}) {
+        if (rest.begin < rest.end) mainloop.attend(rest);
+      }
+      return true;
     }
     // In `fast`, small probabilities times scales underflow. A row that this could harm fails
     // is_accurate.

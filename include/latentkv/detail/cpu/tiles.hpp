@@ -210,4 +210,32 @@ inline KeyBits visible_keys(MaskKind mask, const AttentionArgs& args, int sequen
   return keys & keys_between(range.begin - tile_start, range.end - tile_start);
 }
 
+/// Under a sparse mask, the list of the tile's one token.
+inline const std::int32_t* sparse_slots(const AttentionArgs& args, const QTile& tile) {
+  return args.mask.sparse_slots.data() + std::int64_t{tile.first_token} * args.mask.sparse_width;
+}
+
+/// A part of `keys` that every row of the tile sees in full. Its end may precede its beginning.
+inline KeyRange unmasked_keys(MaskKind mask, const AttentionArgs& args, const QTile& tile,
+                              KeyRange keys) {
+  if (keys.begin >= keys.end) return keys;
+  const Batch& batch = args.batch;
+  if (mask == MaskKind::sparse) {
+    const std::int32_t* const slots = sparse_slots(args, tile);
+    const auto is_gap = [](std::int32_t slot) { return slot < 0; };
+    keys.end = static_cast<int>(std::find_if(slots + keys.begin, slots + keys.end, is_gap) - slots);
+  } else if (mask == MaskKind::tree || has_drafts(mask, args.mask, batch, tile.sequence)) {
+    const int first_draft = batch.kv_lengths[tile.sequence] - count_queries(batch, tile.sequence);
+    keys.end = std::min(keys.end, first_draft);
+  } else if (mask == MaskKind::causal) {
+    keys.end = std::min(keys.end, causal_end(batch, tile.sequence, tile.first_token));
+  }
+  if (mask != MaskKind::ranges) return keys;
+  for (int token = tile.first_token; token <= tile.token(tile.rows - 1); ++token) {
+    const KeyRange range = args.mask.ranges[token];
+    keys = {std::max(keys.begin, range.begin), std::min(keys.end, range.end)};
+  }
+  return keys;
+}
+
 }  // namespace latentkv::detail
