@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "cancelling_problem.hpp"
 #include "conformance/problem.hpp"
 #include "conformance/relative_error.hpp"
 #include "hard_problem.hpp"
@@ -60,31 +61,44 @@ bool has_int16(const BackendPtr& backend) {
   return name == "cpu-avx2" || name == "cpu-avx512vnni" || is_amx(backend);
 }
 
-TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search") {
+/// Checks `backends` on the problems draw(seed) on which `exact` is accurate.
+template <class Draw>
+void search(const std::vector<BackendPtr>& backends, int default_cases, const Draw& draw) {
   const char* const requested = std::getenv("LATENTKV_SEARCH_CASES");
-  const int cases = requested == nullptr ? kSearchCases : std::stoi(requested);
-  const std::vector<BackendPtr> backends = cpu_backends();
-  // AMX has a kernel of its own for bf16, which needs as many cases as all other formats together.
-  const bool all_bf16 = GENERATE(false, true);
-  if (all_bf16 && !is_amx(backends[0])) return;
+  const int cases = requested == nullptr ? default_cases : std::stoi(requested);
+  const BackendPtr exact = must(cpu_backend());
   int checked = 0;
   double max_error = 0;
   for (int seed = 0; seed < cases; ++seed) {
-    const HardProblem problem = draw_hard_problem(seed, all_bf16);
+    const HardProblem problem = draw(seed);
     const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
-    if (!(error_of(problem.attend(backends[0], Precision::exact), expected) <= 1e-4)) continue;
+    if (!(error_of(problem.attend(exact, Precision::exact), expected) <= 1e-4)) continue;
     ++checked;
     for (const BackendPtr& backend : backends) {
-      if (!has_int16(backend) || (all_bf16 && !is_amx(backend))) continue;
+      if (!has_int16(backend)) continue;
       const double error =
           error_of(problem.attend(backend, Precision::fast, 1 + seed % 3), expected);
-      INFO(backend->name() << ", seed " << seed << (all_bf16 ? ", bf16" : ""));
+      INFO(backend->name() << ", seed " << seed);
       CHECK(error <= kFastBound);
       max_error = std::max(max_error, error);
     }
   }
   CHECK(checked > cases / 2);
   if (requested != nullptr) WARN(checked << " cases checked; the largest error is " << max_error);
+}
+
+TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search") {
+  search(cpu_backends(), kSearchCases, [](int seed) { return draw_hard_problem(seed, false); });
+}
+
+TEST_CASE("AMX's bf16 kernel keeps fast's bound in a seeded search") {
+  const BackendPtr backend = cpu_backends()[0];
+  if (!is_amx(backend)) return;
+  search({backend}, kSearchCases, [](int seed) { return draw_hard_problem(seed, true); });
+}
+
+TEST_CASE("fast keeps its bound where rows repeat and values cancel, in a seeded search") {
+  search(cpu_backends(), kSearchCases / 2, draw_cancelling_problem);
 }
 
 TEST_CASE("fast keeps its bound with huge outliers and at the ends of f32's range") {
@@ -190,6 +204,24 @@ TEST_CASE("fast computes ordinary rows in int16") {
       INFO(backend->name() << ", logit stddev " << logit_stddev);
       CHECK(count_equal_rows(problem, problem.attend(backend, Precision::fast),
                              problem.attend(backend, Precision::exact)) == 0);
+    }
+  }
+}
+
+TEST_CASE("fast computes a long, flat context in int16, as its queries' errors average out") {
+  Random random(2);
+  HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 8000, 1, random);
+  problem.batch_invariant = GENERATE(false, true);
+  const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
+  for (const BackendPtr& backend : cpu_backends()) {
+    if (!has_int16(backend)) continue;
+    INFO(backend->name());
+    const std::vector<float> found = problem.attend(backend, Precision::fast);
+    for (std::size_t start = 0; start < found.size(); start += 128) {
+      const double error =
+          conformance::relative_error({&found[start], 128}, {&expected[start], 128});
+      CHECK(error > 1e-5);  // f32 would be closer.
+      CHECK(error <= 2e-3);
     }
   }
 }

@@ -11,6 +11,7 @@
 
 #include "latentkv/detail/cpu/int16_loader.hpp"
 #include "latentkv/detail/cpu/int16_probs.hpp"
+#include "latentkv/detail/cpu/int16_queries.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
 
@@ -42,7 +43,8 @@ class Int16GemmsBase {
         key_tile_{{arena.take<Word>(depth() / kLanes * Layout::kKeyVecPairStride),
                    arena.take<Word>(widths_.value * Layout::kValueVecPairStride),
                    arena.take<KeyScales>(1),
-                   arena.take<float>(Layout::kQuantBatchKeys * buffer_width())}} {}
+                   arena.take<float>(std::max(Layout::kQuantBatchKeys, kQueryBatchRows) *
+                                     buffer_width())}} {}
 
   static int few_rows_threshold(const AttentionShape& shape, bool in_place) {
     if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
@@ -60,24 +62,25 @@ class Int16GemmsBase {
   static int keys_per_tile() { return Layout::kKeys; }
   float* logits() const { return logits_; }
 
-  void load_queries(const AttentionShape& shape, const AttentionCall& call,
-                    const QTile& tile) const {
+  /// Different seeds give independent rounding errors.
+  void quantise_queries(const AttentionShape& shape, const AttentionCall& call, const QTile& tile,
+                        int seed) const {
+    // Negative positions, to be independent of the keys.
+    const Dither dither = Dither::at(~seed);
     key_tile_.scales->outlier_dominated = 0;
     probs_->reset(shape, call.cache.layout);
     const float logit_scale = softmax_scale_log2(shape);
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
-      for (int row = first_row; row < first_row + kLanes; ++row) {
-        const RowViews parts = RowViews::of_query(shape, call.args, tile, row);
-        Word* const words = query_rows_ + (row - first_row) * depth();
-        Word* const rope_words = words + key_depth();
-        const QueryPart key = load_query_part(parts.key, split_acc(), key_tile_.buffer, words);
-        const QueryPart rope = load_query_part(parts.rope, false, key_tile_.buffer, rope_words);
-        Layout::arrange_query(words, widths_.key);
-        Layout::arrange_query(rope_words, widths_.rope);
-        scales_->query[row] = logit_scale * key.scale;
-        scales_->query_rope[row] = logit_scale * rope.scale;
-        probs_->add_query(row, scales_->query[row] * key.noise_factor,
-                          scales_->query_rope[row] * rope.noise_factor);
+      for (int row = 0; row < kLanes; row += kQueryBatchRows) {
+        const QueryWords target{query_rows_ + row * depth(), depth(), key_depth()};
+        const QueryParts parts = quantise_query_batch(shape, call.args, tile, first_row + row,
+                                                      dither, key_tile_.buffer, target);
+        for (int index = 0; index < kQueryBatchRows; ++index) {
+          Word* const words = target.words + index * depth();
+          Layout::arrange_query(words, widths_.key);
+          Layout::arrange_query(words + key_depth(), widths_.rope);
+          set_query_scales(first_row + row + index, logit_scale, parts, index);
+        }
       }
       transpose_to_lanes(query_rows_, depth(), depth(), queries_ + first_row * depth());
     }
@@ -88,7 +91,7 @@ class Int16GemmsBase {
   void pack_micro_tile(const KeyTileArgs& step, int first_key) const {
     load_int16_micro_tile(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
                           step.prefetcher);
-    probs_->add_micro_tile(*key_tile_.scales, first_key);
+    probs_->add_micro_tile(*key_tile_.scales, first_key, step.key_tile.start);
   }
 
   void prepare_probs(int first_row, KeyRange keys, const SoftmaxUpdate& update,
@@ -104,6 +107,14 @@ class Int16GemmsBase {
     return probs_->should_fall_back(state, rows, widths_.value * kVecPairLanes);
   }
 
+  bool should_requantise(const SoftmaxState& state, int rows) const {
+    return probs_->should_requantise(state, rows, widths_.value * kVecPairLanes);
+  }
+
+  void flush_query_errors(const RowErrors& errors, int rows) const {
+    probs_->flush_query_errors(errors, rows);
+  }
+
   static bool is_accurate(const AttentionShape& shape, const SoftmaxState& state, int row) {
     return is_within_bound(shape, state, row);
   }
@@ -114,6 +125,15 @@ class Int16GemmsBase {
     float query[kMaxTileRows];
     float query_rope[kMaxTileRows];
   };
+
+  /// `index` is the row's index in its batch.
+  void set_query_scales(int row, float logit_scale, const QueryParts& parts, int index) const {
+    const int rope_index = kQueryBatchRows + index;
+    scales_->query[row] = logit_scale * parts.scales[index];
+    scales_->query_rope[row] = logit_scale * parts.scales[rope_index];
+    probs_->add_query(row, scales_->query[row] * parts.noise_factors[index],
+                      scales_->query_rope[row] * parts.noise_factors[rope_index]);
+  }
 
   /// Words in the key part of a query or key. A vector pair makes kLanes words.
   std::ptrdiff_t key_depth() const {

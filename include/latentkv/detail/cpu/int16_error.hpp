@@ -8,6 +8,10 @@
 // p_j * noise_j * (v_j - o). Skipping moves it by at most the sum of p_j * |v_j| over the skipped
 // keys.
 //
+// The errors of keys, values and probabilities add in quadrature, since int16_dither.hpp makes them
+// independent. A query's error is shared by all keys, so it adds linearly until the query is
+// quantised again with another dither.
+//
 // RowErrors holds these sums. A masked key adds exactly 0 to each, so a row's estimate depends only
 // on its own query and keys.
 #pragma once
@@ -27,6 +31,9 @@ inline namespace LATENTKV_ISA {
 /// The max standard deviation of a row's relative rounding error. Two keys that share the attention
 /// give the widest tail, and the bound of 6e-3 is then four sigma away.
 inline constexpr float kMaxRelativeStddev = 2e-3F;
+/// The max of RowErrors::correlated, relative to the output. Where values follow their keys
+/// exactly, the query's share of it is one standard deviation. Otherwise the error is far smaller.
+inline constexpr float kMaxCorrelatedError = 4e-3F;
 /// The estimate weights each key by its computed probability, which says nothing once the logit's
 /// noise nears 1. A row that sees a key with more noise than this is always recomputed.
 inline constexpr float kMaxKeyNoise = 0.25F;
@@ -89,22 +96,29 @@ class TileErrors {
                                    multiply_add(rope_noise_, splat(rope_scale), min_noise));
     const F32 output_noise = scaled_prob * noise;
     logit_ = multiply_add(prob, noise, logit_);
-    correlated_ = correlated_ + output_noise;
+    key_correlated_ = multiply_add(scaled_prob, splat(key_scale), key_correlated_);
+    rope_correlated_ = multiply_add(scaled_prob, splat(rope_scale), rope_correlated_);
     variance_ = multiply_add(output_noise, output_noise, variance_);
   }
 
   /// Rescales the rows' errors and adds this tile's. `squared_probs` bounds the sum of the squared
   /// scaled probabilities, and `prob_scale` is the scale that the `keys` of them are quantised
-  /// with.
-  LATENTKV_INLINE void add_to(const RowErrors& errors, int first_row, F32 rescale,
-                              const NoiseModel& model, F32 squared_probs, F32 prob_scale,
-                              float keys) const {
-    const F32 value_norm = splat(model.value_norm);
-    const F32 prob_variance = prob_scale * prob_scale * splat(keys * kRoundingVariance);
+  /// with. `correlated` [rows] is the sum of p * s * |value| since the queries were last quantised.
+  LATENTKV_INLINE void add_to(const RowErrors& errors, float* correlated, int first_row,
+                              F32 rescale, const NoiseModel& model, F32 squared_probs,
+                              F32 prob_scale, float keys) const {
+    // Dither shrinks the codes, on average by this much.
+    const F32 value_norm = splat(model.value_norm / (1 + kMaxScaleDither / 2));
+    const F32 prob_variance = prob_scale * prob_scale * splat(keys * kMaxStochasticVariance);
     const F32 variance = (variance_ + prob_variance) * value_norm * value_norm +
                          squared_probs * splat(model.value_variance);
     accumulate(errors.logit + first_row, rescale, logit_);
-    accumulate(errors.correlated + first_row, rescale, correlated_ * value_norm);
+    // The two parts of a query are rounded independently.
+    const F32 key_part = key_correlated_ * key_noise_ * value_norm;
+    const F32 rope_part = rope_correlated_ * rope_noise_ * value_norm;
+    accumulate(correlated + first_row, rescale,
+               square_root(multiply_add(key_part, key_part, rope_part * rope_part)));
+    store(errors.correlated + first_row, load(errors.correlated + first_row) * rescale);
     accumulate(errors.variance + first_row, rescale * rescale, variance);
   }
 
@@ -116,7 +130,8 @@ class TileErrors {
   F32 key_noise_;
   F32 rope_noise_;
   F32 logit_ = splat(0.0F);
-  F32 correlated_ = splat(0.0F);
+  F32 key_correlated_ = splat(0.0F);
+  F32 rope_correlated_ = splat(0.0F);
   F32 variance_ = splat(0.0F);
 };
 
@@ -124,13 +139,6 @@ class TileErrors {
 inline bool has_noisy_logits(const SoftmaxState& state, int row) {
   return !(state.errors.logit[row] <= kMaxRelativeStddev * state.row_sum[row] &&
            state.errors.variance[row] < kInfinity);
-}
-
-/// A query's rounding error is shared by all keys, so it does not average out when values correlate
-/// with keys, as latents always do. Separate values get a looser limit, because the tight one would
-/// reject accurate long contexts.
-constexpr float max_correlated_error(const AttentionShape& shape) {
-  return shape.values_alias_keys() ? 5e-3F : 4e-2F;
 }
 
 inline float accumulator_norm(const SoftmaxState& state, int row, int value_dim) {
@@ -152,7 +160,7 @@ inline bool is_within_bound(const AttentionShape& shape, const SoftmaxState& sta
   if (errors.logit[row] == 0.0F && errors.variance[row] == 0.0F) return true;
   const float norm = accumulator_norm(state, row, shape.value_dim());
   return norm > kMinNorm && norm < kMaxNorm && !has_noisy_logits(state, row) &&
-         errors.correlated[row] <= max_correlated_error(shape) * norm &&
+         errors.correlated[row] <= kMaxCorrelatedError * norm &&
          std::sqrt(errors.variance[row]) <= kMaxRelativeStddev * norm &&
          errors.skipped[row] <= kMaxSkipError * norm;
 }

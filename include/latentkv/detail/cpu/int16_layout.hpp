@@ -36,7 +36,7 @@ struct Int16Buffers {
   std::int32_t* keys;    ///< The current micro-tile only.
   std::int32_t* values;  ///< The whole key tile.
   KeyScales* scales;
-  float* buffer;  ///< The readers' scratch: room for kQuantBatchKeys keys, or values, in f32.
+  float* buffer;  ///< The readers' scratch: room for a batch of queries, keys or values, in f32.
 };
 
 /// The keys that follow those being packed, to prefetch into L1 a vector pair at a time.

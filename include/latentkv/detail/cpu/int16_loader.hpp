@@ -1,9 +1,8 @@
-// Quantises queries, keys and values to int16, into one of the layouts of int16_layout.hpp. Nothing
+// Quantises keys and values to int16, into one of the layouts of int16_layout.hpp. Nothing
 // here needs compile-time widths, so all kernels share this code.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -17,45 +16,6 @@
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
-
-struct QueryPart {
-  float scale;
-  /// At least 1: how much more its rounding may move a logit than independent errors would.
-  float noise_factor;
-};
-
-/// Quantises one part of a query into `words`, kLanes for each vector pair.
-///
-/// Two parts of the query's rounding error are systematic and can add up along a key: elements that
-/// round to 0, and the mean error. `noise_factor` treats their worst case as three sigma.
-inline QueryPart load_query_part(const RowView& part, bool split_acc, float* buffer,
-                                 std::int32_t* words) {
-  GenericReader row = GenericReader::open(part, buffer);
-  Int16RowScales scales;
-  scales.add(row, split_acc);
-  scales.compute();
-  const RowScale row_scale = scales.of(0, row);
-  row.set_inv_scale(row_scale.inv_scale);
-  F32 error_sum = splat(0.0F);
-  F32 underflow_squares = splat(0.0F);
-  for (std::ptrdiff_t vec_pair = 0; vec_pair < ceil_div(part.width, kVecPairLanes); ++vec_pair) {
-    const VecPair quants = row.quants(vec_pair);
-    store(words + vec_pair * kLanes, pack_low16(quants.low, quants.high));
-    const VecPair values = row[vec_pair];
-    LATENTKV_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const F32 minus_code = splat(kF32RoundingMagic) - (half == 0 ? quants.low : quants.high);
-      const F32 error = multiply_add(half == 0 ? values.low : values.high,
-                                     splat(row_scale.inv_scale), minus_code);
-      error_sum += error;
-      underflow_squares += minus_code == splat(0.0F) ? error * error : splat(0.0F);
-    }
-  }
-  const float sum = reduce_add(error_sum);
-  const float bias_squares =
-      reduce_add(underflow_squares) + sum * sum / static_cast<float>(std::max(part.width, 1));
-  return {row_scale.scale, std::sqrt(1 + bias_squares / (9 * kRoundingVariance))};
-}
 
 /// One part (key, rope or value) of kQuantBatchKeys keys.
 template <class Layout, class Reader>
@@ -136,7 +96,8 @@ template <class Layout, class Reader, class RopeReader = Reader>
                                     scales);
     QuantBatch<Layout, RopeReader> ropes(parts.rope, &key_tile.keys[key], &KeyPointers::rope,
                                          buffer, scales);
-    scales.compute();
+    const F32 dither_factors = Dither::at(key_tile.start + key).scale_factor;
+    scales.compute(dither_factors);
     prefetcher.advance();
     tile_scales.outlier_dominated &= ~keys_between(key, key + kQuantBatchKeys);
     tile_scales.outlier_dominated |= (keys.outlier_dominated_rows(scales, 0) |
@@ -163,7 +124,7 @@ template <class Layout, class Reader, class RopeReader = Reader>
     Int16RowScales value_scales;
     QuantBatch<Layout, Reader> value_rows(parts.value, &key_tile.keys[key], &KeyPointers::value,
                                           buffer, value_scales);
-    value_scales.compute();
+    value_scales.compute(dither_factors);
     tile_scales.outlier_dominated |= value_rows.outlier_dominated_rows(value_scales, 0) << key;
     value_rows.template write<false, true>(value_scales, 0, target, key, 0, tile_scales.value);
   }

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <utility>
 
 #include "latentkv/detail/cpu/int16_error.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
@@ -25,14 +26,13 @@ struct CompactedProbs {
   int count;
 };
 
-/// Lives in a worker's scratch memory. `reset` comes first, and `set_skip_budget` before each
-/// range.
+/// Lives in a worker's scratch memory. `reset` comes before each quantisation of the queries, and
+/// `set_skip_budget` before each range.
 template <class Layout>
 class Int16Probs {
  public:
   void reset(const AttentionShape& shape, const RowLayout& layout) {
     model_ = NoiseModel(shape, layout);
-    max_correlated_ = max_correlated_error(shape);
     max_query_noise_ = 0.0F;
     max_key_scale_ = 0.0F;
     max_rope_scale_ = 0.0F;
@@ -44,18 +44,22 @@ class Int16Probs {
     max_query_noise_ = std::max({max_query_noise_, key_noise_[row], rope_noise_[row]});
   }
 
-  void add_micro_tile(const KeyScales& scales, int first_key) {
+  void add_micro_tile(const KeyScales& scales, int first_key, int tile_start) {
+    for (int key = first_key; key < first_key + Layout::kMicroTileKeys; key += kLanes) {
+      store(dither_offsets_ + key, Dither::at(tile_start + key).offset);
+    }
     for (int key = first_key; key < first_key + Layout::kMicroTileKeys; ++key) {
       max_key_scale_ = std::max(max_key_scale_, scales.key[key]);
       max_rope_scale_ = std::max(max_rope_scale_, scales.rope[key]);
     }
   }
 
-  /// The range that follows may spend `share` of each row's budget for skipping.
+  /// Starts a range, which may spend `share` of each row's budget for skipping.
   void set_skip_budget(float share, int rows) {
     skip_budget_ = share * kSkipBudget;
     skipped_tiles_ = 0;
     std::fill_n(max_pv_norm_, round_up(rows, kLanes), 0.0F);
+    std::fill_n(correlated_, round_up(rows, kLanes), 0.0F);
   }
 
   /// Multiplies the probabilities of kLanes rows by the values' scales, and quantises the result.
@@ -84,7 +88,7 @@ class Int16Probs {
     }
     const F32 scale =
         maximum(max_prob * splat(1.0F / kMaxInt16Code), prob_sum * splat(1.0F / kMaxProbSum));
-    tile_errors.add_to(errors, first_row, rescale, model_, max_prob * prob_sum, scale,
+    tile_errors.add_to(errors, correlated_, first_row, rescale, model_, max_prob * prob_sum, scale,
                        Layout::kKeys);
     const F32 prob_norm = maximum(max_prob, square_root(squares));  // The squares may underflow.
     const F32 needed_scale =
@@ -93,12 +97,13 @@ class Int16Probs {
     if (reduce_add(needed_scale) == 0.0F) return;
 
     const F32 inv_scale = splat(1.0F) / maximum(scale, splat(std::numeric_limits<float>::min()));
-    const F32 offset = splat(kF32RoundingMagic);
+    const F32 magic = splat(kF32RoundingMagic);
     for (int key = keys.begin; key < keys.end; key += 2) {
       const float* const pair = probs + key * kLogitsStride;
-      const F32 even = multiply_add(load(pair), inv_scale, offset);
-      const F32 odd = multiply_add(load(pair + kLogitsStride), inv_scale, offset);
-      store(words_ + key / 2 * kLogitsStride + first_row, pack_low16(even, odd));
+      const F32 even = multiply_add(load(pair), inv_scale, splat(dither_offsets_[key]));
+      const F32 odd =
+          multiply_add(load(pair + kLogitsStride), inv_scale, splat(dither_offsets_[key + 1]));
+      store(words_ + key / 2 * kLogitsStride + first_row, pack_low16(even + magic, odd + magic));
     }
   }
 
@@ -123,17 +128,30 @@ class Int16Probs {
   }
 
   /// Whether over 1/8 of the rows are likely to fail the error check, so that restarting in f32 is
-  /// cheaper. The output's norm is estimated as max(|acc|, `max_pv_norm_`), which counts a
-  /// dominant key that is not accumulated yet.
+  /// cheaper.
   bool should_fall_back(const SoftmaxState& state, int rows, int value_dim) const {
     int failing = 0;
     for (int row = 0; row < rows; ++row) {
-      const float correlated = state.errors.correlated[row] / max_correlated_;
-      const bool cancels =
-          correlated > max_pv_norm_[row] && correlated > accumulator_norm(state, row, value_dim);
+      const bool cancels = query_error_exceeds(kMaxCorrelatedError, state, row, value_dim);
       failing += cancels || has_noisy_logits(state, row) ? 1 : 0;
     }
     return failing * 8 > rows;
+  }
+
+  /// Whether a row has used two thirds of its limit for the query's rounding error.
+  bool should_requantise(const SoftmaxState& state, int rows, int value_dim) const {
+    for (int row = 0; row < rows; ++row) {
+      if (query_error_exceeds(kMaxCorrelatedError * 2 / 3, state, row, value_dim)) return true;
+    }
+    return false;
+  }
+
+  /// Adds the error of the current quantisation of the queries to `errors`.
+  void flush_query_errors(const RowErrors& errors, int rows) {
+    for (int row = 0; row < rows; ++row) {
+      errors.correlated[row] =
+          add_in_quadrature(errors.correlated[row], std::exchange(correlated_[row], 0.0F));
+    }
   }
 
   /// Whether the next key tile is likely to need PV. If not, its values are loaded only on demand.
@@ -162,6 +180,14 @@ class Int16Probs {
   }
 
  private:
+  /// `limit` is relative to the output's norm. That is estimated as max(|acc|, `max_pv_norm_`),
+  /// which counts a dominant key that is not accumulated yet.
+  bool query_error_exceeds(float limit, const SoftmaxState& state, int row, int value_dim) const {
+    const float min_norm =
+        add_in_quadrature(state.errors.correlated[row], correlated_[row]) / limit;
+    return min_norm > max_pv_norm_[row] && min_norm > accumulator_norm(state, row, value_dim);
+  }
+
   static void load_values(const Layout& key_tile, const KeyTileArgs& step) {
     if (step.cache.layout.stored_value_dim() > 0) return;
     const KeyRange keys = bounding_range(step.mask.any(), Layout::kMicroTileKeys);
@@ -203,8 +229,10 @@ class Int16Probs {
   float key_noise_[kMaxTileRows];
   float rope_noise_[kMaxTileRows];
   float max_pv_norm_[kMaxTileRows];  ///< The largest L2 norm of a key tile's p * |v| so far.
+  /// The sum of p * s * |value| since the queries were last quantised.
+  float correlated_[kMaxTileRows];
+  float dither_offsets_[Layout::kKeys + kLanes];  ///< For each key, and room for whole vectors.
   NoiseModel model_;
-  float max_correlated_;
   float skip_budget_;
   int skipped_tiles_;  ///< How many of the latest key tiles no row needed.
   // Maxima over the rows and over the keys loaded so far, which spare most key tiles a search.

@@ -1,5 +1,5 @@
 // Per-row int16 scales, chosen so that no dot product of two rows can overflow int32. The scale is
-// max(L2 norm / kMaxInt16Norm, absmax / kMaxInt16Code).
+// max(L2 norm / kMaxInt16Norm, absmax / kMaxInt16Code), times a dither factor just above 1.
 //
 // The quantisation error grows with the square root of the width. So the dot product of a wide part
 // is accumulated in two halves, the columns in the lower lanes and those in the upper lanes, and
@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <limits>
 
+#include "latentkv/detail/cpu/int16_dither.hpp"
 #include "latentkv/detail/cpu/int16_readers.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
@@ -40,10 +41,11 @@ constexpr bool is_in_safe_range(float scale) {
 }
 
 /// The slow path, for rows with outliers and rows whose squares overflow or underflow in f32.
-/// `norm_scale` is L2 norm / kMaxInt16Norm as computed in f32. A zero row gets scale 0, and a row
-/// that is not finite gets NaN.
+/// `norm_scale` is `dither_factor` * L2 norm / kMaxInt16Norm as computed in f32. A zero row gets
+/// scale 0, and a row that is not finite gets NaN.
 template <class Reader>
-[[gnu::noinline]] RowScale outlier_row_scale(const Reader& row, float norm_scale) {
+[[gnu::noinline]] RowScale outlier_row_scale(const Reader& row, float norm_scale,
+                                             float dither_factor) {
   float lanes[kVecPairLanes];
   double scale = norm_scale;
   if (!is_in_safe_range(norm_scale)) {
@@ -54,7 +56,7 @@ template <class Reader>
         squares += value * value;
       }
     }
-    scale = std::sqrt(squares) / kMaxInt16Norm;
+    scale = dither_factor * std::sqrt(squares) / kMaxInt16Norm;
   }
   if (scale < std::numeric_limits<float>::min()) return {0.0F, 0.0F};
   if (!(scale < std::numeric_limits<float>::max())) return {kNan, 0.0F};
@@ -66,14 +68,9 @@ template <class Reader>
                      maximum(maximum(values.low, -values.low), maximum(values.high, -values.high)));
   }
   store(lanes, absmax);
-  scale = std::max<double>(scale, *std::max_element(lanes, lanes + kLanes) / kMaxInt16Code);
+  const float absmax_scale = *std::max_element(lanes, lanes + kLanes) / kMaxInt16Code;
+  scale = std::max<double>(scale, dither_factor * absmax_scale);
   return {static_cast<float>(scale), static_cast<float>(1.0 / scale)};
-}
-
-LATENTKV_INLINE F32 lane_indices() {
-  static constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  static_assert(std::size(kIndices) >= kLanes);
-  return load(kIndices);
 }
 
 /// Computes the scales of up to kLanes rows at once, one in each lane. A scalar square root and
@@ -90,8 +87,8 @@ class Int16RowScales {
     }
   }
 
-  /// Call once, after the last `add`.
-  [[gnu::noinline]] void compute() {
+  /// Call once, after the last `add`, with a Dither::scale_factor for each row.
+  [[gnu::noinline]] void compute(F32 dither_factors) {
     if (count_ == 0) return;
     for (int row = count_; row < kLanes; ++row) {
       squares_[row] = splat(1.0F);
@@ -111,7 +108,8 @@ class Int16RowScales {
     const F32 max_half = maximum(halves[0], halves[1]) + whole_row * splat(0.0F);
     const F32 norm_squared =
         lane_indices() < splat(static_cast<float>(split_acc_rows_)) ? max_half : whole_row;
-    const F32 scales = square_root(norm_squared) * splat(1.0F / kMaxInt16Norm);
+    const F32 scales = square_root(norm_squared) * (dither_factors * splat(1.0F / kMaxInt16Norm));
+    store(dither_factors_, dither_factors);
     store(scales_, scales);
     store(inv_scales_, splat(1.0F) / scales);
     // No element's square exceeds its lane's sum. So unless one lane holds this fraction of the
@@ -144,12 +142,13 @@ class Int16RowScales {
     } else {
       if (outlier_margins_[index] < 0 && is_in_safe_range(scales_[index]))
         return {scales_[index], inv_scales_[index]};
-      return outlier_row_scale(row, scales_[index]);
+      return outlier_row_scale(row, scales_[index], dither_factors_[index]);
     }
   }
 
  private:
   F32 squares_[kLanes];
+  float dither_factors_[kLanes];
   float scales_[kLanes];
   float inv_scales_[kLanes];
   float outlier_margins_[kLanes];

@@ -4,9 +4,9 @@
 // The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
 //   kApproximate, keys_per_tile()
-//   kQuantises        whether it quantises the keys to int16
+//   kQuantises        whether it quantises its operands to int16
 //   Scope             sets the thread up for the GEMMs while it lives
-//   load_queries(shape, call, tile)
+//   load_queries(shape, call, tile)   unless kQuantises
 //   qk(step)          writes logits()
 //   logits()          [keys, kLogitsStride]; the softmax overwrites it with the probabilities
 //   pv(step, state)   adds the probabilities times the values to the accumulators
@@ -17,8 +17,14 @@
 //   is_too_small(shape, tile)                   whether f32 is faster for the tile
 //   set_skip_budget(share, rows)                starts a range that has this share of the keys
 //   prepare_probs(first_row, keys, ...)         converts kLanes rows, and estimates their error
-//   flag_noisy_keys(tile_mask, rows, errors)    if kQuantises, completes the key tile's estimate
 //   should_fall_back(state, rows)               whether f32 should take over
+//
+// Those that set kQuantises also provide:
+//
+//   quantise_queries(shape, call, tile, seed)   rounds the queries differently for each seed
+//   should_requantise(state, rows)              whether their rounding error is adding up
+//   flush_query_errors(errors, rows)            completes the estimate for one rounding
+//   flag_noisy_keys(tile_mask, rows, errors)    completes the key tile's estimate
 #pragma once
 
 #include <algorithm>
@@ -48,10 +54,11 @@ struct KeyTileArgs {
 template <class Gemms>
 class Mainloop {
  public:
-  Mainloop(const Gemms& gemms, int value_vec_pairs, const PlanOptions& options,
+  Mainloop(const Gemms& gemms, const AttentionShape& shape, const PlanOptions& options,
            const AttentionCall& call, const QTile& tile, const SoftmaxState& state)
       : gemms_(gemms),
-        value_vec_pairs_(value_vec_pairs),
+        shape_(shape),
+        value_vec_pairs_(ceil_div(shape.value_dim(), kVecPairLanes)),
         mask_(options.mask),
         batch_invariant_(options.batch_invariant),
         call_(call),
@@ -61,17 +68,22 @@ class Mainloop {
   /// Adds `keys` to the state, which must be clear if the GEMMs are approximate. Returns false, and
   /// leaves the state undefined, if f32 would give accurate rows sooner.
   [[gnu::noinline]] bool attend(KeyRange keys) const {
+    const int tile_keys = gemms_.keys_per_tile();
+    const int first_start = keys.begin / tile_keys * tile_keys;
+    if constexpr (Gemms::kQuantises) quantise_queries(first_start, keys);
     if constexpr (Gemms::kApproximate) init_pv_skipping(keys);
 
-    const int tile_keys = gemms_.keys_per_tile();
     Prefetcher prefetcher(call_.cache, tile_.kv_heads);
     std::array<KeyTile, 2> key_tiles;
     KeyTile* key_tile = &key_tiles[0];
     KeyTile* next = &key_tiles[1];
-    key_tile->locate(call_, mask_, tile_, keys.begin / tile_keys * tile_keys, tile_keys, keys);
+    key_tile->locate(call_, mask_, tile_, first_start, tile_keys, keys);
     [[maybe_unused]] int tiles_done = 0;
     for (; key_tile->start < keys.end; std::swap(key_tile, next)) {
       next->locate(call_, mask_, tile_, key_tile->start + tile_keys, tile_keys, keys);
+      if constexpr (Gemms::kQuantises) {
+        if (key_tile->start > first_start) requantise_if_due(key_tile->start, keys);
+      }
       const KeyTileMask tile_mask(mask_, call_.args, tile_, *key_tile);
       if (tile_mask.any() == 0) continue;
       prefetcher.start(*next);
@@ -85,10 +97,38 @@ class Mainloop {
         if (checks && gemms_.should_fall_back(state_, tile_.rows)) return false;
       }
     }
+    if constexpr (Gemms::kQuantises) gemms_.flush_query_errors(state_.errors, tile_.rows);
     return true;
   }
 
  private:
+  /// The queries may be quantised anew once in each *period* of this many keys.
+  static constexpr int kPeriodKeys = 8 * kTileKeys;
+
+  int period_of(int tile_start) const {
+    return (tile_start + gemms_.keys_per_tile() - 1) / kPeriodKeys;
+  }
+
+  /// The seed is a position that no other KV split uses. In batch-invariant mode it depends on the
+  /// key tile alone, since the other rows decide where `keys` begins.
+  void quantise_queries(int tile_start, KeyRange keys) const {
+    const int position =
+        batch_invariant_ ? period_of(tile_start) * kPeriodKeys : std::max(tile_start, keys.begin);
+    gemms_.quantise_queries(shape_, call_, tile_, tile_.key_offset + position);
+  }
+
+  /// A query's rounding error is the same for every key, so it averages out over a long context
+  /// only if the query is rounded differently from time to time.
+  void requantise_if_due(int tile_start, KeyRange keys) const {
+    if (period_of(tile_start) == period_of(tile_start - gemms_.keys_per_tile())) return;
+    if (!batch_invariant_) {
+      if (keys.end - tile_start < kPeriodKeys / 2) return;
+      if (!gemms_.should_requantise(state_, tile_.rows)) return;
+    }
+    gemms_.flush_query_errors(state_.errors, tile_.rows);
+    quantise_queries(tile_start, keys);
+  }
+
   void softmax(const KeyTileMask& tile_mask) const {
     // The other GEMMs' PV reads every row's probabilities of all keys that any row sees.
     constexpr bool kByRowBlock = Gemms::kApproximate && !Gemms::kQuantises;
@@ -119,6 +159,7 @@ class Mainloop {
     seed_row_max({all.end - kMicroTileKeys, all.end});
     const float* const variances = state_.errors.variance;
     if (std::all_of(variances, variances + tile_.rows, [](float sum) { return sum < kInfinity; })) {
+      if constexpr (Gemms::kQuantises) gemms_.flush_query_errors(state_.errors, tile_.rows);
       return clear_sums(state_, tile_.rows);
     }
     // A noisy key may have left a max far above every true logit.
@@ -138,6 +179,7 @@ class Mainloop {
   }
 
   const Gemms& gemms_;
+  const AttentionShape& shape_;
   int value_vec_pairs_;
   MaskKind mask_;
   bool batch_invariant_;

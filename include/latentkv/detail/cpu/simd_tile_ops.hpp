@@ -93,7 +93,10 @@ class SimdTileOps final : public TileOps {
   void load_queries(const AttentionCall& call, const QTile& tile, Arena scratch) const override {
     if (has_few_rows(tile))
       return few_row_gemms(call, tile, scratch).load_queries(shape_, call, tile);
-    Gemms(shape_, max_rows_, scratch).load_queries(shape_, call, tile);
+    // The mainloop quantises queries itself.
+    if constexpr (!Gemms::kQuantises) {
+      Gemms(shape_, max_rows_, scratch).load_queries(shape_, call, tile);
+    }
   }
 
   bool attend(const AttentionCall& call, const QTile& tile, KeyRange keys, Arena scratch,
@@ -102,7 +105,7 @@ class SimdTileOps final : public TileOps {
     if (has_few_rows(tile)) {
       const FewRowGemms gemms = few_row_gemms(call, tile, scratch);
       const KeyRange done = gemms.attend_unmasked(call, options_.mask, tile, keys, state);
-      const Mainloop mainloop(gemms, widths_.value, options_, call, tile, state);
+      const Mainloop mainloop(gemms, shape_, options_, call, tile, state);
       for (const KeyRange rest : {KeyRange{keys.begin, done.begin}, KeyRange{done.end, keys.end}}) {
         if (rest.begin < rest.end) mainloop.attend(rest);
       }
@@ -113,7 +116,7 @@ class SimdTileOps final : public TileOps {
     const FlushToZero flush(Gemms::kApproximate);
     [[maybe_unused]] const typename Gemms::Scope scope{};
     const Gemms gemms(shape_, max_rows_, scratch);
-    return Mainloop(gemms, widths_.value, options_, call, tile, state).attend(keys);
+    return Mainloop(gemms, shape_, options_, call, tile, state).attend(keys);
   }
 
   void merge_row(const SoftmaxState& state, const SoftmaxState& other, int row) const override {

@@ -144,6 +144,11 @@ inline SoftmaxUpdate update_softmax(float* logits, KeyRange keys, const SoftmaxS
   return {rescale, tile_row_sum};
 }
 
+/// The standard deviation of the sum of two independent errors. Adding 0 changes no bit.
+inline float add_in_quadrature(double first, double second) {
+  return static_cast<float>(std::sqrt(first * first + second * second));
+}
+
 inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other, int row,
                             int value_vec_pairs) {
   const float new_max = std::max(state.row_max[row], other.row_max[row]);
@@ -157,7 +162,9 @@ inline void merge_state_row(const SoftmaxState& state, const SoftmaxState& other
     sum = sum * factor + (other.errors.*sums)[row] * other_factor;
   };
   merge_error(&RowErrors::logit, rescale[0], other_rescale[0]);
-  merge_error(&RowErrors::correlated, rescale[0], other_rescale[0]);
+  float& correlated = state.errors.correlated[row];
+  correlated =
+      add_in_quadrature(correlated * rescale[0], other.errors.correlated[row] * other_rescale[0]);
   merge_error(&RowErrors::skipped, rescale[0], other_rescale[0]);
   merge_error(&RowErrors::variance, rescale[0] * rescale[0], other_rescale[0] * other_rescale[0]);
   float* acc = state.acc + row * state.stride;

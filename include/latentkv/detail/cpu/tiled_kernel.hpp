@@ -22,10 +22,11 @@ namespace latentkv::detail {
 /// - row_max), and s for the standard deviation of a logit's noise in int16. AmxBf16Probs has its
 /// own use for `logit`.
 struct RowErrors {
-  float* logit;       ///< [rows]: the sum of p * s.
-  float* correlated;  ///< [rows]: the sum of p * s * |value|.
-  float* variance;    ///< [rows]: the expected squared error of `acc`, if keys err independently.
-  float* skipped;     ///< [rows]: the sum of p * |value| over the keys that `acc` leaves out.
+  float* logit;  ///< [rows]: the sum of p * s.
+  /// [rows]: the sums of p * s * |value| for each quantisation of the query, added in quadrature.
+  float* correlated;
+  float* variance;  ///< [rows]: the expected squared error of `acc`, if keys err independently.
+  float* skipped;   ///< [rows]: the sum of p * |value| over the keys that `acc` leaves out.
 };
 
 /// The online softmax state of a tile's rows over the keys processed so far. Logits are in base 2.
@@ -228,6 +229,7 @@ class TiledKernel final : public HostKernel {
     QTile tile = run.tile;
     tile.keys = {0, lists.length(tile.first_token)};
     const int offset = is_extra ? first_extra : 0;
+    tile.key_offset = offset;
     return attend_in_cache(run, {is_extra ? call.args.extra->cache : call.cache, args}, tile,
                            {keys.begin - offset, std::min(keys.end - offset, tile.keys.end)},
                            state);

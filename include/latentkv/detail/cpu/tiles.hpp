@@ -45,7 +45,8 @@ struct QTile {
   /// Covers every key that any row sees. Under a sparse mask, these are positions in the token's
   /// list of slots, which the extra cache's list follows after some padding.
   KeyRange keys;
-  int kv_heads = 1;  ///< The tile spans this many, from `kv_head`.
+  int kv_heads = 1;    ///< The tile spans this many, from `kv_head`.
+  int key_offset = 0;  ///< Where `keys` count from, if they are those of the extra cache alone.
 
   constexpr int rows_per_kv_head() const { return kv_heads == 1 ? rows : rows / kv_heads; }
   constexpr int token(int row) const {
