@@ -33,6 +33,7 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
         prob_tiles_(arena.take<Word>(max_rows / kLanes * AmxLayout::kBlockStride)) {}
 
   [[gnu::noinline]] void qk(const KeyTileArgs& step) const {
+    Base::start_key_tile(step);
     AmxAccumulators key_products;
     AmxAccumulators rope_products[2];
     LogitBlock pending;

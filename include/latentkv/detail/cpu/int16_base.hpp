@@ -65,8 +65,8 @@ class Int16GemmsBase {
   /// Different seeds give independent rounding errors.
   void quantise_queries(const AttentionShape& shape, const AttentionCall& call, const QTile& tile,
                         int seed) const {
-    // Negative positions, to be independent of the keys.
-    const Dither dither = Dither::at(~seed);
+    // No key has such a position, so the two dithers are independent.
+    const Dither dither = Dither::at(~static_cast<std::uint32_t>(seed));
     key_tile_.scales->outlier_dominated = 0;
     probs_->reset(shape, call.cache.layout);
     const float logit_scale = softmax_scale_log2(shape);
@@ -88,10 +88,15 @@ class Int16GemmsBase {
 
   void set_skip_budget(float share, int rows) const { probs_->set_skip_budget(share, rows); }
 
+  /// Comes before a key tile's first `pack_micro_tile`.
+  void start_key_tile(const KeyTileArgs& step) const {
+    key_tile_.scales->dither.fill(step.key_tile.start);
+  }
+
   void pack_micro_tile(const KeyTileArgs& step, int first_key) const {
     load_int16_micro_tile(step.cache, step.key_tile, first_key, probs_->expects_pv(), key_tile_,
                           step.prefetcher);
-    probs_->add_micro_tile(*key_tile_.scales, first_key, step.key_tile.start);
+    probs_->add_micro_tile(*key_tile_.scales, first_key);
   }
 
   void prepare_probs(int first_row, KeyRange keys, const SoftmaxUpdate& update,

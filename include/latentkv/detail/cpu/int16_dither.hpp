@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <iterator>
 
+#include "latentkv/detail/cpu/tiles.hpp"
 #include "latentkv/detail/simd/simd.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
@@ -36,7 +37,7 @@ struct Dither {
   /// size, but with twice the variance. Its magnitude is below 1/2, so zero stays zero.
   F32 offset;
 
-  LATENTKV_INLINE static Dither at(int first_position) {
+  LATENTKV_INLINE static Dither at(std::uint32_t first_position) {
     using U32 = std::uint32_t __attribute__((vector_size(sizeof(F32))));
     using S32 = std::int32_t __attribute__((vector_size(sizeof(F32))));
     constexpr int kHalfBits = 16;
@@ -44,7 +45,7 @@ struct Dither {
     constexpr float kOffsetRange = 0.999F;
 
     U32 hash = __builtin_convertvector(lane_indices(), U32);
-    hash += static_cast<std::uint32_t>(first_position) + 1;
+    hash += first_position + 1;
     // Any large odd multipliers do. Each shift feeds the well-mixed high bits back to the low ones.
     for (const std::uint32_t multiplier : {0x9E37'79B1U, 0x85EB'CA6BU, 0xC2B2'AE35U}) {
       hash *= multiplier;
@@ -54,6 +55,23 @@ struct Dither {
     const F32 low = __builtin_convertvector(S32(hash << kHalfBits >> kHalfBits), F32);
     return {multiply_add(high, splat(kMaxScaleDither / kHalfRange), splat(1.0F)),
             multiply_add(low, splat(kOffsetRange / kHalfRange), splat(-kOffsetRange / 2))};
+  }
+};
+
+/// The Dither of each key of a key tile. A vector may be loaded from any key on.
+struct KeyDither {
+  static constexpr int kSize = kKeyBitsWidth + kLanes;
+
+  float scale_factors[kSize];
+  float offsets[kSize];
+
+  void fill(int tile_start) {
+    LATENTKV_UNROLL
+    for (int key = 0; key < kSize; key += kLanes) {
+      const Dither dither = Dither::at(static_cast<std::uint32_t>(tile_start) + key);
+      store(scale_factors + key, dither.scale_factor);
+      store(offsets + key, dither.offset);
+    }
   }
 };
 

@@ -29,6 +29,7 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
   /// Packs each micro-tile of keys, and multiplies it by up to kVecPairLanes rows at a time while
   /// it is in L1.
   void qk(const KeyTileArgs& step) const {
+    Base::start_key_tile(step);
     const KeyRange keys = bounding_range(step.mask.any(), kMicroTileKeys);
     const NextRows next = prefetch_in_qk(step);
     for (int key = keys.begin; key < keys.end; key += kMicroTileKeys) {

@@ -15,6 +15,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "latentkv/detail/cpu/int16_dither.hpp"
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
@@ -28,8 +29,9 @@ struct KeyScales {
   float key[kKeyBitsWidth];
   float rope[kKeyBitsWidth];
   float value[kKeyBitsWidth];
-  KeyBits
-      outlier_dominated;  ///< The keys with a part that is Int16RowScales::is_outlier_dominated.
+  /// The keys with a part that is Int16RowScales::is_outlier_dominated.
+  KeyBits outlier_dominated;
+  KeyDither dither;
 };
 
 struct Int16Buffers {

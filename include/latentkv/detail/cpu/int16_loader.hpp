@@ -96,7 +96,7 @@ template <class Layout, class Reader, class RopeReader = Reader>
                                     scales);
     QuantBatch<Layout, RopeReader> ropes(parts.rope, &key_tile.keys[key], &KeyPointers::rope,
                                          buffer, scales);
-    const F32 dither_factors = Dither::at(key_tile.start + key).scale_factor;
+    const F32 dither_factors = load(tile_scales.dither.scale_factors + key);
     scales.compute(dither_factors);
     prefetcher.advance();
     tile_scales.outlier_dominated &= ~keys_between(key, key + kQuantBatchKeys);

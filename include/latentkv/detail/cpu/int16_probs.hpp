@@ -44,10 +44,7 @@ class Int16Probs {
     max_query_noise_ = std::max({max_query_noise_, key_noise_[row], rope_noise_[row]});
   }
 
-  void add_micro_tile(const KeyScales& scales, int first_key, int tile_start) {
-    for (int key = first_key; key < first_key + Layout::kMicroTileKeys; key += kLanes) {
-      store(dither_offsets_ + key, Dither::at(tile_start + key).offset);
-    }
+  void add_micro_tile(const KeyScales& scales, int first_key) {
     for (int key = first_key; key < first_key + Layout::kMicroTileKeys; ++key) {
       max_key_scale_ = std::max(max_key_scale_, scales.key[key]);
       max_rope_scale_ = std::max(max_rope_scale_, scales.rope[key]);
@@ -98,11 +95,11 @@ class Int16Probs {
 
     const F32 inv_scale = splat(1.0F) / maximum(scale, splat(std::numeric_limits<float>::min()));
     const F32 magic = splat(kF32RoundingMagic);
+    const float* const offsets = key_scales.dither.offsets;
     for (int key = keys.begin; key < keys.end; key += 2) {
       const float* const pair = probs + key * kLogitsStride;
-      const F32 even = multiply_add(load(pair), inv_scale, splat(dither_offsets_[key]));
-      const F32 odd =
-          multiply_add(load(pair + kLogitsStride), inv_scale, splat(dither_offsets_[key + 1]));
+      const F32 even = multiply_add(load(pair), inv_scale, splat(offsets[key]));
+      const F32 odd = multiply_add(load(pair + kLogitsStride), inv_scale, splat(offsets[key + 1]));
       store(words_ + key / 2 * kLogitsStride + first_row, pack_low16(even + magic, odd + magic));
     }
   }
@@ -231,7 +228,6 @@ class Int16Probs {
   float max_pv_norm_[kMaxTileRows];  ///< The largest L2 norm of a key tile's p * |v| so far.
   /// The sum of p * s * |value| since the queries were last quantised.
   float correlated_[kMaxTileRows];
-  float dither_offsets_[Layout::kKeys + kLanes];  ///< For each key, and room for whole vectors.
   NoiseModel model_;
   float skip_budget_;
   int skipped_tiles_;  ///< How many of the latest key tiles no row needed.
