@@ -143,6 +143,31 @@ TEST_CASE("batch-invariant bits hold for any worker count, even when split-KV pa
   }
 }
 
+TEST_CASE("batch-invariant bits in two caches do not depend on how far the first list is padded") {
+  ProblemSpec spec{.shape = deepseek(16), .sequences = {{1, 900}}, .mask = MaskKind::sparse};
+  spec.precision = Precision::fast;
+  spec.batch_invariant = true;
+  spec.sparse_width = 600;
+  spec.extra = {CacheFormat::f16, 200};
+  const auto problem = must(conformance::Problem::create(spec));
+  for (const BackendPtr& backend : cpu_backends()) {
+    const Plan plan = must(Plan::create(backend, spec.shape, problem->plan_options()));
+    std::vector<std::byte> workspace(plan.workspace_bytes());
+    const auto padded_to = [&](int width) {
+      AttentionArgs args = problem->prepare();
+      const auto used = args.mask.sparse_slots.first(300);
+      std::vector<std::int32_t> slots(used.begin(), used.end());
+      slots.resize(width, -1);
+      args.mask.sparse_slots = slots;
+      args.mask.sparse_width = width;
+      must(plan.attend(problem->cache(), args, workspace));
+      return must(problem->outcome()).output;
+    };
+    INFO(backend->name());
+    CHECK((padded_to(300) == padded_to(600)));
+  }
+}
+
 TEST_CASE("the suite's comparison detects a wrong value, a NaN and a wrongly empty row") {
   const conformance::Outcome expected{{3, 4}, {1}};
   CHECK(conformance::compare({{3, 4.5F}, {1}}, expected).output == 0.1);

@@ -61,9 +61,10 @@ bool has_int16(const BackendPtr& backend) {
   return name == "cpu-avx2" || name == "cpu-avx512vnni" || is_amx(backend);
 }
 
-/// Checks `backends` on the problems draw(seed) on which `exact` is accurate.
+/// Checks `backends` on the problems draw(seed) on which `exact` is accurate. Returns the
+/// largest error.
 template <class Draw>
-void search(const std::vector<BackendPtr>& backends, int default_cases, const Draw& draw) {
+double search(const std::vector<BackendPtr>& backends, int default_cases, const Draw& draw) {
   const char* const requested = std::getenv("LATENTKV_SEARCH_CASES");
   const int cases = requested == nullptr ? default_cases : std::stoi(requested);
   const BackendPtr exact = must(cpu_backend());
@@ -85,6 +86,7 @@ void search(const std::vector<BackendPtr>& backends, int default_cases, const Dr
   }
   CHECK(checked > cases / 2);
   if (requested != nullptr) WARN(checked << " cases checked; the largest error is " << max_error);
+  return max_error;
 }
 
 TEST_CASE("fast keeps its bound wherever exact is accurate, in a seeded search") {
@@ -98,7 +100,10 @@ TEST_CASE("AMX's bf16 kernel keeps fast's bound in a seeded search") {
 }
 
 TEST_CASE("fast keeps its bound where rows repeat and values cancel, in a seeded search") {
-  search(cpu_backends(), kSearchCases / 2, draw_cancelling_problem);
+  const std::vector<BackendPtr> backends = cpu_backends();
+  const double max_error = search(backends, kSearchCases / 2, draw_cancelling_problem);
+  // Not every case was computed in f32.
+  CHECK((max_error > 1e-4) == std::ranges::any_of(backends, has_int16));
 }
 
 TEST_CASE("fast keeps its bound with huge outliers and at the ends of f32's range") {
@@ -210,18 +215,27 @@ TEST_CASE("fast computes ordinary rows in int16") {
 
 TEST_CASE("fast computes a long, flat context in int16, as its queries' errors average out") {
   Random random(2);
-  HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 8000, 1, random);
+  HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 30000, 0.3F, random);
+  // Where values follow their keys, a query that was always rounded alike would be off by 3e-3.
+  std::vector<float> signs(problem.length);
+  for (int key = 0; key < problem.length; ++key) {
+    signs[key] = key % 2 == 0 ? 1.0F : -1.0F;
+  }
+  repeat_rows(problem.keys, problem.width, signs, 1, problem.length - 1);
+  repeat_rows(problem.values, problem.shape.value_dim(), signs, 1, problem.length - 1);
+  ignore_first_key(problem);
   problem.batch_invariant = GENERATE(false, true);
   const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
   for (const BackendPtr& backend : cpu_backends()) {
     if (!has_int16(backend)) continue;
     INFO(backend->name());
     const std::vector<float> found = problem.attend(backend, Precision::fast);
+    CHECK(error_of(found, expected) <= 2e-3);
     for (std::size_t start = 0; start < found.size(); start += 128) {
       const double error =
           conformance::relative_error({&found[start], 128}, {&expected[start], 128});
       CHECK(error > 1e-5);  // f32 would be closer.
-      CHECK(error <= 2e-3);
+      CHECK(error <= kFastBound);
     }
   }
 }
@@ -448,6 +462,17 @@ TEST_CASE("exact computes no subnormal number beside a sink") {
     std::feclearexcept(FE_UNDERFLOW);
     problem.attend(backend, Precision::exact);
     CHECK(std::fetestexcept(FE_UNDERFLOW) == 0);
+  }
+}
+
+TEST_CASE("ordinary GQA decode raises no floating-point exception that a caller might trap") {
+  const auto problem = must(conformance::Problem::create(
+      {.shape = must(AttentionShape::grouped(32, 8, 128, 128, 0.09)), .sequences = {{1, 100}}}));
+  for (const BackendPtr& backend : cpu_backends()) {
+    INFO(backend->name());
+    std::feclearexcept(FE_ALL_EXCEPT);
+    must(problem->run(backend, 1));
+    CHECK(std::fetestexcept(FE_OVERFLOW | FE_INVALID | FE_DIVBYZERO) == 0);
   }
 }
 

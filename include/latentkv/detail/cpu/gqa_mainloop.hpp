@@ -14,7 +14,7 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// It needs 32 registers, and was tuned on a CPU that can have many prefetches in flight.
+/// The loop needs 32 registers, and was tuned on a CPU that can have many prefetches in flight.
 inline constexpr bool kHasGqaMainloop = LATENTKV_TARGET == LATENTKV_TARGET_AVX512_VNNI;
 
 inline constexpr int kGqaVecPairs = 128 / kVecPairLanes;
@@ -169,7 +169,8 @@ class GqaMainloop {
       shifted[key] = load(logits + key * kLogitsStride) - row_max;
       rise = maximum(rise, shifted[key]);
     }
-    if (reduce_add(rise) != 0.0F) [[unlikely]] {
+    // The first pass rises from kInitialRowMax, and a plain sum of such lanes would overflow.
+    if (reduce_add(rise * splat(1.0F / kLanes)) != 0.0F) [[unlikely]] {
       const int rows = kv_heads_ * Rows - first_row;
       update_softmax(logits_, {0, kStreams}, state_, first_row, rows, kGqaVecPairs);
       return;

@@ -1,6 +1,7 @@
 // Dither for the int16 quantisers. int16_error.hpp adds rounding errors as if they were
 // independent, but equal rows, such as a repeated token's, would round alike. So each key position
-// rounds a little differently. The dither is a hash of the position, so results are reproducible.
+// gets a slightly different scale. That does not help codes below kMinDitheredCode, nor equal
+// elements of one row. The dither is a hash of the position, so results are reproducible.
 #pragma once
 
 #include <cstdint>

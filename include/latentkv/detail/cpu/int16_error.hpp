@@ -8,9 +8,9 @@
 // p_j * noise_j * (v_j - o). Skipping moves it by at most the sum of p_j * |v_j| over the skipped
 // keys.
 //
-// The errors of keys, values and probabilities add in quadrature, since int16_dither.hpp makes them
-// independent. A query's error is shared by all keys, so it adds linearly until the query is
-// quantised again with another dither.
+// The errors of keys, values and probabilities add in quadrature, which int16_dither.hpp justifies
+// for all but the smallest codes. A query's error is shared by all keys, so it adds linearly until
+// the query is quantised again with another dither.
 //
 // RowErrors holds these sums. A masked key adds exactly 0 to each, so a row's estimate depends only
 // on its own query and keys.
@@ -32,8 +32,9 @@ inline namespace LATENTKV_ISA {
 /// give the widest tail, and the bound of 6e-3 is then four sigma away.
 inline constexpr float kMaxRelativeStddev = 2e-3F;
 /// The max of RowErrors::correlated, relative to the output. Where values follow their keys
-/// exactly, the query's share of it is one standard deviation. Otherwise the error is far smaller.
-inline constexpr float kMaxCorrelatedError = 4e-3F;
+/// exactly, the error's standard deviation is 0.7 of it, and 6e-3 is nearly three sigma away.
+/// Otherwise the error is far smaller.
+inline constexpr float kMaxCorrelatedError = 3e-3F;
 /// The estimate weights each key by its computed probability, which says nothing once the logit's
 /// noise nears 1. A row that sees a key with more noise than this is always recomputed.
 inline constexpr float kMaxKeyNoise = 0.25F;

@@ -19,7 +19,7 @@ inline namespace LATENTKV_ISA {
 /// lanes of each add up to its total, in codes.
 struct QueryBias {
   F32 error_sum;
-  F32 underflow_squares;  ///< The squares of the elements below 1/2, which are mostly lost.
+  F32 underflow_squares;  ///< The squares of the codes below 1/2, which plain rounding would lose.
 };
 
 /// Quantises one part of a query into `words`, kLanes for each vector pair. `offset` is the dither
@@ -71,7 +71,7 @@ struct QueryWords {
 /// The key parts of a batch of queries, then their rope parts.
 struct QueryParts {
   float scales[kLanes];
-  /// How much more its rounding may move a logit than independent errors would. The
+  /// What its rounding may do to a logit, relative to what independent errors would. The
   /// worst case of QueryBias counts as three sigma.
   float noise_factors[kLanes];
 };

@@ -1,8 +1,8 @@
 // The order in which memory-bound decode reads a paged cache. Independent of the instruction set.
 //
 // A core reads memory fastest in a few long ascending streams. So a range of keys is cut into
-// kStreams equal parts, and each *pass* takes one token from every part: first its keys, KV head by
-// KV head, and then its values.
+// kStreams equal streams, and each *pass* takes one token from every stream. A pass has two
+// *parts*: first the keys, KV head by KV head, and then the values.
 #pragma once
 
 #include <algorithm>
@@ -42,11 +42,13 @@ class KeyStreams {
     // If a page is stored head by head, only neighbouring tokens lie together.
     const bool is_head_major = call_.cache.key.head_stride > call_.cache.key.token_stride;
     KeyTile run;
-    for (int part = 0; part < kStreams; ++part) {
-      const int first = is_head_major ? done_ * kStreams + part * located : part * passes_ + done_;
+    for (int run_index = 0; run_index < kStreams; ++run_index) {
+      const int first =
+          is_head_major ? done_ * kStreams + run_index * located : run_index * passes_ + done_;
       run.locate(call_, mask_, tile_, keys_.begin + first, located, keys_);
       for (int key = 0; key < located; ++key) {
-        const std::size_t index = is_head_major ? part * located + key : key * kStreams + part;
+        const std::size_t index =
+            is_head_major ? run_index * located + key : key * kStreams + run_index;
         parts_[index / kStreams * 2][index % kStreams] = run.keys[key].key;
         parts_[index / kStreams * 2 + 1][index % kStreams] = run.keys[key].value;
       }

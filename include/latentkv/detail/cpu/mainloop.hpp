@@ -1,5 +1,6 @@
 // The FlashAttention mainloop over one tile of query rows: QK, online softmax and PV for each key
-// tile. Every shape, cache format, mask, precision and instruction set runs this loop.
+// tile. It takes every shape, cache format, mask, precision and instruction set. Only
+// gqa_mainloop.hpp has another loop, for one memory-bound case.
 //
 // The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
@@ -109,12 +110,14 @@ class Mainloop {
     return (tile_start + gemms_.keys_per_tile() - 1) / kPeriodKeys;
   }
 
-  /// The seed is a position that no other KV split uses. In batch-invariant mode it depends on the
-  /// key tile alone, since the other rows decide where `keys` begins.
+  /// Seeds the dither with the position of the first key, so that KV splits err independently. In
+  /// batch-invariant mode it takes the period's, since the other rows decide where `keys` begins.
   void quantise_queries(int tile_start, KeyRange keys) const {
     const int position =
         batch_invariant_ ? period_of(tile_start) * kPeriodKeys : std::max(tile_start, keys.begin);
-    gemms_.quantise_queries(shape_, call_, tile_, tile_.key_offset + position);
+    constexpr int kExtraCacheBit = 1 << 30;
+    const int seed = tile_.in_extra_cache ? position | kExtraCacheBit : position;
+    gemms_.quantise_queries(shape_, call_, tile_, seed);
   }
 
   /// A query's rounding error is the same for every key, so it averages out over a long context

@@ -108,7 +108,7 @@ class TiledKernel final : public HostKernel {
     const QTile& tile;
     Arena scratch;
     SoftmaxState segment_state;
-    /// The cache format for which `ops` has loaded the queries into the scratch.
+    /// The cache format for which `ops->load_queries` was last called.
     std::optional<CacheFormat> loaded_for = {};
   };
 
@@ -229,7 +229,7 @@ class TiledKernel final : public HostKernel {
     QTile tile = run.tile;
     tile.keys = {0, lists.length(tile.first_token)};
     const int offset = is_extra ? first_extra : 0;
-    tile.key_offset = offset;
+    tile.in_extra_cache = is_extra;
     return attend_in_cache(run, {is_extra ? call.args.extra->cache : call.cache, args}, tile,
                            {keys.begin - offset, std::min(keys.end - offset, tile.keys.end)},
                            state);

@@ -45,8 +45,8 @@ struct QTile {
   /// Covers every key that any row sees. Under a sparse mask, these are positions in the token's
   /// list of slots, which the extra cache's list follows after some padding.
   KeyRange keys;
-  int kv_heads = 1;    ///< The tile spans this many, from `kv_head`.
-  int key_offset = 0;  ///< Where `keys` count from, if they are those of the extra cache alone.
+  int kv_heads = 1;             ///< The tile spans this many, from `kv_head`.
+  bool in_extra_cache = false;  ///< Whether `keys` are positions in the extra cache's list alone.
 
   constexpr int rows_per_kv_head() const { return kv_heads == 1 ? rows : rows / kv_heads; }
   constexpr int token(int row) const {
@@ -216,7 +216,8 @@ inline const std::int32_t* sparse_slots(const AttentionArgs& args, const QTile& 
   return args.mask.sparse_slots.data() + std::int64_t{tile.first_token} * args.mask.sparse_width;
 }
 
-/// A part of `keys` that every row of the tile sees in full. Its end may precede its beginning.
+/// A range within `keys` that every row of the tile sees in full; a sparse one stops at the first
+/// gap. It is empty if its end is not after its beginning.
 inline KeyRange unmasked_keys(MaskKind mask, const AttentionArgs& args, const QTile& tile,
                               KeyRange keys) {
   if (keys.begin >= keys.end) return keys;
