@@ -54,8 +54,10 @@ class KeyStreams {
       }
     }
     const int passes = std::min(located, kMaxLocated - kPassesAhead);
-    std::fill(parts_.begin() + 2 * located, parts_.begin() + 2 * (passes + kPassesAhead),
-              parts_[2 * located - 1]);
+    // The last block prefetches its own last part again.
+    for (int part = 2 * located; part < 2 * (passes + kPassesAhead); ++part) {
+      parts_[part] = parts_[part - 1];
+    }
     done_ += passes;
     return passes;
   }
@@ -72,7 +74,8 @@ class KeyStreams {
   KeyRange keys_;
   int passes_;
   int done_ = 0;
-  std::array<StreamRows, 2 * kMaxLocated> parts_;  ///< Each pass's keys, then its values.
+  std::array<StreamRows, std::size_t{2} * kMaxLocated>
+      parts_;  ///< Each pass's keys, then its values.
 };
 
 }  // namespace latentkv::detail
