@@ -37,12 +37,13 @@ class GqaMainloop {
 
   /// Adds all the streams' keys to the state.
   [[gnu::noinline]] void attend(KeyStreams& streams) const {
+    const int rows = kv_heads_ * Rows;
     while (const int passes = streams.next_block()) {
       const StreamRows* parts = streams.parts();
       for (int pass = 0; pass < passes; ++pass, parts += 2) {
         qk(parts);
-        for (int row = 0; row < kv_heads_ * Rows; row += kLanes) {
-          softmax(row);
+        for (int row = 0; row < rows; row += kLanes) {
+          update_softmax(logits_, {0, kStreams}, state_, row, rows - row, kGqaVecPairs);
         }
         pv(parts + 1);
       }
@@ -156,33 +157,6 @@ class GqaMainloop {
       }
     }
     store_dots(tile, logits);
-  }
-
-  /// Most passes raise no row's max, and need only the exponentials.
-  LATENTKV_INLINE void softmax(int first_row) const {
-    float* const logits = logits_ + first_row;
-    const F32 row_max = load(state_.row_max + first_row);
-    F32 shifted[kStreams];
-    F32 rise = splat(0.0F);
-    LATENTKV_UNROLL
-    for (std::ptrdiff_t key = 0; key < kStreams; ++key) {
-      shifted[key] = load(logits + key * kLogitsStride) - row_max;
-      rise = maximum(rise, shifted[key]);
-    }
-    // The first pass rises from kInitialRowMax, and a plain sum of such lanes would overflow.
-    if (reduce_add(rise * splat(1.0F / kLanes)) != 0.0F) [[unlikely]] {
-      const int rows = kv_heads_ * Rows - first_row;
-      update_softmax(logits_, {0, kStreams}, state_, first_row, rows, kGqaVecPairs);
-      return;
-    }
-    F32 pass_sum = splat(0.0F);
-    LATENTKV_UNROLL
-    for (std::ptrdiff_t key = 0; key < kStreams; ++key) {
-      const F32 prob = exp2_nonpositive(shifted[key]);
-      store(logits + key * kLogitsStride, prob);
-      pass_sum = pass_sum + prob;
-    }
-    store(state_.row_sum + first_row, load(state_.row_sum + first_row) + pass_sum);
   }
 
   LATENTKV_INLINE void pv(const StreamRows* values) const {

@@ -74,8 +74,7 @@ class KeyStreams {
   KeyRange keys_;
   int passes_;
   int done_ = 0;
-  std::array<StreamRows, std::size_t{2} * kMaxLocated>
-      parts_;  ///< Each pass's keys, then its values.
+  std::array<StreamRows, std::size_t{2} * kMaxLocated> parts_;
 };
 
 }  // namespace latentkv::detail

@@ -45,7 +45,7 @@ struct KeyTile {
     const int page_size = call.cache.page_size;
     for (int position = std::max(first, range.begin); position < end;) {
       if (mask == MaskKind::sparse) {
-        const int slot = sparse_slots(call.args, tile)[position];
+        const int slot = SparseIndices::first(call.args).of(tile.first_token)[position];
         if (slot >= 0)
           add(call.cache, tile.kv_head, position, 1, slot / page_size, slot % page_size);
         ++position;

@@ -162,6 +162,7 @@ class Mainloop {
     seed_row_max({all.end - kMicroTileKeys, all.end});
     const float* const variances = state_.errors.variance;
     if (std::all_of(variances, variances + tile_.rows, [](float sum) { return sum < kInfinity; })) {
+      // The probe's keys are counted again later, so its errors are cleared with its sums.
       if constexpr (Gemms::kQuantises) gemms_.flush_query_errors(state_.errors, tile_.rows);
       return clear_sums(state_, tile_.rows);
     }

@@ -211,11 +211,6 @@ inline KeyBits visible_keys(MaskKind mask, const AttentionArgs& args, int sequen
   return keys & keys_between(range.begin - tile_start, range.end - tile_start);
 }
 
-/// Under a sparse mask, the list of the tile's one token.
-inline const std::int32_t* sparse_slots(const AttentionArgs& args, const QTile& tile) {
-  return args.mask.sparse_slots.data() + std::int64_t{tile.first_token} * args.mask.sparse_width;
-}
-
 /// A range within `keys` that every row of the tile sees in full; a sparse one stops at the first
 /// gap. It is empty if its end is not after its beginning.
 inline KeyRange unmasked_keys(MaskKind mask, const AttentionArgs& args, const QTile& tile,
@@ -223,7 +218,7 @@ inline KeyRange unmasked_keys(MaskKind mask, const AttentionArgs& args, const QT
   if (keys.begin >= keys.end) return keys;
   const Batch& batch = args.batch;
   if (mask == MaskKind::sparse) {
-    const std::int32_t* const slots = sparse_slots(args, tile);
+    const auto slots = SparseIndices::first(args).of(tile.first_token).begin();
     const auto is_gap = [](std::int32_t slot) { return slot < 0; };
     keys.end = static_cast<int>(std::find_if(slots + keys.begin, slots + keys.end, is_gap) - slots);
   } else if (mask == MaskKind::tree || has_drafts(mask, args.mask, batch, tile.sequence)) {
