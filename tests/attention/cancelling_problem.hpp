@@ -27,6 +27,15 @@ inline void ignore_first_key(HardProblem& problem) {
   }
 }
 
+/// `run` times 1, then as many times -1, and so on.
+inline std::vector<float> alternating_signs(int count, int run) {
+  std::vector<float> signs(count);
+  for (int index = 0; index < count; ++index) {
+    signs[index] = index / run % 2 == 0 ? 1.0F : -1.0F;
+  }
+  return signs;
+}
+
 /// Row i of `array` becomes signs[i] times row 0, plus `residue` times one of the first `distinct`
 /// rows after it.
 inline void repeat_rows(std::vector<float>& array, std::ptrdiff_t width,
@@ -57,11 +66,8 @@ inline void add_cancelling_outliers(HardProblem& problem, std::span<const float>
 
 /// Every key and value is nearly the first or its negative, and no query tells the two apart.
 inline void make_cancelling(HardProblem& problem, conformance::Random& random) {
-  std::vector<float> signs(problem.length);
   const int run = random.pick({1, 1, 30, problem.length / 2});
-  for (int key = 0; key < problem.length; ++key) {
-    signs[key] = key / run % 2 == 0 ? 1.0F : -1.0F;
-  }
+  const std::vector<float> signs = alternating_signs(problem.length, run);
   const int distinct = random.pick({1, 2, 2, 6, problem.length - 1});
   const float residue = draw_magnitude(random, -3, 0);
   const bool keys_follow = problem.shape.values_alias_keys() || !random.one_in(3);

@@ -64,7 +64,8 @@ TEST_CASE("GQA decode at the usual head width agrees with the reference") {
   using conformance::MemoryLayout;
   int index = 0;
   // The prefetches run 4 or 8 heads ahead, which these counts put in different parts of a pass.
-  for (const auto& [heads, kv_heads] : {std::pair{9, 9}, {6, 3}, {32, 8}, {16, 2}}) {
+  for (const auto& [heads, kv_heads] :
+       {std::pair{9, 9}, {6, 3}, {32, 8}, {16, 2}, {20, 5}, {4, 1}}) {
     for (const MaskKind mask :
          {MaskKind::causal, MaskKind::tree, MaskKind::ranges, MaskKind::sparse}) {
       // Several tokens of one head also make a block of rows, each with a mask of its own. The

@@ -121,6 +121,12 @@ struct HardProblem {
   std::vector<float> queries;  ///< [rows, width]
 };
 
+inline HardProblem deepseek_problem(int tokens, int length, float logit_stddev, int heads = 32) {
+  conformance::Random random(1);
+  return {must(AttentionShape::absorbed(heads, 512, 64, 1.0 / 24)), tokens, length, logit_stddev,
+          random};
+}
+
 /// Uniform on a logarithmic scale, from 10^low to 10^high.
 inline float draw_magnitude(conformance::Random& random, float low, float high) {
   return std::pow(10.0F, low + (high - low) * random.uniform());

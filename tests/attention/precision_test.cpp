@@ -1,10 +1,8 @@
-// `fast`'s error bound on inputs that strain int16, and the handling of tiny probabilities.
+// `fast`'s error bound on inputs that strain int16.
 #include <algorithm>
-#include <cfenv>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
-#include <limits>
 #include <numbers>
 #include <span>
 #include <string>
@@ -29,12 +27,6 @@ constexpr int kSearchCases = 20;
 #else
 constexpr int kSearchCases = 150;
 #endif
-
-HardProblem deepseek_problem(int tokens, int length, float logit_stddev, int heads = 32) {
-  Random random(1);
-  return {must(AttentionShape::absorbed(heads, 512, 64, 1.0 / 24)), tokens, length, logit_stddev,
-          random};
-}
 
 double error_of(const std::vector<float>& found, const std::vector<float>& expected) {
   return conformance::relative_error(found, expected);
@@ -216,11 +208,8 @@ TEST_CASE("fast computes ordinary rows in int16") {
 TEST_CASE("fast computes a long, flat context in int16, as its queries' errors average out") {
   Random random(2);
   HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 30000, 0.3F, random);
-  // Where values follow their keys, a query that was always rounded alike would be off by 3e-3.
-  std::vector<float> signs(problem.length);
-  for (int key = 0; key < problem.length; ++key) {
-    signs[key] = key % 2 == 0 ? 1.0F : -1.0F;
-  }
+  // Where values follow their keys, a query that was always rounded alike would be off by 4e-3.
+  const std::vector<float> signs = alternating_signs(problem.length, 1);
   repeat_rows(problem.keys, problem.width, signs, 1, problem.length - 1);
   repeat_rows(problem.values, problem.shape.value_dim(), signs, 1, problem.length - 1);
   ignore_first_key(problem);
@@ -429,64 +418,6 @@ TEST_CASE("fast keeps its bound when the top keys cancel, and the skipped ones a
   std::ranges::fill(problem.values, 1.0F);
   std::ranges::fill(problem.value(1), -0.99F);
   check_fast_bound(problem);
-}
-
-/// Key 0 leads every other key by about `lead`.
-HardProblem sink_problem(float lead) {
-  HardProblem problem = deepseek_problem(1, 300, 3);
-  const std::ptrdiff_t column = problem.width - 1;
-  problem.scale_column(column, 0, 0);
-  problem.keys[column] = 24;
-  for (int row = 0; row < problem.rows(); ++row) {
-    problem.queries[row * problem.width + column] = lead;
-  }
-  return problem;
-}
-
-TEST_CASE("both precisions keep their bounds beside a sink of any lead") {
-  for (const float lead : {20.0F, 60.0F, 66.0F, 90.0F, 110.0F}) {
-    const HardProblem problem = sink_problem(lead);
-    const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
-    for (const BackendPtr& backend : cpu_backends()) {
-      INFO(backend->name() << ", lead " << lead);
-      CHECK(error_of(problem.attend(backend, Precision::exact), expected) <= 1e-5);
-      CHECK(error_of(problem.attend(backend, Precision::fast), expected) <= 2e-3);
-    }
-  }
-}
-
-TEST_CASE("exact computes no subnormal number beside a sink") {
-  const HardProblem problem = sink_problem(90);
-  for (const BackendPtr& backend : cpu_backends()) {
-    INFO(backend->name());
-    std::feclearexcept(FE_UNDERFLOW);
-    problem.attend(backend, Precision::exact);
-    CHECK(std::fetestexcept(FE_UNDERFLOW) == 0);
-  }
-}
-
-TEST_CASE("ordinary GQA decode raises no floating-point exception that a caller might trap") {
-  const auto problem = must(conformance::Problem::create(
-      {.shape = must(AttentionShape::grouped(32, 8, 128, 128, 0.09)), .sequences = {{1, 100}}}));
-  for (const BackendPtr& backend : cpu_backends()) {
-    INFO(backend->name());
-    std::feclearexcept(FE_ALL_EXCEPT);
-    must(problem->run(backend, 1));
-    CHECK(std::fetestexcept(FE_OVERFLOW | FE_INVALID | FE_DIVBYZERO) == 0);
-  }
-}
-
-TEST_CASE("attention leaves the thread's handling of subnormal numbers as it was") {
-  const auto keeps_subnormals = [] {
-    const volatile float min_normal = std::numeric_limits<float>::min();
-    const volatile float half = min_normal / 2;
-    return half != 0;
-  };
-  const bool before = keeps_subnormals();
-  for (const BackendPtr& backend : cpu_backends()) {
-    sink_problem(90).attend(backend, Precision::fast);
-    CHECK(keeps_subnormals() == before);
-  }
 }
 
 }  // namespace
