@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "aligned_problem.hpp"
 #include "cancelling_problem.hpp"
 #include "conformance/problem.hpp"
 #include "conformance/relative_error.hpp"
@@ -59,24 +60,26 @@ template <class Draw>
 double search(const std::vector<BackendPtr>& backends, int default_cases, const Draw& draw) {
   const char* const requested = std::getenv("LATENTKV_SEARCH_CASES");
   const int cases = requested == nullptr ? default_cases : std::stoi(requested);
-  const BackendPtr exact = must(cpu_backend());
   int checked = 0;
   double max_error = 0;
   for (int seed = 0; seed < cases; ++seed) {
     const HardProblem problem = draw(seed);
     const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
-    if (!(error_of(problem.attend(exact, Precision::exact), expected) <= 1e-4)) continue;
-    ++checked;
+    const int workers = 1 + seed % 3;
     for (const BackendPtr& backend : backends) {
       if (!has_int16(backend)) continue;
-      const double error =
-          error_of(problem.attend(backend, Precision::fast, 1 + seed % 3), expected);
+      // On an ill-conditioned input, f32's error depends on the order of its sums.
+      const double exact_error =
+          error_of(problem.attend(backend, Precision::exact, workers), expected);
+      if (!(exact_error <= 1e-4)) continue;
+      ++checked;
+      const double error = error_of(problem.attend(backend, Precision::fast, workers), expected);
       INFO(backend->name() << ", seed " << seed);
       CHECK(error <= kFastBound);
       max_error = std::max(max_error, error);
     }
   }
-  CHECK(checked > cases / 2);
+  CHECK(2 * checked >= cases * std::ranges::count_if(backends, has_int16));
   if (requested != nullptr) WARN(checked << " cases checked; the largest error is " << max_error);
   return max_error;
 }
@@ -95,6 +98,12 @@ TEST_CASE("fast keeps its bound where rows repeat and values cancel, in a seeded
   const std::vector<BackendPtr> backends = cpu_backends();
   const double max_error = search(backends, kSearchCases / 2, draw_cancelling_problem);
   // Not every case was computed in f32.
+  CHECK((max_error > 1e-4) == std::ranges::any_of(backends, has_int16));
+}
+
+TEST_CASE("fast keeps its bound where the columns of a row are alike, in a seeded search") {
+  const std::vector<BackendPtr> backends = cpu_backends();
+  const double max_error = search(backends, kSearchCases, draw_aligned_problem);
   CHECK((max_error > 1e-4) == std::ranges::any_of(backends, has_int16));
 }
 

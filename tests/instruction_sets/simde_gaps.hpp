@@ -63,6 +63,11 @@ inline simde__m512 cvtepi32_ps(const simde__m512i& integers) {
       std::array<Float256, 2>{{{_mm256_cvtepi32_ps(low.value)}, {_mm256_cvtepi32_ps(high.value)}}});
 }
 
+inline simde__m512i cvtps_epi32(const simde__m512& values) {
+  const auto [low, high] = halves<Float256>(values);
+  return simde_x_mm512_set_m256i(_mm256_cvtps_epi32(high.value), _mm256_cvtps_epi32(low.value));
+}
+
 inline std::uint32_t cmpeq_epi16_mask(const simde__m512i& first, const simde__m512i& second) {
   using Lanes = std::array<std::int16_t, 32>;
   std::uint32_t mask = 0;
@@ -88,6 +93,7 @@ inline float reduce_add_ps(const simde__m512& values) {
 #undef _mm512_cvtepi16_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_ps
+#undef _mm512_cvtps_epi32
 #undef _mm512_cmpeq_epi16_mask
 #undef _mm512_reduce_add_ps
 #define _mm512_cvtph_ps simde_gaps::cvtph_ps
@@ -96,6 +102,7 @@ inline float reduce_add_ps(const simde__m512& values) {
 #define _mm512_cvtepi16_epi32 simde_gaps::cvtepi16_epi32
 #define _mm512_cvtepi8_epi32 simde_gaps::cvtepi8_epi32
 #define _mm512_cvtepi32_ps simde_gaps::cvtepi32_ps
+#define _mm512_cvtps_epi32 simde_gaps::cvtps_epi32
 #define _mm512_cmpeq_epi16_mask simde_gaps::cmpeq_epi16_mask
 #define _mm512_reduce_add_ps simde_gaps::reduce_add_ps
 

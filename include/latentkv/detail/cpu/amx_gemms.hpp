@@ -147,9 +147,10 @@ class AmxGemms : public Int16GemmsBase<Widths, AmxLayout> {
     const int end = std::min(block.keys_done + count, kAmxRows);
     for (std::ptrdiff_t index = block.keys_done; index < end; ++index) {
       const std::ptrdiff_t key = block.first_key + index;
-      F32 logit = block.key_products->row_f32(index) * (splat(key_scales.key[key]) * query_scale);
+      F32 logit =
+          block.key_products->row_f32(index) * (splat(key_scales.key.scale[key]) * query_scale);
       if (block.rope_products != nullptr) {
-        const F32 scale = splat(key_scales.rope[key]) * rope_scale;
+        const F32 scale = splat(key_scales.rope.scale[key]) * rope_scale;
         logit = multiply_add(block.rope_products->row_i32(index), scale, logit);
       }
       store(logits + key * kLogitsStride, logit);

@@ -24,7 +24,7 @@ struct AmxLayout : Int16Buffers {
   static constexpr int kVnniKeys = 4;
   static constexpr int kKeys = kVnniKeys * kAmxRows;
   static constexpr int kMicroTileKeys = kAmxRows;
-  static constexpr int kQuantBatchKeys = 8;
+  static constexpr int kQuantBatchKeys = 16;
   /// One more cache line than a tile, so that a key's stores do not map to only a few cache sets.
   static constexpr std::ptrdiff_t kPlaneStride = kAmxWords + kLanes;
   static constexpr std::ptrdiff_t kBlockStride = 2 * kPlaneStride;
@@ -51,16 +51,17 @@ struct AmxLayout : Int16Buffers {
   std::int32_t* value_words(std::ptrdiff_t key) const { return values + key / kVnniKeys * kLanes; }
 
   template <bool AsKeys, bool AsValues, class Reader>
-  LATENTKV_INLINE static void pack(const Reader* readers, std::ptrdiff_t vec_pairs,
-                                   std::int32_t* keys, std::int32_t* values, PrefetchKeys next) {
+  LATENTKV_INLINE static void pack(const Reader* readers, const float* const* dithers,
+                                   std::ptrdiff_t vec_pairs, std::int32_t* keys,
+                                   std::int32_t* values, PrefetchKeys next) {
     // Local copies, since the compiler must assume that the stores below could alias them.
     const Reader rows[kVnniKeys] = {readers[0], readers[1], readers[2], readers[3]};
     for (std::ptrdiff_t vec_pair = 0; vec_pair < vec_pairs; vec_pair += 2, keys += kBlockStride) {
       I32 first[kVnniKeys];
       I32 second[kVnniKeys] = {};
-      quantise_vec_pair<AsValues>(rows, vec_pair, first, values, next);
+      quantise_vec_pair<AsValues>(rows, dithers, vec_pair, first, values, next);
       if (vec_pair + 1 < vec_pairs)
-        quantise_vec_pair<AsValues>(rows, vec_pair + 1, second, values, next);
+        quantise_vec_pair<AsValues>(rows, dithers, vec_pair + 1, second, values, next);
       if constexpr (AsKeys) {
         LATENTKV_UNROLL
         for (std::ptrdiff_t row = 0; row < kVnniKeys; ++row) {
@@ -81,24 +82,22 @@ struct AmxLayout : Int16Buffers {
   /// Gives each row's pairs of columns in `pairs`, and writes the vector pair's values.
   template <bool AsValues, class Reader>
   LATENTKV_INLINE static void quantise_vec_pair(const Reader (&rows)[kVnniKeys],
+                                                const float* const* dithers,
                                                 std::ptrdiff_t vec_pair, I32 (&pairs)[kVnniKeys],
                                                 std::int32_t* values, PrefetchKeys next) {
-    VecPair codes[kVnniKeys];
     LATENTKV_UNROLL
     for (int row = 0; row < kVnniKeys; ++row) {
       if (!AsValues && next.vec_pair_bytes > 0) {
         prefetch_ahead(next.keys[row].key, vec_pair * next.vec_pair_bytes);
       }
-      codes[row] = rows[row].quants(vec_pair);
-      pairs[row] = pack_low16_shuffle(codes[row].low, codes[row].high);
+      pairs[row] = rows[row].words(vec_pair, dithers[row]);
     }
     if constexpr (AsValues) {
       std::int32_t* const words = values + vec_pair * kValueVecPairStride;
-      store_planes(words, split_bytes(pack_low16_shuffle(codes[0].low, codes[1].low),
-                                      pack_low16_shuffle(codes[2].low, codes[3].low)));
-      store_planes(words + kBlockStride,
-                   split_bytes(pack_low16_shuffle(codes[0].high, codes[1].high),
-                               pack_low16_shuffle(codes[2].high, codes[3].high)));
+      store_planes(words, split_bytes(interleave_low(pairs[0], pairs[1]),
+                                      interleave_low(pairs[2], pairs[3])));
+      store_planes(words + kBlockStride, split_bytes(interleave_high(pairs[0], pairs[1]),
+                                                     interleave_high(pairs[2], pairs[3])));
     }
   }
 };

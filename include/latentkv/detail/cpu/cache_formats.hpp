@@ -154,10 +154,13 @@ inline void dequantise_vec_pairs(const RowView& row, float* vec_pairs,
 
 #if LATENTKV_HAS_INT16_GEMM
 
-/// Reads any format at any width, by dequantising the row into the buffer and padding it.
+/// Reads any format at any width, by dequantising the row into the buffer and padding it if needed.
 struct GenericReader : FloatReader<DType::f32> {
   static GenericReader open(const RowView& row, float* buffer) {
     if (row.data == nullptr) return {{{}, 0}};
+    if (row.format == CacheFormat::f32 && row.width % kVecPairLanes == 0) {
+      return {FloatReader::open(row, buffer)};
+    }
     dequantise_vec_pairs(row, buffer, kVecPairLanes);
     return {{decltype(blocks)::at(buffer), ceil_div(row.width, kVecPairLanes)}};
   }
@@ -174,42 +177,42 @@ enum class Fp8Scaling {
 template <DType Type, Fp8Scaling Scaling>
 struct Fp8Reader {
   static constexpr bool kPrequantised = false;
-  static constexpr bool kSquaresPerLane = true;
   static constexpr std::size_t kBlockVecPairs = kFp8BlockValues / kVecPairLanes;
 
   FloatReader<DType::f16> halves;
   float* scales;
   int vec_pairs;
-  F32 lane_squares;
+  RowSquares row_squares;
 
   LATENTKV_INLINE static Fp8Reader open(const RowView row, float* buffer) {
     float* const scales = buffer + row.width / 2;
     if (row.data == nullptr) {
       std::fill_n(scales, ceil_div(row.width, kFp8BlockValues), 0.0F);
-      return {{{}, 0}, scales, 0, splat(0.0F)};
+      return {{{}, 0}, scales, 0, {splat(0.0F), splat(0.0F)}};
     }
     const std::size_t vec_pairs = stored_vec_pairs(row);
     const std::byte* const stored_scales = row.data + fp8_block_scales_offset(row.width);
-    F32 acc = splat(0.0F);
+    VecPair acc{splat(0.0F), splat(0.0F)};
     for (int block = 0; block * kBlockVecPairs < vec_pairs; ++block) {
       const float scale = Scaling == Fp8Scaling::per_block
                               ? read_unaligned<float>(stored_scales, block)
                               : row.fp8_scale;
       const F32 factor = splat(scales[block] = scale * ElementLoader<Type>::kLoadScale);
-      const F32 squares = convert_block(row.data, block * kBlockVecPairs,
-                                        std::min((block + 1) * kBlockVecPairs, vec_pairs), buffer);
+      const VecPair squares =
+          convert_block(row.data, block * kBlockVecPairs,
+                        std::min((block + 1) * kBlockVecPairs, vec_pairs), buffer);
       acc = multiply_add(squares * factor, factor, acc);
     }
     return {.halves = {decltype(halves.blocks)::at(buffer), stored_vec_pairs(row)},
             .scales = scales,
             .vec_pairs = stored_vec_pairs(row),
-            .lane_squares = acc};
+            .row_squares = RowSquares::of(acc)};
   }
 
   /// Converts vector pairs [begin, end) to f16 in `buffer`, and returns the per-lane sums of their
   /// squares.
-  LATENTKV_INLINE static F32 convert_block(const std::byte* data, std::size_t begin,
-                                           std::size_t end, float* buffer) {
+  LATENTKV_INLINE static VecPair convert_block(const std::byte* data, std::size_t begin,
+                                               std::size_t end, float* buffer) {
     VecPair squares{splat(0.0F), splat(0.0F)};
     for (std::size_t vec_pair = begin; vec_pair < end; ++vec_pair) {
       const auto converted = Type == DType::fp8_e4m3
@@ -218,7 +221,7 @@ struct Fp8Reader {
       store(reinterpret_cast<std::int32_t*>(buffer + vec_pair * kLanes), I32(converted));
       squares = add_squares(convert_f16(converted), squares);
     }
-    return squares.low + squares.high;
+    return squares;
   }
 
   LATENTKV_INLINE F32 scale(std::size_t vec_pair) const {
@@ -227,7 +230,7 @@ struct Fp8Reader {
   LATENTKV_INLINE VecPair operator[](std::size_t vec_pair) const {
     return halves[vec_pair] * scale(vec_pair);
   }
-  LATENTKV_INLINE F32 sum_squares() const { return lane_squares; }
+  LATENTKV_INLINE RowSquares sum_squares() const { return row_squares; }
 
   void set_inv_scale(float inv_scale) const {
     for (int block = 0; block * kBlockVecPairs < static_cast<std::size_t>(vec_pairs); ++block) {
@@ -235,8 +238,8 @@ struct Fp8Reader {
     }
   }
 
-  LATENTKV_INLINE VecPair quants(std::size_t vec_pair) const {
-    return quantise(halves[vec_pair], scale(vec_pair));
+  LATENTKV_INLINE I32 words(std::size_t vec_pair, const float* dither) const {
+    return quantise(halves[vec_pair], scale(vec_pair), dither + vec_pair * kVecPairLanes);
   }
 };
 
@@ -244,25 +247,30 @@ struct Fp8Reader {
 /// buffer.
 struct Q8Reader {
   static constexpr bool kPrequantised = false;
-  static constexpr bool kSquaresPerLane = false;
   static constexpr std::size_t kBlockVecPairs = kQ8BlockValues / kVecPairLanes;
 
   BlockArray<kQ8BlockBytes> blocks;
   float* scales;
   int vec_pairs;
-  F32 lane_squares;
+  RowSquares row_squares;
 
   LATENTKV_INLINE static Q8Reader open(const RowView& row, float* buffer) {
     const auto blocks = BlockArray<kQ8BlockBytes>::at(row.data);
     const std::size_t count = row.width / kQ8BlockValues;
     F32 acc = splat(0.0F);
+    F32 max_scale_squared = splat(0.0F);
     for (std::size_t block = 0; block < count; ++block) {
       const F32 scale = splat_f16(read_unaligned<std::uint16_t>(blocks[block]));
       buffer[block] = scale[0];
       acc = multiply_add(to_f32(sum_squares_32_i8(blocks[block] + kQ8ScaleBytes)), scale * scale,
                          acc);
+      max_scale_squared = maximum(max_scale_squared, scale * scale);
     }
-    return {blocks, buffer, stored_vec_pairs(row), acc};
+    constexpr float kMaxCodeSquared = 128 * 128;
+    return {blocks,
+            buffer,
+            stored_vec_pairs(row),
+            {zip_halves(acc), max_scale_squared * splat(kMaxCodeSquared)}};
   }
 
   LATENTKV_INLINE F32 scale(std::size_t vec_pair) const {
@@ -276,7 +284,7 @@ struct Q8Reader {
   LATENTKV_INLINE VecPair operator[](std::size_t vec_pair) const {
     return load_int8(vec_pair) * scale(vec_pair);
   }
-  LATENTKV_INLINE F32 sum_squares() const { return lane_squares; }
+  LATENTKV_INLINE RowSquares sum_squares() const { return row_squares; }
 
   void set_inv_scale(float inv_scale) const {
     for (std::size_t block = 0; block < vec_pairs / kBlockVecPairs; ++block) {
@@ -284,8 +292,8 @@ struct Q8Reader {
     }
   }
 
-  LATENTKV_INLINE VecPair quants(std::size_t vec_pair) const {
-    return quantise(load_int8(vec_pair), scale(vec_pair));
+  LATENTKV_INLINE I32 words(std::size_t vec_pair, const float* dither) const {
+    return quantise(load_int8(vec_pair), scale(vec_pair), dither + vec_pair * kVecPairLanes);
   }
 };
 
@@ -301,9 +309,8 @@ struct Q16Reader {
     return {decltype(blocks)::at(row.data + kQ16ScaleBytes), read_unaligned<float>(row.data)};
   }
 
-  void set_inv_scale(float /*inv_scale*/) const {}
-  LATENTKV_INLINE VecPair quants(std::size_t vec_pair) const {
-    return load_i16_bits(blocks[vec_pair]);
+  LATENTKV_INLINE I32 words(std::size_t vec_pair, const float* /*dither*/) const {
+    return load_i16_words(blocks[vec_pair]);
   }
 };
 

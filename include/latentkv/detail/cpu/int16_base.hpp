@@ -40,11 +40,12 @@ class Int16GemmsBase {
         queries_(arena.take<Word>(max_rows * depth())),
         query_rows_(arena.take<Word>(kLanes * depth())),
         scales_(arena.take<QueryScales>(1)),
-        key_tile_{{arena.take<Word>(depth() / kLanes * Layout::kKeyVecPairStride),
-                   arena.take<Word>(widths_.value * Layout::kValueVecPairStride),
-                   arena.take<KeyScales>(1),
-                   arena.take<float>(std::max(Layout::kQuantBatchKeys, kQueryBatchRows) *
-                                     buffer_width())}} {}
+        key_tile_{
+            {arena.take<Word>(depth() / kLanes * Layout::kKeyVecPairStride),
+             arena.take<Word>(widths_.value * Layout::kValueVecPairStride),
+             arena.take<KeyScales>(1),
+             arena.take<float>(std::max(Layout::kQuantBatchKeys, kQueryBatchRows) * buffer_width()),
+             DitherTable(buffer_width(), arena)}} {}
 
   static int few_rows_threshold(const AttentionShape& shape, bool in_place) {
     if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
@@ -62,25 +63,16 @@ class Int16GemmsBase {
   static int keys_per_tile() { return Layout::kKeys; }
   float* logits() const { return logits_; }
 
-  /// Different seeds give independent rounding errors.
+  /// Different seeds give independent rounding errors, here and in the keys that are loaded next.
   void quantise_queries(const AttentionShape& shape, const AttentionCall& call, const QTile& tile,
                         int seed) const {
-    // No key has such a position, so the two dithers are independent.
-    const Dither dither = Dither::at(~static_cast<std::uint32_t>(seed));
-    key_tile_.scales->outlier_dominated = 0;
-    probs_->reset(shape, call.cache.layout);
-    const float logit_scale = softmax_scale_log2(shape);
+    key_tile_.dither.fill(static_cast<std::uint32_t>(seed));
+    probs_->reset(shape);
+    // The loader skips a part without columns.
+    if (widths_.rope == 0) key_tile_.scales->rope = {};
     for (int first_row = 0; first_row < tile.rows; first_row += kLanes) {
       for (int row = 0; row < kLanes; row += kQueryBatchRows) {
-        const QueryWords target{query_rows_ + row * depth(), depth(), key_depth()};
-        const QueryParts parts = quantise_query_batch(shape, call.args, tile, first_row + row,
-                                                      dither, key_tile_.buffer, target);
-        for (int index = 0; index < kQueryBatchRows; ++index) {
-          Word* const words = target.words + index * depth();
-          Layout::arrange_query(words, widths_.key);
-          Layout::arrange_query(words + key_depth(), widths_.rope);
-          set_query_scales(first_row + row + index, logit_scale, parts, index);
-        }
+        quantise_query_batch(shape, call.args, tile, first_row + row, query_rows_ + row * depth());
       }
       transpose_to_lanes(query_rows_, depth(), depth(), queries_ + first_row * depth());
     }
@@ -131,13 +123,32 @@ class Int16GemmsBase {
     float query_rope[kMaxTileRows];
   };
 
-  /// `index` is the row's index in its batch.
-  void set_query_scales(int row, float logit_scale, const QueryParts& parts, int index) const {
-    const int rope_index = kQueryBatchRows + index;
-    scales_->query[row] = logit_scale * parts.scales[index];
-    scales_->query_rope[row] = logit_scale * parts.scales[rope_index];
-    probs_->add_query(row, scales_->query[row] * parts.noise_factors[index],
-                      scales_->query_rope[row] * parts.noise_factors[rope_index]);
+  /// Writes kQueryBatchRows rows of depth() words, and records their scales.
+  void quantise_query_batch(const AttentionShape& shape, const AttentionArgs& args,
+                            const QTile& tile, int first_row, Word* words) const {
+    const float* const dither = key_tile_.dither.of_queries();
+    QueryPart key{{}, split_acc(), dither, words, depth()};
+    QueryPart rope{{}, false, dither + widths_.key * kVecPairLanes, words + key_depth(), depth()};
+    for (int index = 0; index < kQueryBatchRows; ++index) {
+      const RowViews views = RowViews::of_query(shape, args, tile, first_row + index);
+      key.rows[index] = views.key;
+      rope.rows[index] = views.rope;
+    }
+    PartScales key_scales;
+    PartScales rope_scales;
+    quantise_query_part(key, key_tile_.buffer, key_scales);
+    quantise_query_part(rope, key_tile_.buffer, rope_scales);
+
+    const float logit_scale = softmax_scale_log2(shape);
+    for (int index = 0; index < kQueryBatchRows; ++index) {
+      Layout::arrange_query(key.words + index * depth(), widths_.key);
+      Layout::arrange_query(rope.words + index * depth(), widths_.rope);
+      const int row = first_row + index;
+      scales_->query[row] = logit_scale * key_scales.scale[index];
+      scales_->query_rope[row] = logit_scale * rope_scales.scale[index];
+      probs_->add_query(row, logit_scale * key_scales.noise[index],
+                        logit_scale * rope_scales.noise[index]);
+    }
   }
 
   /// Words in the key part of a query or key. A vector pair makes kLanes words.

@@ -1,13 +1,19 @@
-// Dither for the int16 quantisers. int16_error.hpp adds rounding errors as if they were
-// independent, but equal rows, such as a repeated token's, would round alike. So each key position
-// gets a slightly different scale. That does not help codes below kMinDitheredCode, nor equal
-// elements of one row. The dither is a hash of the position, so results are reproducible.
+// Stochastic rounding for the int16 quantisers: a pseudo-random *dither* between -1/2 and 1/2 is
+// added to each element before it is rounded.
+//
+// Rounding to nearest would have half the variance, but its errors follow the data: equal elements
+// and repeated rows round alike, and small elements all round to zero. With dither, errors have
+// mean zero and are independent for any input, as int16_error.hpp assumes. Zero stays zero.
+//
+// The dither is a hash of positions, so results are reproducible.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <iterator>
 
+#include "latentkv/detail/core/arena.hpp"
 #include "latentkv/detail/cpu/tiles.hpp"
 #include "latentkv/detail/simd/simd.hpp"
 
@@ -17,12 +23,12 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// A scale grows by up to this share.
-inline constexpr float kMaxScaleDither = 1.0F / 16;
-/// Dithering the scale moves a code below this by less than 1, too little to change how it rounds.
-inline constexpr float kMinDitheredCode = 1 / kMaxScaleDither;
-/// The max variance of the error of stochastic rounding, in codes.
-inline constexpr float kMaxStochasticVariance = 1.0F / 4;
+/// The variance of a rounding error in codes: its mean over all fractions, and its max, at 1/2.
+inline constexpr float kRoundingVariance = 1.0F / 6;
+inline constexpr float kMaxRoundingVariance = 1.0F / 4;
+
+using U32 = std::uint32_t __attribute__((vector_size(sizeof(F32))));
+using S32 = std::int32_t __attribute__((vector_size(sizeof(F32))));
 
 LATENTKV_INLINE F32 lane_indices() {
   static constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -30,48 +36,68 @@ LATENTKV_INLINE F32 lane_indices() {
   return load(kIndices);
 }
 
-/// Independent pseudo-random numbers for kLanes consecutive positions.
-struct Dither {
-  /// Multiplies a row's scale. At least 1, so that codes only shrink.
-  F32 scale_factor;
-  /// Added to a code before it is rounded, which makes the rounding stochastic: unbiased at any
-  /// size, but with twice the variance. Its magnitude is below 1/2, so zero stays zero.
-  F32 offset;
+/// Two independent numbers between -1/2 and 1/2, for each of kLanes consecutive positions.
+LATENTKV_INLINE VecPair dither_at(std::uint32_t first_position) {
+  constexpr int kHalfBits = 16;
+  constexpr float kStep = 1.0F / (1 << kHalfBits);
 
-  LATENTKV_INLINE static Dither at(std::uint32_t first_position) {
-    using U32 = std::uint32_t __attribute__((vector_size(sizeof(F32))));
-    using S32 = std::int32_t __attribute__((vector_size(sizeof(F32))));
-    constexpr int kHalfBits = 16;
-    constexpr float kHalfRange = 1 << kHalfBits;
-    constexpr float kOffsetRange = 0.999F;
-
-    U32 hash = __builtin_convertvector(lane_indices(), U32);
-    hash += first_position + 1;
-    // Any large odd multipliers do. Each shift feeds the well-mixed high bits back to the low ones.
-    for (const std::uint32_t multiplier : {0x9E37'79B1U, 0x85EB'CA6BU, 0xC2B2'AE35U}) {
-      hash *= multiplier;
-      hash ^= hash >> kHalfBits;
-    }
-    const F32 high = __builtin_convertvector(S32(hash >> kHalfBits), F32);
-    const F32 low = __builtin_convertvector(S32(hash << kHalfBits >> kHalfBits), F32);
-    return {multiply_add(high, splat(kMaxScaleDither / kHalfRange), splat(1.0F)),
-            multiply_add(low, splat(kOffsetRange / kHalfRange), splat(-kOffsetRange / 2))};
+  U32 hash = __builtin_convertvector(lane_indices(), U32);
+  hash += first_position + 1;
+  // Any large odd multipliers do. Each shift feeds the well-mixed high bits back to the low ones.
+  for (const std::uint32_t multiplier : {0x9E37'79B1U, 0x85EB'CA6BU, 0xC2B2'AE35U}) {
+    hash *= multiplier;
+    hash ^= hash >> kHalfBits;
   }
+  const VecPair halves{__builtin_convertvector(S32(hash << kHalfBits >> kHalfBits), F32),
+                       __builtin_convertvector(S32(hash >> kHalfBits), F32)};
+  const F32 min = splat((kStep - 1) / 2);
+  return multiply_add(halves, splat(kStep), VecPair{min, min});
+}
+
+/// The dither of the columns of queries, keys and values. Hashing each element would be too slow,
+/// so a key reads one of kWindows overlapping windows of a table that stays in L1. Keys that share
+/// a window err alike until the table is filled again.
+class DitherTable {
+ public:
+  static constexpr int kWindows = 1024 / kLanes;
+
+  /// `width` is that of the widest row, in whole vector pairs.
+  DitherTable(std::ptrdiff_t width, Arena& arena)
+      : width_(width), table_(arena.take<float>(size())) {}
+
+  /// Different seeds give independent tables.
+  void fill(std::uint32_t seed) const {
+    // Spreads the seeds, which are positions of keys, far apart.
+    constexpr std::uint32_t kSeedMultiplier = 0x9E37'79B1U;
+    const std::uint32_t first_position = ~seed * kSeedMultiplier;
+    for (std::ptrdiff_t index = 0; index < size(); index += kVecPairLanes) {
+      store(table_ + index, dither_at(first_position + static_cast<std::uint32_t>(index / 2)));
+    }
+  }
+
+  const float* of_queries() const { return table_; }
+  /// The first window. Each starts kLanes numbers after the last.
+  const float* of_keys() const { return table_ + width_; }
+
+ private:
+  std::ptrdiff_t size() const { return 2 * width_ + std::ptrdiff_t{kWindows} * kLanes; }
+
+  std::ptrdiff_t width_;
+  float* table_;
 };
 
-/// The Dither of each key of a key tile. A vector may be loaded from any key on.
+/// What the position of each key of a key tile decides.
 struct KeyDither {
-  static constexpr int kSize = kKeyBitsWidth + kLanes;
-
-  float scale_factors[kSize];
-  float offsets[kSize];
+  float of_probs[kKeyBitsWidth];
+  std::int32_t windows[kKeyBitsWidth];  ///< Where the key's window starts in DitherTable::of_keys.
 
   void fill(int tile_start) {
     LATENTKV_UNROLL
-    for (int key = 0; key < kSize; key += kLanes) {
-      const Dither dither = Dither::at(static_cast<std::uint32_t>(tile_start) + key);
-      store(scale_factors + key, dither.scale_factor);
-      store(offsets + key, dither.offset);
+    for (int key = 0; key < kKeyBitsWidth; key += kLanes) {
+      const VecPair dither = dither_at(static_cast<std::uint32_t>(tile_start) + key);
+      store(of_probs + key, dither.low);
+      const F32 window = (dither.high + splat(0.5F)) * splat(float{DitherTable::kWindows});
+      store(windows + key, I32(__builtin_convertvector(window, S32) * kLanes));
     }
   }
 };

@@ -2,15 +2,15 @@
 // rows that may exceed the bound. There are two sources: int16 rounding, and key tiles whose PV was
 // skipped.
 //
-// Rounding adds noise of standard deviation scale / sqrt(12) to each element of a query and a key.
-// So the logit of key j has noise of standard deviation s_j, which is proportional to the product
-// of their scales. With probabilities p and values v, the output o moves by the sum of
+// Rounding adds independent noise to each element of a query and a key (int16_dither.hpp). So the
+// logit of key j has noise of standard deviation s_j, which is proportional to the product of their
+// PartScales::noise. With probabilities p and values v, the output o moves by the sum of
 // p_j * noise_j * (v_j - o). Skipping moves it by at most the sum of p_j * |v_j| over the skipped
 // keys.
 //
-// The errors of keys, values and probabilities add in quadrature, which int16_dither.hpp justifies
-// for all but the smallest codes. A query's error is shared by all keys, so it adds linearly until
-// the query is quantised again with another dither.
+// The errors of different keys, values and probabilities add in quadrature. But all keys share the
+// query's error and the DitherTable, and what follows from those adds linearly until the table is
+// filled again and the query is quantised with it.
 //
 // RowErrors holds these sums. A masked key adds exactly 0 to each, so a row's estimate depends only
 // on its own query and keys.
@@ -32,9 +32,9 @@ inline namespace LATENTKV_ISA {
 /// give the widest tail, and the bound of 6e-3 is then four sigma away.
 inline constexpr float kMaxRelativeStddev = 2e-3F;
 /// The max of RowErrors::correlated, relative to the output. Where values follow their keys
-/// exactly, the error's standard deviation is 0.7 of it, and 6e-3 is nearly three sigma away.
+/// exactly, the error's standard deviation is up to 0.83 of it, and 6e-3 is three sigma away.
 /// Otherwise the error is far smaller.
-inline constexpr float kMaxCorrelatedError = 3e-3F;
+inline constexpr float kMaxCorrelatedError = 2.4e-3F;
 /// The estimate weights each key by its computed probability, which says nothing once the logit's
 /// noise nears 1. A row that sees a key with more noise than this is always recomputed.
 inline constexpr float kMaxKeyNoise = 0.25F;
@@ -44,34 +44,29 @@ inline constexpr float kMaxSkipError = 1e-3F;
 /// stands in for it. This smaller budget leaves room for values that partly cancel.
 inline constexpr float kSkipBudget = 4e-4F;
 
-/// The max L2 norm of the int16 codes of one part of a row.
-constexpr float max_code_norm(bool split_acc) {
-  return split_acc ? kMaxInt16Norm * std::numbers::sqrt2_v<float> : kMaxInt16Norm;
-}
-
-/// The constants of the estimate for one shape and cache format.
+/// The constants of the estimate for one shape.
 struct NoiseModel {
-  /// A part adds this times the query's and the key's scales to the standard deviation of a natural
-  /// logit.
+  /// A part adds this times the query's and the key's PartScales::noise to the standard deviation
+  /// of a natural logit.
   float key_noise;
   float rope_noise;
   float value_norm;      ///< The max norm of a value's codes.
   float value_variance;  ///< The expected squared norm of a value's rounding error, in codes.
 
-  NoiseModel(const AttentionShape& shape, const RowLayout& layout) {
-    const bool split_acc = uses_split_accumulator(ceil_div(shape.key_dim(), kVecPairLanes));
-    const float query_norm = max_code_norm(split_acc);
-    const float key_norm = max_code_norm(split_acc && has_half_row_norms(layout));
-    const float natural_stddev = std::sqrt(kRoundingVariance) * std::numbers::ln2_v<float>;
-    key_noise = std::hypot(query_norm, key_norm) * natural_stddev;
-    rope_noise = std::hypot(kMaxInt16Norm, kMaxInt16Norm) * natural_stddev;
-    value_norm = shape.values_alias_keys() ? key_norm : kMaxInt16Norm;
+  explicit NoiseModel(const AttentionShape& shape) {
+    const float key_norm =
+        max_code_norm(uses_split_accumulator(ceil_div(shape.key_dim(), kVecPairLanes)));
+    // Both the query and the key are rounded.
+    const float natural_stddev = std::sqrt(2 * kRoundingVariance) * std::numbers::ln2_v<float>;
+    key_noise = key_norm * natural_stddev;
+    rope_noise = max_code_norm(false) * natural_stddev;
+    value_norm = shape.values_alias_keys() ? key_norm : max_code_norm(false);
     value_variance = static_cast<float>(shape.value_dim()) * kRoundingVariance;
   }
 };
 
-/// The noise that one part of a query adds to a logit, for each unit of the key's scale. `scale`
-/// includes softmax_scale_log2.
+/// The noise that one part of a query adds to a logit, for each unit of the key's
+/// PartScales::noise. `scale` is the query's, times softmax_scale_log2.
 inline float query_noise(float scale, float part_noise) {
   // A part too small for a normal scale is quantised to zeros. This much covers that loss.
   constexpr float kMinNoise = 1e-25F;
@@ -82,6 +77,14 @@ inline float query_noise(float scale, float part_noise) {
   return noise <= kMaxNoise ? noise + kMinNoise : kInfinity;
 }
 
+/// One key tile's probabilities times their values' scales, for kLanes rows.
+struct ScaledProbs {
+  F32 sum;
+  F32 max;
+  F32 scale;    ///< What they are quantised with.
+  float count;  ///< At least their number.
+};
+
 /// One key tile's terms of RowErrors, for kLanes rows.
 class TileErrors {
  public:
@@ -89,36 +92,39 @@ class TileErrors {
   LATENTKV_INLINE TileErrors(const float* key_noise, const float* rope_noise)
       : key_noise_(load(key_noise)), rope_noise_(load(rope_noise)) {}
 
-  /// `scaled_prob` is `prob` times the scale of the key's value.
-  LATENTKV_INLINE void add_key(F32 prob, F32 scaled_prob, float key_scale, float rope_scale) {
+  /// `weight` is `prob` times the PartScales::norm of the key's value. The last two arguments are
+  /// the PartScales::noise of its parts.
+  LATENTKV_INLINE void add_key(F32 prob, F32 weight, float key_part, float rope_part) {
     // Keeps RowErrors::logit above 0, which tells a row in int16 from one in f32.
     const F32 min_noise = splat(1e-9F);
-    const F32 noise = multiply_add(key_noise_, splat(key_scale),
-                                   multiply_add(rope_noise_, splat(rope_scale), min_noise));
-    const F32 output_noise = scaled_prob * noise;
+    const F32 noise = multiply_add(key_noise_, splat(key_part),
+                                   multiply_add(rope_noise_, splat(rope_part), min_noise));
+    const F32 output_noise = weight * noise;
     logit_ = multiply_add(prob, noise, logit_);
-    key_correlated_ = multiply_add(scaled_prob, splat(key_scale), key_correlated_);
-    rope_correlated_ = multiply_add(scaled_prob, splat(rope_scale), rope_correlated_);
+    key_correlated_ = multiply_add(weight, splat(key_part), key_correlated_);
+    rope_correlated_ = multiply_add(weight, splat(rope_part), rope_correlated_);
     variance_ = multiply_add(output_noise, output_noise, variance_);
   }
 
-  /// Rescales the rows' errors and adds this tile's. `squared_probs` bounds the sum of the squared
-  /// scaled probabilities, and `prob_scale` is the scale that the `keys` of them are quantised
-  /// with. `correlated` [rows] is the sum of p * s * |value| since the queries were last quantised.
+  /// Rescales the rows' errors and adds this tile's. `correlated` [rows] is the sum of the errors
+  /// that add linearly, since the queries were last quantised.
   LATENTKV_INLINE void add_to(const RowErrors& errors, float* correlated, int first_row,
-                              F32 rescale, const NoiseModel& model, F32 squared_probs,
-                              F32 prob_scale, float keys) const {
-    // Dither shrinks the codes, on average by this much.
-    const F32 value_norm = splat(model.value_norm / (1 + kMaxScaleDither / 2));
-    const F32 prob_variance = prob_scale * prob_scale * splat(keys * kMaxStochasticVariance);
+                              F32 rescale, const NoiseModel& model,
+                              const ScaledProbs& probs) const {
+    const F32 value_norm = splat(model.value_norm);
+    const F32 value_variance = splat(model.value_variance);
+    const F32 prob_variance = probs.scale * probs.scale * splat(probs.count * kMaxRoundingVariance);
     const F32 variance = (variance_ + prob_variance) * value_norm * value_norm +
-                         squared_probs * splat(model.value_variance);
+                         probs.max * probs.sum * value_variance;
     accumulate(errors.logit + first_row, rescale, logit_);
     // The two parts of a query are rounded independently.
     const F32 key_part = key_correlated_ * key_noise_ * value_norm;
     const F32 rope_part = rope_correlated_ * rope_noise_ * value_norm;
+    // Two values round alike if they share a window.
+    const F32 value_part_squared =
+        probs.sum * probs.sum * value_variance * splat(1.0F / DitherTable::kWindows);
     accumulate(correlated + first_row, rescale,
-               square_root(multiply_add(key_part, key_part, rope_part * rope_part)));
+               square_root(key_part * key_part + rope_part * rope_part + value_part_squared));
     store(errors.correlated + first_row, load(errors.correlated + first_row) * rescale);
     accumulate(errors.variance + first_row, rescale * rescale, variance);
   }

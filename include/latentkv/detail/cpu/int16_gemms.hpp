@@ -8,6 +8,7 @@
 
 #include "latentkv/detail/cpu/int16_base.hpp"
 #include "latentkv/detail/cpu/int16_pv.hpp"
+#include "latentkv/detail/cpu/int16_qk.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
 
@@ -26,6 +27,13 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
   Int16Gemms(const AttentionShape& shape, int max_rows, Arena& arena)
       : Base(shape, max_rows, arena) {}
 
+  void quantise_queries(const AttentionShape& shape, const AttentionCall& call, const QTile& tile,
+                        int seed) const {
+    Base::quantise_queries(shape, call, tile, seed);
+    const int last_block = (tile.rows - 1) / kVecPairLanes * kVecPairLanes;
+    if (tile.rows - last_block <= kLanes) zip_queries(queries_ + last_block * depth(), depth());
+  }
+
   /// Packs each micro-tile of keys, and multiplies it by up to kVecPairLanes rows at a time while
   /// it is in L1.
   void qk(const KeyTileArgs& step) const {
@@ -37,12 +45,9 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
       const KeyBits micro_tile = keys_between(key, key + kMicroTileKeys);
       for (int row = 0; row < step.tile.rows; row += kVecPairLanes) {
         if ((step.mask.any(row, kVecPairLanes) & micro_tile) == 0) continue;
-        if (step.tile.rows - row <= kLanes) {
-          qk_tile<kMicroTileKeys, 1>(key, row, step.prefetcher, next);
-          continue;
-        }
         for (int first = key; first < key + kMicroTileKeys; first += kMr) {
-          qk_tile<kMr, 2>(first, row, step.prefetcher, next);
+          step.tile.rows - row <= kLanes ? qk_narrow(first, row, step.prefetcher, next)
+                                         : qk_wide(first, row, step.prefetcher);
         }
       }
     }
@@ -80,63 +85,52 @@ class Int16Gemms : public Int16GemmsBase<Widths, VnniLayout> {
     return next;
   }
 
-  template <int Keys, int Vectors>
-  [[gnu::noinline]] void qk_tile(int first_key, int first_row, Prefetcher& prefetcher,
-                                 const NextRows& next) const {
-    prefetcher.advance();
-    if (split_acc()) {
-      qk_part<Keys, Vectors, false, 0, kLanes / 2>(first_key, first_row, next);
-      prefetcher.advance();
-      qk_part<Keys, Vectors, false, kLanes / 2, kLanes>(first_key, first_row, next);
-    } else {
-      qk_part<Keys, Vectors, false, 0, kLanes>(first_key, first_row, next);
-    }
-    if (widths_.rope > 0) qk_part<Keys, Vectors, true, 0, kLanes>(first_key, first_row, next);
+  LATENTKV_INLINE QkPart part_of(bool is_rope, std::ptrdiff_t first_key,
+                                 std::ptrdiff_t first_row) const {
+    const std::ptrdiff_t first_vec_pair = is_rope ? widths_.key : 0;
+    return {key_tile_.key_words(first_key, first_vec_pair),
+            queries_ + first_row * depth() + first_vec_pair * kQueryVecPairStride,
+            is_rope ? widths_.rope : widths_.key,
+            (is_rope ? key_tile_.scales->rope : key_tile_.scales->key).scale + first_key,
+            (is_rope ? scales_->query_rope : scales_->query) + first_row,
+            logits_ + first_key * kLogitsStride + first_row};
   }
 
-  /// Accumulates words [FirstWord, EndWord) of each vector pair of one part. The first call sets
-  /// the logits, and the others add to them.
-  template <int Keys, int Vectors, bool IsRope, int FirstWord, int EndWord>
-  LATENTKV_INLINE void qk_part(std::ptrdiff_t first_key, std::ptrdiff_t first_row,
-                               const NextRows next) const {
-    constexpr bool kAccumulates = IsRope || FirstWord > 0;
-    constexpr std::ptrdiff_t kQueryVecPairStride = std::ptrdiff_t{kLanes} * kLanes;
-    const std::ptrdiff_t first_vec_pair = IsRope ? widths_.key : 0;
-    const Word* query = queries_ + first_row * depth() + first_vec_pair * kQueryVecPairStride;
-    const Word* keys = key_tile_.key_words(first_key, first_vec_pair);
-    RegisterTile<Word, Keys, Vectors> tile;
-    for (int vec_pair = 0; vec_pair < (IsRope ? widths_.rope : widths_.key); ++vec_pair) {
-      if (kLanes == 16 && Vectors == 1 && next.keys != nullptr) {
-        // Each half of the words prefetches half of the keys.
-        LATENTKV_UNROLL
-        for (int key = Keys * FirstWord / kLanes; key < Keys * EndWord / kLanes; ++key) {
-          const KeyPointers& row = next.keys[first_key + key];
-          prefetch_line(IsRope ? row.rope + vec_pair * next.rope_step
-                               : row.key + vec_pair * next.key_step);
-        }
-      }
-      LATENTKV_UNROLL
-      for (std::ptrdiff_t word = FirstWord; word < EndWord; ++word) {
-        tile.add(keys + word, kLanes, query + word * kLanes, depth() * kLanes);
-      }
-      keys += VnniLayout::kKeyVecPairStride;
-      query += kQueryVecPairStride;
+  [[gnu::noinline]] void qk_wide(int first_key, int first_row, Prefetcher& prefetcher) const {
+    prefetcher.advance();
+    const QkPart key = part_of(/*is_rope=*/false, first_key, first_row);
+    const std::ptrdiff_t stride = depth() * kLanes;
+    if (split_acc()) {
+      qk_wide_pass<QkEpilogue::first_quarter, 0, kHalfWords, 2>(key, stride);
+      qk_wide_pass<QkEpilogue::next_quarter, 1, kHalfWords, 2>(key, stride);
+      prefetcher.advance();
+      qk_wide_pass<QkEpilogue::next_quarter, kHalfWords, kLanes, 2>(key, stride);
+      qk_wide_pass<QkEpilogue::last_quarter, kHalfWords + 1, kLanes, 2>(key, stride);
+    } else {
+      qk_wide_pass<QkEpilogue::whole_key>(key, stride);
     }
+    if (widths_.rope == 0) return;
+    qk_wide_pass<QkEpilogue::rope>(part_of(/*is_rope=*/true, first_key, first_row), stride);
+  }
 
-    const float* const key_scales =
-        (IsRope ? key_tile_.scales->rope : key_tile_.scales->key) + first_key;
-    const float* const query_scales = (IsRope ? scales_->query_rope : scales_->query) + first_row;
-    float* const logits = logits_ + first_key * kLogitsStride + first_row;
-    LATENTKV_UNROLL
-    for (std::ptrdiff_t key = 0; key < Keys; ++key) {
-      LATENTKV_UNROLL
-      for (std::ptrdiff_t vector = 0; vector < Vectors; ++vector) {
-        float* const logit = logits + key * kLogitsStride + vector * kLanes;
-        const F32 scale = splat(key_scales[key]) * load(query_scales + vector * kLanes);
-        const F32 dot = to_f32(tile.acc[key][vector]);
-        store(logit, kAccumulates ? multiply_add(dot, scale, load(logit)) : dot * scale);
-      }
+  [[gnu::noinline]] void qk_narrow(int first_key, int first_row, Prefetcher& prefetcher,
+                                   const NextRows& next) const {
+    prefetcher.advance();
+    const KeyPointers* const rows = next.keys == nullptr ? nullptr : next.keys + first_key;
+    const QkPart key = part_of(/*is_rope=*/false, first_key, first_row);
+    const QkPrefetch next_key{rows, &KeyPointers::key, next.key_step};
+    if (split_acc()) {
+      qk_narrow_pass<QkEpilogue::first_quarter, QkEpilogue::next_quarter, 0, kHalfWords>(key,
+                                                                                         next_key);
+      prefetcher.advance();
+      qk_narrow_pass<QkEpilogue::next_quarter, QkEpilogue::last_quarter, kHalfWords, kLanes>(
+          key, next_key);
+    } else {
+      qk_narrow_pass<QkEpilogue::whole_key>(key, next_key);
     }
+    if (widths_.rope == 0) return;
+    qk_narrow_pass<QkEpilogue::rope>(part_of(/*is_rope=*/true, first_key, first_row),
+                                     {rows, &KeyPointers::rope, next.rope_step});
   }
 };
 

@@ -9,13 +9,14 @@
 //   keep_awake()              called every 200 ns or so while the multipliers are idle
 //   key_words(key, vec_pair)  where a key's part that starts at `vec_pair` goes
 //   value_words(key)          where a key's values go
-//   pack<AsKeys, AsValues>    quantises kVnniKeys readers' rows into those places
+//   pack<AsKeys, AsValues>    quantises kVnniKeys readers' rows into those places, each with its
+//   dither
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "latentkv/detail/cpu/int16_dither.hpp"
+#include "latentkv/detail/cpu/int16_scales.hpp"
 #include "latentkv/detail/cpu/kernel_traits.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
@@ -24,13 +25,10 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The scale of each part of each key of a key tile.
 struct KeyScales {
-  float key[kKeyBitsWidth];
-  float rope[kKeyBitsWidth];
-  float value[kKeyBitsWidth];
-  /// The keys with a part that is Int16RowScales::is_outlier_dominated.
-  KeyBits outlier_dominated;
+  PartScales key;
+  PartScales rope;
+  PartScales value;  ///< Unused where values alias keys.
   KeyDither dither;
 };
 
@@ -39,6 +37,7 @@ struct Int16Buffers {
   std::int32_t* values;  ///< The whole key tile.
   KeyScales* scales;
   float* buffer;  ///< The readers' scratch: room for a batch of queries, keys or values, in f32.
+  DitherTable dither;
 };
 
 /// The keys that follow those being packed, to prefetch into L1 a vector pair at a time.
@@ -48,7 +47,7 @@ struct PrefetchKeys {
 };
 
 /// For the vector instructions, which multiply pairs of int16 (words). QK reduces over columns, so
-/// a word of a query or key pairs two columns: lane i of a vector pair's two vectors. PV reduces
+/// a word of a query or key pairs two neighbouring columns, in word order. PV reduces
 /// over keys, so a word of values pairs the same column of two neighbouring keys.
 ///
 /// Keys are [key and rope vec_pairs, kMicroTileKeys, kLanes]; values are [vec_pairs, kKeys / 2,
@@ -56,7 +55,7 @@ struct PrefetchKeys {
 struct VnniLayout : Int16Buffers {
   static constexpr int kKeys = kTileKeys;
   static constexpr int kMicroTileKeys = LATENTKV_ISA::kMicroTileKeys;
-  static constexpr int kQuantBatchKeys = kLanes == 16 ? 6 : 4;
+  static constexpr int kQuantBatchKeys = kLanes == 16 ? 12 : 6;
   static constexpr int kVnniKeys = 2;
   static constexpr std::ptrdiff_t kKeyVecPairStride = std::ptrdiff_t{kMicroTileKeys} * kLanes;
   static constexpr std::ptrdiff_t kValueVecPairStride =
@@ -72,30 +71,33 @@ struct VnniLayout : Int16Buffers {
   std::int32_t* value_words(std::ptrdiff_t key) const { return values + key / 2 * kVecPairLanes; }
 
   template <bool AsKeys, bool AsValues, class Reader>
-  LATENTKV_INLINE static void pack(const Reader* rows, std::ptrdiff_t vec_pairs, std::int32_t* keys,
+  LATENTKV_INLINE static void pack(const Reader* rows, const float* const* dithers,
+                                   std::ptrdiff_t vec_pairs, std::int32_t* keys,
                                    std::int32_t* values, PrefetchKeys next) {
     // Local copies, since the compiler must assume that the stores below could alias them.
     const Reader even_row = rows[0];
     const Reader odd_row = rows[1];
+    const float* const even_dither = dithers[0];
+    const float* const odd_dither = dithers[1];
     const std::byte* const next_rows[] = {next.keys[0].key, next.keys[1].key};
     for (std::ptrdiff_t vec_pair = 0; vec_pair < vec_pairs; ++vec_pair) {
       if (!AsValues && next.vec_pair_bytes > 0) {
         prefetch_ahead(next_rows[0], vec_pair * next.vec_pair_bytes);
         prefetch_ahead(next_rows[1], vec_pair * next.vec_pair_bytes);
       }
-      const VecPair even = even_row.quants(vec_pair);
-      const VecPair odd = odd_row.quants(vec_pair);
+      const I32 even = even_row.words(vec_pair, even_dither);
+      const I32 odd = odd_row.words(vec_pair, odd_dither);
       if constexpr (AsKeys) {
         std::int32_t* const words = keys + vec_pair * kKeyVecPairStride;
-        store(words, pack_low16(even.low, even.high));
-        store(words + kLanes, pack_low16(odd.low, odd.high));
+        store(words, even);
+        store(words + kLanes, odd);
       }
       if constexpr (AsValues) {
         std::int32_t* const words = values + vec_pair * kValueVecPairStride;
         __builtin_prefetch(words +
                            kVecPairLanes);  // The hardware would not prefetch the next pair.
-        store(words, pack_low16(even.low, odd.low));
-        store(words + kLanes, pack_low16(even.high, odd.high));
+        store(words, interleave_low(even, odd));
+        store(words + kLanes, interleave_high(even, odd));
       }
     }
   }

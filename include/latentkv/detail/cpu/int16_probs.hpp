@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 #include <utility>
 
 #include "latentkv/detail/cpu/int16_error.hpp"
@@ -31,23 +32,24 @@ struct CompactedProbs {
 template <class Layout>
 class Int16Probs {
  public:
-  void reset(const AttentionShape& shape, const RowLayout& layout) {
-    model_ = NoiseModel(shape, layout);
+  void reset(const AttentionShape& shape) {
+    model_ = NoiseModel(shape);
+    aliased_ = shape.values_alias_keys();
     max_query_noise_ = 0.0F;
-    max_key_scale_ = 0.0F;
-    max_rope_scale_ = 0.0F;
+    max_key_part_ = 0.0F;
+    max_rope_part_ = 0.0F;
   }
 
-  void add_query(int row, float key_scale, float rope_scale) {
-    key_noise_[row] = query_noise(key_scale, model_.key_noise);
-    rope_noise_[row] = query_noise(rope_scale, model_.rope_noise);
+  void add_query(int row, float key_part, float rope_part) {
+    key_noise_[row] = query_noise(key_part, model_.key_noise);
+    rope_noise_[row] = query_noise(rope_part, model_.rope_noise);
     max_query_noise_ = std::max({max_query_noise_, key_noise_[row], rope_noise_[row]});
   }
 
   void add_micro_tile(const KeyScales& scales, int first_key) {
     for (int key = first_key; key < first_key + Layout::kMicroTileKeys; ++key) {
-      max_key_scale_ = std::max(max_key_scale_, scales.key[key]);
-      max_rope_scale_ = std::max(max_rope_scale_, scales.rope[key]);
+      max_key_part_ = std::max(max_key_part_, scales.key.noise[key]);
+      max_rope_part_ = std::max(max_rope_part_, scales.rope.noise[key]);
     }
   }
 
@@ -68,34 +70,33 @@ class Int16Probs {
     float* const probs = logits + first_row;
     F32 prob_sum = splat(0.0F);
     F32 max_prob = splat(0.0F);
-    F32 squares = splat(0.0F);
+    F32 weight_sum = splat(0.0F);
+    F32 weight_squares = splat(0.0F);
+    const PartScales& values = aliased_ ? key_scales.key : key_scales.value;
     TileErrors tile_errors(key_noise_ + first_row, rope_noise_ + first_row);
-    for (int key = keys.begin; key < keys.end; key += 2) {
-      float* const pair = probs + key * kLogitsStride;
-      const F32 even = load(pair) * splat(key_scales.value[key]);
-      const F32 odd = load(pair + kLogitsStride) * splat(key_scales.value[key + 1]);
-      tile_errors.add_key(load(pair), even, key_scales.key[key], key_scales.rope[key]);
-      tile_errors.add_key(load(pair + kLogitsStride), odd, key_scales.key[key + 1],
-                          key_scales.rope[key + 1]);
-      store(pair, even);
-      store(pair + kLogitsStride, odd);
-      prob_sum = prob_sum + (even + odd);
-      max_prob = maximum(max_prob, maximum(even, odd));
-      squares = squares + multiply_add(even, even, odd * odd);
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const F32 prob = load(probs + key * kLogitsStride);
+      const F32 scaled_prob = prob * splat(values.scale[key]);
+      store(probs + key * kLogitsStride, scaled_prob);
+      prob_sum += scaled_prob;
+      max_prob = maximum(max_prob, scaled_prob);
+      const F32 weight = prob * splat(values.norm[key]);
+      weight_sum += weight;
+      weight_squares = multiply_add(weight, weight, weight_squares);
+      tile_errors.add_key(prob, weight, key_scales.key.noise[key], key_scales.rope.noise[key]);
     }
     const F32 scale =
         maximum(max_prob * splat(1.0F / kMaxInt16Code), prob_sum * splat(1.0F / kMaxProbSum));
-    tile_errors.add_to(errors, correlated_, first_row, rescale, model_, max_prob * prob_sum, scale,
-                       Layout::kKeys);
-    const F32 prob_norm = maximum(max_prob, square_root(squares));  // The squares may underflow.
-    const F32 needed_scale =
-        skip_negligible_rows(first_row, rescale, prob_sum, prob_norm, scale, errors);
+    tile_errors.add_to(errors, correlated_, first_row, rescale, model_,
+                       {prob_sum, max_prob, scale, Layout::kKeys});
+    const F32 needed_scale = skip_negligible_rows(first_row, rescale, weight_sum,
+                                                  square_root(weight_squares), scale, errors);
     store(scales_ + first_row, needed_scale);
     if (reduce_add(needed_scale) == 0.0F) return;
 
     const F32 inv_scale = splat(1.0F) / maximum(scale, splat(std::numeric_limits<float>::min()));
     const F32 magic = splat(kF32RoundingMagic);
-    const float* const offsets = key_scales.dither.offsets;
+    const float* const offsets = key_scales.dither.of_probs;
     for (int key = keys.begin; key < keys.end; key += 2) {
       const float* const pair = probs + key * kLogitsStride;
       const F32 even = multiply_add(load(pair), inv_scale, splat(offsets[key]));
@@ -104,19 +105,15 @@ class Int16Probs {
     }
   }
 
-  /// Gives an infinite error to each row that sees an outlier-dominated key, or one with more than
-  /// kMaxKeyNoise.
+  /// Gives an infinite error to each row that sees a key with more than kMaxKeyNoise.
   void flag_noisy_keys(const KeyScales& scales, const KeyTileMask& tile_mask, int rows,
                        const RowErrors& errors) const {
-    for (int row = 0; (scales.outlier_dominated & tile_mask.any()) != 0 && row < rows; ++row) {
-      if ((scales.outlier_dominated & tile_mask.of_row(row)) != 0) errors.variance[row] = kInfinity;
-    }
-    if (max_query_noise_ * (max_key_scale_ + max_rope_scale_) < kMaxKeyNoise / 2) return;
+    if (max_query_noise_ * (max_key_part_ + max_rope_part_) < kMaxKeyNoise / 2) return;
     for (int row = 0; row < rows; ++row) {
-      if (!is_noisy(row, max_key_scale_, max_rope_scale_)) continue;
+      if (!is_noisy(row, max_key_part_, max_rope_part_)) continue;
       for (KeyBits rest = tile_mask.of_row(row); rest != 0; rest &= rest - 1) {
         const int key = std::countr_zero(rest);
-        if (is_noisy(row, scales.key[key], scales.rope[key])) {
+        if (is_noisy(row, scales.key.noise[key], scales.rope.noise[key])) {
           errors.variance[row] = kInfinity;
           break;
         }
@@ -135,10 +132,12 @@ class Int16Probs {
     return failing * 8 > rows;
   }
 
-  /// Whether a row has used two thirds of its limit for the query's rounding error.
+  /// Whether a row has used most of its limit for the query's rounding error.
   bool should_requantise(const SoftmaxState& state, int rows, int value_dim) const {
+    // The error can grow by a factor of sqrt(2) before the next check.
+    constexpr float kLimit = kMaxCorrelatedError / std::numbers::sqrt2_v<float>;
     for (int row = 0; row < rows; ++row) {
-      if (query_error_exceeds(kMaxCorrelatedError * 2 / 3, state, row, value_dim)) return true;
+      if (query_error_exceeds(kLimit, state, row, value_dim)) return true;
     }
     return false;
   }
@@ -194,21 +193,22 @@ class Int16Probs {
   }
 
   /// Returns `scale`, with 0 for each row whose budget still covers this key tile, and charges
-  /// those rows. `prob_sum` and `prob_norm` are of the probabilities times the values' scales.
-  LATENTKV_INLINE F32 skip_negligible_rows(int first_row, F32 rescale, F32 prob_sum, F32 prob_norm,
-                                           F32 scale, const RowErrors& errors) {
+  /// those rows. A weight is a probability times its value's PartScales::norm.
+  LATENTKV_INLINE F32 skip_negligible_rows(int first_row, F32 rescale, F32 weight_sum,
+                                           F32 weight_norm, F32 scale, const RowErrors& errors) {
     const F32 value_norm = splat(model_.value_norm);
-    const F32 max_term = maximum(load(max_pv_norm_ + first_row) * rescale, prob_norm * value_norm);
+    const F32 max_term =
+        maximum(load(max_pv_norm_ + first_row) * rescale, weight_norm * value_norm);
     store(max_pv_norm_ + first_row, max_term);
     const F32 before = load(errors.skipped + first_row) * rescale;
-    const F32 after = multiply_add(prob_sum, value_norm, before);
+    const F32 after = multiply_add(weight_sum, value_norm, before);
     const auto is_negligible = after < max_term * splat(skip_budget_);
     store(errors.skipped + first_row, is_negligible ? after : before);
     return is_negligible ? splat(0.0F) : scale;
   }
 
-  bool is_noisy(int row, float key_scale, float rope_scale) const {
-    return key_noise_[row] * key_scale + rope_noise_[row] * rope_scale > kMaxKeyNoise;
+  bool is_noisy(int row, float key_part, float rope_part) const {
+    return key_noise_[row] * key_part + rope_noise_[row] * rope_part > kMaxKeyNoise;
   }
 
   /// Returns `from`.
@@ -226,15 +226,16 @@ class Int16Probs {
   float key_noise_[kMaxTileRows];
   float rope_noise_[kMaxTileRows];
   float max_pv_norm_[kMaxTileRows];  ///< The largest L2 norm of a key tile's p * |v| so far.
-  /// The sum of p * s * |value| since the queries were last quantised.
+  /// The errors that add linearly, since the queries were last quantised.
   float correlated_[kMaxTileRows];
   NoiseModel model_;
+  bool aliased_;  ///< Whether values alias keys.
   float skip_budget_;
   int skipped_tiles_;  ///< How many of the latest key tiles no row needed.
   // Maxima over the rows and over the keys loaded so far, which spare most key tiles a search.
   float max_query_noise_;
-  float max_key_scale_;
-  float max_rope_scale_;
+  float max_key_part_;
+  float max_rope_part_;
 };
 
 }  // namespace LATENTKV_ISA

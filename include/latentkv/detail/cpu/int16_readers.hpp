@@ -6,15 +6,15 @@
 //
 //   kPrequantised             whether the row is stored as int16 with its scale
 //   open(row, buffer)         takes a RowView of whole vector pairs, and room for that row in f32
-//   set_inv_scale(inv_scale)  called once; after it, only `quants` may be called
-//   quants(vec_pair)          floats whose low 16 bits are round(value * inv_scale)
+//   words(vec_pair, dither)   round(value * inv_scale + dither), in word order; `dither` has a
+//                             number for each column of the row
 //
 // A prequantised reader also has the member `scale`. Every other reader has:
 //
 //   vec_pairs                 the number of vector pairs; 0 for a null row, which reads as zeros
 //   [vec_pair]                the dequantised values
-//   sum_squares()             a vector whose lanes add up to the row's squared norm
-//   kSquaresPerLane           whether lane i of sum_squares() covers just lane i of the vectors
+//   sum_squares()             the row's RowSquares
+//   set_inv_scale(inv_scale)  called once; after it, only `words` may be called
 #pragma once
 
 #include <cstddef>
@@ -52,16 +52,24 @@ LATENTKV_INLINE VecPair add_squares(const VecPair& values, const VecPair& acc) {
           multiply_add(values.high, values.high, acc.high)};
 }
 
-LATENTKV_INLINE VecPair quantise(const VecPair& values, F32 inv_scale) {
-  return multiply_add(values, inv_scale,
-                      VecPair{splat(kF32RoundingMagic), splat(kF32RoundingMagic)});
+struct RowSquares {
+  F32 sums;  ///< Lanes 2i and 2i + 1 together cover those two lanes of all the row's vectors.
+  F32 max;   ///< No element's square exceeds the largest lane.
+
+  /// From the sums of the squares in each lane.
+  LATENTKV_INLINE static RowSquares of(const VecPair& lanes) {
+    return {lanes.low + lanes.high, maximum(lanes.low, lanes.high)};
+  }
+};
+
+LATENTKV_INLINE I32 quantise(const VecPair& values, F32 inv_scale, const float* dither) {
+  return round_to_words(multiply_add(values, inv_scale, load_vec_pair(dither)));
 }
 
 /// Reads f32, f16 or bf16 in place.
 template <DType Type>
 struct FloatReader {
   static constexpr bool kPrequantised = false;
-  static constexpr bool kSquaresPerLane = true;
 
   BlockArray<kVecPairLanes * ElementLoader<Type>::kBytes> blocks;
   int vec_pairs;
@@ -75,7 +83,7 @@ struct FloatReader {
     return ElementLoader<Type>::load(blocks[vec_pair]);
   }
 
-  LATENTKV_INLINE F32 sum_squares() const {
+  LATENTKV_INLINE RowSquares sum_squares() const {
     // Two sets of accumulators hide the FMA latency.
     VecPair even{splat(0.0F), splat(0.0F)};
     VecPair odd{splat(0.0F), splat(0.0F)};
@@ -84,12 +92,12 @@ struct FloatReader {
       odd = add_squares((*this)[vec_pair], odd);
     }
     if (vec_pairs % 2 != 0) even = add_squares((*this)[vec_pairs - 1], even);
-    return (even.low + even.high) + (odd.low + odd.high);
+    return RowSquares::of({even.low + odd.low, even.high + odd.high});
   }
 
   void set_inv_scale(float value) { inv_scale = value; }
-  LATENTKV_INLINE VecPair quants(std::size_t vec_pair) const {
-    return quantise((*this)[vec_pair], splat(inv_scale));
+  LATENTKV_INLINE I32 words(std::size_t vec_pair, const float* dither) const {
+    return quantise((*this)[vec_pair], splat(inv_scale), dither + vec_pair * kVecPairLanes);
   }
 };
 

@@ -1,9 +1,9 @@
 // Per-row int16 scales, chosen so that no dot product of two rows can overflow int32. The scale is
-// max(L2 norm / kMaxInt16Norm, absmax / kMaxInt16Code), times a dither factor just above 1.
+// max(L2 norm / kMaxInt16Norm, absmax / kMaxInt16Code).
 //
 // The quantisation error grows with the square root of the width. So the dot product of a wide part
-// is accumulated in two halves, the columns in the lower lanes and those in the upper lanes, and
-// the limit on the norm applies to each half.
+// is accumulated in four *quarters*, and the limit on the norm applies to each. A quarter is the
+// even or the odd words, in the lower or the upper half of every vector of words.
 #pragma once
 
 #include <algorithm>
@@ -20,35 +20,43 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The variance of the error of rounding to an integer.
-inline constexpr float kRoundingVariance = 1.0F / 12;
+inline constexpr int kQuarters = 4;
 
 constexpr bool uses_split_accumulator(std::ptrdiff_t vec_pairs) {
   constexpr int kMinWidth = 256;
   return vec_pairs * kVecPairLanes >= kMinWidth;
 }
 
-/// value = quantised * scale, and quantised = round(value * inv_scale).
-struct RowScale {
-  float scale;
-  float inv_scale;
-};
-
-/// Whether the squared norm of a row with this scale is far from the limits of f32.
-constexpr bool is_in_safe_range(float scale) {
-  constexpr float kLimit = 1e14F;
-  return scale > 1.0F / kLimit && scale < kLimit;
+/// The max L2 norm of the codes of one part of a row, before they are rounded.
+constexpr float max_code_norm(bool split_acc) {
+  return split_acc ? 2 * kMaxInt16Norm : kMaxInt16Norm;
 }
 
+/// The scales of one part of several rows. A whole vector may be stored from any row on.
+struct PartScales {
+  static constexpr int kSize = kKeyBitsWidth + kLanes;
+
+  float scale[kSize];  ///< value = code * scale
+  float norm[kSize];   ///< The L2 norm over max_code_norm, which is at most `scale`.
+  /// The root mean square of `scale` and `norm`. In a dot product, each row's rounding error meets
+  /// the other's norm, and the product of the two rows' `noise` bounds both terms.
+  float noise[kSize];
+};
+
+/// Between these scales, a row's squared norm is far from the limits of f32.
+inline constexpr float kMinSafeScale = 1e-14F;
+inline constexpr float kMaxSafeScale = 1e14F;
+
 /// The slow path, for rows with outliers and rows whose squares overflow or underflow in f32.
-/// `norm_scale` is `dither_factor` * L2 norm / kMaxInt16Norm as computed in f32. A zero row gets
-/// scale 0, and a row that is not finite gets NaN.
+/// Corrects entry `index` of `scales`, and returns the inverse scale. A zero row gets scale 0, and
+/// a row that is not finite gets NaN.
 template <class Reader>
-[[gnu::noinline]] RowScale outlier_row_scale(const Reader& row, float norm_scale,
-                                             float dither_factor) {
+[[gnu::noinline]] float correct_row_scale(const Reader& row, bool split_acc, PartScales& scales,
+                                          int index) {
   float lanes[kVecPairLanes];
-  double scale = norm_scale;
-  if (!is_in_safe_range(norm_scale)) {
+  double scale = scales.scale[index];
+  double norm = scales.norm[index];
+  if (!(scale > kMinSafeScale && scale < kMaxSafeScale)) {
     double squares = 0.0;
     for (int vec_pair = 0; vec_pair < row.vec_pairs; ++vec_pair) {
       store(lanes, row[vec_pair]);
@@ -56,10 +64,14 @@ template <class Reader>
         squares += value * value;
       }
     }
-    scale = dither_factor * std::sqrt(squares) / kMaxInt16Norm;
+    scale = std::sqrt(squares) / kMaxInt16Norm;
+    norm = std::sqrt(squares) / max_code_norm(split_acc);
   }
-  if (scale < std::numeric_limits<float>::min()) return {0.0F, 0.0F};
-  if (!(scale < std::numeric_limits<float>::max())) return {kNan, 0.0F};
+  const bool is_zero = scale < std::numeric_limits<float>::min();
+  if (is_zero || !(scale < std::numeric_limits<float>::max())) {
+    scales.scale[index] = scales.norm[index] = scales.noise[index] = is_zero ? 0.0F : kNan;
+    return 0.0F;
+  }
 
   F32 absmax = splat(0.0F);
   for (int vec_pair = 0; vec_pair < row.vec_pairs; ++vec_pair) {
@@ -68,93 +80,94 @@ template <class Reader>
                      maximum(maximum(values.low, -values.low), maximum(values.high, -values.high)));
   }
   store(lanes, absmax);
-  const float absmax_scale = *std::max_element(lanes, lanes + kLanes) / kMaxInt16Code;
-  scale = std::max<double>(scale, dither_factor * absmax_scale);
-  return {static_cast<float>(scale), static_cast<float>(1.0 / scale)};
+  scale = std::max<double>(scale, *std::max_element(lanes, lanes + kLanes) / kMaxInt16Code);
+  scales.scale[index] = static_cast<float>(scale);
+  scales.norm[index] = static_cast<float>(norm);
+  scales.noise[index] = static_cast<float>(std::sqrt((scale * scale + norm * norm) / 2));
+  return static_cast<float>(1.0 / scale);
 }
 
-/// Computes the scales of up to kLanes rows at once, one in each lane. A scalar square root and
-/// division for each row would stall the CPU.
+/// Computes the scales of one part of `Rows` rows at once, one in each lane. A scalar square root
+/// and division for each row would stall the CPU.
+template <int Rows>
 class Int16RowScales {
  public:
-  /// Rows with `split_acc` set must be added before the others.
+  static_assert(Rows <= kLanes);
+
+  /// The results go to `scales`, from entry `first` on. The next kLanes - Rows are overwritten.
+  Int16RowScales(bool split_acc, PartScales& scales, int first)
+      : scales_(scales), first_(first), split_acc_(split_acc) {}
+
   template <class Reader>
-  LATENTKV_INLINE void add(const Reader& row, bool split_acc) {
-    if constexpr (!Reader::kPrequantised) {
-      squares_[count_++] = row.sum_squares();
-      // Squares that mix lanes do not give the halves' norms. The whole norm bounds both halves.
-      if (split_acc && Reader::kSquaresPerLane) split_acc_rows_ = count_;
+  LATENTKV_INLINE void add(int index, const Reader& row) {
+    if constexpr (Reader::kPrequantised) {
+      // The format limits the norm of the whole row, which has no rounding error.
+      const float norm = row.scale * (kMaxInt16Norm / max_code_norm(split_acc_));
+      scales_.scale[first_ + index] = row.scale;
+      scales_.norm[first_ + index] = scales_.noise[first_ + index] = norm;
+    } else {
+      const RowSquares squares = row.sum_squares();
+      squares_[index] = squares.sums;
+      max_squares_[index] = squares.max;
     }
   }
 
-  /// Call once, after the last `add`, with a Dither::scale_factor for each row.
-  [[gnu::noinline]] void compute(F32 dither_factors) {
-    if (count_ == 0) return;
-    for (int row = count_; row < kLanes; ++row) {
-      squares_[row] = splat(1.0F);
-    }
-    transpose(squares_);
-    F32 halves[2] = {splat(0.0F), splat(0.0F)};
-    F32 max_lane = splat(0.0F);
-    F32 min_lane = squares_[0];
+  /// Call after the last `add`, unless the rows are prequantised.
+  [[gnu::noinline]] void compute() {
+    F32 squares[kLanes];
     LATENTKV_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) {
-      halves[lane / (kLanes / 2)] += squares_[lane];
-      max_lane = maximum(max_lane, squares_[lane]);
-      min_lane = min_lane < squares_[lane] ? min_lane : squares_[lane];
+    for (int row = 0; row < kLanes; ++row) {
+      squares[row] = squares_[std::min(row, Rows - 1)];
     }
-    const F32 whole_row = halves[0] + halves[1];
-    // The second term propagates NaN.
-    const F32 max_half = maximum(halves[0], halves[1]) + whole_row * splat(0.0F);
-    const F32 norm_squared =
-        lane_indices() < splat(static_cast<float>(split_acc_rows_)) ? max_half : whole_row;
-    const F32 scales = square_root(norm_squared) * (dither_factors * splat(1.0F / kMaxInt16Norm));
-    store(dither_factors_, dither_factors);
-    store(scales_, scales);
-    store(inv_scales_, splat(1.0F) / scales);
-    // No element's square exceeds its lane's sum. So unless one lane holds this fraction of the
-    // squared norm, all quantised values fit, and the absmax is not needed.
-    constexpr float kSafeFraction =
-        (kMaxInt16Code / kMaxInt16Norm) * (kMaxInt16Code / kMaxInt16Norm);
-    store(outlier_margins_, max_lane - norm_squared * splat(kSafeFraction));
-    constexpr float kMinQuantLevels = 32;
-    const F32 min_codes_squared = scales * scales * splat(kMinQuantLevels * kMinQuantLevels);
-    store(small_lane_squares_, min_lane < min_codes_squared ? min_lane : splat(0.0F));
+    transpose(squares);
+    // In word order, lanes 0 and 1 of each four go to even words, and lanes 2 and 3 to odd ones.
+    F32 quarters[kQuarters];
+    LATENTKV_UNROLL
+    for (int lane = 0; lane < kLanes; lane += 2) {
+      F32& quarter = quarters[lane / (kLanes / 2) * 2 + lane % 4 / 2];
+      const F32 word = squares[lane] + squares[lane + 1];
+      quarter = lane % (kLanes / 2) < 4 ? word : quarter + word;
+    }
+    const F32 whole_row = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
+    const F32 max_quarter =
+        maximum(maximum(quarters[0], quarters[1]), maximum(quarters[2], quarters[3]));
+    const F32 mean = whole_row * splat(split_acc_ ? 1.0F / kQuarters : 1.0F);
+    // `maximum` propagates NaN from its second operand.
+    const F32 max = maximum(max_quarter, mean);
+
+    const F32 unit = splat(1.0F / kMaxInt16Norm);
+    const F32 scales = square_root(max) * unit;
+    store(inv_scales_, splat(1.0F) / maximum(scales, splat(kMinSafeScale)));
+    store(scales_.scale + first_, scales);
+    store(scales_.norm + first_, square_root(mean) * unit);
+    store(scales_.noise + first_, square_root((max + mean) * splat(0.5F)) * unit);
+    constexpr float kCodeShare = kMaxInt16Code / kMaxInt16Norm;
+    store(square_limits_, max * splat(kCodeShare * kCodeShare));
+    safe_rows_ =
+        lanes_less(splat(kMinSafeScale), scales) & lanes_less(scales, splat(kMaxSafeScale));
   }
 
-  /// Whether outliers make the scale so large that the other columns get only a few quantisation
-  /// levels, which can bias their errors. It is judged from the lane with the smallest norm, so a
-  /// row of one vector pair is exempt.
+  /// Call after `compute`. Completes the scales, and makes the row ready for `words`.
   template <class Reader>
-  LATENTKV_INLINE bool is_outlier_dominated(int index, const Reader& row) const {
-    if constexpr (Reader::kPrequantised) {
-      return false;
-    } else {
-      return small_lane_squares_[index] > 0 && row.vec_pairs > 1;
-    }
-  }
-
-  /// The scale of `row`, which was added as number `index`.
-  template <class Reader>
-  LATENTKV_INLINE RowScale of(int index, const Reader& row) const {
-    if constexpr (Reader::kPrequantised) {
-      return {row.scale, 0.0F};
-    } else {
-      if (outlier_margins_[index] < 0 && is_in_safe_range(scales_[index]))
-        return {scales_[index], inv_scales_[index]};
-      return outlier_row_scale(row, scales_[index], dither_factors_[index]);
+  LATENTKV_INLINE void finish(int index, Reader& row) const {
+    if constexpr (!Reader::kPrequantised) {
+      const bool may_clip = lanes_less(splat(square_limits_[index]), max_squares_[index]) != 0;
+      if (!may_clip && (safe_rows_ >> index & 1) != 0) [[likely]] {
+        return row.set_inv_scale(inv_scales_[index]);
+      }
+      row.set_inv_scale(correct_row_scale(row, split_acc_, scales_, first_ + index));
     }
   }
 
  private:
-  F32 squares_[kLanes];
-  float dither_factors_[kLanes];
-  float scales_[kLanes];
+  F32 squares_[Rows];
+  F32 max_squares_[Rows];
   float inv_scales_[kLanes];
-  float outlier_margins_[kLanes];
-  float small_lane_squares_[kLanes];
-  int count_ = 0;
-  int split_acc_rows_ = 0;
+  float square_limits_[kLanes];  ///< The largest square whose code fits.
+  unsigned safe_rows_ = 0;       ///< A bit for each row with a safe scale.
+  PartScales& scales_;
+  int first_;
+  bool split_acc_;
 };
 
 }  // namespace LATENTKV_ISA

@@ -80,10 +80,11 @@ class Mainloop {
     KeyTile* next = &key_tiles[1];
     key_tile->locate(call_, mask_, tile_, first_start, tile_keys, keys);
     [[maybe_unused]] int tiles_done = 0;
+    [[maybe_unused]] QueryRounding rounding;
     for (; key_tile->start < keys.end; std::swap(key_tile, next)) {
       next->locate(call_, mask_, tile_, key_tile->start + tile_keys, tile_keys, keys);
       if constexpr (Gemms::kQuantises) {
-        if (key_tile->start > first_start) requantise_if_due(key_tile->start, keys);
+        if (key_tile->start > first_start) requantise_if_due(key_tile->start, keys, rounding);
       }
       const KeyTileMask tile_mask(mask_, call_.args, tile_, *key_tile);
       if (tile_mask.any() == 0) continue;
@@ -103,8 +104,15 @@ class Mainloop {
   }
 
  private:
-  /// The queries may be quantised anew once in each *period* of this many keys.
+  /// In batch-invariant mode, the queries are quantised anew in each *period* of this many keys.
   static constexpr int kPeriodKeys = 8 * kTileKeys;
+  static constexpr int kMinRoundingTiles = 2;
+
+  /// In key tiles: how long the queries' rounding has been in use, and when its error is checked.
+  struct QueryRounding {
+    int age = 0;
+    int next_check = kMinRoundingTiles;
+  };
 
   int period_of(int tile_start) const {
     return (tile_start + gemms_.keys_per_tile() - 1) / kPeriodKeys;
@@ -122,11 +130,17 @@ class Mainloop {
 
   /// A query's rounding error is the same for every key, so it averages out over a long context
   /// only if the query is rounded differently from time to time.
-  void requantise_if_due(int tile_start, KeyRange keys) const {
-    if (period_of(tile_start) == period_of(tile_start - gemms_.keys_per_tile())) return;
-    if (!batch_invariant_) {
-      if (keys.end - tile_start < kPeriodKeys / 2) return;
-      if (!gemms_.should_requantise(state_, tile_.rows)) return;
+  void requantise_if_due(int tile_start, KeyRange keys, QueryRounding& rounding) const {
+    if (batch_invariant_) {
+      if (period_of(tile_start) == period_of(tile_start - gemms_.keys_per_tile())) return;
+    } else {
+      if (++rounding.age < rounding.next_check || keys.end - tile_start < kTileKeys) return;
+      // A check reads every accumulator, so checks are rarer while the error grows slowly.
+      if (!gemms_.should_requantise(state_, tile_.rows)) {
+        rounding.next_check += std::max(kMinRoundingTiles, rounding.age / 2);
+        return;
+      }
+      rounding = {0, std::max(kMinRoundingTiles, rounding.age * 3 / 4)};
     }
     gemms_.flush_query_errors(state_.errors, tile_.rows);
     quantise_queries(tile_start, keys);

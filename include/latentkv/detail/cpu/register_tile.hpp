@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <type_traits>
 
 #include "latentkv/detail/simd/simd.hpp"
 
@@ -47,15 +46,10 @@ struct RegisterTile {
                            const Vector (&loaded)[Vectors]) {
     LATENTKV_UNROLL
     for (int scalar = 0; scalar < Mr; ++scalar) {
-      const Word& word = scalars[scalar * scalar_stride];
-      if constexpr (Vectors == 1 && std::is_integral_v<Word>) {
-        acc[scalar][0] = multiply_add_broadcast(word, loaded[0], acc[scalar][0]);
-      } else {
-        const Vector broadcast = splat(word);
-        LATENTKV_UNROLL
-        for (int vector = 0; vector < Vectors; ++vector) {
-          acc[scalar][vector] = multiply_add(broadcast, loaded[vector], acc[scalar][vector]);
-        }
+      const Vector broadcast = splat(scalars[scalar * scalar_stride]);
+      LATENTKV_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        acc[scalar][vector] = multiply_add(broadcast, loaded[vector], acc[scalar][vector]);
       }
     }
   }

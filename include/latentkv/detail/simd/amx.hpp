@@ -139,14 +139,6 @@ struct BytePlanes {
   I32 high;
 };
 
-/// For each lane: the pair of a's and b's low 16 bits, as pack_low16 but in one shuffle.
-LATENTKV_INLINE I32 pack_low16_shuffle(F32 a, F32 b) {
-  constexpr __mmask64 kUpperHalves = 0xCCCCCCCCCCCCCCCC;
-  const I32 lower_half = _mm512_set4_epi32(0x0D0C0000, 0x09080000, 0x05040000, 0x01000000);
-  return _mm512_mask_shuffle_epi8(_mm512_castps_si512(a), kUpperHalves, _mm512_castps_si512(b),
-                                  lower_half);
-}
-
 /// Splits the pairs (a, b) and (c, d) of each lane into their bytes, in the order a, c, b, d.
 LATENTKV_INLINE BytePlanes split_bytes(I32 first, I32 second) {
   constexpr __mmask64 kOddBytes = 0xAAAAAAAAAAAAAAAA;

@@ -148,11 +148,6 @@ LATENTKV_INLINE VecPair load_i16(const std::byte* data) {
           _mm256_cvtepi32_ps(sign_extend_i16(data + 16))};
 }
 
-LATENTKV_INLINE VecPair load_i16_bits(const std::byte* data) {
-  return {_mm256_castsi256_ps(sign_extend_i16(data)),
-          _mm256_castsi256_ps(sign_extend_i16(data + 16))};
-}
-
 LATENTKV_INLINE __m256i load_fp8_as_f16_fields(const std::byte* data) {
   return _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(data)), kFp8ToF16Shift);
 }
@@ -204,14 +199,55 @@ LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 acc) {
   return acc;
 }
 
-LATENTKV_INLINE I32 multiply_add_broadcast(const std::int32_t& pair, I32 b, I32 acc) {
-  return multiply_add(splat(pair), b, acc);
+LATENTKV_INLINE I32 splat_two(const std::int32_t* words) {
+  return I32(_mm256_set1_epi64x(read_unaligned<std::int64_t>(words)));
+}
+
+struct I32Pair {
+  I32 first;
+  I32 second;
+};
+
+LATENTKV_INLINE I32Pair zip(I32 a, I32 b) {
+  return {I32(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))),
+          I32(_mm256_unpackhi_epi32(__m256i(a), __m256i(b)))};
+}
+
+LATENTKV_INLINE I32Pair unzip(I32 a, I32 b) {
+  return {I32(_mm256_shuffle_ps(F32(a), F32(b), _MM_SHUFFLE(2, 0, 2, 0))),
+          I32(_mm256_shuffle_ps(F32(a), F32(b), _MM_SHUFFLE(3, 1, 3, 1)))};
+}
+
+LATENTKV_INLINE I32 round_to_words(const VecPair& vec_pair) {
+  return I32(
+      _mm256_packs_epi32(_mm256_cvtps_epi32(vec_pair.low), _mm256_cvtps_epi32(vec_pair.high)));
+}
+
+LATENTKV_INLINE I32 load_i16_words(const std::byte* data) {
+  const __m256i codes = _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(data));
+  return I32(_mm256_permute4x64_epi64(codes, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
+LATENTKV_INLINE I32 interleave_low(I32 first, I32 second) {
+  return I32(_mm256_unpacklo_epi16(__m256i(first), __m256i(second)));
+}
+
+LATENTKV_INLINE I32 interleave_high(I32 first, I32 second) {
+  return I32(_mm256_unpackhi_epi16(__m256i(first), __m256i(second)));
 }
 
 LATENTKV_INLINE I32 sum_squares_32_i8(const std::byte* data) {
   const I32 low = I32(_mm256_cvtepi8_epi16(load_16_bytes(data)));
   const I32 high = I32(_mm256_cvtepi8_epi16(load_16_bytes(data + 16)));
   return multiply_add(high, high, I32(_mm256_madd_epi16(__m256i(low), __m256i(low))));
+}
+
+LATENTKV_INLINE F32 zip_halves(F32 a) {
+  return _mm256_permutevar8x32_ps(a, _mm256_set_epi32(7, 3, 6, 2, 5, 1, 4, 0));
+}
+
+LATENTKV_INLINE unsigned lanes_less(F32 a, F32 b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ));
 }
 
 LATENTKV_INLINE I32 pack_low16(F32 first, F32 second) {

@@ -147,11 +147,6 @@ LATENTKV_INLINE VecPair load_i16(const std::byte* data) {
           _mm512_cvtepi32_ps(sign_extend_i16(data + 32))};
 }
 
-LATENTKV_INLINE VecPair load_i16_bits(const std::byte* data) {
-  return {_mm512_castsi512_ps(sign_extend_i16(data)),
-          _mm512_castsi512_ps(sign_extend_i16(data + 32))};
-}
-
 LATENTKV_INLINE I32 load_fp8_as_f16_fields(const std::byte* data) {
   return _mm512_slli_epi16(_mm512_cvtepi8_epi16(load_32_bytes(data)), kFp8ToF16Shift);
 }
@@ -205,19 +200,55 @@ LATENTKV_INLINE I32 multiply_add(I32 a, I32 b, I32 acc) {
   return acc;
 }
 
-/// GCC 12 would broadcast with an instruction of its own, which doubles their number.
-LATENTKV_INLINE I32 multiply_add_broadcast(const std::int32_t& pair, I32 b, I32 acc) {
-#ifdef LATENTKV_EMULATED_INTRINSICS
-  return multiply_add(splat(pair), b, acc);
-#else
-  asm("vpdpwssd {%2%{1to16%}, %1, %0|%0, %1, %2%{1to16%}}" : "+v"(acc) : "v"(b), "m"(pair));
-  return acc;
-#endif
+LATENTKV_INLINE I32 splat_two(const std::int32_t* words) {
+  return _mm512_set1_epi64(read_unaligned<std::int64_t>(words));
+}
+
+struct I32Pair {
+  I32 first;
+  I32 second;
+};
+
+LATENTKV_INLINE I32Pair zip(I32 a, I32 b) {
+  return {_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)};
+}
+
+LATENTKV_INLINE I32Pair unzip(I32 a, I32 b) {
+  const F32 first = _mm512_castsi512_ps(a);
+  const F32 second = _mm512_castsi512_ps(b);
+  return {_mm512_castps_si512(_mm512_shuffle_ps(first, second, _MM_SHUFFLE(2, 0, 2, 0))),
+          _mm512_castps_si512(_mm512_shuffle_ps(first, second, _MM_SHUFFLE(3, 1, 3, 1)))};
+}
+
+LATENTKV_INLINE I32 round_to_words(const VecPair& vec_pair) {
+  return _mm512_packs_epi32(_mm512_cvtps_epi32(vec_pair.low), _mm512_cvtps_epi32(vec_pair.high));
+}
+
+LATENTKV_INLINE I32 load_i16_words(const std::byte* data) {
+  const I32 order = _mm512_set_epi64(7, 3, 6, 2, 5, 1, 4, 0);
+  return _mm512_permutexvar_epi64(order, _mm512_loadu_si512(data));
+}
+
+LATENTKV_INLINE I32 interleave_low(I32 first, I32 second) {
+  return _mm512_unpacklo_epi16(first, second);
+}
+
+LATENTKV_INLINE I32 interleave_high(I32 first, I32 second) {
+  return _mm512_unpackhi_epi16(first, second);
 }
 
 LATENTKV_INLINE I32 sum_squares_32_i8(const std::byte* data) {
   const I32 values = _mm512_cvtepi8_epi16(load_32_bytes(data));
   return _mm512_madd_epi16(values, values);
+}
+
+LATENTKV_INLINE F32 zip_halves(F32 a) {
+  const I32 order = _mm512_set_epi32(15, 7, 14, 6, 13, 5, 12, 4, 11, 3, 10, 2, 9, 1, 8, 0);
+  return _mm512_permutexvar_ps(order, a);
+}
+
+LATENTKV_INLINE unsigned lanes_less(F32 a, F32 b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ);
 }
 
 LATENTKV_INLINE I32 pack_low16(F32 first, F32 second) {

@@ -19,10 +19,19 @@
 //
 //   I32                      kLanes int32, or kLanes pairs of int16; splat, load and store
 //   multiply_add(a, b, acc)  for each lane: the dot product of the two int16 pairs, plus acc
-//   multiply_add_broadcast   the same, where `a` is one pair in memory
+//   I32Pair                  two I32
+//   splat_two(words)         two words in memory, repeated
+//   zip(a, b), unzip(a, b)   interleaves the lanes of two vectors within each 128 bits, and back
 //   pack_low16(a, b)         for each lane: the pair of a's and b's low 16 bits
-//   load_i16_bits(data)      a VecPair with one unconverted int16 in each lane's low 16 bits
-//   sum_squares_32_i8(data)  the squares of 32 int8, summed into the lanes in any arrangement
+//   round_to_words(vec_pair) the nearest int16 codes, in *word order*: each 128 bits take four
+//                            lanes of `low`, and then the same four of `high`
+//   load_i16_words(data)     kVecPairLanes int16, in word order
+//   interleave_low(a, b)     of two vectors in word order, the pairs of their codes from `low`;
+//   interleave_high(a, b)    the same from `high`
+//   sum_squares_32_i8(data)  the squares of 32 int8: lane i has columns 2i and 2i + 1 of each
+//                            vector pair
+//   zip_halves(a)            interleaves the lanes of the two halves of a vector
+//   lanes_less(a, b)         a bit for each lane in which a < b
 //   e4m3_over_256_as_f16, e4m3fnuz_over_128_as_f16
 //                            one vector of f16 values, which convert_f16 makes a VecPair
 //   to_f32(a), square_root(a)
