@@ -14,8 +14,8 @@ LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
 inline namespace LATENTKV_ISA {
 
-/// The loop needs 32 registers, and was tuned on a CPU that can have many prefetches in flight.
-inline constexpr bool kHasGqaMainloop = LATENTKV_TARGET == LATENTKV_TARGET_AVX512_VNNI;
+/// The loop needs cheap conversions, and was tuned on CPUs that can have many prefetches in flight.
+inline constexpr bool kHasGqaMainloop = kLanes >= 8 && !kHasFewFillBuffers;
 
 inline constexpr int kGqaVecPairs = 128 / kVecPairLanes;
 
@@ -54,6 +54,11 @@ class GqaMainloop {
   /// The rows of one register tile.
   static constexpr int kBlockRows = std::min(Rows, 4);
   static constexpr int kBlocks = Rows / kBlockRows;
+  /// Whether a register for each stream and row leaves enough for the other operands. If not, QK
+  /// takes half of the streams at a time, and PV broadcasts the probabilities for each vector pair.
+  static constexpr bool kFitsRegisters = kStreams * kBlockRows <= kRegisters / 2;
+  static constexpr int kQkStreams = kFitsRegisters ? kStreams : kStreams / 2;
+  static constexpr int kPvVectors = kFitsRegisters ? 1 : 2;
   static constexpr int kVectors = 2 * kGqaVecPairs;
   static constexpr std::ptrdiff_t kVectorBytes = kLanes * Loader::kBytes;
   static constexpr int kRowLines = kVectors * kVectorBytes / kCacheLineBytes;
@@ -128,35 +133,44 @@ class GqaMainloop {
     do {
       LATENTKV_UNROLL
       for (int block = 0; block < kBlocks; ++block, logits += kBlockRows) {
-        qk_block(reader, block, queries + std::ptrdiff_t{block} * kBlockRows * kVecPairLanes,
-                 logits);
+        LATENTKV_UNROLL
+        for (int stream = 0; stream < kStreams; stream += kQkStreams) {
+          qk_tile(reader, block, stream,
+                  queries + std::ptrdiff_t{block} * kBlockRows * kVecPairLanes, logits);
+        }
       }
       queries += std::ptrdiff_t{Rows} * kVectors * kLanes;
     } while (reader.next_head());
   }
 
-  LATENTKV_INLINE static void qk_block(const Reader& reader, int block, const float* queries,
-                                       float* logits) {
-    RegisterTile<float, kStreams, kBlockRows> tile;
+  LATENTKV_INLINE static void qk_tile(const Reader& reader, int block, int first_stream,
+                                      const float* queries, float* logits) {
+    constexpr int kTilesPerBlock = kStreams / kQkStreams;
+    constexpr int kTileSteps = kVectors * kBlockRows;
+    const int first_step = (block * kTilesPerBlock + first_stream / kQkStreams) * kTileSteps;
+    RegisterTile<float, kQkStreams, kBlockRows> tile;
+    // Otherwise GCC keeps the last tile's queries, on the stack.
+    if constexpr (!kFitsRegisters) asm volatile("" ::: "memory");
     LATENTKV_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
-      F32 keys[kStreams];
+      F32 keys[kQkStreams];
       LATENTKV_UNROLL
-      for (int key = 0; key < kStreams; ++key) {
-        keys[key] = reader.load_vector(key, vector);
+      for (int key = 0; key < kQkStreams; ++key) {
+        keys[key] = reader.load_vector(first_stream + key, vector);
       }
       const int offset = vector / 2 * Rows * kVecPairLanes + vector % 2 * kLanes;
       LATENTKV_UNROLL
       for (int row = 0; row < kBlockRows; ++row) {
-        reader.prefetch((block * kVectors + vector) * kBlockRows + row, kVectors * Rows);
+        reader.prefetch(first_step + vector * kBlockRows + row,
+                        kBlocks * kTilesPerBlock * kTileSteps);
         const F32 query = keep_in_register(load(queries + (offset + row * kVecPairLanes)));
         LATENTKV_UNROLL
-        for (int key = 0; key < kStreams; ++key) {
+        for (int key = 0; key < kQkStreams; ++key) {
           accumulate(tile.acc[key][row], keys[key], query, /*is_first=*/vector == 0);
         }
       }
     }
-    store_dots(tile, logits);
+    store_dots(tile, logits + first_stream * kLogitsStride);
   }
 
   LATENTKV_INLINE void pv(const StreamRows* values) const {
@@ -177,27 +191,29 @@ class GqaMainloop {
                                        float* acc) {
     F32 weights[kStreams][kBlockRows];
     LATENTKV_UNROLL
-    for (std::ptrdiff_t key = 0; key < kStreams; ++key) {
-      LATENTKV_UNROLL
-      for (int row = 0; row < kBlockRows; ++row) {
-        weights[key][row] = splat(probs[key * kLogitsStride + row]);
-      }
-    }
-    LATENTKV_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector, acc += kLanes) {
+    for (int vector = 0; vector < kVectors; vector += kPvVectors) {
       // The keys are summed first, so that fewer small terms are lost in the accumulator.
-      RegisterTile<float, kBlockRows, 1> sums;
+      RegisterTile<float, kBlockRows, kPvVectors> sums;
       LATENTKV_UNROLL
       for (int key = 0; key < kStreams; ++key) {
-        reader.prefetch((block * kVectors + vector) * kStreams + key,
-                        kBlocks * kVectors * kStreams);
-        const F32 value = reader.load_vector(key, vector);
+        reader.prefetch((block * kVectors + vector) / kPvVectors * kStreams + key,
+                        kBlocks * kVectors / kPvVectors * kStreams);
+        F32 values[kPvVectors];
+        LATENTKV_UNROLL
+        for (int index = 0; index < kPvVectors; ++index) {
+          values[index] = reader.load_vector(key, vector + index);
+        }
         LATENTKV_UNROLL
         for (int row = 0; row < kBlockRows; ++row) {
-          accumulate(sums.acc[row][0], value, weights[key][row], /*is_first=*/key == 0);
+          F32& weight = weights[key][row];
+          if (vector == 0 || !kFitsRegisters) weight = splat(probs[key * kLogitsStride + row]);
+          LATENTKV_UNROLL
+          for (int index = 0; index < kPvVectors; ++index) {
+            accumulate(sums.acc[row][index], values[index], weight, /*is_first=*/key == 0);
+          }
         }
       }
-      sums.add_to(acc, kAccStride);
+      sums.add_to(acc + std::ptrdiff_t{vector} * kLanes, kAccStride);
     }
   }
 
