@@ -44,6 +44,11 @@ bool has_avx2() {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
 }
 
+/// AMD's family 17h, Zen to Zen 2, runs `vpmaddwd` on one pipe and FMAs on two.
+[[maybe_unused]] bool has_avx2_with_slow_int16() {
+  return has_avx2() && __builtin_cpu_is("amdfam17h");
+}
+
 [[maybe_unused]] bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
 }
@@ -86,6 +91,7 @@ std::vector<InstructionSet> detect_instruction_sets() {
   if (has_avx512()) sets.push_back({"avx512", detail::make_avx512_backend});
 #endif
 #ifdef LATENTKV_BUILD_AVX2
+  if (has_avx2_with_slow_int16()) sets.push_back({"avx2f32", detail::make_avx2f32_backend});
   if (has_avx2()) sets.push_back({"avx2", detail::make_avx2_backend});
 #endif
 #ifdef LATENTKV_BUILD_NEON

@@ -8,6 +8,7 @@ namespace latentkv::detail {
 
 BackendPtr make_portable_backend(const Executor& executor);
 BackendPtr make_avx2_backend(const Executor& executor);
+BackendPtr make_avx2f32_backend(const Executor& executor);
 BackendPtr make_avx512_backend(const Executor& executor);
 BackendPtr make_avx512vnni_backend(const Executor& executor);
 BackendPtr make_amx_backend(const Executor& executor);

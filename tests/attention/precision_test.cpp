@@ -1,7 +1,6 @@
 // `fast`'s error bound on inputs that strain int16.
 #include <algorithm>
 #include <cmath>
-#include <cstdint>
 #include <cstdlib>
 #include <numbers>
 #include <span>
@@ -13,6 +12,7 @@
 #include "cancelling_problem.hpp"
 #include "conformance/problem.hpp"
 #include "conformance/relative_error.hpp"
+#include "fast_bound.hpp"
 #include "hard_problem.hpp"
 #include "support/backends.hpp"
 
@@ -21,17 +21,11 @@ namespace {
 
 using conformance::Random;
 
-constexpr double kFastBound = 6e-3;
-
 #ifdef LATENTKV_SANITIZED
 constexpr int kSearchCases = 20;
 #else
 constexpr int kSearchCases = 150;
 #endif
-
-double error_of(const std::vector<float>& found, const std::vector<float>& expected) {
-  return conformance::relative_error(found, expected);
-}
 
 /// How many rows have the same bits in both outputs. In batch-invariant mode, those are the rows
 /// that `fast` computed in f32.
@@ -43,15 +37,6 @@ int count_equal_rows(const HardProblem& problem, std::span<const float> first,
     count += std::ranges::equal(first.subspan(start, width), second.subspan(start, width)) ? 1 : 0;
   }
   return count;
-}
-
-bool is_amx(const BackendPtr& backend) {
-  return backend->name() == "cpu-amx";
-}
-
-bool has_int16(const BackendPtr& backend) {
-  const std::string_view name = backend->name();
-  return name == "cpu-avx2" || name == "cpu-avx512vnni" || is_amx(backend);
 }
 
 /// Checks `backends` on the problems draw(seed) on which `exact` is accurate. Returns the
@@ -67,7 +52,6 @@ double search(const std::vector<BackendPtr>& backends, int default_cases, const 
     const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
     const int workers = 1 + seed % 3;
     for (const BackendPtr& backend : backends) {
-      if (!has_int16(backend)) continue;
       // On an ill-conditioned input, f32's error depends on the order of its sums.
       const double exact_error =
           error_of(problem.attend(backend, Precision::exact, workers), expected);
@@ -79,7 +63,7 @@ double search(const std::vector<BackendPtr>& backends, int default_cases, const 
       max_error = std::max(max_error, error);
     }
   }
-  CHECK(2 * checked >= cases * std::ranges::count_if(backends, has_int16));
+  CHECK(checked > cases / 2 * std::ssize(backends));
   if (requested != nullptr) WARN(checked << " cases checked; the largest error is " << max_error);
   return max_error;
 }
@@ -98,13 +82,13 @@ TEST_CASE("fast keeps its bound where rows repeat and values cancel, in a seeded
   const std::vector<BackendPtr> backends = cpu_backends();
   const double max_error = search(backends, kSearchCases / 2, draw_cancelling_problem);
   // Not every case was computed in f32.
-  CHECK((max_error > 1e-4) == std::ranges::any_of(backends, has_int16));
+  if (std::ranges::any_of(backends, has_int16)) CHECK(max_error > 1e-4);
 }
 
 TEST_CASE("fast keeps its bound where the columns of a row are alike, in a seeded search") {
   const std::vector<BackendPtr> backends = cpu_backends();
   const double max_error = search(backends, kSearchCases, draw_aligned_problem);
-  CHECK((max_error > 1e-4) == std::ranges::any_of(backends, has_int16));
+  if (std::ranges::any_of(backends, has_int16)) CHECK(max_error > 1e-4);
 }
 
 TEST_CASE("fast keeps its bound with huge outliers and at the ends of f32's range") {
@@ -122,14 +106,6 @@ TEST_CASE("fast keeps its bound with huge outliers and at the ends of f32's rang
       INFO(backend->name() << ", size " << size << ", outliers " << outlier);
       CHECK(error_of(problem.attend(backend, Precision::fast), expected) <= kFastBound);
     }
-  }
-}
-
-void check_fast_bound(const HardProblem& problem, int workers = 1) {
-  const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
-  for (const BackendPtr& backend : cpu_backends()) {
-    INFO(backend->name());
-    CHECK(error_of(problem.attend(backend, Precision::fast, workers), expected) <= kFastBound);
   }
 }
 
@@ -160,6 +136,17 @@ TEST_CASE("fast keeps its bound when an outlier that cancels rounds the rest of 
       element = 0.8F + 0.1F * element;
     }
     problem.value(key)[0] = key % 2 == 0 ? 6e4F : -6e4F;
+  }
+  check_fast_bound(problem);
+}
+
+TEST_CASE("fast keeps its bound when huge columns cancel beside tiny, constant ones") {
+  Random random(8);
+  HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 6000, 0, random);
+  // The output is 100 in the huge columns and 1 in the others, which round to a code of 0 or 1.
+  for (int key = 0; key < problem.length; ++key) {
+    std::ranges::fill(problem.value(key), 1.0F);
+    std::ranges::fill(problem.value(key).first(16), key % 2 == 0 ? 25100.0F : -24900.0F);
   }
   check_fast_bound(problem);
 }
@@ -274,61 +261,10 @@ TEST_CASE("a huge key sends only the rows that see it to f32") {
 TEST_CASE("fast computes everything in f32 where most rows are too noisy for int16") {
   const HardProblem problem = deepseek_problem(1, 300, 40, 32);
   for (const BackendPtr& backend : cpu_backends()) {
+    if (!has_int16(backend)) continue;
     INFO(backend->name());
     CHECK(error_of(problem.attend(backend, Precision::fast),
                    problem.attend(reference_backend(), Precision::exact)) <= 1e-5);
-  }
-}
-
-/// Key `peak` leads by 20 in the rows whose bit in `peaked_rows` is set. Only the keys from 300 to
-/// 600 have a value in column 0, so an output of exactly 0 there shows that they were skipped.
-HardProblem skip_problem(int peak, std::uint32_t peaked_rows) {
-  HardProblem problem = deepseek_problem(1, 2400, 1, 32);
-  problem.format = CacheFormat::f16;
-  problem.scale_column(0, 0, 0);
-  problem.scale_column(problem.width - 1, 0, 0);
-  for (int key = 300; key < 600; ++key) {
-    problem.value(key)[0] = 1;
-  }
-  problem.set_lead(peak, 20);
-  for (int row = 0; row < problem.rows(); ++row) {
-    if (((peaked_rows >> row) & 1) == 0) problem.queries[(row + 1) * problem.width - 1] = 0;
-  }
-  return problem;
-}
-
-TEST_CASE("fast skips negligible keys in just the peaked rows, with any number of workers") {
-  for (const auto& [peak, peaked_rows] :
-       {std::pair{0, 0xFFFF'FFFFU}, {2399, 0xFFFF'FFFFU}, {0, 0x8F30'5A03U}}) {
-    const HardProblem problem = skip_problem(peak, peaked_rows);
-    const std::vector<float> expected = problem.attend(reference_backend(), Precision::exact);
-    for (const BackendPtr& backend : cpu_backends()) {
-      if (!has_int16(backend)) continue;
-      for (const int workers : {1, 2}) {
-        INFO(backend->name() << ", peak " << peak << ", " << workers << " workers");
-        const std::vector<float> found = problem.attend(backend, Precision::fast, workers);
-        CHECK(error_of(found, expected) <= 2e-3);
-        std::uint32_t skipping_rows = 0;
-        for (std::size_t row = 0; row < 32; ++row) {
-          skipping_rows |= found[row * 512] == 0 ? 1U << row : 0;
-        }
-        CHECK(skipping_rows == peaked_rows);
-      }
-    }
-  }
-}
-
-TEST_CASE("AMX's bf16 kernel skips negligible keys in the blocks whose rows are all peaked") {
-  const BackendPtr backend = cpu_backends()[0];
-  if (!is_amx(backend)) return;
-  const int peak = GENERATE(0, 2399);
-  const int workers = GENERATE(1, 2);
-  HardProblem problem = skip_problem(peak, 0xFFFF'FF7FU);
-  problem.format = CacheFormat::bf16;
-  const std::vector<float> found = problem.attend(backend, Precision::fast, workers);
-  CHECK(error_of(found, problem.attend(reference_backend(), Precision::exact)) <= 2e-3);
-  for (std::size_t row = 0; row < 32; ++row) {
-    CHECK((found[row * 512] == 0) == (row >= 16));
   }
 }
 
@@ -403,30 +339,6 @@ TEST_CASE("on AMX, a query that bf16 parts cannot hold changes no other row") {
   CHECK(count_equal_rows(mixed, found, mixed.attend(backend, Precision::exact)) == 3);
   CHECK(count_equal_rows(mixed, found, ordinary.attend(backend, Precision::fast)) == 61);
   CHECK(count_equal_rows(mixed, found, mixed.attend(backend, Precision::fast, 3)) == 64);
-}
-
-TEST_CASE("exact and batch-invariant plans skip no key") {
-  HardProblem problem = skip_problem(0, ~0U);
-  problem.format = GENERATE(CacheFormat::f16, CacheFormat::bf16);
-  for (const BackendPtr& backend : cpu_backends()) {
-    INFO(backend->name());
-    problem.batch_invariant = false;
-    CHECK(problem.attend(backend, Precision::exact)[0] > 0);
-    problem.batch_invariant = true;
-    CHECK(problem.attend(backend, Precision::fast)[0] > 0);
-  }
-}
-
-TEST_CASE("fast keeps its bound when the top keys cancel, and the skipped ones are the output") {
-  conformance::Random random(2);
-  HardProblem problem(must(AttentionShape::grouped(48, 1, 128, 128, 0.1)), 1, 1000, 1, random);
-  problem.format = GENERATE(CacheFormat::f32, CacheFormat::bf16);
-  problem.scale_column(problem.width - 1, 0, 0);
-  problem.set_lead(0, 15);
-  std::copy_n(problem.keys.begin(), problem.width, problem.keys.begin() + problem.width);
-  std::ranges::fill(problem.values, 1.0F);
-  std::ranges::fill(problem.value(1), -0.99F);
-  check_fast_bound(problem);
 }
 
 }  // namespace

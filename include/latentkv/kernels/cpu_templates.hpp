@@ -31,7 +31,7 @@ class SimdBackend : public HostBackend {
  protected:
   virtual std::unique_ptr<const TileOps> choose_tile_ops(const AttentionShape& shape,
                                                          const PlanOptions& options) const {
-    return make_tile_ops<Widths...>(shape, options);
+    return make_tile_ops<Widths...>(shape, options, /*uses_int16=*/true);
   }
 
  private:

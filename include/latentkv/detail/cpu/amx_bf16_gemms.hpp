@@ -29,6 +29,7 @@ class AmxBf16Gemms {
   using Scope = AmxScope;
   static constexpr std::string_view kName = "amx-bf16";
   static constexpr bool kApproximate = true;
+  static constexpr bool kComputesInF32 = false;
   static constexpr bool kQuantises = false;
   static constexpr int kElementBytes = sizeof(float);
 
@@ -61,7 +62,7 @@ class AmxBf16Gemms {
     const CacheView& cache = call.cache;
     const bool is_scaled = has_cache_scale(cache.layout.format());
     const float value_scale = shape.values_alias_keys() ? cache.fp8_scale : cache.fp8_value_scale;
-    probs_->reset(tile.rows, is_scaled ? value_scale : 1);
+    probs_->reset(is_scaled ? value_scale : 1);
     const float scale = softmax_scale_log2(shape) * (is_scaled ? cache.fp8_scale : 1);
     const int parts = std::max(parts_of(call.args.query.dtype),
                                widths_.rope > 0 ? parts_of(call.args.query_rope.dtype) : 1);
@@ -82,7 +83,7 @@ class AmxBf16Gemms {
     }
   }
 
-  void set_skip_budget(float share, int /*rows*/) const { probs_->set_skip_budget(share); }
+  void set_skip_budget(float share, int rows) const { probs_->set_skip_budget(share, rows); }
 
   [[gnu::noinline]] void qk(const KeyTileArgs& step) const {
     key_tile_->locate(step, copies_, copy_stride_);

@@ -25,6 +25,7 @@ class F32Gemms {
   using Scope = NoScope;
   static constexpr std::string_view kName = LATENTKV_STRING(LATENTKV_ISA) "-f32";
   static constexpr bool kApproximate = false;
+  static constexpr bool kComputesInF32 = true;
   static constexpr bool kQuantises = false;
   static constexpr int kElementBytes = sizeof(float);
 
@@ -73,10 +74,21 @@ class F32Gemms {
   }
 
   void pv(const KeyTileArgs& step, const SoftmaxState& state) const {
+    pv_rows(step, state, 0, step.tile.rows);
+  }
+
+ protected:
+  int value_vec_pairs() const { return widths_.value; }
+  const float* packed_values(std::ptrdiff_t key, std::ptrdiff_t vec_pair) const {
+    return values_ + vec_pair * kPackedVecPairStride + key * kVecPairLanes;
+  }
+
+  void pv_rows(const KeyTileArgs& step, const SoftmaxState& state, int first_row,
+               int end_row) const {
     RowBlock blocks[kMaxRowBlocks];
     int count = 0;
-    for (int row = 0, rows = 0; row < step.tile.rows; row += rows) {
-      rows = next_tile_size(step.tile.rows - row, kF32Mr);
+    for (int row = first_row, rows = 0; row < end_row; row += rows) {
+      rows = next_tile_size(end_row - row, kF32Mr);
       const KeyBits visible = step.mask.any(row, rows);
       if (visible != 0) blocks[count++] = {row, rows, bounding_range(visible, 2)};
     }
@@ -134,8 +146,7 @@ class F32Gemms {
       const std::ptrdiff_t key = block.keys.begin;
       dispatch_count<kF32Mr>(block.rows, [&](auto rows) {
         f32_pv_tile<decltype(rows)::kValue, VecPairs>(
-            logits_ + key * kLogitsStride + block.first,
-            values_ + vec_pair * kPackedVecPairStride + key * kVecPairLanes,
+            logits_ + key * kLogitsStride + block.first, packed_values(key, vec_pair),
             block.keys.end - block.keys.begin,
             state.acc + block.first * state.stride + vec_pair * kVecPairLanes, state.stride);
       });

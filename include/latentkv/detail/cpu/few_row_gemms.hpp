@@ -20,6 +20,7 @@ class FewRowGemms {
  public:
   static constexpr std::string_view kName = LATENTKV_STRING(LATENTKV_ISA) "-f32dot";
   static constexpr bool kApproximate = false;
+  static constexpr bool kComputesInF32 = true;
   static constexpr bool kQuantises = false;
 
   /// Whether keys of this shape and format are read in place. Others are dequantised into a buffer.

@@ -30,6 +30,7 @@ class Int16GemmsBase {
  public:
   using Word = std::int32_t;
   static constexpr bool kApproximate = true;
+  static constexpr bool kComputesInF32 = false;
   static constexpr bool kQuantises = true;
   static constexpr int kElementBytes = sizeof(std::int16_t);
 

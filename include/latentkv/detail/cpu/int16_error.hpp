@@ -1,12 +1,11 @@
 // Accounts for the error of `fast` in each query row, so that the kernel can recompute in f32 the
 // rows that may exceed the bound. There are two sources: int16 rounding, and key tiles whose PV was
-// skipped.
+// skipped (pv_skipping.hpp).
 //
 // Rounding adds independent noise to each element of a query and a key (int16_dither.hpp). So the
 // logit of key j has noise of standard deviation s_j, which is proportional to the product of their
 // PartScales::noise. With probabilities p and values v, the output o moves by the sum of
-// p_j * noise_j * (v_j - o). Skipping moves it by at most the sum of p_j * |v_j| over the skipped
-// keys.
+// p_j * noise_j * (v_j - o).
 //
 // The errors of different keys, values and probabilities add in quadrature. But all keys share the
 // query's error and the DitherTable, and what follows from those adds linearly until the table is
@@ -20,7 +19,7 @@
 #include <numbers>
 
 #include "latentkv/detail/cpu/int16_loader.hpp"
-#include "latentkv/detail/cpu/softmax.hpp"
+#include "latentkv/detail/cpu/pv_skipping.hpp"
 
 #if LATENTKV_HAS_INT16_GEMM
 
@@ -38,11 +37,6 @@ inline constexpr float kMaxCorrelatedError = 2.4e-3F;
 /// The estimate weights each key by its computed probability, which says nothing once the logit's
 /// noise nears 1. A row that sees a key with more noise than this is always recomputed.
 inline constexpr float kMaxKeyNoise = 0.25F;
-/// The max relative error that skipping may add to a row.
-inline constexpr float kMaxSkipError = 1e-3F;
-/// The output's norm is not known while keys are skipped, so the largest contribution so far
-/// stands in for it. This smaller budget leaves room for values that partly cancel.
-inline constexpr float kSkipBudget = 4e-4F;
 
 /// The constants of the estimate for one shape.
 struct NoiseModel {
@@ -148,28 +142,14 @@ inline bool has_noisy_logits(const SoftmaxState& state, int row) {
            state.errors.variance[row] < kInfinity);
 }
 
-inline float accumulator_norm(const SoftmaxState& state, int row, int value_dim) {
-  const float* const acc = state.acc + row * state.stride;
-  VecPair squares{splat(0.0F), splat(0.0F)};
-  for (int column = 0; column < value_dim; column += kVecPairLanes) {
-    squares = add_squares(load_vec_pair(acc + column), squares);
-  }
-  return std::sqrt(reduce_add(squares.low + squares.high));
-}
-
 /// Whether a row's estimated error, over all its keys, is within `fast`'s bound of 6e-3.
 inline bool is_within_bound(const AttentionShape& shape, const SoftmaxState& state, int row) {
-  // Between these norms, no square that matters to the estimate underflows or overflows.
-  constexpr float kMinNorm = 1e-8F;
-  constexpr float kMaxNorm = 1e18F;
-
   const RowErrors& errors = state.errors;
   if (errors.logit[row] == 0.0F && errors.variance[row] == 0.0F) return true;
   const float norm = accumulator_norm(state, row, shape.value_dim());
-  return norm > kMinNorm && norm < kMaxNorm && !has_noisy_logits(state, row) &&
+  return is_skipping_within_bound(errors, row, norm) && !has_noisy_logits(state, row) &&
          errors.correlated[row] <= kMaxCorrelatedError * norm &&
-         std::sqrt(errors.variance[row]) <= kMaxRelativeStddev * norm &&
-         errors.skipped[row] <= kMaxSkipError * norm;
+         std::sqrt(errors.variance[row]) <= kMaxRelativeStddev * norm;
 }
 
 }  // namespace LATENTKV_ISA

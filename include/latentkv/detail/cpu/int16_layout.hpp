@@ -9,7 +9,7 @@
 //   keep_awake()              called every 200 ns or so while the multipliers are idle
 //   key_words(key, vec_pair)  where a key's part that starts at `vec_pair` goes
 //   value_words(key)          where a key's values go
-//   pack<AsKeys, AsValues>    quantises kVnniKeys readers' rows into those places, each with its
+//   pack<AsKeys, AsValues>    quantises kVnniKeys readers' rows into those places, with their
 //   dither
 #pragma once
 
@@ -94,8 +94,8 @@ struct VnniLayout : Int16Buffers {
       }
       if constexpr (AsValues) {
         std::int32_t* const words = values + vec_pair * kValueVecPairStride;
-        __builtin_prefetch(words +
-                           kVecPairLanes);  // The hardware would not prefetch the next pair.
+        // The hardware would not prefetch the next pair.
+        __builtin_prefetch(words + kVecPairLanes);
         store(words, interleave_low(even, odd));
         store(words + kLanes, interleave_high(even, odd));
       }

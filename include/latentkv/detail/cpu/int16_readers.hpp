@@ -47,11 +47,6 @@ inline int stored_vec_pairs(const RowView& row) {
   return row.data == nullptr ? 0 : row.width / kVecPairLanes;
 }
 
-LATENTKV_INLINE VecPair add_squares(const VecPair& values, const VecPair& acc) {
-  return {multiply_add(values.low, values.low, acc.low),
-          multiply_add(values.high, values.high, acc.high)};
-}
-
 struct RowSquares {
   F32 sums;  ///< Lanes 2i and 2i + 1 together cover those two lanes of all the row's vectors.
   F32 max;   ///< No element's square exceeds the largest lane.

@@ -4,7 +4,9 @@
 //
 // The `Gemms` parameter is a view of a worker's scratch memory, and provides:
 //
-//   kApproximate, keys_per_tile()
+//   keys_per_tile()
+//   kApproximate      whether a row's result may need to be computed again
+//   kComputesInF32    whether its products are those of `exact`
 //   kQuantises        whether it quantises its operands to int16
 //   Scope             sets the thread up for the GEMMs while it lives
 //   load_queries(shape, call, tile)   unless kQuantises
@@ -14,10 +16,14 @@
 //
 // The GEMMs of `fast` set kApproximate, and also provide:
 //
+//   set_skip_budget(share, rows)                starts a range that has this share of the keys
+//   prepare_probs(first_row, keys, ...)         readies kLanes rows for PV, and adds their error
+//   is_accurate(shape, state, row)              whether the row's error is within the bound
+//
+// Those that do not compute in f32 also provide:
+//
 //   few_rows_threshold(shape, in_place)         up to which the few-row GEMMs are faster
 //   is_too_small(shape, tile)                   whether f32 is faster for the tile
-//   set_skip_budget(share, rows)                starts a range that has this share of the keys
-//   prepare_probs(first_row, keys, ...)         converts kLanes rows, and estimates their error
 //   should_fall_back(state, rows)               whether f32 should take over
 //
 // Those that set kQuantises also provide:
@@ -93,7 +99,7 @@ class Mainloop {
       gemms_.qk(step);
       softmax(tile_mask);
       gemms_.pv(step, state_);
-      if constexpr (Gemms::kApproximate) {
+      if constexpr (!Gemms::kComputesInF32) {
         constexpr int kTilesBetweenChecks = 8;
         const bool checks = !batch_invariant_ && tiles_done++ % kTilesBetweenChecks == 0;
         if (checks && gemms_.should_fall_back(state_, tile_.rows)) return false;
@@ -148,7 +154,7 @@ class Mainloop {
 
   void softmax(const KeyTileMask& tile_mask) const {
     // The other GEMMs' PV reads every row's probabilities of all keys that any row sees.
-    constexpr bool kByRowBlock = Gemms::kApproximate && !Gemms::kQuantises;
+    constexpr bool kByRowBlock = !Gemms::kComputesInF32 && !Gemms::kQuantises;
     for (int row = 0; row < tile_.rows; row += kLanes) {
       const KeyBits visible = kByRowBlock ? tile_mask.any(row, kLanes) : tile_mask.any();
       if (visible == 0) continue;

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "latentkv/detail/cpu/f32_gemms.hpp"
+#include "latentkv/detail/cpu/f32_skipping_gemms.hpp"
 #include "latentkv/detail/cpu/few_row_gemms.hpp"
 #include "latentkv/detail/cpu/int16_gemms.hpp"
 #include "latentkv/detail/cpu/mainloop.hpp"
@@ -26,7 +26,7 @@ int choose_few_rows_threshold(const AttentionShape& shape, const PlanOptions& op
   if (options.batch_invariant) return 0;
   if (kLanes < 8) return kLanes / 2;
   const bool in_place = FewRowGemms::reads_in_place(shape, options.cache_format);
-  if constexpr (Gemms::kApproximate) {
+  if constexpr (!Gemms::kComputesInF32) {
     return Gemms::few_rows_threshold(shape, in_place);
   } else {
     if (!shape.values_alias_keys()) return in_place ? 2 * kLanes : kLanes;
@@ -111,9 +111,9 @@ class SimdTileOps final : public TileOps {
       }
       return true;
     }
-    // In `fast`, small probabilities times scales underflow. A row that this could harm fails
-    // is_accurate.
-    const FlushToZero flush(Gemms::kApproximate);
+    // In int16 and bf16, small probabilities times scales underflow. A row that this could harm
+    // fails is_accurate.
+    const FlushToZero flush(!Gemms::kComputesInF32);
     [[maybe_unused]] const typename Gemms::Scope scope{};
     const Gemms gemms(shape_, max_rows_, scratch);
     return Mainloop(gemms, shape_, options_, call, tile, state).attend(keys);
@@ -131,7 +131,7 @@ class SimdTileOps final : public TileOps {
   const TileOps* fallback() const override { return fallback_.get(); }
 
   bool prefers_fallback(const QTile& tile) const override {
-    if constexpr (Gemms::kApproximate) {
+    if constexpr (!Gemms::kComputesInF32) {
       return !options_.batch_invariant && !has_few_rows(tile) && Gemms::is_too_small(shape_, tile);
     }
     return false;
@@ -171,18 +171,23 @@ inline bool is_approximate(const AttentionShape& shape, const PlanOptions& optio
 }
 #endif
 
-/// Uses the first listed FixedWidths that fits the shape, or else RuntimeWidths.
+/// Uses the first listed FixedWidths that fits the shape, or else RuntimeWidths. Without
+/// `uses_int16`, `fast` computes in f32 even where the instruction set has int16 GEMMs.
 template <class Widths = RuntimeWidths, class... Others>
 std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
-                                             const PlanOptions& options) {
+                                             const PlanOptions& options, bool uses_int16) {
   if constexpr (!std::is_same_v<Widths, RuntimeWidths>) {
-    if (!Widths::fits(shape)) return make_tile_ops<Others...>(shape, options);
+    if (!Widths::fits(shape)) return make_tile_ops<Others...>(shape, options, uses_int16);
   }
 #if LATENTKV_HAS_INT16_GEMM
-  if (is_approximate(shape, options)) {
+  if (uses_int16 && is_approximate(shape, options)) {
     return std::unique_ptr<const TileOps>(new SimdTileOps<Widths, Int16Gemms>(shape, options));
   }
 #endif
+  if (options.precision == Precision::fast && !options.batch_invariant) {
+    return std::unique_ptr<const TileOps>(
+        new SimdTileOps<RuntimeWidths, F32SkippingGemms>(shape, options));
+  }
   return std::unique_ptr<const TileOps>(new SimdTileOps<Widths, F32Gemms>(shape, options));
 }
 

@@ -47,6 +47,9 @@ LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 acc) {
 LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
   return _mm256_max_ps(a, b);
 }
+LATENTKV_INLINE F32 square_root(F32 a) {
+  return _mm256_sqrt_ps(a);
+}
 
 LATENTKV_INLINE float reduce_add(F32 a) {
   const __m128 four = _mm256_castps256_ps128(a) + _mm256_extractf128_ps(a, 1);
@@ -254,10 +257,6 @@ LATENTKV_INLINE I32 pack_low16(F32 first, F32 second) {
   constexpr int kOddHalves = 0xAA;
   const __m256i shifted = _mm256_slli_epi32(_mm256_castps_si256(second), 16);
   return I32(_mm256_blend_epi16(_mm256_castps_si256(first), shifted, kOddHalves));
-}
-
-LATENTKV_INLINE F32 square_root(F32 a) {
-  return _mm256_sqrt_ps(a);
 }
 
 LATENTKV_INLINE F32 to_f32(I32 a) {

@@ -55,6 +55,9 @@ LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 acc) {
 LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
   return _mm512_max_ps(a, b);
 }
+LATENTKV_INLINE F32 square_root(F32 a) {
+  return _mm512_sqrt_ps(a);
+}
 LATENTKV_INLINE float reduce_add(F32 a) {
   return _mm512_reduce_add_ps(a);
 }
@@ -255,10 +258,6 @@ LATENTKV_INLINE I32 pack_low16(F32 first, F32 second) {
   constexpr __mmask32 kOddHalves = 0xAAAAAAAA;
   const I32 shifted = _mm512_slli_epi32(_mm512_castps_si512(second), 16);
   return _mm512_mask_mov_epi16(_mm512_castps_si512(first), kOddHalves, shifted);
-}
-
-LATENTKV_INLINE F32 square_root(F32 a) {
-  return _mm512_sqrt_ps(a);
 }
 
 LATENTKV_INLINE F32 to_f32(I32 a) {

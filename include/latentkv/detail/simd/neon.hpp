@@ -44,6 +44,9 @@ LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 acc) {
 LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
   return vmaxq_f32(a, b);
 }
+LATENTKV_INLINE F32 square_root(F32 a) {
+  return vsqrtq_f32(a);
+}
 LATENTKV_INLINE float reduce_add(F32 a) {
   return vaddvq_f32(a);
 }

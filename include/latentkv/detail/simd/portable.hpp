@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -42,6 +43,9 @@ LATENTKV_INLINE F32 multiply_add(F32 a, F32 b, F32 acc) {
 }
 LATENTKV_INLINE F32 maximum(F32 a, F32 b) {
   return a > b ? a : b;
+}
+LATENTKV_INLINE F32 square_root(F32 a) {
+  return F32{std::sqrt(a[0]), std::sqrt(a[1]), std::sqrt(a[2]), std::sqrt(a[3])};
 }
 LATENTKV_INLINE float reduce_add(F32 a) {
   return (a[0] + a[2]) + (a[1] + a[3]);

@@ -6,6 +6,7 @@
 //   splat, load, store       at any address aligned to one element
 //   multiply_add(a, b, acc)  a * b + acc
 //   maximum(a, b)            NaN if b is NaN
+//   square_root(a)
 //   reduce_add(a)            the horizontal sum
 //   reduce_add4(sums, four)  stores the horizontal sums of four vectors
 //   keep_in_register(a)      a, which the compiler may not reload from memory for each use
@@ -34,7 +35,7 @@
 //   lanes_less(a, b)         a bit for each lane in which a < b
 //   e4m3_over_256_as_f16, e4m3fnuz_over_128_as_f16
 //                            one vector of f16 values, which convert_f16 makes a VecPair
-//   to_f32(a), square_root(a)
+//   to_f32(a)
 #pragma once
 
 #include <iterator>
@@ -70,6 +71,11 @@ LATENTKV_INLINE VecPair operator*(const VecPair& vec_pair, F32 factor) {
 LATENTKV_INLINE VecPair multiply_add(const VecPair& vec_pair, F32 factor, const VecPair& acc) {
   return {multiply_add(vec_pair.low, factor, acc.low),
           multiply_add(vec_pair.high, factor, acc.high)};
+}
+
+LATENTKV_INLINE VecPair add_squares(const VecPair& values, const VecPair& acc) {
+  return {multiply_add(values.low, values.low, acc.low),
+          multiply_add(values.high, values.high, acc.high)};
 }
 
 /// 2^x for x <= 0, within 2e-7. Exactly 1 at 0, and exactly 0 from -95.5 down. That cut-off keeps
