@@ -577,7 +577,7 @@ enum {
 typedef int32_t latentkv_precision;
 enum {
   LATENTKV_PRECISION_EXACT = 0, /**< f32 arithmetic. */
-  LATENTKV_PRECISION_FAST = 1   /**< int16 matmuls, on CPUs where they are faster. */
+  LATENTKV_PRECISION_FAST = 1   /**< On CPUs, int16 where faster, and no PV for negligible keys. */
 };
 
 typedef struct latentkv_plan_options {

@@ -44,11 +44,6 @@ bool has_avx2() {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
 }
 
-/// AMD's family 17h, Zen to Zen 2, runs `vpmaddwd` on one pipe and FMAs on two.
-[[maybe_unused]] bool has_avx2_with_slow_int16() {
-  return has_avx2() && __builtin_cpu_is("amdfam17h");
-}
-
 [[maybe_unused]] bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
 }
@@ -91,8 +86,13 @@ std::vector<InstructionSet> detect_instruction_sets() {
   if (has_avx512()) sets.push_back({"avx512", detail::make_avx512_backend});
 #endif
 #ifdef LATENTKV_BUILD_AVX2
-  if (has_avx2_with_slow_int16()) sets.push_back({"avx2f32", detail::make_avx2f32_backend});
-  if (has_avx2()) sets.push_back({"avx2", detail::make_avx2_backend});
+  if (has_avx2()) {
+    sets.push_back({"avx2", detail::make_avx2_backend});
+    // AMD's family 17h, Zen to Zen 2, runs `vpmaddwd` on one pipe and FMAs on two.
+    const bool has_slow_int16 = __builtin_cpu_is("amdfam17h");
+    sets.insert(has_slow_int16 ? sets.end() - 1 : sets.end(),
+                {"avx2f32", detail::make_avx2f32_backend});
+  }
 #endif
 #ifdef LATENTKV_BUILD_NEON
   sets.push_back({"neon", detail::make_neon_backend});

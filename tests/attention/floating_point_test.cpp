@@ -1,4 +1,5 @@
 // Tiny probabilities, and the caller's floating-point flags and modes.
+#include <algorithm>
 #include <cfenv>
 #include <cstddef>
 #include <limits>
@@ -47,6 +48,21 @@ TEST_CASE("exact computes no subnormal number beside a sink") {
     CHECK(std::fetestexcept(FE_UNDERFLOW) == 0);
   }
 }
+
+#ifdef __x86_64__  // Other CPUs have no FlushToZero.
+TEST_CASE("fast's bound on skipped keys raises no underflow flag where their values are zero") {
+  HardProblem problem = sink_problem(60);
+  for (int key = 100; key < 200; ++key) {
+    std::ranges::fill(problem.value(key), 0.0F);
+  }
+  for (const BackendPtr& backend : cpu_backends()) {
+    INFO(backend->name());
+    std::feclearexcept(FE_UNDERFLOW);
+    problem.attend(backend, Precision::fast);
+    CHECK(std::fetestexcept(FE_UNDERFLOW) == 0);
+  }
+}
+#endif
 
 TEST_CASE("ordinary GQA decode raises no floating-point exception that a caller might trap") {
   const auto problem = must(conformance::Problem::create(

@@ -151,6 +151,20 @@ TEST_CASE("fast keeps its bound when huge columns cancel beside tiny, constant o
   check_fast_bound(problem);
 }
 
+TEST_CASE("fast keeps small values between two large ones that cancel, as exact does") {
+  Random random(9);
+  const int heads = GENERATE(4, 48);
+  HardProblem problem(must(AttentionShape::grouped(heads, 1, 32, 32, 0.1)), 1, 30000, 0, random);
+  // Each is lost in an accumulator that holds the first value. Together they are 0.7% of the
+  // output.
+  for (int key = 0; key < problem.length; ++key) {
+    std::ranges::fill(problem.value(key), key < 2000 || key >= 28000 ? 0.0F : 8e-10F);
+  }
+  std::ranges::fill(problem.value(0), 1.5F);
+  std::ranges::fill(problem.value(problem.length - 1), -1.497F);
+  check_fast_bound(problem);
+}
+
 TEST_CASE("a noisy first key does not hide the keys of a later KV split") {
   HardProblem problem = deepseek_problem(1, 2048, 1);
   for (int column = 3; column < 512; column += 60) {

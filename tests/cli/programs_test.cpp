@@ -23,10 +23,11 @@ TEST_CASE("bench counts operations and bytes as documented, and checks its resul
   CHECK(must(decode.get_string("precision")) == "exact");
   CHECK(must(decode.get_double("rel_error")) > 0);
   CHECK(must(decode.get_double("rel_error")) < 1e-5);
-  const std::string instruction_set(must(cpu_backend())->name().substr(4));
-  // AMX has no f32 kernel of its own.
-  CHECK(must(decode.get_string("kernel")) ==
-        (instruction_set == "amx" ? "avx512vnni" : instruction_set) + "-f32-512+64");
+  std::string instruction_set(must(cpu_backend())->name().substr(4));
+  // These two have no f32 kernel of their own.
+  if (instruction_set == "amx") instruction_set = "avx512vnni";
+  if (instruction_set == "avx2f32") instruction_set = "avx2";
+  CHECK(must(decode.get_string("kernel")) == instruction_set + "-f32-512+64");
 
   const ConfigKeys prefill = bench("--heads 3 --prefill 100");
   CHECK(total(prefill, "gflops") == 3L * 100 * 101 * (192 + 128));

@@ -23,7 +23,7 @@ enum class MaskKind {
 
 enum class Precision {
   exact,  ///< f32 arithmetic.
-  fast,   ///< int16 matmuls, on CPUs where they are faster.
+  fast,   ///< On CPUs, int16 matmuls where faster, and no PV for negligible keys.
 };
 
 constexpr std::string_view to_string(MaskKind mask) {

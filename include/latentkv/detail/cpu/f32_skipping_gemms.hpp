@@ -8,6 +8,7 @@
 
 #include "latentkv/detail/cpu/f32_gemms.hpp"
 #include "latentkv/detail/cpu/pv_skipping.hpp"
+#include "latentkv/detail/simd/flush_to_zero.hpp"
 
 LATENTKV_BEGIN_TARGET
 namespace latentkv::detail {
@@ -35,9 +36,9 @@ class F32SkippingGemms : public F32Gemms<Widths> {
 
   void prepare_probs(int first_row, KeyRange keys, const SoftmaxUpdate& update,
                      const RowErrors& errors) const {
-    key_tile_->is_skipped[first_row / kLanes] =
-        skipper_->try_to_skip(Base::logits() + first_row, first_row, keys, update, errors,
-                              /*value_scale=*/1, [&] { return value_norms(keys); });
+    // The bound's terms may underflow or overflow where the products do not.
+    const FlushToZero flush(true);
+    key_tile_->is_skipped[first_row / kLanes] = try_to_skip(first_row, keys, update, errors);
   }
 
   /// Multiplies each run of blocks that are not skipped.
@@ -65,8 +66,14 @@ class F32SkippingGemms : public F32Gemms<Widths> {
     float value_norms[kTileKeys];
   };
 
+  [[gnu::noinline]] bool try_to_skip(int first_row, KeyRange keys, const SoftmaxUpdate& update,
+                                     const RowErrors& errors) const {
+    return skipper_->try_to_skip(Base::logits() + first_row, first_row, keys, update, errors,
+                                 /*value_scale=*/1, [&] { return value_norms(keys); });
+  }
+
   /// Upper bounds on the L2 norms of the values of `keys`, which must be the same for each call.
-  [[gnu::noinline]] const float* value_norms(KeyRange keys) const {
+  const float* value_norms(KeyRange keys) const {
     // More than the norm of any value whose squares underflow.
     constexpr float kMinNorm = 1e-15F;
     constexpr int kAtOnce = 4;

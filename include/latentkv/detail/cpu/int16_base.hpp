@@ -147,8 +147,7 @@ class Int16GemmsBase {
       const int row = first_row + index;
       scales_->query[row] = logit_scale * key_scales.scale[index];
       scales_->query_rope[row] = logit_scale * rope_scales.scale[index];
-      probs_->add_query(row, logit_scale * key_scales.noise[index],
-                        logit_scale * rope_scales.noise[index]);
+      probs_->add_query(row, scales_->query[row], scales_->query_rope[row]);
     }
   }
 

@@ -3,7 +3,8 @@
 //
 // Rounding to nearest would have half the variance, but its errors follow the data: equal elements
 // and repeated rows round alike, and small elements all round to zero. With dither, errors have
-// mean zero and are independent for any input, as int16_error.hpp assumes. Zero stays zero.
+// mean zero and are independent, as int16_error.hpp assumes, for any input that is not made from
+// the dither itself. Zero stays zero.
 //
 // The dither is a hash of positions, so results are reproducible.
 #pragma once
@@ -56,7 +57,8 @@ LATENTKV_INLINE VecPair dither_at(std::uint32_t first_position) {
 
 /// The dither of the columns of queries, keys and values. Hashing each element would be too slow,
 /// so a key reads one of kWindows overlapping windows of a table that stays in L1. Keys that share
-/// a window err alike until the table is filled again.
+/// a window can err alike until the table is filled again. Overlapping windows give the same
+/// numbers to different columns.
 class DitherTable {
  public:
   static constexpr int kWindows = 1024 / kLanes;

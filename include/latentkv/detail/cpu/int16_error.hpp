@@ -3,9 +3,9 @@
 // skipped (pv_skipping.hpp).
 //
 // Rounding adds independent noise to each element of a query and a key (int16_dither.hpp). So the
-// logit of key j has noise of standard deviation s_j, which is proportional to the product of their
-// PartScales::noise. With probabilities p and values v, the output o moves by the sum of
-// p_j * noise_j * (v_j - o).
+// logit of key j has noise of standard deviation s_j, which is proportional to the query's scale
+// and the key's PartScales::noise. With probabilities p and values v, the output o moves by the sum
+// of p_j * noise_j * (v_j - o).
 //
 // The errors of different keys, values and probabilities add in quadrature. But all keys share the
 // query's error and the DitherTable, and what follows from those adds linearly until the table is
@@ -31,8 +31,9 @@ inline namespace LATENTKV_ISA {
 /// give the widest tail, and the bound of 6e-3 is then four sigma away.
 inline constexpr float kMaxRelativeStddev = 2e-3F;
 /// The max of RowErrors::correlated, relative to the output. Where values follow their keys
-/// exactly, the error's standard deviation is up to 0.83 of it, and 6e-3 is three sigma away.
-/// Otherwise the error is far smaller.
+/// exactly, the error's standard deviation is 0.71 of it, or 0.87 if every code of the query lies
+/// halfway between two integers. 6e-3 is then 3.5 or 2.9 sigma away. Otherwise the error is far
+/// smaller.
 inline constexpr float kMaxCorrelatedError = 2.4e-3F;
 /// The estimate weights each key by its computed probability, which says nothing once the logit's
 /// noise nears 1. A row that sees a key with more noise than this is always recomputed.
@@ -40,8 +41,8 @@ inline constexpr float kMaxKeyNoise = 0.25F;
 
 /// The constants of the estimate for one shape.
 struct NoiseModel {
-  /// A part adds this times the query's and the key's PartScales::noise to the standard deviation
-  /// of a natural logit.
+  /// A part adds this times the query's scale and the key's PartScales::noise to the standard
+  /// deviation of a natural logit.
   float key_noise;
   float rope_noise;
   float value_norm;      ///< The max norm of a value's codes.

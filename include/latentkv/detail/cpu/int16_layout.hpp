@@ -9,8 +9,7 @@
 //   keep_awake()              called every 200 ns or so while the multipliers are idle
 //   key_words(key, vec_pair)  where a key's part that starts at `vec_pair` goes
 //   value_words(key)          where a key's values go
-//   pack<AsKeys, AsValues>    quantises kVnniKeys readers' rows into those places, with their
-//   dither
+//   pack<AsKeys, AsValues>    dithers and quantises kVnniKeys readers' rows into those places
 #pragma once
 
 #include <cstddef>

@@ -38,8 +38,8 @@ struct PartScales {
 
   float scale[kSize];  ///< value = code * scale
   float norm[kSize];   ///< The L2 norm over max_code_norm, which is at most `scale`.
-  /// The root mean square of `scale` and `norm`. In a dot product, each row's rounding error meets
-  /// the other's norm, and the product of the two rows' `noise` bounds both terms.
+  /// The root mean square of `scale` and `norm`. In a dot product, the query's rounding error meets
+  /// the key's norm, and the key's error the query's norm. This stands for both terms.
   float noise[kSize];
 };
 

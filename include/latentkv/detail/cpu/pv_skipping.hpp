@@ -36,7 +36,7 @@ inline bool is_skipping_within_bound(const RowErrors& errors, int row, float nor
 }
 
 /// Decides for whole blocks of kLanes rows, in GEMMs that need the values' norms for nothing else.
-/// Lives in a worker's scratch memory. `start_range` comes first.
+/// Lives in a worker's scratch memory. `start_range` comes first. Use it under FlushToZero.
 class BlockSkipper {
  public:
   /// The range may spend `share` of each row's budget.
@@ -68,9 +68,7 @@ class BlockSkipper {
     for (int key = keys.begin; key < keys.end; ++key) {
       const F32 weight = load(probs + key * kLogitsStride) * splat(norms[key]);
       sum = sum + weight;
-      // A subnormal square would be slow.
-      const F32 clamped = maximum(splat(1e-18F), weight);
-      squares = multiply_add(clamped, clamped, squares);
+      squares = multiply_add(weight, weight, squares);
     }
     const F32 scale = splat(std::abs(value_scale));
     const F32 max_after = maximum(max_before, square_root(squares) * scale);

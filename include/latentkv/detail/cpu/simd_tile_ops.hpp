@@ -137,6 +137,10 @@ class SimdTileOps final : public TileOps {
     return false;
   }
 
+  bool quantises(const QTile& tile) const override {
+    return Gemms::kQuantises && !has_few_rows(tile);
+  }
+
   bool is_accurate(const SoftmaxState& state, int row) const override {
     if constexpr (Gemms::kApproximate) return Gemms::is_accurate(shape_, state, row);
     return true;
@@ -185,6 +189,7 @@ std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
   }
 #endif
   if (options.precision == Precision::fast && !options.batch_invariant) {
+    // Compile-time widths would gain under 1% here, and lengthen the build.
     return std::unique_ptr<const TileOps>(
         new SimdTileOps<RuntimeWidths, F32SkippingGemms>(shape, options));
   }

@@ -18,9 +18,9 @@
 
 namespace latentkv::detail {
 
-/// Sums over a row's keys that estimate the error of `fast`; all zero in f32. p stands for 2^(logit
-/// - row_max), and s for the standard deviation of a logit's noise in int16. AmxBf16Probs has its
-/// own use for `logit`.
+/// Sums over a row's keys that estimate the error of `fast`; all zero in `exact`. p stands for
+/// 2^(logit - row_max), and s for the standard deviation of a logit's noise in int16. AmxBf16Probs
+/// has its own use for `logit`.
 struct RowErrors {
   float* logit;  ///< [rows]: the sum of p * s.
   /// [rows]: the sums of p * s * |value| for each quantisation of the query, added in quadrature.
@@ -66,6 +66,8 @@ class TileOps {
   virtual const TileOps* fallback() const = 0;
   /// Whether the fallback computes this tile faster.
   virtual bool prefers_fallback(const QTile& tile) const = 0;
+  /// Whether this tile is computed in int16.
+  virtual bool quantises(const QTile& tile) const = 0;
 };
 
 class TiledKernel final : public HostKernel {
@@ -87,8 +89,9 @@ class TiledKernel final : public HostKernel {
  private:
   static constexpr int kAttendPhase = 1;
   static constexpr int kMergePhase = 2;
-  static constexpr int kExactSegmentKeyTiles = 32;
-  static constexpr int kFastSegmentKeyTiles = 512;
+  static constexpr int kSegmentKeyTiles = 32;
+  /// int16's own error check refuses values that cancel enough to need shorter segments.
+  static constexpr int kInt16SegmentKeyTiles = 512;
   static constexpr int kNoSplit = std::numeric_limits<int>::max();
 
   using RowBitset = std::bitset<kMaxTileRows>;
@@ -202,8 +205,7 @@ class TiledKernel final : public HostKernel {
     if (options().batch_invariant) return invariant_split(begin, end);
     const int first_extra = first_extra_key(run.call.args);
     if (begin < first_extra) end = std::min(end, first_extra);
-    const bool exact = options().precision == Precision::exact || run.ops == ops_->fallback();
-    const int key_tiles = exact ? kExactSegmentKeyTiles : kFastSegmentKeyTiles;
+    const int key_tiles = run.ops->quantises(run.tile) ? kInt16SegmentKeyTiles : kSegmentKeyTiles;
     return {begin, std::min(end, (begin / kTileKeys + key_tiles) * kTileKeys)};
   }
 
