@@ -165,6 +165,28 @@ TEST_CASE("fast keeps small values between two large ones that cancel, as exact 
   check_fast_bound(problem);
 }
 
+TEST_CASE("fast keeps its bound when an outlier puts a query's other codes between integers") {
+  HardProblem problem = deepseek_problem(1, 60, 0, 16);
+  std::vector<float> signs = alternating_signs(problem.length, 1);
+  // The values cancel to about 6% of their size.
+  std::ranges::replace(signs, -1.0F, -0.89F);
+  for (int seed = 0; seed < kSearchCases; ++seed) {
+    Random random(seed);
+    std::ranges::fill(problem.keys, 0.0F);
+    std::ranges::fill(problem.queries, 0.0F);
+    problem.queries[0] = detail::kMaxInt16Code;
+    for (int column = 2; column < 512; column += 2) {
+      problem.keys[column] = random.pick({-1.0F, 1.0F});
+      problem.keys[column + 1] = -problem.keys[column];
+      problem.queries[column] = problem.queries[column + 1] = 100.5F;
+    }
+    repeat_rows(problem.keys, problem.width, signs, 0, 1);
+    set_orthogonal_queries(problem, 11);
+    INFO("seed " << seed);
+    check_fast_bound(problem);
+  }
+}
+
 TEST_CASE("a noisy first key does not hide the keys of a later KV split") {
   HardProblem problem = deepseek_problem(1, 2048, 1);
   for (int column = 3; column < 512; column += 60) {

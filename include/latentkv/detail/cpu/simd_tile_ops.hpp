@@ -189,9 +189,8 @@ std::unique_ptr<const TileOps> make_tile_ops(const AttentionShape& shape,
   }
 #endif
   if (options.precision == Precision::fast && !options.batch_invariant) {
-    // Compile-time widths would gain under 1% here, and lengthen the build.
     return std::unique_ptr<const TileOps>(
-        new SimdTileOps<RuntimeWidths, F32SkippingGemms>(shape, options));
+        new SimdTileOps<Widths, F32SkippingGemms>(shape, options));
   }
   return std::unique_ptr<const TileOps>(new SimdTileOps<Widths, F32Gemms>(shape, options));
 }
