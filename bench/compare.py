@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import math
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,7 +23,7 @@ PREFILL = Workload(prefill=2048)
 BASELINE_ERROR_BOUND = 5e-2
 # A variant is dropped if its trial takes this many times as long as its library's fastest.
 PRUNE_RATIO = 1.3
-# A variant this slow gets fewer trials.
+# A variant this slow gets fewer trials, and with --quick no warm-up calls.
 SLOW_SECONDS = 0.2
 
 
@@ -53,7 +54,7 @@ def prune_variants(
     return [(variant, error) for seconds, variant, error in trials if seconds < PRUNE_RATIO * best]
 
 
-def compare(library: ctypes.CDLL, workload: Workload, rounds: int) -> Comparison:
+def compare(library: ctypes.CDLL, workload: Workload, rounds: int, quick: bool) -> Comparison:
     print(f"timing {workload}", file=sys.stderr)
     torch.set_num_threads(workload.threads)
     fast = Job.attention(library, workload)
@@ -83,7 +84,9 @@ def compare(library: ctypes.CDLL, workload: Workload, rounds: int) -> Comparison
 
     fma = Job(library, library.fma_job())
     fma_seconds, *times = median_seconds(
-        [fma, *(variant.run for _, variant, _ in candidates)], rounds
+        [fma, *(variant.run for _, variant, _ in candidates)],
+        rounds,
+        max_warm_up_seconds=SLOW_SECONDS if quick else math.inf,
     )
     entries: dict[str, Entry] = {}
     for (name, variant, error), seconds in zip(candidates, times, strict=True):
@@ -199,7 +202,7 @@ def main() -> None:
         sys.exit("ggml was built without vector instructions, and would be no fair baseline")
     with torch.inference_mode():
         comparisons = [
-            compare(library, replace(workload, threads=threads), rounds)
+            compare(library, replace(workload, threads=threads), rounds, options.quick)
             for threads in ((1,) if options.quick else (1, 2))
             for workload in (*GRID, PREFILL)
         ]

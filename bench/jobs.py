@@ -1,6 +1,7 @@
 """The C functions of libbench_kernels, and interleaved timing."""
 
 import ctypes
+import math
 import statistics
 import time
 import weakref
@@ -97,16 +98,20 @@ def time_once(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def median_seconds(
+    runs: Sequence[Callable[[], object]], rounds: int, max_warm_up_seconds: float = math.inf
+) -> list[float]:
     """Returns each callable's median time. They are interleaved, so noise affects all equally.
 
     Each turn starts with an untimed warm-up call, which brings its data back into the CPU's caches.
+    After the first round, a callable that takes over `max_warm_up_seconds` does without.
     """
     turn_seconds = 0.02
     samples: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds):
         for run, times in zip(runs, samples, strict=True):
-            run()
+            if not times or times[-1] <= max_warm_up_seconds:
+                run()
             end = time.perf_counter() + turn_seconds
             times.append(time_once(run))
             while time.perf_counter() < end:
