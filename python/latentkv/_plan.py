@@ -25,6 +25,7 @@ class Plan:
         mask: "causal", which is aligned to the end of the keys, "none", "ranges", "tree" or
             "sparse".
         precision: "exact" computes in float32, and "fast" in int16 on CPUs where that is faster.
+            On CPUs, "fast" also leaves out keys of negligible probability.
         batch_invariant: Makes a row's bits independent of the rest of the batch and of the paging.
         form: For calls with `kv_b_proj`: "absorbed", "expanded", or "automatic" for the cheaper.
         backend: By default that of the query's device.
