@@ -295,9 +295,10 @@ TEST_CASE("a huge key sends only the rows that see it to f32") {
 }
 
 TEST_CASE("fast computes everything in f32 where most rows are too noisy for int16") {
-  const HardProblem problem = deepseek_problem(1, 300, 40, 32);
+  HardProblem problem = deepseek_problem(1, 300, 40, 32);
   for (const BackendPtr& backend : cpu_backends()) {
-    if (!has_int16(backend)) continue;
+    // Without int16, `fast` would skip negligible keys unless it is batch-invariant.
+    problem.batch_invariant = !has_int16(backend);
     INFO(backend->name());
     CHECK(error_of(problem.attend(backend, Precision::fast),
                    problem.attend(reference_backend(), Precision::exact)) <= 1e-5);

@@ -63,7 +63,10 @@ TEST_CASE("f32 and bf16 skip negligible keys in the blocks whose rows are all pe
       CHECK(error_of(found, expected) <= 2e-3);
       CHECK(found[flat_row * 512] > 0);
       for (std::size_t row = 0; row < 32; ++row) {
-        if (row / kMaxBlockRows != flat_row / kMaxBlockRows) CHECK(found[row * 512] == 0);
+        const bool is_near_flat_row = row / kMaxBlockRows == flat_row / kMaxBlockRows;
+        // Narrower blocks than AMX's may skip some of those rows too.
+        if (is_near_flat_row && !is_amx(backend)) continue;
+        CHECK((found[row * 512] == 0) == !is_near_flat_row);
       }
     }
   }
