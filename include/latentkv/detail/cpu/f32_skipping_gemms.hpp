@@ -66,6 +66,7 @@ class F32SkippingGemms : public F32Gemms<Widths> {
     float value_norms[kTileKeys];
   };
 
+  /// Not inlined, so that the compiler cannot move its arithmetic out of the caller's FlushToZero.
   [[gnu::noinline]] bool try_to_skip(int first_row, KeyRange keys, const SoftmaxUpdate& update,
                                      const RowErrors& errors) const {
     return skipper_->try_to_skip(Base::logits() + first_row, first_row, keys, update, errors,

@@ -40,9 +40,9 @@ class Int16Probs {
     max_rope_part_ = 0.0F;
   }
 
-  void add_query(int row, float key_part, float rope_part) {
-    key_noise_[row] = query_noise(key_part, model_.key_noise);
-    rope_noise_[row] = query_noise(rope_part, model_.rope_noise);
+  void add_query(int row, float key_scale, float rope_scale) {
+    key_noise_[row] = query_noise(key_scale, model_.key_noise);
+    rope_noise_[row] = query_noise(rope_scale, model_.rope_noise);
     max_query_noise_ = std::max({max_query_noise_, key_noise_[row], rope_noise_[row]});
   }
 
